@@ -1,0 +1,76 @@
+cmake_minimum_required(VERSION 3.21)
+project(microscale LANGUAGES CXX)
+
+option(MICROSCALE_WERROR "Treat compiler warnings as errors" OFF)
+option(MICROSCALE_EMULATE_AVX512 "Build the AVX-512 variant over SIMDe, to test it anywhere" OFF)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(default_isas scalar avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(default_isas scalar neon)
+else()
+  set(default_isas scalar)
+endif()
+set(MICROSCALE_ISAS "${default_isas}" CACHE STRING "The kernel variants to compile")
+
+set(flags_avx2 -mavx2 -mfma -mf16c)
+set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+set(flags_neon -march=armv8.2-a+dotprod)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Contraction would let the compiler change how sums round, from one variant or kernel to the next.
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+target_compile_options(settings INTERFACE
+  -ffp-contract=off -fno-strict-aliasing -Wall -Wextra $<$<BOOL:${MICROSCALE_WERROR}>:-Werror>)
+
+add_library(core STATIC
+  csrc/core/codec.cpp
+  csrc/core/dispatch.cpp
+  csrc/core/moe.cpp
+  csrc/core/multiply.cpp
+  csrc/core/panels.cpp
+  csrc/core/product.cpp
+  csrc/core/runtime.cpp
+  csrc/core/staging.cpp
+  csrc/core/tensor.cpp)
+target_link_libraries(core PUBLIC settings)
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(core PUBLIC OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "OpenMP was not found, so the native kernels will run on one thread")
+endif()
+
+foreach(isa IN LISTS MICROSCALE_ISAS)
+  add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)
+  target_link_libraries(kernels_${isa} PRIVATE settings)
+  target_compile_definitions(kernels_${isa} PRIVATE
+    MICROSCALE_ISA=${isa} MICROSCALE_ISA_HEADER="isa/${isa}.h")
+  if(isa STREQUAL avx512 AND MICROSCALE_EMULATE_AVX512)
+    target_include_directories(kernels_${isa} SYSTEM BEFORE PRIVATE tests/native/emulated)
+    target_compile_options(kernels_${isa} PRIVATE -Wno-psabi)
+    target_compile_definitions(core PRIVATE MICROSCALE_EMULATE_AVX512)
+  else()
+    target_compile_options(kernels_${isa} PRIVATE ${flags_${isa}})
+  endif()
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  target_compile_definitions(core PRIVATE MICROSCALE_HAS_${isa})
+endforeach()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  target_link_libraries(_core PRIVATE core)
+  install(TARGETS _core LIBRARY DESTINATION microscale)
+else()
+  # Serves the same functions over a pipe, for builds that this Python cannot load.
+  add_executable(core_server tests/native/server.cpp)
+  target_link_libraries(core_server PRIVATE core)
+endif()

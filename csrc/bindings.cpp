@@ -1,0 +1,66 @@
+// The module microscale._core. Tensors arrive as DLPack capsules, which carry their true size and
+// cost a tenth of what converting a torch.Tensor does.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/api.h"
+
+namespace nb = nanobind;
+using microscale::Buffer;
+using microscale::Dtype;
+
+namespace {
+
+Dtype find_dtype(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, uint8_t bits) {
+    return dtype == nb::dlpack::dtype{uint8_t(code), bits, 1};
+  };
+  if (is(Code::UInt, 8)) return Dtype::kUint8;
+  if (is(Code::Float, 32)) return Dtype::kFloat32;
+  if (is(Code::Bfloat, 16)) return Dtype::kBfloat16;
+  if (is(Code::Float, 16)) return Dtype::kFloat16;
+  return is(Code::Int, 64) ? Dtype::kInt64 : Dtype::kNone;
+}
+
+}  // namespace
+
+namespace nanobind::detail {
+
+template <>
+struct type_caster<Buffer> {
+  NB_TYPE_CASTER(Buffer, const_name("Buffer | None"))
+
+  bool from_python(handle source, uint32_t, cleanup_list* cleanup) noexcept {
+    if (source.is_none()) return true;
+    // No conversion: a copy of an output would take the results with it.
+    if (!array.from_python(source, 0, cleanup)) return false;
+    value = {array.value.data(), int64_t(array.value.size()), find_dtype(array.value.dtype())};
+    return value.dtype != Dtype::kNone && (value.data || value.size == 0);
+  }
+
+  make_caster<ndarray<c_contig, device::cpu>> array;  // keeps the memory alive during the call
+};
+
+}  // namespace nanobind::detail
+
+namespace {
+
+template <class Result, class... Arguments>
+void define(nb::module_& module, const char* name, Result (*function)(Arguments...)) {
+  // Each Buffer must be marked, or nanobind refuses None before the caster sees it.
+  module.def(name, function, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...,
+             nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  module.def("available_isas", microscale::available_isas);
+  module.def("select_isa", microscale::select_isa);
+  microscale::for_each_function(
+      [&](const char* name, auto function) { define(module, name, function); });
+}

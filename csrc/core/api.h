@@ -1,0 +1,68 @@
+// What Python calls. Every function checks each buffer's dtype and size against the dimensions
+// that it is given, and throws std::invalid_argument before touching any of them.
+#pragma once
+
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "core/formats.h"
+
+namespace microscale {
+
+// A contiguous array. Python's None has Dtype::kNone.
+struct Buffer {
+  void* data = nullptr;
+  int64_t size = 0;  // in elements
+  Dtype dtype = Dtype::kNone;
+};
+
+// Matrices, rows of each, and columns before padding.
+using Dimensions = std::tuple<int64_t, int64_t, int64_t>;
+
+// Format, dimensions, codes, scales, and NVFP4's global scales: one a matrix or one a row.
+// As activations, a format of "" means that the codes are plain floats.
+using TensorArgument = std::tuple<std::string, Dimensions, Buffer, Buffer, Buffer>;
+
+// Activation, alpha and limit.
+using GateArgument = std::tuple<std::string, double, double>;
+
+// The variants that this processor can run, the fastest last.
+std::vector<std::string> available_isas();
+void select_isa(const std::string& name);
+
+// Fills `out`. `x` is padded to whole blocks, and a global scale is given one place a matrix.
+void quantize(Buffer x, const std::string& rule, const TensorArgument& out, int64_t threads);
+// `out` is padded to whole blocks.
+void dequantize(const TensorArgument& tensor, Buffer out, int64_t threads);
+
+// Fills `panels` from `tensor`, and says whether the weights are ordinary (see panels.cpp).
+bool pack_panels(const TensorArgument& tensor, const TensorArgument& panels, int64_t threads);
+// Fills `out`, one matrix, with the given rows (counted through all the matrices), or with every
+// row if `rows` is None. Each row gets its own scales, even in a format whose rows share them.
+void unpack_panels(const TensorArgument& panels, Buffer rows, const TensorArgument& out,
+                   int64_t threads);
+
+// out[r] = x[r] * weights[g]^T + bias. Group g's rows end at ends[g]; or are the first counts[g]
+// of an equal share of the rows; or, with both None, are all the rows. Other rows are untouched.
+void multiply(const TensorArgument& x, const std::string& activation_format,
+              const TensorArgument& weights, bool ordinary, Buffer ends, Buffer counts, Buffer bias,
+              Buffer out, int64_t threads);
+
+void moe(const TensorArgument& x, const std::string& activation_format,
+         const TensorArgument& gate_up, bool gate_up_ordinary, Buffer gate_up_bias,
+         const TensorArgument& down, bool down_ordinary, Buffer down_bias, const GateArgument& gate,
+         int64_t top_k, Buffer expert_ids, Buffer expert_weights, Buffer out, int64_t threads);
+
+// Calls define(name, function) for each function that takes buffers.
+template <class Define>
+void for_each_function(Define define) {
+  define("quantize", quantize);
+  define("dequantize", dequantize);
+  define("pack_panels", pack_panels);
+  define("unpack_panels", unpack_panels);
+  define("multiply", multiply);
+  define("moe", moe);
+}
+
+}  // namespace microscale

@@ -1,0 +1,121 @@
+// A whole expert layer: route, gather, gate and up, activation, down, weighted sum.
+#include <algorithm>
+#include <utility>
+
+#include "core/product.h"
+
+namespace microscale {
+namespace {
+
+Gate find_gate(const GateArgument& argument) {
+  const auto& [name, alpha, limit] = argument;
+  if (name == "silu") return {Activation::kSilu, 0, 0};
+  if (name == "gelu") return {Activation::kGelu, 0, 0};
+  require(name == "clamped_swiglu", "unknown gate");
+  return {Activation::kClampedSwiglu, float(alpha), float(limit)};
+}
+
+// The choices (token * top_k + slot) that name an expert, sorted by expert and then by themselves.
+// That is also the order in which a token's results are summed, whatever else is in the batch.
+struct Routing {
+  Routing(const std::vector<int64_t>& expert_ids, int64_t experts) {
+    std::vector<int64_t> next(size_t(experts), 0);
+    for (const int64_t id : expert_ids) {
+      require(id >= -1 && id < experts, "an expert id is out of range");
+      if (id >= 0) ++next[size_t(id)];
+    }
+    int64_t total = 0;
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      const int64_t count = std::exchange(next[size_t(expert)], total);
+      add_bands(bands, expert, total, count);
+      total += count;
+    }
+    choices.resize(size_t(total));
+    for (size_t choice = 0; choice < expert_ids.size(); ++choice) {
+      const int64_t id = expert_ids[choice];
+      if (id >= 0) choices[size_t(next[size_t(id)]++)] = int64_t(choice);
+    }
+  }
+
+  std::vector<int64_t> choices;
+  std::vector<Band> bands;
+};
+
+// Columns to a task of the weighted sum, and the fewest values worth starting the pool for.
+constexpr int64_t kSumColumns = 256, kSerialValues = 1 << 15;
+
+}  // namespace
+
+void moe(const TensorArgument& x_argument, const std::string& activation_format,
+         const TensorArgument& gate_up_argument, bool gate_up_ordinary, Buffer gate_up_bias,
+         const TensorArgument& down_argument, bool down_ordinary, Buffer down_bias,
+         const GateArgument& gate_argument, int64_t top_k, Buffer expert_ids, Buffer expert_weights,
+         Buffer out, int64_t requested_threads) {
+  const Activations x(x_argument);
+  const Tensor gate_up(gate_up_argument, Layout::kPanels), down(down_argument, Layout::kPanels);
+  const int64_t hidden = x.columns, inner = down.columns, choices = checked_size({x.rows, top_k});
+  require(gate_up.matrices == down.matrices && gate_up.columns == hidden &&
+              gate_up.rows == 2 * inner && down.rows == hidden,
+          "x, gate_up and down do not fit together");
+  check_floats(out, checked_size({x.rows, hidden}), "out");
+  check_floats(expert_weights, choices, "expert_weights");
+  if (out.size == 0) return;
+
+  const Gate gate = find_gate(gate_argument);
+  const Format* rounding = find_activation_format(activation_format);
+  const int threads = usable_threads(requested_threads);
+  const Product first(gate_up, gate_up_ordinary, gate_up_bias, x.format(), rounding, threads);
+  const Product second(down, down_ordinary, down_bias, nullptr, rounding, threads);
+  const Routing routing(copy_indices(expert_ids, choices, "expert_ids"), down.matrices);
+  const Kernels& table = kernels();
+
+  std::vector<float> factors(static_cast<size_t>(choices));
+  parallel_for(1, 1, [&](int64_t, int) {
+    table.to_floats(expert_weights.data, expert_weights.dtype, choices, factors.data());
+  });
+  std::vector<float> totals(size_t(out.size), 0.0f);
+
+  const int64_t bytes_per_row =
+      std::max(first.staged_bytes_per_row(), second.staged_bytes_per_row()) +
+      std::max(2 * inner, hidden) * int64_t(sizeof(float));
+  for_each_wave(routing.bands, bytes_per_row, [&](std::span<const Band> wave) {
+    const int64_t begin = wave.front().first_row;
+    const int64_t rows = wave.back().first_row + wave.back().rows - begin;
+
+    // Both products write here: the second has staged all of the first's results by then.
+    thread_local Scratch scratch;
+    const int64_t size = rows * std::max(2 * inner, hidden);
+    float* const results = scratch.take<float>(size);
+    const Buffer buffer{results, size, Dtype::kFloat32};
+
+    const auto gathered = [&](int64_t row, float*) {
+      return x.row(routing.choices[size_t(row)] / top_k);
+    };
+    first.run(wave, gathered, buffer, begin);
+
+    const auto activated = [&](int64_t row, float* values) {
+      const float* both = results + (row - begin) * 2 * inner;
+      table.apply_gate(gate, both, both + inner, inner, values);
+      return Row{values, Dtype::kFloat32};
+    };
+    second.run(wave, activated, buffer, begin);
+
+    const auto add_columns = [&](int64_t piece, int) {
+      const int64_t column = piece * kSumColumns, count = std::min(kSumColumns, hidden - column);
+      for (int64_t row = 0; row < rows; ++row) {
+        const int64_t choice = routing.choices[size_t(begin + row)];
+        table.add_scaled(results + row * hidden + column, factors[size_t(choice)], count,
+                         totals.data() + choice / top_k * hidden + column);
+      }
+    };
+    parallel_for(rows * hidden > kSerialValues ? threads : 1, ceil_div(hidden, kSumColumns),
+                 add_columns);
+  });
+
+  parallel_for(out.size > kSerialValues ? threads : 1, x.rows, [&](int64_t token, int) {
+    table.from_floats(totals.data() + token * hidden, hidden, element_at(out, token * hidden),
+                      out.dtype);
+  });
+}
+
+}  // namespace microscale

@@ -1,0 +1,173 @@
+#include "core/product.h"
+
+#include <algorithm>
+
+#include "core/bits.h"
+#include "core/panels.h"
+
+namespace microscale {
+namespace {
+
+constexpr int kBandRows = 256;
+constexpr int64_t kWaveBytes = 8 << 20;
+
+// Starting the pool takes about as long as staging this many values, or multiplying this many.
+constexpr int64_t kSerialValues = 1 << 12, kSerialProducts = 1 << 16;
+
+}  // namespace
+
+void add_bands(std::vector<Band>& bands, int64_t matrix, int64_t first_row, int64_t rows) {
+  for (int64_t count = ceil_div(rows, kBandRows); count > 0; --count) {
+    const int64_t height = ceil_div(rows, count);
+    bands.push_back({matrix, first_row, int(height)});
+    first_row += height;
+    rows -= height;
+  }
+}
+
+void for_each_wave(std::span<const Band> bands, int64_t bytes_per_row,
+                   FunctionRef<void(std::span<const Band>)> body) {
+  const int64_t most_rows = kWaveBytes / std::max<int64_t>(bytes_per_row, 1);
+  while (!bands.empty()) {
+    size_t count = 1;
+    int64_t rows = bands[0].rows;
+    while (count < bands.size() && rows + bands[count].rows <= most_rows)
+      rows += bands[count++].rows;
+    body(bands.first(count));
+    bands = bands.subspan(count);
+  }
+}
+
+Product::Product(const Tensor& weights, bool ordinary, const Buffer& bias, const Format* source,
+                 const Format* rounding, int threads)
+    : table_(kernels()),
+      weights_(weights),
+      kernels_(ordinary ? &table_.products[weights.format - kFormats] : nullptr),
+      bias_(bias),
+      stager_(table_, kernels_, weights.columns, source, rounding),
+      threads_(threads) {
+  if (bias.dtype != Dtype::kNone) check_floats(bias, weights.total_rows(), "bias");
+}
+
+void Product::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row,
+                  const Buffer& out, int64_t first_out_row) const {
+  int64_t staged_bytes = 0, tallest = 0;
+  std::vector<std::pair<size_t, int>> places;  // each row's band, and its index there
+  for (size_t b = 0; b < bands.size(); ++b) {
+    staged_bytes += stager_.band_bytes(bands[b].rows);
+    tallest = std::max<int64_t>(tallest, bands[b].rows);
+    for (int i = 0; i < bands[b].rows; ++i) places.emplace_back(b, i);
+  }
+  const int64_t sums_bytes = tallest * kTaskColumns * int64_t(sizeof(float));
+  const int64_t thread_bytes = sums_bytes + stager_.workspace_bytes();
+
+  thread_local Scratch staged_scratch, thread_scratch;
+  uint8_t* memory = staged_scratch.take<uint8_t>(staged_bytes);
+  uint8_t* const thread_memory = thread_scratch.take<uint8_t>(threads_ * thread_bytes);
+  const auto workspace = [&](int thread) {
+    return stager_.workspace(thread_memory + thread * thread_bytes + sums_bytes);
+  };
+
+  std::vector<Staged> staged;
+  for (const Band& band : bands) {
+    staged.push_back(stager_.arrange(band.rows, memory));
+    memory += stager_.band_bytes(band.rows);
+  }
+
+  const int64_t rows = std::ssize(places), values = rows * weights_.columns;
+  parallel_for(values > kSerialValues ? threads_ : 1, rows, [&](int64_t index, int thread) {
+    const auto [b, i] = places[size_t(index)];
+    const Row source = row(bands[b].first_row + i, workspace(thread).values);
+    stager_.stage(source, i, bands[b].rows, staged[b], workspace(thread));
+  });
+
+  // A task's width changes no sum, so it may follow the thread count.
+  const int64_t total_panels = std::ssize(bands) * weights_.panels;
+  const int64_t width =
+      kPanelRows * std::clamp<int64_t>(total_panels / (8 * threads_), 1, kTaskPanels);
+  const int64_t band_tasks = ceil_div(weights_.rows, width);
+  const int threads = double(values) * double(weights_.rows) > kSerialProducts ? threads_ : 1;
+  parallel_for(threads, std::ssize(bands) * band_tasks, [&](int64_t index, int thread) {
+    const auto b = size_t(index / band_tasks);
+    const int64_t first = index % band_tasks * width;
+    const Piece piece{bands[b], staged[b], first, int(std::min(width, weights_.rows - first))};
+    auto* sums = reinterpret_cast<float*>(thread_memory + thread * thread_bytes);
+    if (kernels_) {
+      multiply(piece, sums);
+    } else {
+      multiply_plainly(piece, sums, workspace(thread));
+    }
+    write_out(piece, sums, out, first_out_row);
+  });
+}
+
+void Product::multiply(const Piece& piece, float* sums) const {
+  // A global scale's power of two goes in with the blocks' scales, so that the sums overflow only
+  // if the result does. The rest of it is applied once, at the end.
+  float powers[kTaskColumns], rests[kTaskColumns];
+  const bool has_global_scale = weights_.format->scale == Scale::kE4M3;
+  for (int i = 0; has_global_scale && i < kTaskColumns; ++i) {
+    const int64_t row = piece.band.matrix * weights_.rows + piece.first_column + i;
+    const float scale = i < piece.columns ? weights_.global_scale(row) : 1.0f;
+    powers[i] = as_float(as_bits(scale) & kInfinityBits);
+    rests[i] = scale / powers[i];
+  }
+
+  const Staged& x = piece.staged;
+  const int64_t panel = piece.band.matrix * weights_.panels + piece.first_column / kPanelRows;
+  const Task task{
+      .codes = weights_.panel_codes(panel),
+      .scales = weights_.panel_scales(panel),
+      .column_scales = powers,
+      .panels = int(ceil_div(piece.columns, kPanelRows)),
+      .depth = weights_.depth,
+      .rows = x.digits ? x.digits : piece.band.rows,
+      .floats = x.floats,
+      .integers = x.integers,
+      .leftovers = x.leftovers,
+      .leftover_count = x.leftover_count,
+      .sums = sums,
+  };
+  (x.digits ? kernels_->digits : x.floats ? kernels_->floats : kernels_->integers)(task);
+
+  for (int row = 0; has_global_scale && row < piece.band.rows; ++row) {
+    for (int i = 0; i < piece.columns; ++i) sums[row * kTaskColumns + i] *= rests[i];
+  }
+}
+
+// For weights that are not ordinary: dequantizes a row at a time, and sums in float64.
+void Product::multiply_plainly(const Piece& piece, float* sums, const Workspace& row) const {
+  for (int column = 0; column < piece.columns; ++column) {
+    const int64_t index = piece.band.matrix * weights_.rows + piece.first_column + column;
+    unpack_row(weights_, index, row.codes, row.scales);
+    const Blocks blocks{weights_.format, weights_.depth / weights_.format->block, 1, 0,
+                        weights_.global_scale(index)};
+    table_.decode(blocks, row.codes, row.scales, row.values, Dtype::kFloat32);
+    for (int r = 0; r < piece.band.rows; ++r) {
+      double sum = 0;
+      for (int64_t k = 0; k < weights_.columns; ++k) {
+        const FloatChunk& x = piece.staged.floats[k / kChunk * piece.band.rows + r];
+        sum += double(row.values[k]) * double(x.value[k % kChunk]);
+      }
+      sums[r * kTaskColumns + column] = float(sum);
+    }
+  }
+}
+
+void Product::write_out(const Piece& piece, float* sums, const Buffer& out,
+                        int64_t first_out_row) const {
+  float bias[kTaskColumns];
+  const bool has_bias = bias_.dtype != Dtype::kNone;
+  if (has_bias) {
+    const int64_t first = piece.band.matrix * weights_.rows + piece.first_column;
+    table_.to_floats(element_at(bias_, first), bias_.dtype, piece.columns, bias);
+  }
+  for (int r = 0; r < piece.band.rows; ++r, sums += kTaskColumns) {
+    if (has_bias) table_.add_scaled(bias, 1.0f, piece.columns, sums);
+    const int64_t out_row = piece.band.first_row + r - first_out_row;
+    table_.from_floats(sums, piece.columns,
+                       element_at(out, out_row * weights_.rows + piece.first_column), out.dtype);
+  }
+}
+
+}  // namespace microscale

@@ -1,0 +1,65 @@
+// What the drivers run on: the chosen kernels, threads and scratch memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+
+#include "core/kernels.h"
+
+namespace microscale {
+
+const Kernels& kernels();
+
+// A callable that is borrowed for the length of a call, without std::function's allocation.
+template <class Signature>
+class FunctionRef;
+
+template <class Result, class... Arguments>
+class FunctionRef<Result(Arguments...)> {
+ public:
+  template <class Function>
+  FunctionRef(const Function& function)
+      : object_(&function), call_([](const void* object, Arguments... arguments) -> Result {
+          return (*static_cast<const Function*>(object))(arguments...);
+        }) {}
+
+  Result operator()(Arguments... arguments) const { return call_(object_, arguments...); }
+
+ private:
+  const void* object_;
+  Result (*call_)(const void*, Arguments...);
+};
+
+// A requested thread count, brought within what this process can use.
+int usable_threads(int64_t requested);
+
+// Calls body(index, thread) for each index under `count`, with `thread` under `threads`. Each
+// thread takes a run of consecutive indices, so that its reads stream, and then helps the others.
+// Subnormals work in `body` whatever torch.set_flush_denormal says. `body` must not throw.
+void parallel_for(int threads, int64_t count, FunctionRef<void(int64_t, int)> body);
+
+// Asks for huge pages under a large buffer that is about to be written for the first time.
+// Faulting small pages in takes longer than the codecs' own work.
+void advise_huge_pages(void* data, int64_t bytes);
+
+// Uninitialized memory that only grows. Kept thread_local, it spares each call its page faults.
+class Scratch {
+ public:
+  template <class T>
+  T* take(int64_t count) {
+    return static_cast<T*>(take_bytes(size_t(count) * sizeof(T)));
+  }
+
+ private:
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
+  };
+
+  void* take_bytes(size_t bytes);
+
+  std::unique_ptr<void, Free> memory_;
+  size_t capacity_ = 0;
+};
+
+}  // namespace microscale

@@ -1,0 +1,73 @@
+#include "core/tensor.h"
+
+namespace microscale {
+
+int64_t checked_size(std::initializer_list<int64_t> dimensions) {
+  // Far past any memory, and far enough under 2^63 that byte counts and padding cannot overflow.
+  constexpr int64_t kLimit = int64_t{1} << 48;
+  int64_t size = 1;
+  for (const int64_t dimension : dimensions) {
+    require(dimension >= 0 && dimension <= kLimit &&
+                !__builtin_mul_overflow(size, dimension, &size) && size <= kLimit,
+            "a dimension is negative or too large");
+  }
+  return size;
+}
+
+void check_buffer(const Buffer& buffer, Dtype dtype, int64_t size, const char* name) {
+  const auto fail = [&](const std::string& fault) { throw std::invalid_argument(name + fault); };
+  if (buffer.dtype != dtype) fail(" has the wrong dtype");
+  if (buffer.size != size) {
+    fail(" has " + std::to_string(buffer.size) + " elements, but needs " + std::to_string(size));
+  }
+  if (reinterpret_cast<uintptr_t>(buffer.data) % uintptr_t(size_of(dtype))) fail(" is misaligned");
+}
+
+void check_floats(const Buffer& buffer, int64_t size, const char* name) {
+  const bool narrow = buffer.dtype == Dtype::kBfloat16 || buffer.dtype == Dtype::kFloat16;
+  check_buffer(buffer, narrow ? buffer.dtype : Dtype::kFloat32, size, name);
+}
+
+std::vector<int64_t> copy_indices(const Buffer& buffer, int64_t size, const char* name) {
+  check_buffer(buffer, Dtype::kInt64, size, name);
+  const auto* values = static_cast<const int64_t*>(buffer.data);
+  return {values, values + size};
+}
+
+const Format* find_format(const std::string& name) {
+  for (const Format& format : kFormats) {
+    if (name == format.name) return &format;
+  }
+  throw std::invalid_argument("the native backend has no format '" + name + "'");
+}
+
+Tensor::Tensor(const TensorArgument& argument, Layout layout) {
+  const auto& [name, dimensions, code_buffer, scale_buffer, global_buffer] = argument;
+  format = find_format(name);
+  std::tie(matrices, rows, columns) = dimensions;
+  checked_size({matrices, rows, columns});
+
+  depth = round_up(columns, format->block);
+  panels = ceil_div(rows, kPanelRows);
+  code_bytes = depth / 8 * format->element.bits;
+  const int64_t blocks = depth / format->block;
+  scale_bytes = blocks * size_of(format->scale);
+  shared_rows = layout == Layout::kPublic ? format->block_rows : 1;
+
+  const int64_t stored_rows = layout == Layout::kPanels ? panels * kPanelRows : rows;
+  check_buffer(code_buffer, Dtype::kUint8, checked_size({matrices, stored_rows, code_bytes}),
+               "codes");
+  check_buffer(scale_buffer, format->scale == Scale::kFloat32 ? Dtype::kFloat32 : Dtype::kUint8,
+               checked_size({matrices, ceil_div(stored_rows, shared_rows), blocks}), "scales");
+  codes = static_cast<uint8_t*>(code_buffer.data);
+  scales = static_cast<uint8_t*>(scale_buffer.data);
+
+  if (format->scale == Scale::kE4M3 && global_buffer.dtype != Dtype::kNone) {
+    global_per_row = global_buffer.size != matrices;
+    check_buffer(global_buffer, Dtype::kFloat32, global_per_row ? total_rows() : matrices,
+                 "global_scale");
+    global_scales = static_cast<float*>(global_buffer.data);
+  }
+}
+
+}  // namespace microscale

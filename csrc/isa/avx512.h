@@ -1,0 +1,88 @@
+// The vector interface for AVX-512 (F, BW, DQ, VL) with VNNI. isa/scalar.h documents each
+// operation.
+#pragma once
+
+#include <immintrin.h>
+
+namespace microscale::avx512 {
+
+inline constexpr int kRegisterBytes = 64;
+inline constexpr int kFloatTileRows = 12;
+inline constexpr int kIntegerTileRows = 8;
+
+}  // namespace microscale::avx512
+
+#include "isa/register.h"
+
+namespace microscale::avx512 {
+
+// The zero-masking forms of the conversions compile to the plain ones, and GCC 12's headers for
+// the plain ones trip its own warning about uninitialized values.
+inline constexpr uint16_t kAllLanes = 0xFFFF;
+
+inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) {
+  return Reg<float>(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
+}
+
+inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
+  return Reg<uint8_t>(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+}
+
+template <int kByte>
+inline Reg<uint32_t> lane_byte(Reg<uint32_t> v) {
+  if constexpr (kByte == 0 || kByte == 3) return v >> 8 * kByte & 255;
+  const Reg<uint32_t> lane_starts = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+  return Reg<uint32_t>(lookup(Reg<uint8_t>(v), Reg<uint8_t>(lane_starts + (0x80808000 + kByte))));
+}
+
+template <int kHalf>
+inline __m256i half_of(__m512i v) {
+  return _mm512_maskz_extracti64x4_epi64(0xF, v, kHalf);
+}
+
+inline int32_t largest_lane(Reg<int32_t> v) {
+  const __m256i eight = _mm256_max_epi32(half_of<0>(__m512i(v)), half_of<1>(__m512i(v)));
+  __m128i m = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+  m = _mm_max_epi32(m, _mm_shuffle_epi32(m, 0x4E));
+  return _mm_cvtsi128_si32(_mm_max_epi32(m, _mm_shuffle_epi32(m, 0xB1)));
+}
+
+inline Reg<uint32_t> load_bytes(const uint8_t* from) {
+  return Reg<uint32_t>(_mm512_maskz_cvtepu8_epi32(kAllLanes, read<__m128i>(from)));
+}
+inline Reg<uint32_t> load_words(const uint16_t* from) {
+  return Reg<uint32_t>(_mm512_maskz_cvtepu16_epi32(kAllLanes, read<__m256i>(from)));
+}
+
+inline void store_bytes(const Reg<uint32_t>* parts, uint8_t* to) {
+  write(to, _mm512_maskz_cvtepi32_epi8(kAllLanes, __m512i(parts[0])));
+}
+inline void store_words(Reg<uint32_t> v, uint16_t* to) {
+  write(to, _mm512_maskz_cvtepi32_epi16(kAllLanes, __m512i(v)));
+}
+
+inline Reg<float> load_halves(const uint16_t* from) {
+  return Reg<float>(_mm512_maskz_cvtph_ps(kAllLanes, read<__m256i>(from)));
+}
+
+template <int kHalf>
+inline Reg<float> halves_to_floats(Reg<uint16_t> v) {
+  return Reg<float>(_mm512_maskz_cvtph_ps(kAllLanes, half_of<kHalf>(__m512i(v))));
+}
+
+inline void store_halves(Reg<float> v, uint16_t* to) {
+  write(to, _mm512_maskz_cvtps_ph(kAllLanes, __m512(v), _MM_FROUND_TO_NEAREST_INT));
+}
+
+template <int kOffset>
+struct Dot {
+  static int32_t start(int32_t first, int32_t second) { return -kOffset * (first + second); }
+
+  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, Reg<int32_t> activations) {
+    return Reg<int32_t>(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
+  }
+
+  static Reg<int32_t> finish(Reg<int32_t> sums) { return sums; }
+};
+
+}  // namespace microscale::avx512

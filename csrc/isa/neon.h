@@ -1,0 +1,82 @@
+// The vector interface for 64-bit Arm with the dot product extension. isa/scalar.h documents each
+// operation.
+#pragma once
+
+#include <arm_neon.h>
+
+namespace microscale::neon {
+
+inline constexpr int kRegisterBytes = 16;
+inline constexpr int kFloatTileRows = 5;
+inline constexpr int kIntegerTileRows = 4;
+
+}  // namespace microscale::neon
+
+#include "isa/register.h"
+
+namespace microscale::neon {
+
+inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) {
+  return Reg<float>(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+
+inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
+  return Reg<uint8_t>(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
+}
+
+template <int kByte>
+inline Reg<uint32_t> lane_byte(Reg<uint32_t> v) {
+  if constexpr (kByte == 0 || kByte == 3) return v >> 8 * kByte & 255;
+  const auto pick = Reg<uint32_t>{0, 4, 8, 12} + (0x80808000 + kByte);
+  return Reg<uint32_t>(lookup(Reg<uint8_t>(v), Reg<uint8_t>(pick)));
+}
+
+inline int32_t largest_lane(Reg<int32_t> v) { return vmaxvq_s32(int32x4_t(v)); }
+
+inline Reg<uint32_t> load_bytes(const uint8_t* from) {
+  const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(read<uint32_t>(from)));
+  return Reg<uint32_t>(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
+}
+inline Reg<uint32_t> load_words(const uint16_t* from) {
+  return Reg<uint32_t>(vmovl_u16(vld1_u16(from)));
+}
+
+inline void store_bytes(const Reg<uint32_t>* parts, uint8_t* to) {
+  const uint16x8_t low = vuzp1q_u16(uint16x8_t(parts[0]), uint16x8_t(parts[1]));
+  const uint16x8_t high = vuzp1q_u16(uint16x8_t(parts[2]), uint16x8_t(parts[3]));
+  vst1q_u8(to, vuzp1q_u8(uint8x16_t(low), uint8x16_t(high)));
+}
+inline void store_words(Reg<uint32_t> v, uint16_t* to) { vst1_u16(to, vmovn_u32(uint32x4_t(v))); }
+
+inline Reg<float> load_halves(const uint16_t* from) {
+  return Reg<float>(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))));
+}
+
+template <int kHalf>
+inline Reg<float> halves_to_floats(Reg<uint16_t> v) {
+  const float16x8_t halves = vreinterpretq_f16_u16(uint16x8_t(v));
+  return Reg<float>(kHalf == 0 ? vcvt_f32_f16(vget_low_f16(halves)) : vcvt_high_f32_f16(halves));
+}
+
+inline void store_halves(Reg<float> v, uint16_t* to) {
+  vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v))));
+}
+
+// sdot takes signed weights. Narrow ones stay under 128 with their offset on; 8-bit ones shed it.
+template <int kOffset>
+struct Dot {
+  static constexpr bool kSigned = kOffset == 128;
+
+  static int32_t start(int32_t first, int32_t second) {
+    return kSigned ? 0 : -kOffset * (first + second);
+  }
+
+  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, Reg<int32_t> activations) {
+    const auto w = int8x16_t(kSigned ? weights ^ 128 : weights);
+    return Reg<int32_t>(vdotq_s32(int32x4_t(sums), w, int8x16_t(activations)));
+  }
+
+  static Reg<int32_t> finish(Reg<int32_t> sums) { return sums; }
+};
+
+}  // namespace microscale::neon

@@ -1,0 +1,66 @@
+"""Microscaling number formats for mixture-of-experts models in PyTorch.
+
+The names in `__all__` are the public interface, together with `microscale.compat`. Each loads
+what it needs on first use, so importing this package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .backends import use_backend
+    from .models.generation import generate
+    from .models.loading import load
+    from .models.packing import quantize_model
+    from .models.recipe import Recipe
+    from .models.summary import summary
+    from .ops.codec import dequantize, prepare, quantize
+    from .ops.experts import moe
+    from .ops.products import grouped_linear, linear, masked_linear
+    from .tensor import QuantizedTensor
+
+__all__ = [
+    "QuantizedTensor",
+    "Recipe",
+    "dequantize",
+    "generate",
+    "grouped_linear",
+    "linear",
+    "load",
+    "masked_linear",
+    "moe",
+    "prepare",
+    "quantize",
+    "quantize_model",
+    "summary",
+    "use_backend",
+]
+
+_MODULES = {
+    "QuantizedTensor": "tensor",
+    "Recipe": "models.recipe",
+    "dequantize": "ops.codec",
+    "generate": "models.generation",
+    "grouped_linear": "ops.products",
+    "linear": "ops.products",
+    "load": "models.loading",
+    "masked_linear": "ops.products",
+    "moe": "ops.experts",
+    "prepare": "ops.codec",
+    "quantize": "ops.codec",
+    "quantize_model": "models.packing",
+    "summary": "models.summary",
+    "use_backend": "backends",
+}
+
+if not TYPE_CHECKING:  # hidden, so that type checkers still report misspelt names
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'microscale' has no attribute {name!r}")
+        value = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,41 @@
+# csrc/core/api.h documents these functions.
+from typing import Any, TypeAlias
+
+_Buffer: TypeAlias = Any  # a DLPack capsule, or None
+_Tensor: TypeAlias = tuple[str, tuple[int, int, int], _Buffer, _Buffer, _Buffer]
+
+def available_isas() -> list[str]: ...
+def select_isa(name: str, /) -> None: ...
+def quantize(x: _Buffer, rule: str, out: _Tensor, threads: int, /) -> None: ...
+def dequantize(tensor: _Tensor, out: _Buffer, threads: int, /) -> None: ...
+def pack_panels(tensor: _Tensor, panels: _Tensor, threads: int, /) -> bool: ...
+def unpack_panels(panels: _Tensor, rows: _Buffer, out: _Tensor, threads: int, /) -> None: ...
+def multiply(
+    x: _Tensor,
+    activation_format: str,
+    weights: _Tensor,
+    ordinary: bool,
+    ends: _Buffer,
+    counts: _Buffer,
+    bias: _Buffer,
+    out: _Buffer,
+    threads: int,
+    /,
+) -> None: ...
+def moe(
+    x: _Tensor,
+    activation_format: str,
+    gate_up: _Tensor,
+    gate_up_ordinary: bool,
+    gate_up_bias: _Buffer,
+    down: _Tensor,
+    down_ordinary: bool,
+    down_bias: _Buffer,
+    gate: tuple[str, float, float],
+    top_k: int,
+    expert_ids: _Buffer,
+    expert_weights: _Buffer,
+    out: _Buffer,
+    threads: int,
+    /,
+) -> None: ...

@@ -1,0 +1,85 @@
+"""The native backend: threaded SIMD kernels in C++."""
+
+import torch
+from torch import Tensor
+
+from ...formats import Format
+from ...tensor import QuantizedTensor, empty_quantized
+from ..interface import Experts, Groups, Operand
+from . import native
+from .native import argument, buffer
+from .panels import LAYOUTS, Panels, prepare
+
+__all__ = ["LAYOUTS", "dequantize", "describe", "moe", "multiply", "prepare", "quantize"]
+
+
+def describe() -> str:
+    threads = torch.get_num_threads()
+    return f"cpu {native.current_isa()}, {threads} thread{'' if threads == 1 else 's'}"
+
+
+def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
+    q = empty_quantized(format, x)
+    if padding := format.padded(x.shape[-1]) - x.shape[-1]:
+        x = torch.nn.functional.pad(x, (0, padding))
+    native.core.quantize(buffer(x), rule, argument(q), torch.get_num_threads())
+    return q
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    *leading, columns = q.shape
+    out = q._codes.new_empty(*leading, q._format.padded(columns), dtype=dtype)
+    native.core.dequantize(argument(q._public()), buffer(out), torch.get_num_threads())
+    return out if out.shape[-1] == columns else out[..., :columns].contiguous()
+
+
+def multiply(
+    x: Operand,
+    w: QuantizedTensor,
+    groups: Groups,
+    bias: Tensor | None,
+    activation_format: Format | None,
+    out: Tensor,
+) -> None:
+    native.core.multiply(
+        *_activations(x, activation_format),
+        *_weights(w),
+        buffer(groups.ends),
+        buffer(groups.counts),
+        buffer(bias),
+        buffer(out),
+        torch.get_num_threads(),
+    )
+
+
+def moe(
+    x: Operand,
+    experts: Experts,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation_format: Format | None,
+    out: Tensor,
+) -> None:
+    native.core.moe(
+        *_activations(x, activation_format),
+        *_weights(experts.gate_up),
+        buffer(experts.gate_up_bias),
+        *_weights(experts.down),
+        buffer(experts.down_bias),
+        (experts.gate.name, experts.gate.alpha, experts.gate.limit),
+        expert_ids.shape[1],
+        buffer(expert_ids),
+        buffer(expert_weights),
+        buffer(out),
+        torch.get_num_threads(),
+    )
+
+
+def _activations(x: Operand, rounding: Format | None) -> tuple[native.TensorArgument, str]:
+    return argument(x if isinstance(x, Tensor) else x._public()), rounding.name if rounding else ""
+
+
+def _weights(w: QuantizedTensor) -> tuple[native.TensorArgument, bool]:
+    w = prepare(w)
+    assert isinstance(w._layout, Panels)
+    return w._layout.argument(w), w._layout.ordinary

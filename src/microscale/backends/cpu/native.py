@@ -1,0 +1,54 @@
+"""The door to the C++ core: the choice of instruction set, and arguments in the form it takes."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+# torch comes first, so that the core finds its OpenMP runtime loaded and shares its threads.
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ... import _core as core
+from ...tensor import QuantizedTensor
+
+__all__ = ["argument", "buffer", "core", "current_isa", "dimensions", "select_isa"]
+
+TensorArgument = tuple[str, tuple[int, int, int], Any, Any, Any]
+
+_isa = ""
+
+
+def select_isa(name: str) -> None:
+    global _isa
+    available = core.available_isas()
+    if name not in available:
+        raise ValueError(
+            f"MICROSCALE_ISA is {name!r}, but this processor runs only {', '.join(available)}"
+        )
+    core.select_isa(name)
+    _isa = name
+
+
+def current_isa() -> str:
+    return _isa
+
+
+select_isa(os.environ.get("MICROSCALE_ISA", "").lower() or core.available_isas()[-1])
+
+
+def buffer(tensor: Tensor | None) -> Any:
+    """Outputs must be contiguous already, or the core would write into a copy."""
+    return None if tensor is None else to_dlpack(tensor.resolve_neg().contiguous())
+
+
+def dimensions(shape: Sequence[int]) -> tuple[int, int, int]:
+    """Matrices, rows and columns."""
+    return math.prod(shape[:-2]), shape[-2] if len(shape) > 1 else 1, shape[-1]
+
+
+def argument(x: Tensor | QuantizedTensor, format_name: str | None = None) -> TensorArgument:
+    if isinstance(x, Tensor):
+        return "", dimensions(x.shape), buffer(x), None, None
+    parts = buffer(x._codes), buffer(x._scales), buffer(x._global_scale)
+    return format_name or x._format.name, dimensions(x._shape), *parts

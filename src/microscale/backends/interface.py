@@ -1,0 +1,87 @@
+"""What a backend provides. The ops check shapes, dtypes and devices before they call one."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..formats import Format
+from ..tensor import QuantizedTensor
+
+Operand = Tensor | QuantizedTensor
+
+GATES = ("silu", "gelu", "clamped_swiglu")
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The activation between an expert's two products. The constants are clamped SwiGLU's."""
+
+    name: str
+    alpha: float = 1.702
+    limit: float = 7.0
+
+
+class Groups(NamedTuple):
+    """Which rows of `x`, taken as [rows, K], meet each matrix. With neither, all meet the one."""
+
+    ends: Tensor | None = None  # int64 [G]: where each group's rows end
+    counts: Tensor | None = None  # int64 [G]: how many of each group's equal share are live
+
+    def row_ranges(self, rows: int) -> list[tuple[int, int]]:
+        if self.ends is not None:
+            ends = self.ends.clamp(0, rows).tolist()
+            return list(zip([0, *ends], ends, strict=False))
+        if self.counts is not None:
+            share = rows // max(len(self.counts), 1)
+            counts = self.counts.clamp(0, share).tolist()
+            return [(g * share, g * share + count) for g, count in enumerate(counts)]
+        return [(0, rows)]
+
+
+class Experts(NamedTuple):
+    gate_up: QuantizedTensor
+    down: QuantizedTensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    gate: Gate
+
+    def biases(self, expert: int) -> tuple[Tensor | None, Tensor | None]:
+        return (
+            None if self.gate_up_bias is None else self.gate_up_bias[expert],
+            None if self.down_bias is None else self.down_bias[expert],
+        )
+
+
+class Backend(Protocol):
+    """Products write into a contiguous `out` that shares no memory with their inputs."""
+
+    def describe(self) -> str: ...
+
+    def quantize(self, x: Tensor, format: Format, rule: str) -> QuantizedTensor: ...
+
+    def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> Tensor: ...
+
+    def prepare(self, q: QuantizedTensor) -> QuantizedTensor: ...
+
+    def multiply(
+        self,
+        x: Operand,
+        w: QuantizedTensor,
+        groups: Groups,
+        bias: Tensor | None,
+        activation_format: Format | None,
+        out: Tensor,
+    ) -> None:
+        """Leaves rows that belong to no group untouched."""
+
+    def moe(
+        self,
+        x: Operand,
+        experts: Experts,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        activation_format: Format | None,
+        out: Tensor,
+    ) -> None: ...

@@ -1,0 +1,15 @@
+"""The reference backend: plain PyTorch on any device. Every other backend is tested against it."""
+
+from ...tensor import QuantizedTensor
+from .codec import dequantize, quantize
+from .products import moe, multiply
+
+__all__ = ["dequantize", "describe", "moe", "multiply", "prepare", "quantize"]
+
+
+def describe() -> str:
+    return "reference (plain PyTorch)"
+
+
+def prepare(q: QuantizedTensor) -> QuantizedTensor:
+    return q

@@ -1,0 +1,46 @@
+"""Elements by table: values to codes, codes to values, and codes to and from the bit stream."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ...formats import Element
+
+
+@functools.cache
+def _values(element: Element) -> tuple[float, ...]:
+    return tuple(element.value(code) for code in range(1 << element.bits))
+
+
+def to_values(codes: Tensor, element: Element) -> Tensor:
+    return torch.tensor(_values(element), dtype=torch.float32, device=codes.device)[codes.int()]
+
+
+def to_codes(values: Tensor, element: Element) -> Tensor:
+    """Rounds to nearest, ties to even, and saturates."""
+    sign_bit = 1 << (element.bits - 1)
+    magnitudes = [value for value in _values(element)[:sign_bit] if math.isfinite(value)]
+    ladder = torch.tensor(magnitudes, dtype=torch.float32, device=values.device)
+    midpoints = (ladder[:-1] + ladder[1:]) / 2
+
+    magnitude = values.abs().contiguous()
+    below = torch.bucketize(magnitude, midpoints, out_int32=True)
+    above = torch.bucketize(magnitude, midpoints, out_int32=True, right=True)
+    code = torch.where(below % 2 == 0, below, above)  # the two differ only at a tie
+
+    negative = -code if element.is_integer else code + sign_bit
+    return (torch.where(values.signbit(), negative, code) & 255).to(torch.uint8)
+
+
+def regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
+    """Reads the last axis as a little-endian stream of `bits`-wide fields, and cuts it anew."""
+    word_bits = math.lcm(bits, new_bits)
+    shifts, new_shifts = (
+        torch.arange(0, word_bits, width, dtype=torch.int32, device=fields.device)
+        for width in (bits, new_bits)
+    )
+    groups = fields.unflatten(-1, (fields.shape[-1] // len(shifts), len(shifts))).int()
+    words = (groups << shifts).sum(-1, keepdim=True, dtype=torch.int32)
+    return ((words >> new_shifts) & ((1 << new_bits) - 1)).flatten(-2).to(torch.uint8)

@@ -1,0 +1,111 @@
+"""The scale rules. All arithmetic is float32, and its order is part of each rule.
+
+Values come as [..., rows, blocks, block], finite, and scales as [..., rows, blocks, 1].
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...formats import E4M3, Element, Format
+from .elements import to_codes, to_values
+
+E8M0_BIAS = 127
+NAN_SCALES = {"e8m0": 255, "e4m3": 0x7F, "float32": math.nan}
+
+
+def divide(x: Tensor, constant: float) -> Tensor:
+    """A true division: on a GPU, PyTorch multiplies by the reciprocal of a Python number."""
+    return x / x.new_full((), constant)
+
+
+def power_of_two(exponent: Tensor) -> Tensor:
+    """For exponents from -127, which is subnormal, to 127."""
+    return ((exponent.int() + E8M0_BIAS) << 23).clamp(min=1 << 22).view(torch.float32)
+
+
+def scale_values(scales: Tensor, format: Format) -> Tensor:
+    if format.scale == "e8m0":
+        return power_of_two(scales.int() - E8M0_BIAS).where(scales != NAN_SCALES["e8m0"], math.nan)
+    return to_values(scales, E4M3) if format.scale == "e4m3" else scales
+
+
+def global_scale(amax: Tensor, element: Element, rule: str) -> Tensor:
+    # The search may multiply a block's scale by 6 / 4, which must still fit E4M3.
+    largest_scale = 256.0 if rule == "search" else E4M3.largest
+    return divide(amax, element.largest * largest_scale).clamp(min=2.0**-149).where(amax > 0, 1.0)
+
+
+def choose(values: Tensor, amax: Tensor, format: Format, rule: str, whole: Tensor | None) -> Tensor:
+    """The scales as they are stored. `whole` is NVFP4's global scale."""
+    element = format.element
+    if whole is not None:
+        return _choose_e4m3(values, amax, element, rule, whole)
+    if rule == "amax":
+        return divide(amax, element.largest).clamp(min=2.0**-E8M0_BIAS)
+    exponent = _exponent(amax, element, rule)
+    if rule == "search":
+        exponent = _best_neighbour(values, exponent, element)
+    if format.scale == "float32":
+        return power_of_two(exponent)
+    return (exponent + E8M0_BIAS).to(torch.uint8)
+
+
+def unscale(values: Tensor, scale: Tensor) -> Tensor:
+    """The values in their block's units. A scale that has vanished leaves signed zeros."""
+    return torch.where(scale != 0, values / scale, values * 0)
+
+
+def _clamp(exponent: Tensor, element: Element) -> Tensor:
+    return exponent.clamp(-E8M0_BIAS, E8M0_BIAS - element.emax)
+
+
+def _exponent(amax: Tensor, element: Element, rule: str) -> Tensor:
+    fraction, exponent = torch.frexp(amax)
+    significand, floor = 2 * fraction, exponent - 1 - element.emax
+    if rule == "ceil":
+        floor = floor + (significand > 1)
+    elif rule == "even":
+        floor = floor + (significand >= 2 - 2.0 ** -(element.mantissa_bits + 1))
+    elif rule == "rceil":
+        floor = floor + (significand > element.largest / 2**element.emax)
+    return _clamp(floor, element).where(amax > 0, -E8M0_BIAS)
+
+
+def _squared_error(values: Tensor, scale: Tensor, unit: Tensor, element: Element) -> Tensor:
+    """In units that `unit` makes the same for all of a block's candidates."""
+    scaled = unscale(values, scale)
+    error = (scaled - to_values(to_codes(scaled, element), element)) * unit
+    squares = error * error
+    while squares.shape[-1] > 1:  # a fixed order of additions, because it decides near ties
+        first, second = squares.chunk(2, dim=-1)
+        squares = first + second
+    return squares.where(scale != 0, math.inf)
+
+
+def _best_neighbour(values: Tensor, floor: Tensor, element: Element) -> Tensor:
+    def error(exponent: Tensor) -> Tensor:
+        unit = power_of_two(exponent - floor)
+        return _squared_error(values, power_of_two(exponent), unit, element)
+
+    best, least = floor, error(floor)
+    for candidate in (_clamp(floor + 1, element), _clamp(floor - 1, element)):
+        candidate_error = error(candidate)
+        best = torch.where(candidate_error < least, candidate, best)
+        least = torch.minimum(candidate_error, least)
+    return best
+
+
+def _choose_e4m3(
+    values: Tensor, amax: Tensor, element: Element, rule: str, whole: Tensor
+) -> Tensor:
+    def error(codes: Tensor) -> Tensor:
+        scale = to_values(codes, E4M3)
+        return _squared_error(values, scale * whole, scale, element)
+
+    for_six = to_codes(amax / (element.largest * whole), E4M3)
+    if rule != "search":
+        return for_six
+    for_four = to_codes(amax / (4 * whole), E4M3)
+    return torch.where(error(for_four) < error(for_six), for_four, for_six)

@@ -1,0 +1,138 @@
+"""Element, scale and block formats as frozen records. csrc/core/formats.h holds the same ones."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Element:
+    """A narrow number: sign, exponent and mantissa bits, or a two's complement integer."""
+
+    bits: int
+    mantissa_bits: int
+    min_exponent: int  # of the smallest normal value; subnormals share its step
+    largest: float
+    has_infinity: bool = False
+    is_integer: bool = False
+
+    @property
+    def emax(self) -> int:
+        return math.frexp(self.largest)[1] - 1
+
+    def value(self, code: int) -> float:
+        negative, magnitude = divmod(code, 1 << (self.bits - 1))
+        if self.is_integer:
+            return (code - (negative << self.bits)) * 2.0**-self.mantissa_bits
+        exponent, mantissa = divmod(magnitude, 1 << self.mantissa_bits)
+        significand = min(exponent, 1) + mantissa * 2.0**-self.mantissa_bits
+        value = significand * 2.0 ** (self.min_exponent + max(exponent - 1, 0))
+        if value > self.largest:
+            value = math.inf if self.has_infinity and mantissa == 0 else math.nan
+        return -value if negative else value
+
+
+E2M1 = Element(bits=4, mantissa_bits=1, min_exponent=0, largest=6.0)
+E2M3 = Element(bits=6, mantissa_bits=3, min_exponent=0, largest=7.5)
+E3M2 = Element(bits=6, mantissa_bits=2, min_exponent=-2, largest=28.0)
+E4M3 = Element(bits=8, mantissa_bits=3, min_exponent=-6, largest=448.0)
+E5M2 = Element(bits=8, mantissa_bits=2, min_exponent=-14, largest=57344.0, has_infinity=True)
+INT8 = Element(bits=8, mantissa_bits=6, min_exponent=0, largest=127 / 64, is_integer=True)
+
+ScaleType = Literal["e8m0", "e4m3", "float32"]
+
+_POWER_OF_TWO_RULES = ("floor", "ceil", "even", "rceil")
+_RULES: dict[ScaleType, tuple[str, ...]] = {
+    "e8m0": (*_POWER_OF_TWO_RULES, "search"),
+    "e4m3": ("amax", "search"),
+    "float32": ("amax", *_POWER_OF_TWO_RULES),
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    """Elements that share one scale for each `block_rows` rows by `block` columns."""
+
+    name: str
+    element: Element
+    scale: ScaleType
+    block: int
+    default_rule: str
+    block_rows: int = 1
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.scale == "e4m3"
+
+    @property
+    def rules(self) -> tuple[str, ...]:
+        return _RULES[self.scale]
+
+    def blocks(self, columns: int) -> int:
+        return (columns + self.block - 1) // self.block
+
+    def padded(self, columns: int) -> int:
+        return self.blocks(columns) * self.block
+
+    def codes_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], self.blocks(shape[-1]) * (self.block * self.element.bits // 8))
+
+    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.block_rows == 1:
+            return (*shape[:-1], self.blocks(shape[-1]))
+        bands = (shape[-2] + self.block_rows - 1) // self.block_rows
+        return (*shape[:-2], bands, self.blocks(shape[-1]))
+
+    def by_rows(self) -> "Format":
+        """The format that holds the same values when each row has scales of its own."""
+        key = (self.element, self.scale, self.block, 1)
+        return next(
+            f for f in FORMATS.values() if (f.element, f.scale, f.block, f.block_rows) == key
+        )
+
+    def check_rule(self, rule: str | None) -> str:
+        """The rule's proper name, or the format's default for None."""
+        if rule is None:
+            return self.default_rule
+        if not isinstance(rule, str) or rule.lower() not in self.rules:
+            raise ValueError(
+                f"{self.name} has no scale_rule {rule!r}; choose from {', '.join(self.rules)}"
+            )
+        return rule.lower()
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("mxfp8_e4m3", E4M3, "e8m0", 32, "rceil"),
+        Format("mxfp8_e5m2", E5M2, "e8m0", 32, "rceil"),
+        Format("mxfp6_e2m3", E2M3, "e8m0", 32, "even"),
+        Format("mxfp6_e3m2", E3M2, "e8m0", 32, "even"),
+        Format("mxfp4", E2M1, "e8m0", 32, "even"),
+        Format("mxint8", INT8, "e8m0", 32, "rceil"),
+        Format("nvfp4", E2M1, "e4m3", 16, "amax"),
+        Format("fp8_g128", E4M3, "float32", 128, "amax"),
+        Format("fp8_b128", E4M3, "float32", 128, "amax", block_rows=128),
+        Format("fp4_g32", E2M1, "float32", 32, "amax"),
+        Format("fp4_g128", E2M1, "float32", 128, "amax"),
+    )
+}
+FORMAT_NAMES = {"mxfp8": FORMATS["mxfp8_e4m3"], "mxfp6": FORMATS["mxfp6_e2m3"], **FORMATS}
+
+
+def get_format(name: str, argument: str = "format") -> Format:
+    if not isinstance(name, str) or name.lower() not in FORMAT_NAMES:
+        raise ValueError(f"unknown {argument} {name!r}; the formats are {', '.join(FORMAT_NAMES)}")
+    return FORMAT_NAMES[name.lower()]
+
+
+def get_activation_format(name: str | None) -> Format | None:
+    if name is None:
+        return None
+    format = get_format(name, "activation_format")
+    if format.block_rows != 1:
+        raise ValueError(
+            f"activation_format {format.name} would share scales between tokens; "
+            f"use {format.by_rows().name}"
+        )
+    return format

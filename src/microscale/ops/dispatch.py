@@ -1,0 +1,86 @@
+"""When a call must go through PyTorch's dispatcher, and how quantized operands cross it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..backends import LAYOUTS
+from ..backends.interface import Operand
+from ..formats import FORMATS
+from ..tensor import QuantizedTensor
+
+# Data, scales, global scale, "format" or "format:layout" ("" for plain floats), and shape.
+Flat = tuple[Tensor, Tensor | None, Tensor | None, str, list[int]]
+FLAT_LENGTH = 5
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def flat_schema(name: str) -> str:
+    return (
+        f"Tensor {name}, Tensor? {name}_scales, Tensor? {name}_global_scale, "
+        f"str {name}_encoding, SymInt[] {name}_shape"
+    )
+
+
+def flatten(x: Operand) -> Flat:
+    if isinstance(x, Tensor):
+        return x, None, None, "", list(x.shape)
+    encoding = x._format.name if x._layout is None else f"{x._format.name}:{x._layout.name}"
+    return x._codes, x._scales, x._global_scale, encoding, list(x._shape)
+
+
+def unflatten(arguments: Sequence[Any], count: int) -> list[Any]:
+    """`arguments`, with the `count` flattened operands that it starts with put together again."""
+    operands = []
+    for first in range(0, count * FLAT_LENGTH, FLAT_LENGTH):
+        data, scales, global_scale, encoding, shape = arguments[first : first + FLAT_LENGTH]
+        if encoding:
+            name, _, layout = encoding.partition(":")
+            data = QuantizedTensor._of(
+                FORMATS[name],
+                shape,
+                data,
+                scales,
+                global_scale,
+                LAYOUTS[layout] if layout else None,
+            )
+        operands.append(data)
+    return [*operands, *arguments[count * FLAT_LENGTH :]]
+
+
+def is_traced(*operands: Operand | None) -> bool:
+    """Whether the operands may have no memory behind them, or something is recording the call."""
+    if torch.compiler.is_compiling():
+        return True
+    for operand in operands:
+        tensor = operand._codes if isinstance(operand, QuantizedTensor) else operand
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
+            return True
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def needs_gradient(*operands: Operand | None) -> bool:
+    if forward_ad._current_level >= 0:  # custom operators would drop the tangents in silence
+        raise NotImplementedError("microscale's products have no forward-mode gradients")
+    return torch.is_grad_enabled() and any(
+        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
+    )
+
+
+def save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Keeps an operator's arguments for its backward pass; `saved_arguments` gives them back."""
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+    ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
+
+
+def saved_arguments(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+    return [constant if tensor is None else tensor for tensor, constant in pairs]

@@ -1,0 +1,196 @@
+"""moe: a whole layer of gated experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_rank, check_shape, check_tensor
+from ..backends import backend_for
+from ..backends.interface import GATES, Experts, Gate, Operand
+from ..formats import get_activation_format
+from ..tensor import QuantizedTensor
+from . import checks
+from .dispatch import (
+    FLAT_LENGTH,
+    flat_schema,
+    flatten,
+    is_traced,
+    needs_gradient,
+    save_arguments,
+    saved_arguments,
+    unflatten,
+)
+from .gradients import moe_gradients, zero_moe_gradients
+from .output import refuse_out_with_gradient, write_into
+
+
+def moe(
+    x: Tensor | QuantizedTensor,
+    gate_up: QuantizedTensor,
+    down: QuantizedTensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate: str = "silu",
+    activation_format: str | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """For each token, the weighted sum of its experts' `down(gate(g) * up)`.
+
+    Args:
+        x: [T, H], floats or quantized.
+        gate_up: [E, 2F, H], the gate's rows first.
+        down: [E, H, F].
+        expert_ids: [T, k]; -1 is skipped.
+        expert_weights: [T, k].
+        gate_up_bias: [E, 2F].
+        down_bias: [E, H].
+        gate: "silu", "gelu" (the exact one), or gpt-oss's "clamped_swiglu".
+        activation_format: Rounds `x`, and the input of `down`, to this format.
+        out: Receives the result, [T, H].
+        out_dtype: By default the dtype of `x`, or bfloat16 if `x` is quantized.
+    """
+    if gate not in GATES:
+        raise ValueError(f"unknown gate {gate!r}; the gates are {', '.join(GATES)}")
+    experts = Experts(gate_up, down, gate_up_bias, down_bias, Gate(gate))
+    return run_experts(x, experts, expert_ids, expert_weights, activation_format, out, out_dtype)
+
+
+def run_experts(
+    x: Operand,
+    experts: Experts,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation_format: str | None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`moe`, for callers whose gate has constants of its own."""
+    _check(x, experts, expert_ids, expert_weights)
+    get_activation_format(activation_format)
+    dtype = checks.output_dtype(x, x.shape, out, out_dtype)
+    routing = (expert_ids.long(), expert_weights)
+    floats = (x, expert_weights, experts.gate_up_bias, experts.down_bias)
+
+    if needs_gradient(*floats, out):
+        refuse_out_with_gradient(out)
+    elif not is_traced(*floats, experts.gate_up, experts.down, expert_ids, out):
+        if out is None:
+            return _compute(x, experts, *routing, activation_format, dtype)
+        write_into(out, floats, lambda to: _run(x, experts, *routing, activation_format, to))
+        return out
+
+    gate_up, down, gate_up_bias, down_bias, gate = experts
+    result: Tensor = _moe(
+        *(*flatten(x), *flatten(gate_up), *flatten(down), gate_up_bias, down_bias),
+        *(gate.name, gate.alpha, gate.limit, *routing, activation_format, dtype),
+    )
+    return result if out is None else out.copy_(result)
+
+
+def _check(x: Operand, experts: Experts, expert_ids: Tensor, expert_weights: Tensor) -> None:
+    checks.check_activations(x, "TH")
+    checks.check_weights("gate_up", experts.gate_up, ("E", "2F", "H"), x)
+    checks.check_weights("down", experts.down, "EHF", x)
+    checks.check_columns("gate_up", experts.gate_up, x)
+    count, both, hidden = experts.gate_up._shape
+    if both % 2:
+        raise ValueError(f"gate_up has shape {[count, both, hidden]}, but must be [E, 2F, H]")
+    check_shape("down", experts.down._shape, (count, hidden, both // 2), "to follow gate_up")
+
+    check_tensor("expert_ids", expert_ids, INDEX_DTYPES)
+    check_rank("expert_ids", expert_ids.shape, "Tk")
+    choices = (x.shape[0], expert_ids.shape[1])
+    checks.check_companion("expert_ids", expert_ids, INDEX_DTYPES, choices, "for the rows of x", x)
+    checks.check_companion(
+        "expert_weights", expert_weights, FLOAT_DTYPES, choices, "like expert_ids", x
+    )
+    for name, bias, rows in (
+        ("gate_up_bias", experts.gate_up_bias, both),
+        ("down_bias", experts.down_bias, hidden),
+    ):
+        if bias is not None:
+            checks.check_companion(name, bias, FLOAT_DTYPES, (count, rows), "for its weights", x)
+
+
+def _compute(
+    x: Operand,
+    experts: Experts,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation_format: str | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = torch.empty(x.shape, dtype=dtype, device=x.device)
+    _run(x, experts, expert_ids, expert_weights, activation_format, out)
+    return out
+
+
+def _run(
+    x: Operand,
+    experts: Experts,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation_format: str | None,
+    out: Tensor,
+) -> None:
+    checks.check_range(
+        "expert_ids", expert_ids, -1, len(experts.down) - 1, "none to the last expert"
+    )
+    rounding = get_activation_format(activation_format)
+    backend_for(out.device).moe(x, experts, expert_ids, expert_weights, rounding, out)
+
+
+_SCHEMA = (
+    f"{flat_schema('x')}, {flat_schema('gate_up')}, {flat_schema('down')}, Tensor? gate_up_bias, "
+    "Tensor? down_bias, str gate, float alpha, float limit, Tensor expert_ids, "
+    "Tensor expert_weights, str? activation_format"
+)
+# The places in that schema of x, the two biases and expert_weights.
+_DIFFERENTIABLE = (0, 3 * FLAT_LENGTH, 3 * FLAT_LENGTH + 1, 3 * FLAT_LENGTH + 6)
+
+
+def _assemble(arguments: tuple[Any, ...]) -> list[Any]:
+    x, gate_up, down, gate_up_bias, down_bias, gate, alpha, limit, *rest = unflatten(arguments, 3)
+    return [x, Experts(gate_up, down, gate_up_bias, down_bias, Gate(gate, alpha, limit)), *rest]
+
+
+@torch.library.custom_op(
+    "microscale::moe", mutates_args=(), schema=f"({_SCHEMA}, ScalarType dtype) -> Tensor"
+)
+def _moe(*arguments: Any) -> Tensor:
+    return _compute(*_assemble(arguments))
+
+
+@_moe.register_fake
+def _moe_shape(*arguments: Any) -> Tensor:
+    x, *_, dtype = _assemble(arguments)
+    return torch.empty(x.shape, dtype=dtype, device=x.device)
+
+
+@torch.library.custom_op(
+    "microscale::moe_backward",
+    mutates_args=(),
+    schema=f"({_SCHEMA}, Tensor gradient) -> (Tensor, Tensor, Tensor, Tensor)",
+)
+def _moe_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return moe_gradients(*_assemble(arguments))
+
+
+@_moe_backward.register_fake
+def _moe_backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    x, experts, expert_ids, *_ = _assemble(arguments)
+    return zero_moe_gradients(x, experts, expert_ids)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    computed = _moe_backward(*saved_arguments(ctx)[:-1], gradient)
+    by_place = dict(zip(_DIFFERENTIABLE, computed, strict=True))
+    return tuple(by_place[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+
+
+_moe.register_autograd(_backward, setup_context=save_arguments)

@@ -55,8 +55,11 @@ struct IntegerChunk {
   float scale[kChunk / kIntegerBlock];
 };
 
-// A single row of wide activations is split, exactly, into this many base-256 digits at most.
+// A single row of wide activations is split, exactly, into two base-256 digits or this many.
 inline constexpr int kMaxDigits = 3;
+
+// With few rows, a kernel reads this many runs of its panels at once.
+inline constexpr int kStreams = 4;
 
 // One thread's piece of a product: some activation rows by a run of panels.
 struct Task {
@@ -72,11 +75,18 @@ struct Task {
   const int64_t* leftovers;      // digit kernel: the first k of each block that only `floats` has
   int64_t leftover_count;
 
-  float* sums;  // out: [rows][kTaskColumns]
+  float* sums;  // out: [panel][row][16]
 };
 
-inline constexpr int kTaskPanels = 8;
-inline constexpr int kTaskColumns = kTaskPanels * kPanelRows;
+// Where a task's sums go.
+struct Output {
+  const float* factors;  // for each column, or null
+  const float* bias;     // likewise
+  int columns;
+  void* first;
+  int64_t row_stride;  // in elements
+  Dtype dtype;
+};
 
 // ---- The table --------------------------------------------------------------------------------
 
@@ -98,7 +108,7 @@ struct Gate {
 
 struct ProductKernels {
   void (*floats)(const Task&);
-  // The rest are null unless the weights decode to integers; `digits` is for 4-bit weights only.
+  // The rest are null unless the weights decode to integers; `digits` is for those under 8 bits.
   void (*integers)(const Task&);
   void (*digits)(const Task&);
   void (*set_starts)(IntegerChunk&);
@@ -113,6 +123,7 @@ struct Kernels {
 
   void (*to_floats)(const void* from, Dtype, int64_t count, float* to);
   void (*from_floats)(const float* from, int64_t count, void* to, Dtype);
+  void (*write_sums)(const float* sums, int rows, const Output&);
   void (*apply_gate)(const Gate&, const float* gate, const float* up, int64_t count, float* out);
   void (*add_scaled)(const float* from, float factor, int64_t count, float* to);
 

@@ -8,11 +8,28 @@
 namespace microscale {
 namespace {
 
-constexpr int kBandRows = 256;
+// A band's chunks (128 KiB) and the sums of a task's panels (128 KiB) share L2.
+constexpr int kBandRows = 128, kTilePanels = 16;
+// A band of a few rows is streamed, and long streams are faster.
+constexpr int kStreamRows = 4, kStreamPanels = 32;
+constexpr int kMostColumns = kStreamPanels * kPanelRows;
+
 constexpr int64_t kWaveBytes = 8 << 20;
 
 // Starting the pool takes about as long as staging this many values, or multiplying this many.
 constexpr int64_t kSerialValues = 1 << 12, kSerialProducts = 1 << 16;
+
+// A task's width changes no sum, so it may follow the thread count.
+int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t tallest, int threads) {
+  // Eight tasks a thread even out the threads' speeds, but a short task spends much of its time
+  // waiting for its first bytes.
+  constexpr int64_t kLeastBytes = 256 << 10;
+  const int64_t worthwhile = kLeastBytes / std::max<int64_t>(panel_bytes * tallest, 1);
+  const int64_t wanted =
+      round_up(std::max<int64_t>({total_panels / (8 * threads), worthwhile, 1}), kStreams);
+  const int64_t most = tallest <= kStreamRows ? kStreamPanels : kTilePanels;
+  return std::min({wanted, most, ceil_div(total_panels, threads)});
+}
 
 }  // namespace
 
@@ -51,6 +68,7 @@ Product::Product(const Tensor& weights, bool ordinary, const Buffer& bias, const
 
 void Product::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row,
                   const Buffer& out, int64_t first_out_row) const {
+  if (weights_.rows == 0) return;
   int64_t staged_bytes = 0, tallest = 0;
   std::vector<std::pair<size_t, int>> places;  // each row's band, and its index there
   for (size_t b = 0; b < bands.size(); ++b) {
@@ -58,7 +76,10 @@ void Product::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)>
     tallest = std::max<int64_t>(tallest, bands[b].rows);
     for (int i = 0; i < bands[b].rows; ++i) places.emplace_back(b, i);
   }
-  const int64_t sums_bytes = tallest * kTaskColumns * int64_t(sizeof(float));
+  const int64_t width =
+      kPanelRows * panels_per_task(std::ssize(bands) * weights_.panels,
+                                   kPanelRows * weights_.code_bytes, tallest, threads_);
+  const int64_t sums_bytes = tallest * width * int64_t(sizeof(float));
   const int64_t thread_bytes = sums_bytes + stager_.workspace_bytes();
 
   thread_local Scratch staged_scratch, thread_scratch;
@@ -81,16 +102,13 @@ void Product::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)>
     stager_.stage(source, i, bands[b].rows, staged[b], workspace(thread));
   });
 
-  // A task's width changes no sum, so it may follow the thread count.
-  const int64_t total_panels = std::ssize(bands) * weights_.panels;
-  const int64_t width =
-      kPanelRows * std::clamp<int64_t>(total_panels / (8 * threads_), 1, kTaskPanels);
   const int64_t band_tasks = ceil_div(weights_.rows, width);
   const int threads = double(values) * double(weights_.rows) > kSerialProducts ? threads_ : 1;
   parallel_for(threads, std::ssize(bands) * band_tasks, [&](int64_t index, int thread) {
     const auto b = size_t(index / band_tasks);
     const int64_t first = index % band_tasks * width;
-    const Piece piece{bands[b], staged[b], first, int(std::min(width, weights_.rows - first))};
+    const Piece piece{bands[b], staged[b], first, bands[b].matrix * weights_.rows + first,
+                      int(std::min(width, weights_.rows - first))};
     auto* sums = reinterpret_cast<float*>(thread_memory + thread * thread_bytes);
     if (kernels_) {
       multiply(piece, sums);
@@ -101,16 +119,18 @@ void Product::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)>
   });
 }
 
+// A global scale's power of two goes in with the blocks' scales, so that the sums overflow only if
+// the result does. The rest of it is applied once, at the end.
+float Product::global_power(const Piece& piece, int column) const {
+  return as_float(as_bits(weights_.global_scale(piece.first_weight_row + column)) & kInfinityBits);
+}
+
 void Product::multiply(const Piece& piece, float* sums) const {
-  // A global scale's power of two goes in with the blocks' scales, so that the sums overflow only
-  // if the result does. The rest of it is applied once, at the end.
-  float powers[kTaskColumns], rests[kTaskColumns];
-  const bool has_global_scale = weights_.format->scale == Scale::kE4M3;
-  for (int i = 0; has_global_scale && i < kTaskColumns; ++i) {
-    const int64_t row = piece.band.matrix * weights_.rows + piece.first_column + i;
-    const float scale = i < piece.columns ? weights_.global_scale(row) : 1.0f;
-    powers[i] = as_float(as_bits(scale) & kInfinityBits);
-    rests[i] = scale / powers[i];
+  float powers[kMostColumns];
+  if (weights_.format->scale == Scale::kE4M3) {
+    for (int i = 0; i < round_up(piece.columns, kPanelRows); ++i) {
+      powers[i] = global_power(piece, std::min(i, piece.columns - 1));
+    }
   }
 
   const Staged& x = piece.staged;
@@ -129,16 +149,12 @@ void Product::multiply(const Piece& piece, float* sums) const {
       .sums = sums,
   };
   (x.digits ? kernels_->digits : x.floats ? kernels_->floats : kernels_->integers)(task);
-
-  for (int row = 0; has_global_scale && row < piece.band.rows; ++row) {
-    for (int i = 0; i < piece.columns; ++i) sums[row * kTaskColumns + i] *= rests[i];
-  }
 }
 
 // For weights that are not ordinary: dequantizes a row at a time, and sums in float64.
 void Product::multiply_plainly(const Piece& piece, float* sums, const Workspace& row) const {
   for (int column = 0; column < piece.columns; ++column) {
-    const int64_t index = piece.band.matrix * weights_.rows + piece.first_column + column;
+    const int64_t index = piece.first_weight_row + column;
     unpack_row(weights_, index, row.codes, row.scales);
     const Blocks blocks{weights_.format, weights_.depth / weights_.format->block, 1, 0,
                         weights_.global_scale(index)};
@@ -149,25 +165,29 @@ void Product::multiply_plainly(const Piece& piece, float* sums, const Workspace&
         const FloatChunk& x = piece.staged.floats[k / kChunk * piece.band.rows + r];
         sum += double(row.values[k]) * double(x.value[k % kChunk]);
       }
-      sums[r * kTaskColumns + column] = float(sum);
+      sums[(column / kPanelRows * piece.band.rows + r) * kPanelRows + column % kPanelRows] =
+          float(sum);
     }
   }
 }
 
-void Product::write_out(const Piece& piece, float* sums, const Buffer& out,
+void Product::write_out(const Piece& piece, const float* sums, const Buffer& out,
                         int64_t first_out_row) const {
-  float bias[kTaskColumns];
-  const bool has_bias = bias_.dtype != Dtype::kNone;
-  if (has_bias) {
-    const int64_t first = piece.band.matrix * weights_.rows + piece.first_column;
-    table_.to_floats(element_at(bias_, first), bias_.dtype, piece.columns, bias);
+  const int64_t first = (piece.band.first_row - first_out_row) * weights_.rows + piece.first_column;
+  Output output{nullptr, nullptr, piece.columns, element_at(out, first), weights_.rows, out.dtype};
+
+  float factors[kMostColumns], bias[kMostColumns];
+  if (kernels_ && weights_.global_scales) {
+    for (int i = 0; i < piece.columns; ++i) {
+      factors[i] = weights_.global_scale(piece.first_weight_row + i) / global_power(piece, i);
+    }
+    output.factors = factors;
   }
-  for (int r = 0; r < piece.band.rows; ++r, sums += kTaskColumns) {
-    if (has_bias) table_.add_scaled(bias, 1.0f, piece.columns, sums);
-    const int64_t out_row = piece.band.first_row + r - first_out_row;
-    table_.from_floats(sums, piece.columns,
-                       element_at(out, out_row * weights_.rows + piece.first_column), out.dtype);
+  if (bias_.dtype != Dtype::kNone) {
+    table_.to_floats(element_at(bias_, piece.first_weight_row), bias_.dtype, piece.columns, bias);
+    output.bias = bias;
   }
+  table_.write_sums(sums, piece.band.rows, output);
 }
 
 }  // namespace microscale

@@ -41,12 +41,15 @@ class Product {
     const Band& band;
     const Staged& staged;
     int64_t first_column;
+    int64_t first_weight_row;  // the same place, counted through the stack
     int columns;
   };
 
+  float global_power(const Piece& piece, int column) const;
   void multiply(const Piece& piece, float* sums) const;
   void multiply_plainly(const Piece& piece, float* sums, const Workspace& row) const;
-  void write_out(const Piece& piece, float* sums, const Buffer& out, int64_t first_out_row) const;
+  void write_out(const Piece& piece, const float* sums, const Buffer& out,
+                 int64_t first_out_row) const;
 
   const Kernels& table_;
   const Tensor& weights_;

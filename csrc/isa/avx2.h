@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#define MICROSCALE_REGISTER_CONSTRAINT "+x"
+
 namespace microscale::avx2 {
 
 inline constexpr int kRegisterBytes = 32;
@@ -60,11 +62,6 @@ inline Reg<float> load_halves(const uint16_t* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u*)from));
 }
 
-template <int kHalf>
-inline Reg<float> halves_to_floats(Reg<uint16_t> v) {
-  return _mm256_cvtph_ps(kHalf == 0 ? low_half(__m256i(v)) : high_half(__m256i(v)));
-}
-
 inline void store_halves(Reg<float> v, uint16_t* to) {
   _mm_storeu_si128((__m128i_u*)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -90,10 +87,7 @@ struct Dot {
         kSigned
             ? _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(__m256i(weights ^ 128), x))
             : _mm256_maddubs_epi16(__m256i(weights), x);
-    sums = kNarrow ? Reg<int32_t>(_mm256_add_epi16(__m256i(sums), pairs)) : sums + widen(pairs);
-    // Keeps the compiler from regrouping the additions into a tree, which spills.
-    asm("" : "+x"(sums));
-    return sums;
+    return kNarrow ? Reg<int32_t>(_mm256_add_epi16(__m256i(sums), pairs)) : sums + widen(pairs);
   }
 
   static Reg<int32_t> finish(Reg<int32_t> sums) { return kNarrow ? widen(__m256i(sums)) : sums; }

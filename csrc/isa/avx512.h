@@ -4,6 +4,10 @@
 
 #include <immintrin.h>
 
+#ifdef __AVX512F__  // not under emulation
+#define MICROSCALE_REGISTER_CONSTRAINT "+v"
+#endif
+
 namespace microscale::avx512 {
 
 inline constexpr int kRegisterBytes = 64;
@@ -63,11 +67,6 @@ inline void store_words(Reg<uint32_t> v, uint16_t* to) {
 
 inline Reg<float> load_halves(const uint16_t* from) {
   return Reg<float>(_mm512_maskz_cvtph_ps(kAllLanes, read<__m256i>(from)));
-}
-
-template <int kHalf>
-inline Reg<float> halves_to_floats(Reg<uint16_t> v) {
-  return Reg<float>(_mm512_maskz_cvtph_ps(kAllLanes, half_of<kHalf>(__m512i(v))));
 }
 
 inline void store_halves(Reg<float> v, uint16_t* to) {

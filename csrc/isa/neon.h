@@ -4,6 +4,8 @@
 
 #include <arm_neon.h>
 
+#define MICROSCALE_REGISTER_CONSTRAINT "+w"
+
 namespace microscale::neon {
 
 inline constexpr int kRegisterBytes = 16;
@@ -50,12 +52,6 @@ inline void store_words(Reg<uint32_t> v, uint16_t* to) { vst1_u16(to, vmovn_u32(
 
 inline Reg<float> load_halves(const uint16_t* from) {
   return Reg<float>(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))));
-}
-
-template <int kHalf>
-inline Reg<float> halves_to_floats(Reg<uint16_t> v) {
-  const float16x8_t halves = vreinterpretq_f16_u16(uint16x8_t(v));
-  return Reg<float>(kHalf == 0 ? vcvt_f32_f16(vget_low_f16(halves)) : vcvt_high_f32_f16(halves));
 }
 
 inline void store_halves(Reg<float> v, uint16_t* to) {

@@ -2,6 +2,8 @@
 // what the other instruction sets' headers provide.
 #pragma once
 
+// A header may define MICROSCALE_REGISTER_CONSTRAINT as inline assembly's name for its registers.
+
 namespace microscale::scalar {
 
 inline constexpr int kRegisterBytes = 16;
@@ -54,20 +56,13 @@ inline void store_words(Reg<uint32_t> v, uint16_t* to) {
   for (int i = 0; i < kRegisterLanes; ++i) to[i] = uint16_t(v[i]);
 }
 
-inline Reg<float> widen_halves(Reg<uint32_t> halves) {
+// float16 to float32.
+inline Reg<float> load_halves(const uint16_t* from) {
+  const Reg<uint32_t> halves = load_words(from);
   const Reg<uint32_t> magnitude = (halves & 0x7FFF) << 13;
   const auto finite = Reg<uint32_t>(Reg<float>(magnitude) * 0x1p112f);
   const auto bits = (halves & 0x7C00) == 0x7C00 ? magnitude | kInfinityBits : finite;
   return Reg<float>(bits | (halves & 0x8000) << 16);
-}
-
-// float16 to float32: from memory, and from the low (0) or high (1) half of a register.
-inline Reg<float> load_halves(const uint16_t* from) { return widen_halves(load_words(from)); }
-
-template <int kHalf>
-inline Reg<float> halves_to_floats(Reg<uint16_t> v) {
-  constexpr int kFirst = kHalf * kRegisterLanes;
-  return widen_halves(Reg<uint32_t>{v[kFirst], v[kFirst + 1], v[kFirst + 2], v[kFirst + 3]});
 }
 
 // float32 to float16, rounding to nearest even.

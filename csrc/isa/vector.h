@@ -62,7 +62,9 @@ inline Vec<T> from_parts(Make make) {
 
 template <class T>
 inline Vec<T> splat(T value) {
-  return from_parts<T>([&](int) { return value - Reg<T>{}; });  // subtracting keeps -0.0
+  return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return from_parts<T>([&](int) { return Reg<T>{(void(kIndex), value)...}; });
+  }(std::make_index_sequence<kRegisterBytes / sizeof(T)>{});
 }
 
 template <class T>
@@ -163,17 +165,33 @@ inline U32 widen_bytes(const uint8_t* from) {
 
 inline void narrow_to_bytes(uint8_t* to, U32 v) { store_bytes(v.part, to); }
 
-// The first (0) or last (1) 16 of a vector's 32 float16 values.
-template <int kHalf>
-inline F32 halves_to_floats(U16 v) {
-  return from_parts<float>([&](auto i) {
-    constexpr int kPiece = kHalf * kParts + i;
-    return halves_to_floats<kPiece % 2>(v.part[kPiece / 2]);
-  });
+// Fixes a value's place in the order of operations. Without this the compiler gathers long
+// unrolled sums into one expression, works out all the operands first, and spills them.
+template <class T>
+inline Vec<T> pin(Vec<T> v) {
+#if defined(MICROSCALE_REGISTER_CONSTRAINT)
+  unroll<kParts>([&](int i) { asm volatile("" : MICROSCALE_REGISTER_CONSTRAINT(v.part[i])); });
+#endif
+  return v;
+}
+
+// Any four bytes, in every lane. Loaded as a float, they never pass through an integer register.
+inline I32 splat_bytes(const void* from) {
+  Reg<float> all = splat(read<float>(from)).part[0];
+#if defined(MICROSCALE_REGISTER_CONSTRAINT)
+  asm("" : MICROSCALE_REGISTER_CONSTRAINT(all));
+#endif
+  return from_parts<int32_t>([&](int) { return all; });
+}
+
+// Keeps the compiler from holding loaded values across this point. It would hoist a loop's
+// broadcasts out of it, only to spill them. `local` names a local array to forget as well.
+inline void forget_memory(const void* local = nullptr) {
+  asm volatile("" : : "g"(local) : "memory");
 }
 
 // The address may lie past a buffer's end: a prefetch never faults.
-inline void prefetch(const void* base, int64_t offset) {
+inline void prefetch(const void* base, uint64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + uintptr_t(offset)));
 }
 

@@ -1,4 +1,5 @@
-// 4-bit weights by one row of wide activations, exactly, at nearly the integer kernel's speed.
+// E2M1 and E2M3 weights by one row of wide activations, exactly, at nearly the integer kernel's
+// speed.
 //
 // Decoding such weights to float32 takes longer than reading them from memory. So each block of
 // the row is written as integers under one scale, and those as signed base-256 digits, which
@@ -14,8 +15,8 @@ MICROSCALE_KERNEL inline bool split_digits(const float* values, float factor, in
   const F32 halves[2] = {load<float>(values), load<float>(values + kLanes)};
   const int32_t amax = largest_lane(max(magnitude_bits(halves[0]), magnitude_bits(halves[1])));
 
-  // The integers stay under 2^(8 * digits - 2). With three digits a span's dot product is then
-  // under 32 * 12 * 2^22, which fits 31 bits. The clamp keeps both powers of two normal.
+  // The integers stay under 2^(8 * digits - 2), which signed digits can always spell. The clamp
+  // keeps both powers of two normal.
   const int exponent = lesser(greater((amax >> 23) - 126 - (8 * digits - 2), -126), 126);
   const float step = power_of_two(exponent), scale = amax == 0 ? factor * 0 : step * factor;
 
@@ -42,16 +43,15 @@ MICROSCALE_KERNEL inline bool split_digits(const float* values, float factor, in
 }
 
 template <int kFormat, int kDigits>
-MICROSCALE_KERNEL void stream_digits(const Task& task, int index) {
-  const Panel<kFormat> panel(task, index);
-  F32 total{};
-  for_each_span<kDigits>(
-      task, panel, [&](const I32* dots, F32 scale, const IntegerChunk* x, uint64_t at) {
-        U32 dot{};
-        unroll<kDigits>([&](int digit) { dot = (dot << 8) + view<uint32_t>(dots[digit]); });
-        total = add_span(view<int32_t>(dot), scale, x[0], at, total);
+MICROSCALE_KERNEL void stream_digits(const Task& task) {
+  stream_dots<kFormat, kDigits>(
+      task, 1, [](const I32* dots, F32 scale, const IntegerChunk* x, uint64_t at, float* sums) {
+        // The top two digits' dot products are under 32 * 60 * 2^14 together, and fit one integer.
+        F32 dot =
+            convert<float>(view<int32_t>((view<uint32_t>(dots[0]) << 8) + view<uint32_t>(dots[1])));
+        if constexpr (kDigits == 3) dot = multiply_add(dot, splat(256.0f), convert<float>(dots[2]));
+        add_span(dot, scale, x[0], at, sums);
       });
-  store(task.sums + index * kLanes, total);
 }
 
 template <int kFormat>
@@ -63,7 +63,7 @@ MICROSCALE_KERNEL void add_leftovers(const Task& task, int index) {
     for (int64_t k = first; k < end; k += panel.kSpan) {
       const float* x = task.floats[k / kChunk].value + k % kChunk;
       panel.floats(k, [&](int j, F32 weights) {
-        chains[j % 4] = multiply_add(weights, splat(x[j]), chains[j % 4]);
+        chains[j % 4] = pin(multiply_add(weights, splat(x[j]), chains[j % 4]));
       });
     }
   }
@@ -72,11 +72,9 @@ MICROSCALE_KERNEL void add_leftovers(const Task& task, int index) {
 
 template <int kFormat>
 void multiply_digits(const Task& task) {
-  for (int index = 0; index < task.panels; ++index) {
-    with_constant<kMaxDigits>(task.rows,
-                              [&](auto digits) { stream_digits<kFormat, digits()>(task, index); });
-    if (task.leftover_count > 0) add_leftovers<kFormat>(task, index);
-  }
+  (task.rows == 2 ? stream_digits<kFormat, 2> : stream_digits<kFormat, kMaxDigits>)(task);
+  if (task.leftover_count == 0) return;
+  for (int index = 0; index < task.panels; ++index) add_leftovers<kFormat>(task, index);
 }
 
 }  // namespace microscale::MICROSCALE_ISA

@@ -5,7 +5,7 @@
 // Two chains are what a single row needs to hide the latency of multiply-add.
 #pragma once
 
-#include "kernels/panel.h"
+#include "kernels/traversal.h"
 
 namespace microscale::MICROSCALE_ISA {
 
@@ -13,73 +13,69 @@ namespace microscale::MICROSCALE_ISA {
 inline constexpr int kFloatStreamRows = 2;
 
 template <int kFormat, int kRows>
-MICROSCALE_KERNEL void stream_floats(const Task& task, int index) {
-  const Panel<kFormat> panel(task, index);
-  F32 totals[kRows] = {};
-  const FloatChunk* x = task.floats;
-  for (int64_t k = 0; k < task.depth; k += kChunk, x += kRows) {
-    const int count = int(lesser<int64_t>(kChunk, task.depth - k));
-    F32 chains[kRows][2] = {};
-    for (int64_t at = 0; at < count; at += panel.kSpan) {
-      panel.prefetch_span(k + at, panel.kStreamAhead);
-      panel.floats(k + at, [&](int j, F32 weights) {
-        unroll<kRows>([&](int r) {
-          chains[r][j % 2] = multiply_add(weights, splat(x[r].value[at + j]), chains[r][j % 2]);
-        });
+MICROSCALE_KERNEL void stream_floats(const Task& task) {
+  F32 waiting[kStreams][kRows][2] = {};  // each stream's chains, between its turns
+  const auto span = [&, floats = task.floats](const auto& panel, uint64_t k, int stream, float*) {
+    const FloatChunk* x = floats + k / kChunk * kRows;
+    F32 chains[kRows][2];
+    unroll<2 * kRows>(
+        [&](int i) { chains[i / 2][i % 2] = load<float>(&waiting[stream][i / 2][i % 2]); });
+    panel.floats(k, [&](int j, F32 weights) {
+      unroll<kRows>([&](int r) {
+        F32& chain = chains[r][j % 2];
+        chain = pin(multiply_add(weights, splat((x[r].value + k % kChunk)[j]), chain));
       });
-    }
-    unroll<kRows>([&](int r) { totals[r] = totals[r] + chains[r][0] + chains[r][1]; });
-  }
-  unroll<kRows>([&](int r) { store(task.sums + r * kTaskColumns + index * kLanes, totals[r]); });
+    });
+    unroll<2 * kRows>([&](int i) { store(&waiting[stream][i / 2][i % 2], chains[i / 2][i % 2]); });
+  };
+  for_each_stream<kFormat>(task, kRows, span, [&](int stream, float* sums) {
+    unroll<2 * kRows>([&](int i) {
+      add_to(sums + i / 2 * kLanes, load<float>(&waiting[stream][i / 2][i % 2]));
+      store(&waiting[stream][i / 2][i % 2], F32{});
+    });
+  });
 }
 
 struct DecodedFloats {
   F32 column[2][kChunk / 2];  // even k, then odd k
 };
 
-template <int kFormat>
-MICROSCALE_KERNEL void decode_floats(const Panel<kFormat> panel, int64_t k, int count,
-                                     DecodedFloats& out) {
-  for (int64_t at = 0; at < count; at += panel.kSpan) {
-    panel.floats(k + at,
-                 [&](int j, F32 weights) { store(&out.column[j % 2][at / 2 + j / 2], weights); });
-  }
-}
-
 template <int kRows>
 MICROSCALE_KERNEL void float_tile(const DecodedFloats& weights, int count, const FloatChunk* x,
-                                  float* sums) {
+                                  float* sums, Lookahead lookahead) {
   for (int parity = 0; parity < 2; ++parity) {
     F32 chains[kRows] = {};
-    for (int64_t at = 0; at < count; at += 8) {
+    const F32* columns = weights.column[parity];
+    for (int64_t at = parity; at < count; at += 8, columns += 4) {
+      lookahead.next();
       unroll<4>([&](int j) {
-        const F32 column = load<float>(&weights.column[parity][at / 2 + j]);
+        const F32 column = pin(load<float>(columns + j));
         unroll<kRows>([&](int r) {
-          chains[r] = multiply_add(column, splat(x[r].value[at + 2 * j + parity]), chains[r]);
+          chains[r] = pin(multiply_add(column, splat(x[r].value[at + 2 * j]), chains[r]));
         });
       });
     }
-    unroll<kRows>([&](int r) {
-      store(sums + r * kTaskColumns, load<float>(sums + r * kTaskColumns) + chains[r]);
-    });
+    forget_memory();
+    unroll<kRows>([&](int r) { add_to(sums + r * kLanes, chains[r]); });
   }
 }
 
 template <int kFormat>
 void multiply_floats(const Task& task) {
   if (task.rows <= kFloatStreamRows) {
-    with_constant<kFloatStreamRows>(task.rows, [&](auto rows) {
-      for (int index = 0; index < task.panels; ++index) stream_floats<kFormat, rows()>(task, index);
-    });
-    return;
+    return with_constant<kFloatStreamRows>(
+        task.rows, [&](auto rows) { stream_floats<kFormat, rows()>(task); });
   }
   alignas(64) DecodedFloats decoded;
-  for_each_tile<kFormat, kFloatTileRows>(
+  for_each_tile<kFormat, kFloatTileRows, kChunk / 4>(
       task,
-      [&](const auto& panel, int64_t k, int count) { decode_floats(panel, k, count, decoded); },
-      [&](int index, int64_t k, int count, int row, auto rows) {
-        float_tile<rows()>(decoded, count, task.floats + k / kChunk * task.rows + row,
-                           task.sums + row * kTaskColumns + index * kLanes);
+      [&](const auto& panel, uint64_t k) {
+        panel.floats(k, [&](int j, F32 weights) {
+          store(decoded.column[j % 2] + k % kChunk / 2 + j / 2, weights);
+        });
+      },
+      [&](int64_t chunk, int count, float* sums, Lookahead lookahead, auto rows) {
+        float_tile<rows()>(decoded, count, task.floats + chunk, sums, lookahead);
       });
 }
 

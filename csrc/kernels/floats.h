@@ -82,6 +82,20 @@ MICROSCALE_KERNEL inline void from_floats(const float* from, int64_t count, void
   });
 }
 
+MICROSCALE_KERNEL inline void write_sums(const float* sums, int rows, const Output& out) {
+  with_dtype(out.dtype, [&](auto type) {
+    for (int row = 0; row < rows; ++row) {
+      void* to = static_cast<char*>(out.first) + row * out.row_stride * size_of(type());
+      for (int i = 0; i < out.columns; i += kLanes) {
+        F32 sum = load<float>(sums + i * rows + row * kLanes);
+        if (out.factors) sum = sum * load_until(out.factors, i, out.columns);
+        if (out.bias) sum = sum + load_until(out.bias, i, out.columns);
+        store_until<type()>(to, i, out.columns, sum);
+      }
+    }
+  });
+}
+
 MICROSCALE_KERNEL inline void add_scaled(const float* from, float factor, int64_t count,
                                          float* to) {
   for (int64_t i = 0; i < count; i += kLanes) {

@@ -5,9 +5,12 @@
 // on which of them runs. The two scales are never multiplied together: that could overflow early.
 #pragma once
 
-#include "kernels/panel.h"
+#include "kernels/traversal.h"
 
 namespace microscale::MICROSCALE_ISA {
+
+// Up to this many rows, weights go from memory straight to the multiplier.
+inline constexpr int kIntegerStreamRows = kIntegerTileRows < 4 ? kIntegerTileRows : 4;
 
 template <int kOffset, int kSpan>
 MICROSCALE_KERNEL void set_starts(IntegerChunk& chunk) {
@@ -28,12 +31,14 @@ MICROSCALE_KERNEL void set_starts(IntegerChunk& chunk) {
 // The dot products of one span of a panel with kRows rows. `quads` hands out the span's weights.
 template <int kOffset, int kRows, class Quads>
 inline void span_dots(Quads quads, const IntegerChunk* x, uint64_t at, I32 (&dots)[kRows]) {
-  unroll<kRows>([&](int r) { dots[r] = splat(x[r].start[at / kStep]); });
+  unroll<kRows>([&](int r) { dots[r] = splat_bytes(x[r].start + at / kStep); });
   quads([&](int quad, U8 weights) {
+    weights = pin(weights);
     unroll<kRows>([&](int r) {
-      const I32 four = splat(read<int32_t>(x[r].value + at + 4 * quad));
+      const I32 four = splat_bytes(x[r].value + at + 4 * quad);
       dots[r] = from_parts<int32_t>(
           [&](int i) { return Dot<kOffset>::add(dots[r].part[i], weights.part[i], four.part[i]); });
+      dots[r] = pin(dots[r]);
     });
   });
   unroll<kRows>([&](int r) {
@@ -41,36 +46,32 @@ inline void span_dots(Quads quads, const IntegerChunk* x, uint64_t at, I32 (&dot
   });
 }
 
-inline F32 add_span(I32 dot, F32 weight_scale, const IntegerChunk& x, uint64_t at, F32 total) {
-  return multiply_add(convert<float>(dot) * weight_scale, splat(x.scale[at / kIntegerBlock]),
-                      total);
+inline void add_span(F32 dot, F32 weight_scale, const IntegerChunk& x, uint64_t at, float* sums) {
+  const F32 scaled = dot * weight_scale;
+  store(sums, multiply_add(scaled, splat(x.scale[at / kIntegerBlock]), load<float>(sums)));
 }
 
-// Streams one panel from memory, calling use(dots, weight scale, chunks, at) for each span.
-template <int kRows, int kFormat, class Use>
-inline void for_each_span(const Task& task, const Panel<kFormat>& panel, Use use) {
-  const IntegerChunk* x = task.integers;
-  for (int64_t k = 0; k < task.depth; k += kChunk, x += kRows) {
-    const int count = int(lesser<int64_t>(kChunk, task.depth - k));
-    for (int64_t at = 0; at < count; at += panel.kSpan) {
-      panel.prefetch_span(k + at, panel.kStreamAhead);
-      I32 dots[kRows];
-      span_dots<Panel<kFormat>::kOffset>([&](auto each) { panel.integers(k + at, each); }, x,
-                                         uint64_t(at), dots);
-      use(dots, panel.scale(k + at), x, uint64_t(at));
-    }
-  }
+// Streams the task's weights past kRows rows of integers, which feed `sum_rows` rows of sums.
+// Calls use(dots, weight scale, chunks, at, sums) for each span.
+template <int kFormat, int kRows, class Use>
+inline void stream_dots(const Task& task, int sum_rows, Use use) {
+  const auto span = [&, integers = task.integers](const auto& panel, uint64_t k, int, float* sums) {
+    const IntegerChunk* x = integers + k / kChunk * kRows;
+    I32 dots[kRows];
+    span_dots<Panel<kFormat>::kOffset>([&](auto each) { panel.integers(k, each); }, x, k % kChunk,
+                                       dots);
+    use(dots, panel.scale(k), x, k % kChunk, sums);
+  };
+  for_each_stream<kFormat>(task, sum_rows, span, [](int, float*) {});
 }
 
 template <int kFormat, int kRows>
-MICROSCALE_KERNEL void stream_integers(const Task& task, int index) {
-  F32 totals[kRows] = {};
-  for_each_span<kRows>(
-      task, Panel<kFormat>(task, index),
-      [&](const I32* dots, F32 scale, const IntegerChunk* x, uint64_t at) {
-        unroll<kRows>([&](int r) { totals[r] = add_span(dots[r], scale, x[r], at, totals[r]); });
+MICROSCALE_KERNEL void stream_integers(const Task& task) {
+  stream_dots<kFormat, kRows>(
+      task, kRows, [](const I32* dots, F32 scale, const IntegerChunk* x, uint64_t at, float* sums) {
+        unroll<kRows>(
+            [&](int r) { add_span(convert<float>(dots[r]), scale, x[r], at, sums + r * kLanes); });
       });
-  unroll<kRows>([&](int r) { store(task.sums + r * kTaskColumns + index * kLanes, totals[r]); });
 }
 
 struct DecodedIntegers {
@@ -78,50 +79,44 @@ struct DecodedIntegers {
   F32 scale[kChunk / kStep];
 };
 
-template <int kFormat>
-MICROSCALE_KERNEL void decode_integers(const Panel<kFormat> panel, int64_t k, int count,
-                                       DecodedIntegers& out) {
-  for (int64_t at = 0; at < count; at += panel.kSpan) {
-    panel.integers(k + at, [&](int quad, U8 weights) { store(&out.quad[at / 4 + quad], weights); });
-    store(&out.scale[at / kStep], panel.scale(k + at));
-  }
-}
+// Often enough that two tiles ask for every line of the next chunk.
+template <int kOffset>
+inline constexpr int kDepthPerLook = kOffset == 16 ? 16 : 8;
 
 template <int kOffset, int kSpan, int kRows>
 MICROSCALE_KERNEL void integer_tile(const DecodedIntegers& weights, int count,
-                                    const IntegerChunk* x, float* sums) {
+                                    const IntegerChunk* x, float* sums, Lookahead lookahead) {
   for (uint64_t at = 0; at < uint64_t(count); at += kSpan) {
+    unroll<kSpan / kDepthPerLook<kOffset>>([&](int) { lookahead.next(); });
     const auto quads = [&](auto each) {
       unroll<kSpan / 4>([&](int quad) { each(quad, load<uint8_t>(weights.quad + at / 4 + quad)); });
     };
     I32 dots[kRows];
     span_dots<kOffset>(quads, x, at, dots);
     const F32 scale = load<float>(&weights.scale[at / kStep]);
-    unroll<kRows>([&](int r) {
-      float* total = sums + r * kTaskColumns;
-      store(total, add_span(dots[r], scale, x[r], at, load<float>(total)));
-    });
+    unroll<kRows>(
+        [&](int r) { add_span(convert<float>(dots[r]), scale, x[r], at, sums + r * kLanes); });
+    forget_memory();
   }
 }
 
 template <int kFormat>
 void multiply_integers(const Task& task) {
-  if (task.rows <= kIntegerTileRows) {
-    with_constant<kIntegerTileRows>(task.rows, [&](auto rows) {
-      for (int index = 0; index < task.panels; ++index) {
-        stream_integers<kFormat, rows()>(task, index);
-      }
-    });
-    return;
+  if (task.rows <= kIntegerStreamRows) {
+    return with_constant<kIntegerStreamRows>(
+        task.rows, [&](auto rows) { stream_integers<kFormat, rows()>(task); });
   }
   alignas(64) DecodedIntegers decoded;
-  for_each_tile<kFormat, kIntegerTileRows>(
+  for_each_tile<kFormat, kIntegerTileRows, kChunk / kDepthPerLook<Panel<kFormat>::kOffset>>(
       task,
-      [&](const auto& panel, int64_t k, int count) { decode_integers(panel, k, count, decoded); },
-      [&](int index, int64_t k, int count, int row, auto rows) {
+      [&](const auto& panel, uint64_t k) {
+        U8* quads = decoded.quad + k % kChunk / 4;
+        panel.integers(k, [&](int quad, U8 weights) { store(quads + quad, weights); });
+        store(decoded.scale + k % kChunk / kStep, panel.scale(k));
+      },
+      [&](int64_t chunk, int count, float* sums, Lookahead lookahead, auto rows) {
         integer_tile<Panel<kFormat>::kOffset, Panel<kFormat>::kSpan, rows()>(
-            decoded, count, task.integers + k / kChunk * task.rows + row,
-            task.sums + row * kTaskColumns + index * kLanes);
+            decoded, count, task.integers + chunk, sums, lookahead);
       });
 }
 

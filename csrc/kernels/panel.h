@@ -20,27 +20,26 @@ class Panel {
   static constexpr int kOffset = integer_offset(kElement);
   static constexpr int kBytesPerK = kPanelRows * kElement.bits / 8;
 
+  Panel() = default;
   Panel(const Task& task, int index)
       : codes_(task.codes + index * task.depth * kBytesPerK),
-        scales_(task.scales + index * (task.depth / kBlock) * kScaleBytes) {
-    if constexpr (kScale == Scale::kE4M3) {
-      unit_ = load<float>(task.column_scales + index * kPanelRows) * (kUnit * 256);
-    }
-  }
+        scales_(task.scales + index * (task.depth / kBlock) * kScaleBytes),
+        column_scales_(task.column_scales + index * kPanelRows) {}
 
-  // Asks for the span that lies `ahead` k after k. Past the panel's end that is the next panel.
-  void prefetch_span(int64_t k, int64_t ahead) const {
+  // Asks for the span at k. Past the panel's end lies the next panel.
+  void prefetch_span(uint64_t k) const {
     unroll<kSpan * kBytesPerK / kLineBytes>(
-        [&](int line) { prefetch(codes_, (k + ahead) * kBytesPerK + line * kLineBytes); });
-    prefetch(scales_, (k + ahead) / kBlock * kScaleBytes);
+        [&](int line) { prefetch(codes_, k * kBytesPerK + line * kLineBytes); });
+    prefetch_scales(k);
   }
 
-  // How far ahead a kernel that streams from memory has to ask, in k.
-  static constexpr int kStreamAhead = 2048 / kBytesPerK / kSpan * kSpan;
+  void prefetch_scales(uint64_t k) const { prefetch(scales_, k / kBlock * kScaleBytes); }
+
+  const uint8_t* codes() const { return codes_; }
 
   // For each row, what turns the span's decoded numbers into weights.
-  F32 scale(int64_t k) const {
-    const uint8_t* scales = scales_ + uint64_t(k) / kBlock * kScaleBytes;
+  F32 scale(uint64_t k) const {
+    const uint8_t* scales = scales_ + k / kBlock * kScaleBytes;
     if constexpr (kScale == Scale::kFloat32) {
       return load<float>(scales) * kUnit;
     } else if constexpr (kScale == Scale::kE8M0) {
@@ -49,19 +48,20 @@ class Panel {
     } else {
       uint16_t halves[kLanes];  // E4M3 / 256, as in to_halves
       for (int i = 0; i < kLanes; ++i) halves[i] = uint16_t(int8_t(scales[i]) * 128) & 0xBF80;
-      return load_floats<Dtype::kFloat16>(halves, 0) * unit_;
+      return load_floats<Dtype::kFloat16>(halves, 0) *
+             (load<float>(column_scales_) * (kUnit * 256));
     }
   }
 
   // Calls use(quad, bytes) for each quad of the span at k. A byte is an integer plus kOffset.
   template <class Use>
-  void integers(int64_t k, Use use) const {
+  void integers(uint64_t k, Use use) const {
     quads(k, [&](auto quad, U8 codes) { use(quad, to_integers(codes)); });
   }
 
   // Calls use(j, weights) with column k + j of the panel, for each j of the span, in order.
   template <class Use>
-  void floats(int64_t k, Use use) const {
+  void floats(uint64_t k, Use use) const {
     const F32 factor = scale(k);
     if constexpr (kOffset != 0) {
       const F32 shift = factor * float(-kOffset);  // exact, since kOffset is a power of two
@@ -71,14 +71,16 @@ class Panel {
         });
       });
     } else {
+      // By way of L1, because converting from memory takes half the time that a register does.
+      alignas(64) uint16_t halves[2][kSpan / 2][kLanes];  // even k, then odd k
       quads(k, [&](auto quad, U8 codes) {
         const U16 pairs = view<uint16_t>(kElement.bits == 6 ? codes & 0x9F : codes);
-        const U16 even = to_halves(pairs << 8), odd = to_halves(pairs & 0xFF00);
-        unroll<2>([&](auto half) {
-          use(4 * quad + 2 * half, halves_to_floats<half()>(even) * factor);
-          use(4 * quad + 2 * half + 1, halves_to_floats<half()>(odd) * factor);
-        });
+        store(halves[0] + 2 * quad, to_halves(pairs << 8));
+        store(halves[1] + 2 * quad, to_halves(pairs & 0xFF00));
       });
+      forget_memory(halves);
+      unroll<kSpan>(
+          [&](int j) { use(j, load_floats<Dtype::kFloat16>(halves[j % 2][j / 2], 0) * factor); });
     }
   }
 
@@ -94,7 +96,7 @@ class Panel {
 
   // Calls use(quad, codes) for each quad of the span. Bits 5-6 of a 6-bit code are not cleared.
   template <class Use>
-  void quads(int64_t k, Use use) const {
+  void quads(uint64_t k, Use use) const {
     unroll<kSpan / kStep>([&](auto step) {
       const uint8_t* lines = codes_ + (k + step * kStep) * kBytesPerK;
       const auto line = [&](int i) { return load<uint8_t>(lines + i * kLineBytes); };
@@ -148,42 +150,7 @@ class Panel {
 
   const uint8_t* codes_;
   const uint8_t* scales_;
-  F32 unit_{};
+  const float* column_scales_;
 };
-
-// A task with many rows. Each chunk of each panel is decoded once, into L1, by decode(panel, k,
-// count); then multiply(panel index, k, count, first row, rows) runs for each tile of rows.
-template <int kFormat, int kTileRows, class Decode, class Multiply>
-inline void for_each_tile(const Task& task, Decode decode, Multiply multiply) {
-  constexpr int kSpan = Panel<kFormat>::kSpan;
-  // Tiles of near-equal height, because a tile of one row has too little work to hide latency.
-  const int tiles = (task.rows + kTileRows - 1) / kTileRows;
-  const int least_rows = task.rows / tiles, taller_tiles = task.rows % tiles;
-  const int spans_per_tile = (kChunk / kSpan + tiles - 1) / tiles;
-
-  for (int row = 0; row < task.rows; ++row) {
-    std::memset(task.sums + row * kTaskColumns, 0, size_t(task.panels) * sizeof(F32));
-  }
-  for (int64_t k = 0; k < task.depth; k += kChunk) {
-    const int count = int(lesser<int64_t>(kChunk, task.depth - k));
-    for (int index = 0; index < task.panels; ++index) {
-      const Panel<kFormat> panel(task, index);
-      decode(panel, k, count);
-
-      // The next chunk's weights are asked for between tiles, a few lines at a time.
-      const int64_t to_next = index + 1 < task.panels ? task.depth : kChunk - index * task.depth;
-      int fetched = 0;
-      for (int tile = 0, row = 0; tile < tiles; ++tile) {
-        for (int i = 0; i < spans_per_tile && fetched < kChunk; ++i, fetched += kSpan) {
-          panel.prefetch_span(k + fetched, to_next);
-        }
-        const int rows = least_rows + (tile < taller_tiles);
-        with_constant<kTileRows>(rows,
-                                 [&](auto height) { multiply(index, k, count, row, height); });
-        row += rows;
-      }
-    }
-  }
-}
 
 }  // namespace microscale::MICROSCALE_ISA

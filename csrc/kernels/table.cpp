@@ -15,7 +15,8 @@ constexpr ProductKernels product_kernels() {
     kernels.integers = multiply_integers<kFormat>;
     kernels.set_starts = set_starts<Weights::kOffset, Weights::kSpan>;
   }
-  if constexpr (kFormats[kFormat].element.bits == 4) kernels.digits = multiply_digits<kFormat>;
+  if constexpr (Weights::kOffset != 0 && kFormats[kFormat].element.bits < 8)
+    kernels.digits = multiply_digits<kFormat>;
   return kernels;
 }
 
@@ -27,6 +28,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kFormat...>) {
       .decode = decode,
       .to_floats = to_floats,
       .from_floats = from_floats,
+      .write_sums = write_sums,
       .apply_gate = apply_gate,
       .add_scaled = add_scaled,
       .split_digits = split_digits,

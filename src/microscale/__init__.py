@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .backends import use_backend
     from .models.generation import generate
-    from .models.loading import load
+    from .checkpoints.loading import load
     from .models.packing import quantize_model
     from .models.recipe import Recipe
     from .models.summary import summary
@@ -43,7 +43,7 @@ _MODULES = {
     "generate": "models.generation",
     "grouped_linear": "ops.products",
     "linear": "ops.products",
-    "load": "models.loading",
+    "load": "checkpoints.loading",
     "masked_linear": "ops.products",
     "moe": "ops.experts",
     "prepare": "ops.codec",

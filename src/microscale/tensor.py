@@ -17,6 +17,10 @@ class Layout(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def ordinary(self) -> bool:
+        """False if extreme values keep the tensor off the backend's fast kernels."""
+
     def unpack(self, tensor: "QuantizedTensor", rows: Tensor | None) -> tuple[Tensor, Tensor]:
         """Public codes and scales, [rows, ...], of some rows or all, counted through the stack.
 

@@ -1,0 +1,1 @@
+"""Benchmarks: error and speed in one table, beside the peers that are installed."""

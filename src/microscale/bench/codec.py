@@ -1,0 +1,73 @@
+"""`microscale bench codec`: quantize and dequantize."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats import FORMATS
+from ..ops.codec import dequantize, quantize
+from . import ggml, torchao_peer
+from .report import Table
+from .timing import PAST_CACHE_BYTES, Job, normal, race, sqnr
+
+_COLUMNS = 8192
+
+
+class _Codec(NamedTuple):
+    kernel: str
+    format: str
+    x: Tensor
+    encode: Callable[[Tensor], Any]
+    decode: Callable[[Any], Tensor]
+
+
+def run(quick: bool) -> Iterator[Table]:
+    narrow = normal(64 if quick else PAST_CACHE_BYTES // 4 // _COLUMNS, _COLUMNS)
+    x = narrow.float()
+    sample = x[: len(x) // 16]  # enough for the slow peers, and for the error
+    table = Table(f"Codecs on float32 {list(x.shape)}; GB/s counts the float32 side")
+
+    codecs = [
+        _Codec("microscale", name, x, partial(quantize, format=name), dequantize)
+        for name in FORMATS
+    ]
+    if peer := ggml.installed():
+        for kind in ("mxfp4", "nvfp4", "q8_0"):
+            decode = partial(peer.dequantize, kind=kind, out=torch.empty_like(sample))
+            encode = partial(peer.quantize, kind=kind)
+            codecs.append(_Codec("llama.cpp, 1 thread", kind, sample, encode, decode))
+    else:
+        table.notes.append(ggml.MISSING)
+    if torchao_peer.installed():
+        for name in torchao_peer.ELEMENTS:
+            encode = partial(torchao_peer.quantize, format=name)
+            codecs.append(_Codec("torchao", name, sample, encode, lambda q: q.dequantize(x.dtype)))
+    else:
+        table.notes.append(torchao_peer.MISSING)
+
+    jobs = [Job(x.amax), Job(narrow.float), Job(partial(torch.empty_like(x).copy_, narrow))]
+    for codec in codecs:
+        encoded = codec.encode(codec.x)
+        jobs += [Job(partial(codec.encode, codec.x)), Job(partial(codec.decode, encoded))]
+    read, cast, copy, *times = race(jobs, 0 if quick else 20)
+
+    for codec, encoding, decoding in zip(codecs, times[::2], times[1::2], strict=True):
+        share = codec.x.nbytes / x.nbytes
+        table.add(
+            kernel=codec.kernel,
+            format=codec.format,
+            quantize_gb_per_s=codec.x.nbytes / encoding / 1e9,
+            over_read=share * read / encoding,
+            dequantize_gb_per_s=codec.x.nbytes / decoding / 1e9,
+            over_cast=share * cast / decoding,
+            sqnr_db=sqnr(sample, codec.decode(codec.encode(sample))),
+        )
+    table.add(kernel="PyTorch read (amax)", quantize_gb_per_s=x.nbytes / read / 1e9, over_read=1.0)
+    for kernel, seconds in (("PyTorch cast", cast), ("PyTorch cast, memory reused", copy)):
+        speed = x.nbytes / seconds / 1e9
+        table.add(kernel=kernel, format="bf16", dequantize_gb_per_s=speed, over_cast=cast / seconds)
+    table.notes.append("Most of PyTorch's cast is page faults; microscale asks for huge pages.")
+    yield table

@@ -1,0 +1,109 @@
+"""Benchmark results, and their output as tables, JSON or a roofline plot."""
+
+import json
+import math
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import rich.box
+import rich.console
+import rich.table
+
+from ..backends import cpu
+
+# Each JSON key's heading and number format. A table shows the keys that its rows have.
+_COLUMNS = {
+    "kernel": ("kernel", ""),
+    "format": ("format", ""),
+    "weights": ("weights", ""),
+    "activations": ("activations", ""),
+    "mode": ("mode", ""),
+    "groups": ("groups", "d"),
+    "rows": ("rows", "d"),
+    "n": ("n", "d"),
+    "k": ("k", "d"),
+    "microseconds": ("µs", ",.0f"),
+    "gb_per_s": ("GB/s", ".1f"),
+    "gop_per_s": ("GOP/s", ".0f"),
+    "tflops": ("TFLOPS", ".3f"),
+    "quantize_microseconds": ("quantize x, µs", ",.0f"),
+    "quantize_gb_per_s": ("quantize GB/s", ".2f"),
+    "over_read": ("× read", ".2f"),
+    "dequantize_gb_per_s": ("dequantize GB/s", ".2f"),
+    "over_cast": ("× cast", ".2f"),
+    "sqnr_db": ("SQNR dB", ".2f"),
+    "diff": ("diff", ".5f"),
+    "over_llama_cpp": ("× llama.cpp", ".2f"),
+    "over_fp8": ("× FP8", ".2f"),
+    "over_float32": ("× float32", ".2f"),
+    "over_bfloat16": ("× bf16", ".2f"),
+}
+
+
+@dataclass
+class Table:
+    title: str
+    notes: list[str] = field(default_factory=list)
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, **values: Any) -> None:
+        """None, and the infinite SQNR of an exact result, leave a cell empty."""
+        self.rows.append({k: v for k, v in values.items() if v is not None and v != math.inf})
+
+
+def machine() -> dict[str, str]:
+    facts = {"machine": f"{platform.system()} {platform.machine()}", "kernels": cpu.describe()}
+    installed = {package.name.replace("_", "-"): package for package in metadata.distributions()}
+    for name in ("microscale", "torch", "llama-cpp-python", "torchao"):
+        if name in installed:
+            facts[name] = installed[name].version
+    return facts
+
+
+def to_json(tables: Iterable[Table]) -> str:
+    return json.dumps({**machine(), "tables": [vars(table) for table in tables]}, indent=1)
+
+
+def print_table(table: Table) -> None:
+    keys = [key for key in _COLUMNS if any(key in row for row in table.rows)]
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for key in keys:
+        heading, style = _COLUMNS[key]
+        grid.add_column(heading, justify="right" if style else "left", no_wrap=True)
+    for row in table.rows:
+        grid.add_row(*(format(row[key], _COLUMNS[key][1]) if key in row else "" for key in keys))
+    # A narrow terminal should wrap the lines, not cut digits off the figures.
+    console = rich.console.Console(width=200, markup=False, highlight=False)
+    console.print(table.title, grid, *table.notes, "", sep="\n")
+
+
+def plot_roofline(tables: Iterable[Table], read_gb_per_s: float, path: Path) -> None:
+    """Operations per second against operations per byte, under the memory ceiling."""
+    from matplotlib.figure import Figure
+
+    series: dict[str, list[tuple[float, float]]] = {}
+    for table in tables:
+        for row in table.rows:
+            if "gop_per_s" in row and "gb_per_s" in row:
+                parts = [row.get(key) for key in ("kernel", "weights", "activations", "mode")]
+                point = (row["gop_per_s"] / row["gb_per_s"], row["gop_per_s"])
+                series.setdefault(" ".join(filter(None, parts)), []).append(point)
+
+    figure = Figure(figsize=(10, 5.5), layout="constrained")
+    axes = figure.subplots()
+    for index, (label, points) in enumerate(series.items()):
+        line = "-" if label.startswith("microscale") else "--"
+        axes.plot(*zip(*sorted(points), strict=True), line + "os^"[index // 10 % 3], label=label)
+    top = 1.5 * max(y for points in series.values() for _, y in points)
+    least = min(x for points in series.values() for x, _ in points)
+    ceiling = f"memory: {read_gb_per_s:.0f} GB/s"
+    axes.plot([least, top / read_gb_per_s], [least * read_gb_per_s, top], "k:", label=ceiling)
+    axes.set(xscale="log", yscale="log", xlabel="operations per byte", ylabel="GOP/s")
+    axes.set_title(cpu.describe())
+    axes.grid(alpha=0.3, which="both")
+    figure.legend(loc="outside right upper", fontsize="small")
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,1 @@
+"""Reading models from disk or from the Hugging Face Hub."""

@@ -1,0 +1,118 @@
+"""A model's folder: finding it, and reading its configuration and tokenizer."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+_TEXT_FILES = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "chat_template.*")
+_BINARY_FILES = ("*.model",)
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Folder:
+    """A local folder, or a Hub repository whose files are fetched as they are asked for."""
+
+    def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(name_or_path)
+        self.path = Path(self.name).expanduser()
+        self._is_local = self.path.exists() or not isinstance(name_or_path, str)
+        if self.path.is_file():
+            raise ValueError(f"{self.name} is a file; give the model's folder, or its Hub name")
+        self.fetch([*_TEXT_FILES, *_BINARY_FILES])
+        if not (self.path / "config.json").is_file():
+            raise FileNotFoundError(f"cannot find the model {self.name}: it has no config.json")
+
+    def fetch(self, patterns: list[str]) -> None:
+        if self._is_local:
+            return
+        try:
+            self.path = Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
+        except hub_errors.HFValidationError:
+            raise FileNotFoundError(
+                f"cannot find the model {self.name!r}: it is neither a folder nor a Hub name"
+            ) from None
+        except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
+            raise FileNotFoundError(
+                f"cannot find the model {self.name!r} as a folder or on the Hugging Face Hub; "
+                "check its name, your connection and, if it is gated or private, `hf auth login`"
+            ) from error
+
+    def configs(self) -> tuple[Any, Any]:
+        """The model's configuration, and that for generation or None."""
+        from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig
+
+        settings = read_json(self.path / "config.json")
+        if settings.get("model_type") not in CONFIG_MAPPING:
+            raise ValueError(
+                f"{self.name} has the model_type {settings.get('model_type')!r}, which transformers "
+                "does not know; upgrade it, since microscale never runs a model's own code"
+            )
+        with self._clean_copy() as clean:
+            config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
+            config.name_or_path = self.name
+            has_own = (clean / "generation_config.json").is_file()
+            return config, GenerationConfig.from_pretrained(clean) if has_own else None
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        vocabularies = ("tokenizer.json", "vocab.*", *_BINARY_FILES)
+        if not any(any(self.path.glob(pattern)) for pattern in vocabularies):
+            raise FileNotFoundError(f"{self.name} has no tokenizer; copy the original's files in")
+        with self._clean_copy() as clean:
+            return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+
+    @contextlib.contextmanager
+    def _clean_copy(self) -> Iterator[Path]:
+        """The small files without byte-order marks or CRLF, which transformers trips over."""
+        with tempfile.TemporaryDirectory() as name:
+            clean = Path(name)
+            for file in self._matching(_TEXT_FILES):
+                (clean / file.name).write_text(read_text(file), encoding="utf-8", newline="\n")
+            for file in self._matching(_BINARY_FILES):
+                shutil.copyfile(file, clean / file.name)
+            try:
+                yield clean
+            except Exception as error:  # transformers and tokenizers raise many kinds
+                for file in clean.glob("*.json"):
+                    read_json(self.path / file.name)
+                reason = " ".join(str(error).replace(name, self.name).split())
+                raise ValueError(f"transformers cannot read {self.name}: {reason}") from error
+
+    def _matching(self, patterns: tuple[str, ...]) -> set[Path]:
+        files = {file for pattern in patterns for file in self.path.glob(pattern)}
+        return {file for file in files if not file.name.startswith(".")}
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(
+                f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`"
+            )
+
+
+def read_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object, but holds a {type(value).__name__}")
+    return value

@@ -1,0 +1,44 @@
+"""The command line. Commands import torch only when they run, so that --help is quick."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from .bench import bench
+from .check import check
+from .run import run
+
+app = typer.Typer(
+    help="Microscaling number formats for mixture-of-experts models.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (run, bench, check):
+    app.command()(command)
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"microscale: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    _say("warning", message)
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="microscale", standalone_mode=False)
+    except typer.TyperException as error:
+        _say("error", f"{error.format_message()} (see --help)")
+        status = error.exit_code
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except (ValueError, OSError) as error:
+        _say("error", error)
+        status = 1
+    sys.exit(status)

@@ -1,0 +1,72 @@
+"""`microscale bench`."""
+
+import enum
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Benchmark(enum.StrEnum):
+    codec = "codec"
+    linear = "linear"
+    grouped = "grouped"
+    moe = "moe"
+
+
+def bench(
+    benchmark: Annotated[Benchmark, typer.Argument(help="What to time.")],
+    device: Annotated[str, typer.Option(help="Where to run.")] = "cpu",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Also draw a roofline plot to this file.")
+    ] = None,
+    published: Annotated[
+        bool,
+        typer.Option(
+            "--published", help="For linear and grouped: the sweeps of MSLK and DeepGEMM."
+        ),
+    ] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Small sizes, to try the command; not figures to quote.")
+    ] = False,
+) -> None:
+    """Measure error and speed, beside PyTorch and, where installed, llama.cpp and torchao."""
+    if device != "cpu":
+        raise ValueError(f"there are no kernels to time on {device!r}; use --device cpu")
+    if published and benchmark not in (Benchmark.linear, Benchmark.grouped):
+        raise ValueError(f"{benchmark} has no published sweep; linear and grouped have")
+    if plot:
+        _check_plot(plot, benchmark)
+
+    from ..bench import report, timing
+    from .progress import quiet_libraries
+
+    quiet_libraries()
+    module = importlib.import_module(f"..bench.{benchmark}", __package__)
+    facts = "; ".join(f"{name} {value}" for name, value in report.machine().items())
+    print(f"{facts}\nTiming {benchmark}; keep the machine idle.", file=sys.stderr)
+    tables = []
+    for table in (module.run_published if published else module.run)(quick):
+        tables.append(table)
+        if not as_json:
+            report.print_table(table)
+    if as_json:
+        print(report.to_json(tables))
+    if plot:
+        job, nbytes = timing.read_job()
+        report.plot_roofline(tables, nbytes / timing.race([job], 0.5)[0] / 1e9, plot)
+
+
+def _check_plot(plot: Path, benchmark: Benchmark) -> None:
+    if benchmark is Benchmark.codec:
+        raise ValueError("codec has no roofline to plot; linear, grouped and moe have")
+    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
+        raise ValueError(
+            f"--plot is {plot}, but must be a .png, .svg or .pdf in an existing folder"
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib; run `pip install matplotlib`")

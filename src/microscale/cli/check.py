@@ -1,0 +1,29 @@
+"""`microscale check`."""
+
+import itertools
+import sys
+from typing import Annotated
+
+import typer
+
+
+def check(device: Annotated[str, typer.Option(help="Whose kernels to check.")] = "cpu") -> None:
+    """Check this machine's kernels against the reference backend."""
+    if device != "cpu":
+        raise ValueError(f"there are no kernels to check on {device!r}; use --device cpu")
+
+    import torch
+
+    from ..backends import backend_for
+    from ..conformance import cases
+
+    where = torch.device(device)
+    print(f"Checking {backend_for(where).describe()}", file=sys.stderr)
+    failed = False
+    for operation, group in itertools.groupby(cases(where), lambda case: case.operation):
+        members = list(group)
+        faults = [f"  {case.format}: {fault}" for case in members for fault in case.faults()]
+        verdict = "DIFFERS from the reference" if faults else f"ok in {len(members)} formats"
+        print(f"{operation}: {verdict}", *faults, sep="\n", flush=True)
+        failed |= bool(faults)
+    raise typer.Exit(int(failed))

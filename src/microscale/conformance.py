@@ -1,0 +1,131 @@
+"""`microscale check`: seeded cases that set a device's kernels against the reference backend.
+
+Codecs must give the same bytes. Products must lie within the rounding of float32 sums.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .arguments import FLOAT_DTYPES
+from .backends import use_backend
+from .backends.interface import GATES
+from .formats import FORMATS
+from .ops.codec import dequantize, prepare, quantize
+from .ops.experts import moe
+from .ops.products import grouped_linear, linear, masked_linear
+from .tensor import QuantizedTensor
+
+_ACTIVATION_FORMATS = (None, *(name for name, f in FORMATS.items() if f.block_rows == 1))
+# Not multiples of any block, panel or chunk, and past one of each.
+_N, _K = 83, 300
+
+
+class Case(NamedTuple):
+    operation: str
+    format: str
+    faults: Callable[[], Iterator[str]]
+
+
+def cases(device: torch.device) -> list[Case]:
+    checks = {"codec": _codec, "linear": _linear, "grouped": _grouped, "moe": _moe}
+    return [
+        Case(operation, format, partial(check, format, device))
+        for operation, check in checks.items()
+        for format in FORMATS
+    ]
+
+
+def _normal(seed: int, device: torch.device, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _same_parts(a: QuantizedTensor, b: QuantizedTensor) -> bool:
+    return all(_same(getattr(a, p), getattr(b, p)) for p in ("codes", "scales", "global_scale"))
+
+
+def _codec(format: str, device: torch.device) -> Iterator[str]:
+    x = _normal(0, device, 2, 140, _K)
+    x[1] *= torch.exp2(torch.arange(140, device=device) * 2.0 - 155)[:, None]
+    x[0, 0], x[0, 1, 5], x[0, 139, 40] = 0, torch.nan, torch.inf
+    for dtype in FLOAT_DTYPES:
+        for rule in FORMATS[format].rules:
+            q = quantize(x.to(dtype), format, rule)
+            with use_backend("reference"):
+                expected = quantize(x.to(dtype), format, rule)
+                values = dequantize(expected, dtype)
+            if not _same_parts(q, expected):
+                yield f"quantize from {dtype} by the rule {rule}"
+            if not _same(dequantize(expected, dtype), values):
+                yield f"dequantize to {dtype}"
+            if not _same_parts(prepare(expected), expected):
+                yield "prepare"
+
+
+def _agrees(product: Callable[..., Tensor], tolerance: Tensor | float) -> bool:
+    result = product(out_dtype=torch.float32)
+    with use_backend("reference"):
+        expected = product(out_dtype=torch.float32)
+    return bool(((result - expected).abs() <= tolerance).all())
+
+
+def _sum_tolerance(x: Tensor, w: QuantizedTensor) -> Tensor:
+    """K roundings, each of at most 2^-24 of the sum of the terms' magnitudes."""
+    with use_backend("reference"):
+        largest = dequantize(w).abs().reshape(-1, _N, _K).amax(0)
+    return _K * 2.0**-24 * (x.float().abs() @ largest.T)
+
+
+def _linear(format: str, device: torch.device) -> Iterator[str]:
+    w, bias = prepare(quantize(_normal(1, device, _N, _K), format)), _normal(2, device, _N)
+    for rows in (1, 2, 3, 4, 5, 13, 27):
+        x = _normal(rows, device, rows, _K).to(FLOAT_DTYPES[rows % 3])
+        tolerance = _sum_tolerance(x, w)
+        for name in _ACTIVATION_FORMATS:
+            if not _agrees(partial(linear, x, w, bias, activation_format=name), tolerance):
+                yield f"{rows} rows of {x.dtype} with activation_format={name}"
+        for name in FORMATS if rows in (1, 13) else ():
+            if not _agrees(partial(linear, quantize(x, name), w), tolerance):
+                yield f"{rows} rows of {name}"
+
+
+def _grouped(format: str, device: torch.device) -> Iterator[str]:
+    counts = torch.tensor([1, 31, 0, 33], device=device)
+    w = prepare(quantize(_normal(3, device, 4, _N, _K), format))
+    x = _normal(4, device, 4, 33, _K).bfloat16()
+    flat = x.flatten(0, 1)
+    for name in (None, "mxint8", "fp8_g128"):
+        contiguous = partial(grouped_linear, flat, w, counts.cumsum(0), activation_format=name)
+        if not _agrees(contiguous, _sum_tolerance(flat, w)):
+            yield f"grouped_linear with activation_format={name}"
+        masked = partial(masked_linear, x, w, counts, activation_format=name)
+        if not _agrees(masked, _sum_tolerance(x, w)):
+            yield f"masked_linear with activation_format={name}"
+
+
+def _moe(format: str, device: torch.device) -> Iterator[str]:
+    experts, inner = 5, 41
+    gate_up = prepare(quantize(_normal(5, device, experts, 2 * inner, _N) / 4, format))
+    down = prepare(quantize(_normal(6, device, experts, _N, inner) / inner, format))
+    biases = _normal(7, device, experts, 2 * inner), _normal(8, device, experts, _N)
+    for tokens in (1, 19):
+        x = _normal(tokens, device, tokens, _N).bfloat16()
+        weights, ids = _normal(9, device, tokens, experts + 1).softmax(-1).topk(3)
+        layer = partial(moe, x, gate_up, down, ids - 1, weights)
+        for gate in GATES:
+            # The results are near 1, and the sums are short.
+            with_biases = partial(layer, gate=gate, gate_up_bias=biases[0], down_bias=biases[1])
+            if not _agrees(with_biases, 1e-5):
+                yield f"{tokens} tokens with the gate {gate}"
+        # An inner value that lies on a tie may round either way, which moves a result this much.
+        if not _agrees(partial(layer, activation_format="mxint8"), 5e-3):
+            yield f"{tokens} tokens with activation_format=mxint8"

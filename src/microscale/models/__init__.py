@@ -1,0 +1,1 @@
+"""Recipes, packed modules and generation for transformers models."""

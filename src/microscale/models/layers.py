@@ -1,0 +1,117 @@
+"""Finds the weights of a model that can be packed, by their modules' types and shapes."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.interface import Gate
+from ..backends.reference.products import apply_gate
+
+EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+_EXPERT_BIASES = ("gate_up_proj_bias", "down_proj_bias")
+
+
+@dataclass
+class Weight:
+    """One parameter. Tied layers give it several owners, each as (module name, attribute)."""
+
+    kind: str  # one of recipe.KINDS
+    owners: list[tuple[str, str]]
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{module}.{attribute}" for module, attribute in self.owners]
+
+
+@dataclass
+class Layers:
+    weights: list[Weight] = field(default_factory=list)
+    # Matrices that we have no packed module for, as (kind, name, module type).
+    unsupported: list[tuple[str, str, str]] = field(default_factory=list)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether transformers runs this module through its interface for fused experts."""
+    return hasattr(module, "is_concatenated") and hasattr(module, "is_transposed")
+
+
+def gate_first(both: Tensor, experts: nn.Module, axis: int) -> Tensor:
+    """Undoes the interleaving of gate and up along `axis`, if these experts have it."""
+    if experts.is_concatenated:
+        return both
+    return both.unflatten(axis, (-1, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+
+
+def find_gate(experts: nn.Module) -> Gate | None:
+    """Our gate that computes what these experts' does, or None if they do anything more.
+
+    The module's own function is tried on sample values, which no naming of it can mislead.
+    """
+    names = {name for name, _ in experts.named_parameters()}
+    if names not in ({*EXPERT_WEIGHTS}, {*EXPERT_WEIGHTS, *_EXPERT_BIASES}):
+        return None
+    if getattr(experts, "has_post_expert_norm", False):
+        return None
+    steps = torch.logspace(-2, 4, 40, device="cpu")
+    values = torch.cat([-steps, steps])
+    width = experts.get_parameter("gate_up_proj").shape[2 if experts.is_transposed else 1]
+    pairs = torch.cartesian_prod(values, values)
+    rows = -(-2 * len(pairs) // width)
+    pairs = pairs[torch.arange(rows * width // 2, device="cpu") % len(pairs)].view(rows, -1, 2)
+    ours = pairs.transpose(1, 2).flatten(1)
+    theirs = experts._apply_gate(ours if experts.is_concatenated else pairs.flatten(1))  # type: ignore[operator]
+
+    candidates = [Gate("silu"), Gate("gelu")]
+    alpha, limit = getattr(experts, "alpha", None), getattr(experts, "limit", None)
+    if isinstance(alpha, int | float) and isinstance(limit, int | float):
+        candidates.append(Gate("clamped_swiglu", float(alpha), float(limit)))
+    for gate in candidates:
+        if torch.allclose(apply_gate(ours, gate), theirs, rtol=1e-5, atol=1e-6):
+            return gate
+    return None
+
+
+def find_layers(model: nn.Module) -> Layers:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    routers = _find_routers(model)
+    by_parameter: dict[int, list[tuple[str, str, nn.Module]]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        for attribute, parameter in module.named_parameters(recurse=False):
+            is_bias = is_experts(module) and attribute in _EXPERT_BIASES
+            if parameter.ndim >= 2 and not is_bias and module not in routers:
+                by_parameter.setdefault(id(parameter), []).append((name, attribute, module))
+
+    layers = Layers()
+    for owners in by_parameter.values():
+        modules = [module for _, _, module in owners]
+        name, attribute, first = owners[0]
+        if any(module is head or isinstance(module, nn.Embedding) for module in modules):
+            kind = "embeddings"
+        else:
+            kind = "experts" if is_experts(first) else "linear"
+        if odd := [module for module in modules if not _can_pack(module)]:
+            layers.unsupported.append((kind, f"{name}.{attribute}", type(odd[0]).__name__))
+        else:
+            layers.weights.append(Weight(kind, [owner[:2] for owner in owners]))
+    return layers
+
+
+def _can_pack(module: nn.Module) -> bool:
+    # Exact types, because a subclass may compute something else, such as scaled embeddings.
+    if type(module) is nn.Embedding:
+        return module.max_norm is None
+    return type(module) is nn.Linear or (is_experts(module) and find_gate(module) is not None)
+
+
+def _find_routers(model: nn.Module) -> set[nn.Module]:
+    """Beside some experts, a module whose one matrix has a row for each, or a single row."""
+    routers: set[nn.Module] = set()
+    for parent in model.modules():
+        for experts in filter(is_experts, parent.children()):
+            count = len(next(experts.parameters()))
+            for sibling in parent.children():
+                matrices = [p for p in sibling.parameters() if p.ndim >= 2]
+                if sibling is not experts and len(matrices) == 1 and len(matrices[0]) in (count, 1):
+                    routers.update(sibling.modules())
+    return routers

@@ -1,0 +1,151 @@
+"""Modules that compute from packed weights, in place of a model's own."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.interface import Experts, Gate
+from ..ops.codec import decode, prepare
+from ..ops.experts import run_experts
+from ..ops.products import linear
+from ..tensor import QuantizedTensor
+
+
+class PackedWeight(nn.Module):
+    """A prepared QuantizedTensor as part of a model. Tied layers share one.
+
+    Moving the model moves it. Casting the model changes only `dtype`, the type it computes in.
+    """
+
+    def __init__(self, tensor: QuantizedTensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self._hold(tensor)
+
+    def _hold(self, tensor: QuantizedTensor) -> None:
+        self.tensor = prepare(tensor)
+        # Buffers, so that whatever counts a model's memory sees them.
+        self.register_buffer("stored_codes", self.tensor._codes, persistent=False)
+        self.register_buffer("stored_scales", self.tensor._scales, persistent=False)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensor.device
+
+    def extra_repr(self) -> str:
+        return f"{self.tensor.format}, {list(self.shape)}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        probe = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        self.dtype = probe.dtype
+        self._hold(self.tensor.to(probe.device))
+        return self
+
+    # A state dict holds the public layout, since the prepared one is private to a release.
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        public = self.tensor._public()
+        for part in self._parts():
+            destination[prefix + part] = getattr(public, part)
+        # Formats of one width have codes of one shape, so only the name tells them apart.
+        destination[prefix + "format"] = torch.tensor(
+            list(public.format.encode()), dtype=torch.uint8
+        )
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = {part: prefix + part for part in self._parts()}
+        unexpected_keys += [
+            k for k in state_dict if k.startswith(prefix) and k not in keys.values()
+        ]
+        if missing := [key for key in keys.values() if key not in state_dict]:
+            missing_keys += missing
+            return
+        parts = {part: state_dict[key].to(self.device, copy=True) for part, key in keys.items()}
+        try:
+            stored = bytes(parts.pop("format").tolist()).decode(errors="replace")
+            if stored != self.tensor.format:
+                raise ValueError(f"it is {stored}, but the model's is {self.tensor.format}")
+            self._hold(QuantizedTensor(stored, shape=self.shape, **parts))
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"{prefix.rstrip('.')}: {error}")
+
+    def _parts(self) -> list[str]:
+        return ["format", "codes", "scales"] + ["global_scale"] * (
+            self.tensor.global_scale is not None
+        )
+
+
+class PackedLinear(nn.Linear):
+    """An nn.Linear to the tools that look for one, such as those that attach adapters."""
+
+    weight: PackedWeight  # type: ignore[assignment]
+
+    def __init__(
+        self, original: nn.Linear, weight: PackedWeight, activation_format: str | None
+    ) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape
+        self.weight = weight
+        self.register_parameter("bias", original.bias)
+        self.activation_format = activation_format
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.tensor
+        return linear(input, weight, self.bias, activation_format=self.activation_format)
+
+
+class PackedEmbedding(nn.Embedding):
+    weight: PackedWeight  # type: ignore[assignment]
+
+    def __init__(self, original: nn.Embedding, weight: PackedWeight) -> None:
+        super().__init__(0, 0)
+        del self.weight
+        self.num_embeddings, self.embedding_dim = weight.shape
+        self.padding_idx = original.padding_idx
+        self.weight = weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        return decode(self.weight.tensor, input.long(), self.weight.dtype)
+
+
+class PackedExperts(nn.Module):
+    """In `moe`'s arrangement, whatever the model's own was: [E, 2F, H] gate first, [E, H, F]."""
+
+    def __init__(
+        self,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        gate_up_bias: nn.Parameter | None,
+        down_bias: nn.Parameter | None,
+        gate: Gate,
+        activation_format: str | None,
+    ) -> None:
+        super().__init__()
+        self.num_experts = down.shape[0]
+        self.gate_up_proj, self.down_proj = gate_up, down
+        self.gate_up_proj_bias, self.down_proj_bias = gate_up_bias, down_bias
+        self.gate, self.activation_format = gate, activation_format
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        gate_up, down = self.gate_up_proj.tensor, self.down_proj.tensor
+        experts = Experts(gate_up, down, self.gate_up_proj_bias, self.down_proj_bias, self.gate)
+        return run_experts(
+            hidden_states, experts, top_k_index, top_k_weights, self.activation_format
+        )

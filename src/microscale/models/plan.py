@@ -1,0 +1,79 @@
+"""Applies a recipe to a model's layers: each weight's format, decided before any work."""
+
+import warnings
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from ..formats import get_format
+from .layers import EXPERT_WEIGHTS, Layers, Weight, find_layers
+from .recipe import Recipe
+
+Plan = list[tuple[Weight, str]]
+
+
+def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
+    layers = find_layers(model)
+    _check_experts(layers, recipe)
+
+    formats: list[str | None] = [getattr(recipe, weight.kind) for weight in layers.weights]
+    for pattern, format in recipe.overrides.items():
+        matches = [i for i, weight in enumerate(layers.weights) if _matches(weight, pattern)]
+        if not matches:
+            example = f", such as {layers.weights[-1].names[0]}" if layers.weights else ""
+            raise ValueError(
+                f"the override {pattern!r} matches no weight that can be packed{example}"
+            )
+        for index in matches:
+            formats[index] = format
+
+    plan = [(weight, f) for weight, f in zip(layers.weights, formats, strict=True) if f is not None]
+    if not plan:
+        found = sorted({weight.kind for weight in layers.weights})
+        example = ", ".join(f"{kind}='mxfp4'" for kind in found)
+        remedy = f"Recipe({example}) would" if found else "it has no layer that can be packed"
+        raise ValueError(f"the recipe matches nothing in this model; {remedy}")
+    _check_pairs(plan)
+
+    if left := [entry for entry in layers.unsupported if getattr(recipe, entry[0]) is not None]:
+        types = ", ".join(sorted({module_type for _, _, module_type in left}))
+        warnings.warn(
+            f"{len(left)} weights, such as {left[0][1]}, stay unquantized: "
+            f"microscale has no packed form of {types}",
+            stacklevel=3,
+        )
+    return plan
+
+
+def _matches(weight: Weight, pattern: str) -> bool:
+    modules = [module for module, _ in weight.owners]
+    return any(fnmatchcase(name, pattern) for name in weight.names + modules)
+
+
+def _check_experts(layers: Layers, recipe: Recipe) -> None:
+    if recipe.experts is None:
+        return
+    for kind, name, module_type in layers.unsupported:
+        if kind == "experts":
+            raise ValueError(
+                f"{name} cannot be packed, because {module_type} is not a plain gated expert with "
+                "SiLU, GELU or clamped SwiGLU; use a Recipe with experts=None"
+            )
+    # Where the linear layers get the experts' format too, the recipe is not about experts.
+    covers_dense = recipe.linear and get_format(recipe.linear) == get_format(recipe.experts)
+    if not covers_dense and not any(weight.kind == "experts" for weight in layers.weights):
+        raise ValueError(
+            f"the recipe puts experts in {recipe.experts}, but this model has no fused experts; "
+            f"the recipe {recipe.experts!r} would put its linear layers in that format"
+        )
+
+
+def _check_pairs(plan: Plan) -> None:
+    packed = {owner for weight, _ in plan if weight.kind == "experts" for owner in weight.owners}
+    for module, attribute in sorted(packed):
+        for other in EXPERT_WEIGHTS:
+            if (module, other) not in packed:
+                raise ValueError(
+                    f"the recipe packs {module}.{attribute} but not {other}; "
+                    "give both a format, or neither"
+                )

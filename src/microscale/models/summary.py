@@ -1,0 +1,83 @@
+"""What a model's weights are, and what runs them."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from ..backends import backend_for
+from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
+
+
+class _Stored(NamedTuple):
+    kind: str
+    format: str
+    count: int  # type: ignore[assignment]
+    nbytes: int
+
+
+def summary(model: nn.Module) -> str:
+    """A table of formats and bytes, the share of the weights that is packed, and the kernels."""
+    groups: dict[tuple[str, str], list[_Stored]] = {}
+    for stored in _inventory(model):
+        groups.setdefault((stored.kind, stored.format), []).append(stored)
+
+    lines = [f"{'':12}{'format':12}{'tensors':>8}{'weights':>16}{'size':>12}{'bits':>7}"]
+    for (kind, format), members in sorted(groups.items()):
+        count, nbytes = sum(m.count for m in members), sum(m.nbytes for m in members)
+        bits = 8 * nbytes / max(count, 1)
+        lines.append(
+            f"{kind:12}{format:12}{len(members):8}{count:16,}{_size(nbytes):>12}{bits:7.2f}"
+        )
+    return "\n".join([*lines, headline(model)])
+
+
+def headline(model: nn.Module) -> str:
+    """Size, coverage and kernels in one line."""
+    inventory = list(_inventory(model))
+    total = max(sum(stored.count for stored in inventory), 1)
+    packed = sum(stored.count for stored in inventory if stored.kind != "unpacked")
+    share = math.floor(1000 * packed / total) / 10  # rounded down, so that 100% means all
+    size = _size(sum(stored.nbytes for stored in inventory))
+    return f"{size}, {share:.1f}% of weights packed; kernels: {_kernels(model)}"
+
+
+def _size(nbytes: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.{2 if unit == 'GB' else 1}f} {unit}"
+    return f"{nbytes} B"
+
+
+def _inventory(model: nn.Module) -> Iterator[_Stored]:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    seen: set[nn.Module] = set()
+    for module in model.modules():
+        if module is head or isinstance(module, PackedEmbedding):
+            kind = "embeddings"
+        else:
+            kind = "experts" if isinstance(module, PackedExperts) else "linear"
+        for weight in module.children():
+            if isinstance(weight, PackedWeight) and weight not in seen:
+                seen.add(weight)
+                yield _Stored(
+                    kind, weight.tensor.format, weight.shape.numel(), weight.tensor.nbytes
+                )
+    for parameter in model.parameters():
+        dtype = str(parameter.dtype).removeprefix("torch.")
+        yield _Stored("unpacked", dtype, parameter.numel(), parameter.nbytes)
+
+
+def _kernels(model: nn.Module) -> str:
+    weights = [module.tensor for module in model.modules() if isinstance(module, PackedWeight)]
+    if not weights:
+        return "PyTorch's own"
+    parts = sorted({backend_for(tensor.device).describe() for tensor in weights})
+    products = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
+    parts += sorted({f"{module.activation_format or 'exact'} activations" for module in products})
+    if slow := sum(
+        tensor._layout is not None and not tensor._layout.ordinary for tensor in weights
+    ):
+        parts.append(f"{slow} tensors with extreme values take a slow path")
+    return ", ".join(parts)

@@ -55,8 +55,10 @@ struct IntegerChunk {
   float scale[kChunk / kIntegerBlock];
 };
 
-// A single row of wide activations is split, exactly, into two base-256 digits or this many.
-inline constexpr int kMaxDigits = 3;
+// A single row of wide activations is split, exactly, into base-256 digits, stored [chunk][digit]
+// with the highest first. The first digit's `scale` is the worth of a 1 in the middle digit; the
+// last digit's is zero for a block that needs only the other two.
+inline constexpr int kDigits = 3;
 
 // With few rows, a kernel reads this many runs of its panels at once.
 inline constexpr int kStreams = 4;
@@ -71,8 +73,8 @@ struct Task {
 
   int rows;
   const FloatChunk* floats;
-  const IntegerChunk* integers;  // in the digit kernel a "row" is a digit, the highest first
-  const int64_t* leftovers;      // digit kernel: the first k of each block that only `floats` has
+  const IntegerChunk* integers;
+  const int64_t* leftovers;  // digit kernel: the first k of each block that only `floats` has
   int64_t leftover_count;
 
   float* sums;  // out: [panel][row][16]
@@ -127,9 +129,9 @@ struct Kernels {
   void (*apply_gate)(const Gate&, const float* gate, const float* up, int64_t count, float* out);
   void (*add_scaled)(const float* from, float factor, int64_t count, float* to);
 
-  // Writes 32 values, times `factor`, as block `block` of `digits` consecutive chunks. If that
+  // Writes 32 values, times `factor`, as block `block` of kDigits consecutive chunks. If that
   // would lose a bit, writes zeros and returns false.
-  bool (*split_digits)(const float* values, float factor, int digits, IntegerChunk*, int block);
+  bool (*split_digits)(const float* values, float factor, IntegerChunk*, int block);
 
   ProductKernels products[kFormatCount];  // by the weights' format
 };

@@ -21,14 +21,15 @@ constexpr int64_t kSerialValues = 1 << 12, kSerialProducts = 1 << 16;
 
 // A task's width changes no sum, so it may follow the thread count.
 int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t tallest, int threads) {
-  // Eight tasks a thread even out the threads' speeds, but a short task spends much of its time
-  // waiting for its first bytes.
-  constexpr int64_t kLeastBytes = 256 << 10;
-  const int64_t worthwhile = kLeastBytes / std::max<int64_t>(panel_bytes * tallest, 1);
+  // Short tasks even out the threads' speeds. But a stream waits for its first bytes, and tiles
+  // read the activations again for each task.
+  constexpr int64_t kStreamBytes = 256 << 10, kTasksPerThread = 16;
   const int64_t wanted =
-      round_up(std::max<int64_t>({total_panels / (8 * threads), worthwhile, 1}), kStreams);
-  const int64_t most = tallest <= kStreamRows ? kStreamPanels : kTilePanels;
-  return std::min({wanted, most, ceil_div(total_panels, threads)});
+      tallest <= kStreamRows
+          ? std::min<int64_t>(kStreamBytes / std::max<int64_t>(panel_bytes, 1), kStreamPanels)
+          : std::min<int64_t>(total_panels / (kTasksPerThread * threads), kTilePanels);
+  return std::min(round_up(std::max<int64_t>(wanted, 1), kStreams),
+                  ceil_div(total_panels, threads));
 }
 
 }  // namespace
@@ -141,14 +142,14 @@ void Product::multiply(const Piece& piece, float* sums) const {
       .column_scales = powers,
       .panels = int(ceil_div(piece.columns, kPanelRows)),
       .depth = weights_.depth,
-      .rows = x.digits ? x.digits : piece.band.rows,
+      .rows = piece.band.rows,
       .floats = x.floats,
       .integers = x.integers,
       .leftovers = x.leftovers,
       .leftover_count = x.leftover_count,
       .sums = sums,
   };
-  (x.digits ? kernels_->digits : x.floats ? kernels_->floats : kernels_->integers)(task);
+  (x.has_digits ? kernels_->digits : x.floats ? kernels_->floats : kernels_->integers)(task);
 }
 
 // For weights that are not ordinary: dequantizes a row at a time, and sums in float64.

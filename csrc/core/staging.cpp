@@ -54,7 +54,7 @@ Stager::Stager(const Kernels& table, const ProductKernels* weights, int64_t colu
 
 int64_t Stager::band_bytes(int64_t rows) const {
   size_t per_chunk = integers_ ? sizeof(IntegerChunk) : sizeof(FloatChunk);
-  if (splits(rows)) per_chunk += kMaxDigits * sizeof(IntegerChunk) + kChunkBlocks * sizeof(int64_t);
+  if (splits(rows)) per_chunk += kDigits * sizeof(IntegerChunk) + kChunkBlocks * sizeof(int64_t);
   return round_up(rows * chunks_ * int64_t(per_chunk), 64);
 }
 
@@ -67,7 +67,7 @@ Staged Stager::arrange(int64_t rows, uint8_t* memory) const {
   band.floats = reinterpret_cast<FloatChunk*>(memory);
   if (splits(rows)) {
     band.integers = reinterpret_cast<IntegerChunk*>(band.floats + chunks_);
-    band.leftovers = reinterpret_cast<int64_t*>(band.integers + kMaxDigits * chunks_);
+    band.leftovers = reinterpret_cast<int64_t*>(band.integers + kDigits * chunks_);
   }
   return band;
 }
@@ -124,7 +124,7 @@ void Stager::stage_integers(const Row& row, float* values, IntegerChunk* to, int
   }
 }
 
-// Takes the fewest digits that leave few blocks over, or none if the row is better off as floats.
+// Gives up if many blocks are left over, as those of float32 are: they are better off as floats.
 void Stager::split(const Row& row, float* bare_values, Staged& band) const {
   const int64_t blocks = ceil_div(columns_, kIntegerBlock);
   const float* values = format_ ? bare_values : reinterpret_cast<float*>(band.floats);
@@ -135,25 +135,15 @@ void Stager::split(const Row& row, float* bare_values, Staged& band) const {
     return scale_at(format_->scale, row.scales, k / format_->block);
   };
 
-  // Quantized values have at most seven significant bits; floats seldom fit two digits.
-  for (int digits = format_ ? 2 : kMaxDigits; digits <= kMaxDigits; ++digits) {
-    // A leftover block costs about as much as one more digit of five blocks.
-    const int64_t allowed = blocks / 5;
-    band.leftover_count = 0;
-    for (int64_t block = 0; block < chunks_ * kChunkBlocks && band.leftover_count <= allowed;
-         ++block) {
-      const int64_t k = block * kIntegerBlock;
-      IntegerChunk* chunks = band.integers + block / kChunkBlocks * digits;
-      if (!table_.split_digits(values + k, factor(k), digits, chunks, int(block % kChunkBlocks))) {
-        band.leftovers[band.leftover_count++] = k;
-      }
-    }
-    if (band.leftover_count <= allowed) {
-      for (int64_t i = 0; i < chunks_ * digits; ++i) weights_->set_starts(band.integers[i]);
-      band.digits = digits;
-      return;
-    }
+  for (int64_t block = 0; block < chunks_ * kChunkBlocks; ++block) {
+    const int64_t k = block * kIntegerBlock;
+    IntegerChunk* chunks = band.integers + block / kChunkBlocks * kDigits;
+    if (table_.split_digits(values + k, factor(k), chunks, int(block % kChunkBlocks))) continue;
+    band.leftovers[band.leftover_count++] = k;
+    if (band.leftover_count > blocks / 4) return;
   }
+  for (int64_t i = 0; i < chunks_ * kDigits; ++i) weights_->set_starts(band.integers[i]);
+  band.has_digits = true;
 }
 
 void Stager::stage(Row row, int index, int rows, Staged& band, const Workspace& workspace) const {

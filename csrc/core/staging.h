@@ -40,7 +40,7 @@ struct Staged {
   IntegerChunk* integers = nullptr;
   int64_t* leftovers = nullptr;
   int64_t leftover_count = 0;
-  int digits = 0;
+  bool has_digits = false;
 };
 
 // Room for one row in each form, padded to whole chunks.

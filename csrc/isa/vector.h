@@ -175,6 +175,14 @@ inline Vec<T> pin(Vec<T> v) {
   return v;
 }
 
+// Hides where a pointer came from. Otherwise the compiler works out every fixed offset from it
+// before the loop, and spills those too.
+template <class T>
+inline T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // Any four bytes, in every lane. Loaded as a float, they never pass through an integer register.
 inline I32 splat_bytes(const void* from) {
   Reg<float> all = splat(read<float>(from)).part[0];
@@ -190,9 +198,10 @@ inline void forget_memory(const void* local = nullptr) {
   asm volatile("" : : "g"(local) : "memory");
 }
 
-// The address may lie past a buffer's end: a prefetch never faults.
+// For data that is read once, so that it does not push the caller's own out of L2 and L3. The
+// address may lie past a buffer's end: a prefetch never faults.
 inline void prefetch(const void* base, uint64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + uintptr_t(offset)));
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 0);
 }
 
 }  // namespace microscale::MICROSCALE_ISA

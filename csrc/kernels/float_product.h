@@ -16,14 +16,15 @@ template <int kFormat, int kRows>
 MICROSCALE_KERNEL void stream_floats(const Task& task) {
   F32 waiting[kStreams][kRows][2] = {};  // each stream's chains, between its turns
   const auto span = [&, floats = task.floats](const auto& panel, uint64_t k, int stream, float*) {
-    const FloatChunk* x = floats + k / kChunk * kRows;
+    const auto* x =
+        opaque(reinterpret_cast<const float*>(floats) + k / kChunk * kRows * kChunk + k % kChunk);
     F32 chains[kRows][2];
     unroll<2 * kRows>(
         [&](int i) { chains[i / 2][i % 2] = load<float>(&waiting[stream][i / 2][i % 2]); });
     panel.floats(k, [&](int j, F32 weights) {
       unroll<kRows>([&](int r) {
         F32& chain = chains[r][j % 2];
-        chain = pin(multiply_add(weights, splat((x[r].value + k % kChunk)[j]), chain));
+        chain = pin(multiply_add(weights, splat(x[r * kChunk + j]), chain));
       });
     });
     unroll<2 * kRows>([&](int i) { store(&waiting[stream][i / 2][i % 2], chains[i / 2][i % 2]); });

@@ -31,11 +31,13 @@ MICROSCALE_KERNEL void set_starts(IntegerChunk& chunk) {
 // The dot products of one span of a panel with kRows rows. `quads` hands out the span's weights.
 template <int kOffset, int kRows, class Quads>
 inline void span_dots(Quads quads, const IntegerChunk* x, uint64_t at, I32 (&dots)[kRows]) {
-  unroll<kRows>([&](int r) { dots[r] = splat_bytes(x[r].start + at / kStep); });
+  const auto* starts = opaque(reinterpret_cast<const char*>(x->start + at / kStep));
+  const auto* values = opaque(reinterpret_cast<const char*>(x->value + at));
+  unroll<kRows>([&](int r) { dots[r] = splat_bytes(starts + r * sizeof(IntegerChunk)); });
   quads([&](int quad, U8 weights) {
     weights = pin(weights);
     unroll<kRows>([&](int r) {
-      const I32 four = splat_bytes(x[r].value + at + 4 * quad);
+      const I32 four = splat_bytes(values + r * sizeof(IntegerChunk) + 4 * quad);
       dots[r] = from_parts<int32_t>(
           [&](int i) { return Dot<kOffset>::add(dots[r].part[i], weights.part[i], four.part[i]); });
       dots[r] = pin(dots[r]);
@@ -51,27 +53,19 @@ inline void add_span(F32 dot, F32 weight_scale, const IntegerChunk& x, uint64_t 
   store(sums, multiply_add(scaled, splat(x.scale[at / kIntegerBlock]), load<float>(sums)));
 }
 
-// Streams the task's weights past kRows rows of integers, which feed `sum_rows` rows of sums.
-// Calls use(dots, weight scale, chunks, at, sums) for each span.
-template <int kFormat, int kRows, class Use>
-inline void stream_dots(const Task& task, int sum_rows, Use use) {
-  const auto span = [&, integers = task.integers](const auto& panel, uint64_t k, int, float* sums) {
+template <int kFormat, int kRows>
+MICROSCALE_KERNEL void stream_integers(const Task& task) {
+  const auto span = [integers = task.integers](const auto& panel, uint64_t k, int, float* sums) {
     const IntegerChunk* x = integers + k / kChunk * kRows;
     I32 dots[kRows];
     span_dots<Panel<kFormat>::kOffset>([&](auto each) { panel.integers(k, each); }, x, k % kChunk,
                                        dots);
-    use(dots, panel.scale(k), x, k % kChunk, sums);
+    const F32 scale = panel.scale(k);
+    unroll<kRows>([&](int r) {
+      add_span(convert<float>(dots[r]), scale, x[r], k % kChunk, sums + r * kLanes);
+    });
   };
-  for_each_stream<kFormat>(task, sum_rows, span, [](int, float*) {});
-}
-
-template <int kFormat, int kRows>
-MICROSCALE_KERNEL void stream_integers(const Task& task) {
-  stream_dots<kFormat, kRows>(
-      task, kRows, [](const I32* dots, F32 scale, const IntegerChunk* x, uint64_t at, float* sums) {
-        unroll<kRows>(
-            [&](int r) { add_span(convert<float>(dots[r]), scale, x[r], at, sums + r * kLanes); });
-      });
+  for_each_stream<kFormat>(task, kRows, span, [](int, float*) {});
 }
 
 struct DecodedIntegers {

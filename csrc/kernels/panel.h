@@ -28,8 +28,8 @@ class Panel {
 
   // Asks for the span at k. Past the panel's end lies the next panel.
   void prefetch_span(uint64_t k) const {
-    unroll<kSpan * kBytesPerK / kLineBytes>(
-        [&](int line) { prefetch(codes_, k * kBytesPerK + line * kLineBytes); });
+    const void* span = opaque(reinterpret_cast<void*>(uintptr_t(codes_) + k * kBytesPerK));
+    unroll<kSpan * kBytesPerK / kLineBytes>([&](int line) { prefetch(span, line * kLineBytes); });
     prefetch_scales(k);
   }
 

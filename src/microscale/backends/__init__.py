@@ -12,6 +12,7 @@ from . import cpu, reference
 from .interface import Backend
 
 _BACKENDS: dict[str, Backend] = {"reference": reference, "cpu": cpu}
+_CPU = torch.device("cpu")
 _chosen: ContextVar[str | None] = ContextVar("microscale_backend", default=None)
 
 # By name, which is how a layout crosses torch.library.
@@ -32,10 +33,10 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(device: torch.device) -> Backend:
     name = _chosen.get()
+    if name != "reference" and (device == _CPU or device.type == "cpu"):  # the first is quicker
+        return cpu
     if name == "reference" or device.type == "meta":
         return reference
-    if device.type == "cpu":
-        return cpu
     if name == "cpu":
         raise ValueError(f"the tensors are on {device}, but the backend 'cpu' needs them on cpu")
     warnings.warn(

@@ -125,7 +125,7 @@ def _compute(
     activation_format: str | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    out = torch.empty(x.shape, dtype=dtype, device=x.device)
+    out = expert_ids.new_empty(x.shape, dtype=dtype)
     _run(x, experts, expert_ids, expert_weights, activation_format, out)
     return out
 

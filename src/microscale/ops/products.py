@@ -143,8 +143,9 @@ def _compute(
     activation_format: str | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    allocate = torch.empty if ends is None and counts is None else torch.zeros
-    out = allocate(_result_shape(x, w), dtype=dtype, device=x.device)
+    out = w._codes.new_empty(_result_shape(x, w), dtype=dtype)
+    if ends is not None or counts is not None:
+        out.zero_()
     _run(x, w, Groups(ends, counts), bias, activation_format, out)
     return out
 

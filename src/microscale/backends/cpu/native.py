@@ -39,7 +39,9 @@ select_isa(os.environ.get("MICROSCALE_ISA", "").lower() or core.available_isas()
 
 def buffer(tensor: Tensor | None) -> Any:
     """Outputs must be contiguous already, or the core would write into a copy."""
-    return None if tensor is None else to_dlpack(tensor.resolve_neg().contiguous())
+    if tensor is None:
+        return None
+    return to_dlpack((tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous())
 
 
 def dimensions(shape: Sequence[int]) -> tuple[int, int, int]:

@@ -69,8 +69,8 @@ if(SKBUILD)
   nanobind_add_module(_core NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
   target_link_libraries(_core PRIVATE core)
   install(TARGETS _core LIBRARY DESTINATION microscale)
-else()
-  # Serves the same functions over a pipe, for builds that this Python cannot load.
-  add_executable(core_server tests/native/server.cpp)
-  target_link_libraries(core_server PRIVATE core)
 endif()
+
+# Serves the same functions over a pipe, for the tests of builds that Python cannot load.
+add_executable(core_server EXCLUDE_FROM_ALL tests/native/server.cpp)
+target_link_libraries(core_server PRIVATE core)

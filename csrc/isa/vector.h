@@ -7,8 +7,13 @@
 
 #include MICROSCALE_ISA_HEADER
 
-// Marks a kernel whose helpers must all be inlined for its vectors to stay in registers.
+// Marks a kernel whose helpers must all be inlined for its vectors to stay in registers. Portable,
+// emulated and sanitized vectors expand to so much code that this would take the compiler minutes.
+#if defined(MICROSCALE_REGISTER_CONSTRAINT) && !defined(__SANITIZE_ADDRESS__)
 #define MICROSCALE_KERNEL __attribute__((flatten, noinline))
+#else
+#define MICROSCALE_KERNEL __attribute__((noinline))
+#endif
 
 namespace microscale::MICROSCALE_ISA {
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .backends import use_backend
-    from .models.generation import generate
     from .checkpoints.loading import load
+    from .models.generation import generate
     from .models.packing import quantize_model
     from .models.recipe import Recipe
     from .models.summary import summary

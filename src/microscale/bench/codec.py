@@ -69,5 +69,7 @@ def run(quick: bool) -> Iterator[Table]:
     for kernel, seconds in (("PyTorch cast", cast), ("PyTorch cast, memory reused", copy)):
         speed = x.nbytes / seconds / 1e9
         table.add(kernel=kernel, format="bf16", dequantize_gb_per_s=speed, over_cast=cast / seconds)
-    table.notes.append("Most of PyTorch's cast is page faults; microscale asks for huge pages.")
+    table.notes.append(
+        "A cast into fresh memory can be mostly page faults; microscale asks for huge pages."
+    )
     yield table

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..compat.deep_gemm import calc_diff
 from ..ops.codec import prepare, quantize
 from ..ops.products import grouped_linear, masked_linear
 from ..tensor import QuantizedTensor
 from . import ggml
 from .report import Table
-from .timing import Job, cosine_difference, normal, race, read_job, sqnr
+from .timing import Job, normal, race, read_job, sqnr
 
 # DeepGEMM's recipes: with groups of 32, its scales are powers of two.
 _FP8 = "fp8_b128"
@@ -127,6 +128,6 @@ def _against_fp8(
                 gb_per_s=nbytes / time / 1e9,
                 gop_per_s=2 * len(x) * n * k / time / 1e9,
                 over_read=nbytes / time / (read_bytes / read_time),
-                diff=cosine_difference(exact, result),
+                diff=calc_diff(exact, result),
                 over_fp8=time_of[mode, _FP8] / time,
             )

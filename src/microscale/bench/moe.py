@@ -1,6 +1,6 @@
 """`microscale bench moe`: a whole expert layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -31,6 +31,15 @@ class _Layer(NamedTuple):
     inner: int
 
 
+class _Entry(NamedTuple):
+    kernel: str
+    weights: str
+    activations: str
+    nbytes: int  # of all the experts
+    job: Job
+    sqnr_db: float | None = None
+
+
 def run(quick: bool) -> Iterator[Table]:
     if quick:
         yield _time_layer(_Layer("a toy", 8, 2, 128, 64), (1, 4), 0)
@@ -56,7 +65,7 @@ def _time_layer(layer: _Layer, token_counts: tuple[int, ...], seconds: float) ->
         f"F = {inner}); rows are tokens"
     )
     matrices = (normal(2 * inner, hidden) / hidden**0.5, normal(hidden, inner) / inner**0.5)
-    dense = [matrix.float().repeat(experts, 1, 1) for matrix in matrices]
+    wide_gate_up, wide_down = (matrix.float().repeat(experts, 1, 1) for matrix in matrices)
     packed = {name: [repeated(quantize(m, name), experts) for m in matrices] for name, _ in _PAIRS}
     loaded = []
     if peer := ggml.installed():
@@ -70,44 +79,45 @@ def _time_layer(layer: _Layer, token_counts: tuple[int, ...], seconds: float) ->
     for tokens in token_counts:
         x = normal(tokens, hidden, seed=1)
         logits, ids = normal(tokens, experts, seed=2).float().topk(top_k)
-        routing = (ids, logits.softmax(-1))
-        plain = partial(_plain_moe, x.float(), *dense, *routing)
-        exact = plain()
+        weights = logits.softmax(-1)
+        # One token is too short a job, so a turn sends it to each of the other experts as well.
+        routes = [ids] if tokens > 1 else list(torch.randperm(experts).view(-1, 1, top_k))
 
-        # Kernel, weights, activations, bytes of all the experts, job and SQNR.
-        entries = [("PyTorch", "float32", "float32", sum(w.nbytes for w in dense), Job(plain))]
-        errors: list[float | None] = [None]
+        plain = partial(_plain_moe, x.float(), wide_gate_up, wide_down)
+        nbytes = wide_gate_up.nbytes + wide_down.nbytes
+        exact = plain(ids, weights)
+        entries = [_Entry("PyTorch", "float32", "float32", nbytes, _over(plain, routes, weights))]
         for name, activations in _PAIRS:
-            product = partial(moe, x, *packed[name], *routing, activation_format=activations)
-            nbytes = sum(w.nbytes for w in packed[name])
-            entries.append(("microscale", name, activations or "bf16", nbytes, Job(product)))
-            errors.append(sqnr(exact, product()))
+            gate_up, down = packed[name]
+            product = partial(moe, x, gate_up, down, activation_format=activations)
+            job, error = _over(product, routes, weights), sqnr(exact, product(ids, weights))
+            nbytes = gate_up.nbytes + down.nbytes
+            entries.append(_Entry("microscale", name, activations or "bf16", nbytes, job, error))
         if loaded:
-            inputs = (x, x[:, :inner])
-            graphs = [
-                ggml.Product(a, w, expert_ids=ids) for a, w in zip(inputs, loaded, strict=True)
-            ]
-            both = Job(partial(_run_all, graphs))
-            entries.append(("llama.cpp", "mxfp4", "int8", sum(w.nbytes for w in loaded), both))
-            errors.append(None)
+            pairs = list(zip((x, x[:, :inner]), loaded, strict=True))
+            graphs = [ggml.Product(a, w, expert_ids=route) for route in routes for a, w in pairs]
+            job = Job(partial(_run_all, graphs), len(routes))
+            entries.append(_Entry("llama.cpp", "mxfp4", "int8", sum(w.nbytes for w in loaded), job))
 
-        times = race([entry[-1] for entry in entries], seconds)
-        touched = len(ids.unique()) / experts
-        for entry, error, time in zip(entries, errors, times, strict=True):
-            kernel, name, label, nbytes, _ = entry
+        times = race([entry.job for entry in entries], seconds)
+        for entry, time in zip(entries, times, strict=True):
             table.add(
-                kernel=kernel,
-                weights=name,
-                activations=label,
+                kernel=entry.kernel,
+                weights=entry.weights,
+                activations=entry.activations,
                 rows=tokens,
                 microseconds=time * 1e6,
-                gb_per_s=touched * nbytes / time / 1e9,
+                gb_per_s=entry.nbytes * len(ids.unique()) / experts / time / 1e9,
                 gop_per_s=2 * ids.numel() * 3 * hidden * inner / time / 1e9,
-                sqnr_db=error,
+                sqnr_db=entry.sqnr_db,
                 over_llama_cpp=times[-1] / time if loaded else None,
                 over_float32=times[0] / time,
             )
     return table
+
+
+def _over(layer: Callable[[Tensor, Tensor], Tensor], routes: list[Tensor], weights: Tensor) -> Job:
+    return Job(lambda: [layer(ids, weights) for ids in routes], len(routes))
 
 
 def _run_all(graphs: list[ggml.Product]) -> None:

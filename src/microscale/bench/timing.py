@@ -63,12 +63,6 @@ def sqnr(exact: Tensor, approximate: Tensor) -> float:
     return 20 * math.log10(exact.norm().item() / noise) if noise else math.inf
 
 
-def cosine_difference(a: Tensor, b: Tensor) -> float:
-    """DeepGEMM's measure of error: 1 - 2 sum(ab) / sum(a^2 + b^2)."""
-    a, b = a.double(), b.double()
-    return 1 - 2 * (a * b).sum().item() / (a * a + b * b).sum().item()
-
-
 def normal(*shape: int, seed: int = 0) -> Tensor:
     """Standard-normal bfloat16, on which the published errors were measured."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()

@@ -52,8 +52,8 @@ class Folder:
         settings = read_json(self.path / "config.json")
         if settings.get("model_type") not in CONFIG_MAPPING:
             raise ValueError(
-                f"{self.name} has the model_type {settings.get('model_type')!r}, which transformers "
-                "does not know; upgrade it, since microscale never runs a model's own code"
+                f"{self.name} has the model_type {settings.get('model_type')!r}, which "
+                "transformers does not know; upgrade it, since a model's own code is never run"
             )
         with self._clean_copy() as clean:
             config = AutoConfig.from_pretrained(clean, trust_remote_code=False)

@@ -89,6 +89,8 @@ def load_folder(
                     f"{name} has shape {list(values.shape)} in {folder.name}, "
                     f"but its config.json implies {list(slot.shape)}"
                 )
+            if slot.is_floating_point() and values.dtype not in (*FLOAT_DTYPES, torch.float64):
+                raise ValueError(f"{name} is {values.dtype} in {folder.name}, not plain floats")
             if packer and name in planned:
                 packer.pack(*planned[name], values.to(device))
             else:

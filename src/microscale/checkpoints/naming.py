@@ -42,6 +42,10 @@ def converted(
         else:
             if name not in merged:
                 merged[name] = copy.deepcopy(by_pattern[pattern])
+            # A stack is merged in order, so a gap in its numbering would shift later experts.
+            place = len(merged[name].collected_tensors.get(pattern, ()))
+            if "*" in pattern and str(place) != re.findall(r"\.(\d+)\.", key)[-1]:
+                raise ValueError(f"{source} lacks parts of {name}: the one before {key}")
             merged[name].add_tensor(name, key, pattern, readers[key])
     if unexpected:
         raise ValueError(

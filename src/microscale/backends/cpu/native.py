@@ -7,7 +7,7 @@ from typing import Any
 
 # torch comes first, so that the core finds its OpenMP runtime loaded and shares its threads.
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ... import _core as core
 from ...tensor import QuantizedTensor

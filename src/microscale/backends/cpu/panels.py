@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...formats import FORMATS, Format
 from ...tensor import QuantizedTensor
-from ..reference.scales import scale_values
+from ..reference.scales import as_e8m0, scale_values
 from . import native
 
 _PANEL_ROWS = 16
@@ -67,9 +67,6 @@ def prepare(q: QuantizedTensor) -> QuantizedTensor:
 
 def _with_byte_scales(q: QuantizedTensor) -> QuantizedTensor:
     format = _WITH_BYTE_SCALES.get(q.format)
-    if format is None:
-        return q
-    exponents = (q.scales.view(torch.int32) >> 23).to(torch.uint8)
-    if not torch.equal(scale_values(exponents, format), q.scales):
+    if format is None or (exponents := as_e8m0(q.scales)) is None:
         return q
     return QuantizedTensor._of(format, q.shape, q.codes, exponents, None)

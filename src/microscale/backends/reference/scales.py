@@ -25,10 +25,20 @@ def power_of_two(exponent: Tensor) -> Tensor:
     return ((exponent.int() + E8M0_BIAS) << 23).clamp(min=1 << 22).view(torch.float32)
 
 
+def _e8m0_values(scales: Tensor) -> Tensor:
+    return power_of_two(scales.int() - E8M0_BIAS).where(scales != NAN_SCALES["e8m0"], math.nan)
+
+
 def scale_values(scales: Tensor, format: Format) -> Tensor:
     if format.scale == "e8m0":
-        return power_of_two(scales.int() - E8M0_BIAS).where(scales != NAN_SCALES["e8m0"], math.nan)
+        return _e8m0_values(scales)
     return to_values(scales, E4M3) if format.scale == "e4m3" else scales
+
+
+def as_e8m0(scales: Tensor) -> Tensor | None:
+    """Float32 scales as E8M0 bytes, or None if that would change one."""
+    exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
+    return exponents if torch.equal(_e8m0_values(exponents), scales) else None
 
 
 def global_scale(amax: Tensor, element: Element, rule: str) -> Tensor:

@@ -1,0 +1,61 @@
+# Every target does its own set-up. `make PYTHON=python3.12 ...` picks the interpreter.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+CORE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+CXX_SOURCES := $(CORE_SOURCES) $(shell find tests/native -name '*.h' -o -name '*.cpp')
+
+# $(call build,FOLDER,TARGETS,OPTIONS) builds in build/FOLDER, with warnings as errors.
+build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
+	-DCMAKE_BUILD_TYPE=Release -DMICROSCALE_WERROR=ON $(3) && \
+	"$(BIN)/cmake" --build build/$(1) --target $(2)
+
+.PHONY: install demo test test-variants lint strict-build format clean
+
+install: .venv/installed
+
+# Python files are used where they lie; a change to the C++ installs again.
+.venv/installed: pyproject.toml CMakeLists.txt $(CORE_SOURCES)
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet "$(TORCH)"
+	@echo "Compiling the kernels, which takes about two minutes."
+	"$(BIN)/python" -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+demo: install
+	"$(BIN)/microscale" run ibm-granite/granite-3.1-1b-a400m-instruct \
+		"What is the capital of France?" --recipe mxfp4_moe
+
+test: install
+	"$(BIN)/pytest" -q
+
+# The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
+# under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
+test-variants: strict-build
+	$(call build,emulated,core_server,-DMICROSCALE_ISAS=avx512 -DMICROSCALE_EMULATE_AVX512=ON \
+		-DCMAKE_CXX_FLAGS_RELEASE=-O1)
+	$(call build,arm,core_server,-DMICROSCALE_ISAS=neon -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
+	$(call build,sanitized,core_server,-DMICROSCALE_ISAS=avx2 \
+		"-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
+	"$(BIN)/pytest" -q --foreign
+
+strict-build: install
+	$(call build,strict,_core core_server,-DSKBUILD=ON "-DPython_EXECUTABLE=$(BIN)/python" \
+		"-Dnanobind_DIR=$$("$(BIN)/python" -m nanobind --cmake_dir)")
+
+lint: strict-build
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/clang-format" --dry-run --Werror $(CXX_SOURCES)
+
+format: install
+	"$(BIN)/ruff" format .
+	"$(BIN)/clang-format" -i $(CXX_SOURCES)
+
+clean:
+	rm -rf .venv build

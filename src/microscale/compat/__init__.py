@@ -1,0 +1,1 @@
+"""Other projects' calls, translated to microscale's. They run on every backend."""

@@ -1,0 +1,166 @@
+"""The native backend's own hazards: raw arguments, threads, processes and sheer size."""
+
+import concurrent.futures
+import os
+import random
+import subprocess
+import sys
+
+import oracle
+import pytest
+import torch
+from oracle import assert_identical, assert_product, exact_values
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+import microscale as mx
+from microscale import conformance
+from microscale.backends.cpu import native
+
+
+@pytest.mark.parametrize(
+    "case", conformance.cases(torch.device("cpu")), ids=lambda c: f"{c.operation}-{c.format}"
+)
+def test_conformance(variant, case):
+    assert list(case.faults()) == []
+
+
+def record_calls(monkeypatch, format):
+    """The arguments of each kind of call into the core, with tensors in place of capsules."""
+    calls, core = [], native.core
+
+    class Recorder:
+        def __getattr__(self, name):
+            def call(*arguments):
+                calls.append((name, convert(arguments, "PyCapsule", from_dlpack)))
+                return getattr(core, name)(*convert(calls[-1][1], "Tensor", to_dlpack))
+
+            return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "core", Recorder())
+        stack = mx.prepare(mx.quantize(torch.randn(2, 20, 40), format))
+        down, x, two = (
+            mx.quantize(torch.randn(2, 40, 10), format),
+            torch.randn(4, 40),
+            torch.tensor([1, 2]),
+        )
+        mx.dequantize(stack[1][2:5])
+        mx.linear(mx.quantize(x, format), stack[0], torch.ones(20))
+        mx.grouped_linear(x, stack, two, activation_format="mxint8")
+        mx.masked_linear(x.view(2, 2, 40), stack, two)
+        mx.moe(
+            x, stack, down, torch.randint(2, (4, 2)), torch.ones(4, 2), down_bias=torch.ones(2, 40)
+        )
+    return calls
+
+
+def convert(value, type_name, function):
+    if isinstance(value, tuple):
+        return tuple(convert(part, type_name, function) for part in value)
+    return function(value) if type(value).__name__ == type_name else value
+
+
+def damage(value, chance):
+    if isinstance(value, tuple):
+        index = chance.randrange(len(value))
+        return (*value[:index], damage(value[index], chance), *value[index + 1 :])
+    if isinstance(value, bool | float):
+        return type(value)(not value)
+    if isinstance(value, int):
+        return chance.choice([0, -1, value + 1, value - 1, value * 2, 2**31, 2**62, -(2**63)])
+    if isinstance(value, str):
+        return chance.choice(["", "nonsense", "search", *oracle.ALL])
+    if value is None:
+        return torch.ones(chance.randrange(4), dtype=chance.choice([torch.int64, torch.float32]))
+    flat = value.flatten()
+    filled = torch.full_like(flat, chance.choice([255, 3, 0]))
+    return chance.choice(
+        [None, flat[1:], flat[:0], flat.repeat(2), flat.half(), flat.long(), filled, -filled]
+    )
+
+
+@pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_b128"])
+def test_damaged_arguments_are_refused_or_harmless(variant, monkeypatch, format):
+    """A crash fails this anywhere; in the sanitized build, so does any stray access."""
+    chance, refused, calls = random.Random(0), 0, record_calls(monkeypatch, format)
+    for name, arguments in calls * 60:
+        damaged = damage(convert(arguments, "Tensor", torch.clone), chance)
+        if damaged[-1] > 8:
+            continue  # an absurd thread count is merely slow
+        try:
+            getattr(native.core, name)(*convert(damaged, "Tensor", to_dlpack))
+        except ValueError:
+            refused += 1
+    assert refused > len(calls) * 25
+
+
+def test_strided_buffers_are_refused():
+    q = mx.quantize(torch.ones(4, 32), "mxfp4")
+    with pytest.raises(TypeError):
+        native.core.dequantize(native.argument(q), to_dlpack(torch.empty(1).expand(4, 32)), 1)
+
+
+def test_flushing_subnormals_does_not_reach_the_kernels():
+    x = torch.full((4, 32), 2.0**-128)
+    expected = x.clone()
+    torch.set_flush_denormal(True)
+    try:
+        result = mx.dequantize(mx.quantize(x, "mxfp4"))
+    finally:
+        torch.set_flush_denormal(False)
+    assert_identical(result, expected)
+
+
+def test_calls_from_several_python_threads():
+    w, xs = mx.prepare(mx.quantize(torch.randn(256, 512), "mxfp4")), torch.randn(32, 9, 512)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: mx.linear(x, w), xs))
+    assert_product(torch.stack(results), xs.double(), exact_values(w))
+
+
+def test_more_than_2_to_the_31_elements():
+    rows, columns = 2**15 + 16, 2**16
+    x = torch.zeros(rows, columns, dtype=torch.bfloat16)
+    x[-1], x[0] = torch.randn(2, columns)
+    q, ends = mx.quantize(x, "mxint8"), mx.quantize(x[[0, -1]], "mxint8")
+    del x
+    assert_identical(mx.dequantize(q, torch.bfloat16)[[0, -1]], mx.dequantize(ends, torch.bfloat16))
+    q, row = mx.prepare(q), torch.randn(1, columns)
+    assert_identical(q[-1].codes, ends[1].codes)
+    result = mx.linear(row, q)
+    assert_product(result[:, [0, -1]], row.double(), exact_values(ends))
+    assert not result[:, 1:-1].any()
+
+
+def run_python(code, **environment):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+
+
+def test_the_variant_can_be_pinned():
+    code = "from microscale.backends import cpu; print(cpu.describe())"
+    assert run_python(code, MICROSCALE_ISA="scalar").stdout.startswith("cpu scalar")
+    assert (
+        "'sse9', but this processor runs only scalar"
+        in run_python(code, MICROSCALE_ISA="sse9").stderr
+    )
+
+
+def test_a_forked_child_does_not_hang():
+    code = """
+import os, torch, microscale as mx
+x, w = torch.ones(64, 512), mx.prepare(mx.quantize(torch.ones(512, 512), "mxfp4"))
+mx.linear(x, w)
+if os.fork() == 0:
+    os._exit(int(mx.linear(x, w)[0, 0].item() != 512))
+print(os.wait()[1])
+"""
+    assert run_python(code).stdout == "0\n"
+
+
+def test_importing_is_lazy():
+    code = "import sys, microscale, microscale.cli; print('torch' in sys.modules)"
+    assert run_python(code).stdout == "False\n"
+    assert all(callable(getattr(mx, name)) for name in mx.__all__)

@@ -1,0 +1,165 @@
+import json
+import weakref
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tiny_models import ARCHITECTURES, MOE, assert_same_logits, logits, tiny
+
+import microscale as mx
+from microscale.models.packing import Packer
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_load_equals_from_pretrained(tmp_path, architecture):
+    model = tiny(architecture).bfloat16()
+    model.generation_config.eos_token_id = [2, 9]
+    model.save_pretrained(tmp_path, max_shard_size="300kB")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    plain = mx.load(tmp_path)
+    assert type(plain) is type(stock) and not plain.training
+    assert plain.generation_config.eos_token_id == [2, 9]
+    assert torch.equal(logits(plain), logits(stock))
+
+    recipe = "mxfp4_moe" if architecture in MOE else mx.Recipe(None, "mxfp4", "mxint8")
+    packed = mx.load(str(tmp_path), recipe, activation_format="mxint8")
+    assert torch.equal(
+        logits(packed), logits(mx.quantize_model(stock, recipe, activation_format="mxint8"))
+    )
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_weights_are_quantized_from_the_files_own_precision(folder):
+    narrow, wide = (mx.load(folder, "mxfp8_moe", dtype=dtype) for dtype in (torch.bfloat16, None))
+    assert logits(narrow).dtype == torch.bfloat16
+    expected = wide.state_dict()
+    assert all(torch.equal(v, expected[k]) for k, v in narrow.state_dict().items() if "codes" in k)
+
+
+def test_originals_are_dropped_as_they_are_packed(folder, monkeypatch):
+    seen, pack = [], Packer.pack
+
+    def watch(self, weight, format, values):
+        assert all(earlier() is None for earlier in seen)
+        seen.append(weakref.ref(values))
+        pack(self, weight, format, values)
+
+    monkeypatch.setattr(Packer, "pack", watch)
+    mx.load(folder, "mxfp4_moe")
+    assert len(seen) == 14
+
+
+def test_files_saved_on_windows(tmp_path):
+    model = tiny("mixtral")
+    model.save_pretrained(tmp_path, max_shard_size="300kB")
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_same_logits(mx.load(tmp_path), model)
+
+
+def test_a_file_cut_short(folder):
+    path = folder / "model.safetensors"
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-1000])
+    sizes = f"{len(whole) - 1000:,} bytes of {len(whole):,}"
+    with pytest.raises(ValueError, match=f"model.safetensors is cut short: it has {sizes}"):
+        mx.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("model.safetensors", b"", "cut short"),
+        ("model.safetensors", b"\xff" * 64, "is damaged"),
+        ("config.json", b"{", "config.json is not valid JSON"),
+        ("config.json", b'{"model_type": "novel"}', "'novel', which transformers does not know"),
+        ("config.json", b'{"model_type": "t5"}', "not a causal language model"),
+        (
+            "config.json",
+            b'{"model_type": "llama", "quantization_config": {"a": 1}}',
+            "quantized already",
+        ),
+        ("generation_config.json", b"[", "generation_config.json is not valid JSON"),
+    ],
+)
+def test_damaged_files(folder, name, contents, message):
+    (folder / name).write_bytes(contents)
+    with pytest.raises(ValueError, match=message):
+        mx.load(folder, "mxfp4")
+
+
+EXPERT = "model.layers.1.block_sparse_moe.experts.{}.w1.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda t: (t.pop("model.norm.weight"), t.pop("lm_head.weight")),
+            "lacks lm_head.weight, model.norm.weight",
+        ),
+        (
+            lambda t: t.pop(EXPERT.format(3)),
+            r"parts of model\.layers\.1\.mlp\.experts\.gate_up_proj",
+        ),
+        (
+            lambda t: t.update({EXPERT.format(12): t.pop(EXPERT.format(3))}),
+            r"parts of model\.layers\.1",
+        ),
+        (lambda t: t.update(stray=torch.ones(1)), "holds stray"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(5)}), r"shape \[5\].*\[96\]"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(96).char()}), "is torch.int8"),
+        (lambda t: t[EXPERT.format(0)].fill_(torch.inf), "gate_up_proj holds a NaN or an infinity"),
+    ],
+)
+def test_wrong_tensors(folder, change, message):
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        mx.load(folder, "mxfp4")
+
+
+def test_a_stored_copy_of_a_tied_head_must_be_equal(tmp_path):
+    model = tiny("llama")
+    model.config.save_pretrained(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_same_logits(mx.load(tmp_path), model)
+    tensors["lm_head.weight"] += 1
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        mx.load(tmp_path)
+
+
+def test_missing_and_misplaced_shards(tmp_path):
+    tiny("llama").save_pretrained(tmp_path, max_shard_size="100kB")
+    first, second, third, *_ = sorted(tmp_path.glob("*.safetensors"))
+    third.write_bytes(first.read_bytes())
+    with pytest.raises(ValueError, match=f"{third.name} repeats"):
+        mx.load(tmp_path)
+    first.unlink(), second.unlink()
+    with pytest.raises(FileNotFoundError, match=f"{first.name}, {second.name}"):
+        mx.load(tmp_path)
+    index = {"weight_map": {"a": "../other.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ValueError, match="outside its folder"):
+        mx.load(tmp_path)
+
+
+def test_bad_arguments(folder):
+    for name in (folder / "absent", str(folder / "absent")):
+        with pytest.raises(FileNotFoundError, match="cannot find the model"):
+            mx.load(name)
+    with pytest.raises(ValueError, match="device is 'cuda:99'"):
+        mx.load(folder, device="cuda:99")
+    with pytest.raises(ValueError, match="give a recipe"):
+        mx.load(folder, activation_format="mxint8")

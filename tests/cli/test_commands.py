@@ -1,0 +1,117 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import warnings
+
+import pytest
+from tiny_models import add_tokenizer, tiny
+
+import microscale as mx
+from microscale import cli
+from microscale.backends import cpu
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["microscale", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop, warnings.catch_warnings():
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny("granitemoe").save_pretrained(tmp_path)
+    add_tokenizer(tmp_path)
+    return tmp_path
+
+
+def test_run(command, folder):
+    status, out, err = command(
+        "run", folder, "w10 w11", "--recipe", "mxfp4_moe", "--max-new-tokens", 7
+    )
+    tokens = mx.generate(mx.load(folder, "mxfp4_moe"), [[3, 10, 11, 4]], 7).token_ids[0]
+    assert (status, out.split()) == (0, [f"w{token}" for token in tokens])
+    assert "100%" in err
+    assert re.search(
+        r"kB, 99\.\d% of weights packed; kernels: cpu .*\n.*decoding: 6 tokens at", err
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "FOLDER", "w1", "--recipe", "mxfp3"], "mxfp4"),
+        (["run", "FOLDER", "w1 " * 70], "context of 64"),
+        (["run", "FOLDER", " "], "prompt is empty"),
+        (["run", "FOLDER"], "Missing argument"),
+        (["run", "FOLDER", "w1", "--max-new-tokens", "0"], "max-new-tokens"),
+        (["bench", "speed"], "linear"),
+        (["bench", "moe", "--published"], "no published sweep"),
+        (["bench", "moe", "--plot", "absent/plot.png"], "existing folder"),
+        (["check", "--device", "tpu"], "--device cpu"),
+    ],
+)
+def test_a_mistake_takes_one_line(command, folder, arguments, message):
+    status, out, err = command(*(folder if a == "FOLDER" else a for a in arguments))
+    lines = [line for line in err.splitlines() if not line.startswith("Loading")]
+    assert status != 0 and out == ""
+    assert len(lines) == 1 and message in lines[0]
+
+
+def test_a_model_that_cannot_be_found():
+    process = subprocess.run(
+        [sys.executable, "-m", "microscale", "run", "nobody/nothing", "Hello"],
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert (process.returncode, process.stdout) == (1, "")
+    assert re.fullmatch(
+        "microscale: error: cannot find the model 'nobody/nothing'.*\n", process.stderr
+    )
+
+
+def test_check_passes_and_can_fail(command, monkeypatch):
+    status, out, _ = command("check")
+    assert status == 0 and out.count("ok in 11 formats") == 4
+
+    multiply = cpu.multiply
+
+    def slightly_wrong(*arguments):
+        multiply(*arguments)
+        arguments[-1].mul_(1.001)
+
+    monkeypatch.setattr(cpu, "multiply", slightly_wrong)
+    status, out, _ = command("check")
+    assert status == 1 and "linear: DIFFERS" in out and "codec: ok" in out
+
+
+def test_bench_codec_gives_the_published_error(command):
+    status, out, _ = command("bench", "codec", "--quick", "--json")
+    rows = {(row["kernel"], row.get("format")): row for row in json.loads(out)["tables"][0]["rows"]}
+    assert status == 0
+    assert rows["microscale", "mxfp4"]["sqnr_db"] == pytest.approx(19.02, abs=0.2)
+    assert rows["torchao", "mxfp4"]["sqnr_db"] == pytest.approx(18.79, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "headings"),
+    [
+        (["linear"], ["GOP/s", "SQNR", "torchao"]),
+        (["linear", "--published"], ["TFLOPS", "SQNR", "quantize x"]),
+        (["grouped"], ["masked", "× FP8", "SQNR"]),
+        (["grouped", "--published"], ["contiguous", "groups", "diff"]),
+        (["moe"], ["PyTorch", "SQNR"]),
+    ],
+)
+def test_bench_prints_tables_and_a_plot(command, tmp_path, arguments, headings):
+    status, out, _ = command("bench", *arguments, "--quick", "--plot", tmp_path / "roofline.png")
+    assert status == 0 and all(heading in out for heading in headings)
+    assert (tmp_path / "roofline.png").read_bytes().startswith(b"\x89PNG")

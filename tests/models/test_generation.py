@@ -1,0 +1,70 @@
+import pytest
+import torch
+from tiny_models import ARCHITECTURES, tiny, twin
+
+import microscale as mx
+
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [0, 13, 14]]
+
+
+@torch.no_grad()
+def step_logprobs(model, prompt, new_tokens, temperature=1.0):
+    """For each new token's position, without cache or padding."""
+    logits = model(torch.tensor([prompt + new_tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    return (logits.double() / temperature).log_softmax(-1)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_ragged_batches_match_single_passes(architecture):
+    model = tiny(architecture)
+    expected = twin(model, "mxfp6", "mxfp6")
+    out = mx.generate(mx.quantize_model(model, "mxfp6"), PROMPTS, 6, stop_token_ids=[])
+    for prompt, tokens, logprobs in zip(PROMPTS, out.token_ids, out.logprobs, strict=True):
+        best = step_logprobs(expected, prompt, tokens).max(-1)
+        assert len(tokens) == 6 and tokens == best.indices.tolist()
+        assert logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
+
+
+def test_sampling_follows_the_tempered_distribution():
+    model = tiny("llama")
+    out = mx.generate(model, [[5, 6]] * 4000, 1, 0.6, [], seed=1)
+    logprobs, tokens = step_logprobs(model, [5, 6], [0], 0.6)[0], torch.tensor(out.token_ids)[:, 0]
+    torch.testing.assert_close(torch.tensor(out.logprobs)[:, 0], logprobs[tokens].float())
+    assert (tokens.bincount(minlength=131) / 4000 - logprobs.exp()).abs().max() < 0.025
+
+    first, again, other = (mx.generate(model, PROMPTS, 8, 1.0, [], seed=s) for s in (1, 1, 2))
+    assert first == again != other
+    assert (
+        mx.generate(model, PROMPTS, 3, 1e-50).token_ids == mx.generate(model, PROMPTS, 3).token_ids
+    )
+
+
+def test_stopping():
+    model = tiny("qwen2")
+    free = mx.generate(model, PROMPTS, 8, stop_token_ids=[]).token_ids
+    stop = free[0][2]
+    cut = [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in free]
+    assert mx.generate(model, PROMPTS, 8, stop_token_ids=[stop]).token_ids == cut
+    model.generation_config.eos_token_id = stop
+    assert mx.generate(model, PROMPTS, 8).token_ids == cut
+
+    assert mx.generate(model, PROMPTS, 0).token_ids == [[], [], []]
+    assert mx.generate(model, []).token_ids == []
+    lengths = map(len, mx.generate(model, [[5] * 62, [5]], 8, stop_token_ids=[]).token_ids)
+    assert list(lengths) == [2, 8]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (([1, 2],), TypeError, "list of lists"),
+        (([[1], []],), ValueError, "prompt 1 is empty"),
+        (([[131]],), ValueError, "holds 131, outside 0 to 130"),
+        (([[1] * 64],), ValueError, "64 tokens.*context of 64"),
+        (([[1]], -1), ValueError, "max_new_tokens is -1"),
+        (([[1]], 1, float("nan")), ValueError, "temperature is nan"),
+    ],
+)
+def test_bad_input(arguments, error, message):
+    with pytest.raises(error, match=message):
+        mx.generate(tiny("llama"), *arguments)

@@ -7,6 +7,7 @@
 
 namespace microscale::avx2 {
 
+inline constexpr bool kFusedMultiplyAdd = true;
 inline constexpr int kRegisterBytes = 32;
 inline constexpr int kFloatTileRows = 6;
 inline constexpr int kIntegerTileRows = 4;

@@ -10,6 +10,7 @@
 
 namespace microscale::avx512 {
 
+inline constexpr bool kFusedMultiplyAdd = true;
 inline constexpr int kRegisterBytes = 64;
 inline constexpr int kFloatTileRows = 12;
 inline constexpr int kIntegerTileRows = 8;

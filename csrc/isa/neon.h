@@ -8,6 +8,7 @@
 
 namespace microscale::neon {
 
+inline constexpr bool kFusedMultiplyAdd = true;
 inline constexpr int kRegisterBytes = 16;
 inline constexpr int kFloatTileRows = 5;
 inline constexpr int kIntegerTileRows = 4;

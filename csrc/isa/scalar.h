@@ -6,6 +6,7 @@
 
 namespace microscale::scalar {
 
+inline constexpr bool kFusedMultiplyAdd = false;
 inline constexpr int kRegisterBytes = 16;
 // How many activation rows a tile takes, so that their sums stay in registers.
 inline constexpr int kFloatTileRows = 3;
@@ -17,7 +18,7 @@ inline constexpr int kIntegerTileRows = 1;
 
 namespace microscale::scalar {
 
-// a * b + c, fused where the processor can.
+// a * b + c, rounded once if kFusedMultiplyAdd.
 inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) { return a * b + c; }
 
 // Within each 16 bytes: table[index] for an index under 16, and zero for one of 128 or more.

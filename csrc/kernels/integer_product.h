@@ -48,9 +48,12 @@ inline void span_dots(Quads quads, const IntegerChunk* x, uint64_t at, I32 (&dot
   });
 }
 
+inline F32 add_span(F32 dot, F32 weight_scale, const IntegerChunk& x, uint64_t at, F32 total) {
+  return multiply_add(dot * weight_scale, splat(x.scale[at / kIntegerBlock]), total);
+}
+
 inline void add_span(F32 dot, F32 weight_scale, const IntegerChunk& x, uint64_t at, float* sums) {
-  const F32 scaled = dot * weight_scale;
-  store(sums, multiply_add(scaled, splat(x.scale[at / kIntegerBlock]), load<float>(sums)));
+  store(sums, add_span(dot, weight_scale, x, at, load<float>(sums)));
 }
 
 template <int kFormat, int kRows>
@@ -80,18 +83,29 @@ inline constexpr int kDepthPerLook = kOffset == 16 ? 16 : 8;
 template <int kOffset, int kSpan, int kRows>
 MICROSCALE_KERNEL void integer_tile(const DecodedIntegers& weights, int count,
                                     const IntegerChunk* x, float* sums, Lookahead lookahead) {
+  I32 dots[kChunk / kSpan][kRows];
   for (uint64_t at = 0; at < uint64_t(count); at += kSpan) {
     unroll<kSpan / kDepthPerLook<kOffset>>([&](int) { lookahead.next(); });
     const auto quads = [&](auto each) {
       unroll<kSpan / 4>([&](int quad) { each(quad, load<uint8_t>(weights.quad + at / 4 + quad)); });
     };
-    I32 dots[kRows];
-    span_dots<kOffset>(quads, x, at, dots);
-    const F32 scale = load<float>(&weights.scale[at / kStep]);
-    unroll<kRows>(
-        [&](int r) { add_span(convert<float>(dots[r]), scale, x[r], at, sums + r * kLanes); });
-    forget_memory();
+    I32 span[kRows];
+    span_dots<kOffset>(quads, x, at, span);
+    unroll<kRows>([&](int r) { store(&dots[at / kSpan][r], span[r]); });
   }
+  forget_memory(dots);
+
+  // In a loop of its own, the totals have the registers to themselves.
+  F32 totals[kRows];
+  unroll<kRows>([&](int r) { totals[r] = load<float>(sums + r * kLanes); });
+  for (uint64_t at = 0; at < uint64_t(count); at += kSpan) {
+    const F32 scale = load<float>(&weights.scale[at / kStep]);
+    unroll<kRows>([&](int r) {
+      const F32 dot = convert<float>(load<int32_t>(&dots[at / kSpan][r]));
+      totals[r] = pin(add_span(dot, scale, x[r], at, totals[r]));
+    });
+  }
+  unroll<kRows>([&](int r) { store(sums + r * kLanes, totals[r]); });
 }
 
 template <int kFormat>

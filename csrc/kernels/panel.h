@@ -67,7 +67,10 @@ class Panel {
       const F32 shift = factor * float(-kOffset);  // exact, since kOffset is a power of two
       integers(k, [&](auto quad, U8 bytes) {
         unroll<4>([&](auto j) {
-          use(4 * quad + j, multiply_add(convert<float>(lane_byte<j()>(bytes)), factor, shift));
+          const F32 number = convert<float>(lane_byte<j()>(bytes));
+          // Unfused, a float32 scale would round the weight while its offset is still on.
+          use(4 * quad + j, kFusedMultiplyAdd ? multiply_add(number, factor, shift)
+                                              : (number - float(kOffset)) * factor);
         });
       });
     } else {

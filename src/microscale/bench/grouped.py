@@ -30,7 +30,7 @@ def run(quick: bool) -> Iterator[Table]:
     n, k = (256, 512) if quick else (4096, 7168)
     row_counts = (1, 4) if quick else (1, 4, 16, 64)
     seconds = 0 if quick else 3
-    yield _against_llama_cpp(normal(n, k), 8, row_counts, seconds)
+    yield _against_llama_cpp(normal(n, k), 8, row_counts, 2 * seconds)
     table = _fp8_table()
     _against_fp8(table, normal(n, k), 8, row_counts, seconds)
     yield table

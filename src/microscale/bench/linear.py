@@ -46,9 +46,9 @@ class _Entry(NamedTuple):
     peer: str | None = None
 
 
-def _copies(make: Callable[[], Any]) -> list[Any]:
+def _copies(make: Callable[[], Any], quick: bool) -> list[Any]:
     first = make()
-    return [first, *(make() for _ in range(copies_for(first.nbytes, 1) - 1))]
+    return [first, *(make() for _ in range(0 if quick else copies_for(first.nbytes, 1) - 1))]
 
 
 def _over_copies(product: Callable[[Any], Tensor], copies: Sequence[Any], rows: int) -> Job:
@@ -57,19 +57,21 @@ def _over_copies(product: Callable[[Any], Tensor], copies: Sequence[Any], rows: 
 
 
 def run(quick: bool) -> Iterator[Table]:
-    n, k = (2048, 2048) if quick else (4096, 7168)
+    n, k = (256, 512) if quick else (4096, 7168)
     row_counts = (1, 4) if quick else (1, 4, 16, 64, 512)
     weights = normal(n, k)
     table = Table(f"linear: {n} x {k} weights, out of cache; activation rounding included")
 
     formats = {name for name, _, _ in _PAIRS + _MORE_PAIRS}
-    packed = {name: _copies(partial(prepare, quantize(weights, name))) for name in formats}
-    dense = {"float32": _copies(weights.float), "bf16": _copies(weights.clone)}
+    packed = {name: _copies(partial(prepare, quantize(weights, name)), quick) for name in formats}
+    dense = {"float32": _copies(weights.float, quick), "bf16": _copies(weights.clone, quick)}
     peers = {}
     if peer := ggml.installed():
         for kind in ("mxfp4", "q6_k", "q8_0"):
             blocks = peer.quantize(dense["float32"][0], kind)
-            peers[kind] = ggml.Weights(peer, blocks, kind, k, copies_for(blocks.nbytes, 1))
+            peers[kind] = ggml.Weights(
+                peer, blocks, kind, k, 1 if quick else copies_for(blocks.nbytes, 1)
+            )
     else:
         table.notes.append(ggml.MISSING)
     if not torchao_peer.installed():
@@ -85,7 +87,7 @@ def run(quick: bool) -> Iterator[Table]:
             label = activations or "bf16"
             entries.append(_Entry("microscale", name, label, w.nbytes, job, product(w), kind))
         for kind, loaded in peers.items():
-            count = copies_for(loaded.nbytes, rows)
+            count = min(copies_for(loaded.nbytes, rows), len(loaded.copies))
             graph = ggml.Product(x, loaded, count)
             job = Job(graph.run, count)
             entries.append(_Entry("llama.cpp", kind, "int8", loaded.nbytes, job, graph.result()))
@@ -94,10 +96,10 @@ def run(quick: bool) -> Iterator[Table]:
             product = partial(torch.nn.functional.linear, x.to(dense[name][0].dtype))
             w, job = dense[name][0], _over_copies(product, dense[name], rows)
             entries.append(_Entry("PyTorch", name, name, w.nbytes, job, product(w)))
-        if rows == 1 and torchao_peer.installed():
+        times = race([entry.job for entry in entries], 0 if quick else 6)
+        if rows == 1 and torchao_peer.installed():  # apart, or it would use up the others' turns
             entries.append(_torchao_entry(x, weights))
-
-        times = race([entry.job for entry in entries], 0 if quick else 4)
+            times += race([entries[-1].job], 0)
         _add_rows(table, entries, times, x.float() @ dense["float32"][0].T, k)
     table.notes.append(
         "llama.cpp ratios: 4-bit weights to its repacked MXFP4, 6-bit to Q6_K, 8-bit to Q8_0."

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -29,15 +30,16 @@ def _ballast() -> Tensor:
 def race(jobs: Sequence[Job], seconds: float) -> list[float]:
     """Each job's median time for one repeat, starting from a cold cache.
 
-    The jobs take turns, so that a machine whose speed drifts treats them alike. They get as many
-    turns as fit in `seconds`, and at least five.
+    The jobs take turns in a shuffled order, so that a machine whose speed drifts treats them
+    alike. They get as many turns as fit in `seconds`, and at least five.
     """
     times: list[list[float]] = [[] for _ in jobs]
     for job in jobs:
         job.run()
+    pairs, shuffler = list(zip(jobs, times, strict=True)), random.Random(0)
     deadline = time.perf_counter() + seconds
     while len(times[0]) < 5 or time.perf_counter() < deadline:
-        for job, samples in zip(jobs, times, strict=True):
+        for job, samples in shuffler.sample(pairs, len(pairs)):
             _ballast().amax()
             start = time.perf_counter()
             job.run()
@@ -53,7 +55,7 @@ def read_job() -> tuple[Job, int]:
 
 def copies_for(nbytes: int, rows: int) -> int:
     """How many copies of some weights one turn should go through to last some milliseconds."""
-    return max(PAST_CACHE_BYTES // (nbytes * rows), 1)
+    return max(PAST_CACHE_BYTES // (nbytes * math.ceil(rows / 4)), 1)
 
 
 def sqnr(exact: Tensor, approximate: Tensor) -> float:

@@ -22,8 +22,16 @@ Result convert_lanes(Vector v) {
   return result;
 }
 
+// SIMDe's own rounds twice.
+inline __m512 fused_multiply_add(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
 }  // namespace emulated
 
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps emulated::fused_multiply_add
 #define _mm512_maskz_cvtepu8_epi32(all, v) emulated::convert_lanes<uint8_t, uint32_t, __m512i>(v)
 #define _mm512_maskz_cvtepu16_epi32(all, v) emulated::convert_lanes<uint16_t, uint32_t, __m512i>(v)
 #define _mm512_maskz_cvtepi32_epi8(all, v) emulated::convert_lanes<uint32_t, uint8_t, __m128i>(v)

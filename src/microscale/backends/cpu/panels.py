@@ -1,6 +1,7 @@
 """Prepared weights for the native kernels. csrc/core/kernels.h describes the bytes."""
 
 import math
+import mmap
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from ..reference.scales import as_e8m0, scale_values
 from . import native
 
 _PANEL_ROWS = 16
+_HUGE_PAGE = 2 << 20
 
 # Float32 scales that are all powers of two are kept as E8M0 bytes where a format for that exists.
 # Weights stream from memory, so fp4_g32 then takes 17 bytes a block in place of 20.
@@ -53,7 +55,7 @@ def prepare(q: QuantizedTensor) -> QuantizedTensor:
     source = _with_byte_scales(q._public())
     format, (*stack, rows, columns) = source._format, q.shape
     panels = (rows + _PANEL_ROWS - 1) // _PANEL_ROWS
-    codes = source._codes.new_empty(*stack, panels, _PANEL_ROWS * source._codes.shape[-1])
+    codes = _allocate((*stack, panels, _PANEL_ROWS * source._codes.shape[-1]))
     scales = source._scales.new_empty(*stack, panels, _PANEL_ROWS * format.blocks(columns))
 
     target = QuantizedTensor._of(format, q.shape, codes, scales, q.global_scale)
@@ -63,6 +65,19 @@ def prepare(q: QuantizedTensor) -> QuantizedTensor:
     prepared = QuantizedTensor._of(q._format, q.shape, codes, scales, q.global_scale, layout)
     prepared._lost_gradient = q._lost_gradient
     return prepared
+
+
+def _allocate(shape: tuple[int, ...]) -> Tensor:
+    """Fresh memory from a huge page's boundary on, for the core to put huge pages under.
+
+    Weights stream a tenth faster from those, and memory that the allocator reuses has small ones.
+    """
+    size = math.prod(shape)
+    if size < _HUGE_PAGE:
+        return torch.empty(shape, dtype=torch.uint8, device="cpu")
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    offset = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset).view(shape)
 
 
 def _with_byte_scales(q: QuantizedTensor) -> QuantizedTensor:

@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
 BIN := $(CURDIR)/.venv/bin
+SYSTEM_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 CORE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
@@ -13,7 +14,7 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	-DCMAKE_BUILD_TYPE=Release -DMICROSCALE_WERROR=ON $(3) && \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
-.PHONY: install demo test test-variants lint strict-build format clean
+.PHONY: install demo test test-variants test-triton gpu-check lint strict-build format clean
 
 install: .venv/installed
 
@@ -41,7 +42,23 @@ test-variants: strict-build
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
 	$(call build,sanitized,core_server,-DMICROSCALE_ISAS=avx2 \
 		"-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
-	"$(BIN)/pytest" -q --foreign
+	"$(BIN)/pytest" -q --on foreign
+
+# The GPU kernels without a GPU, on the newest Triton and the oldest that we support: in its
+# interpreter, and compiled for four GPUs. Triton 3.6's interpreter needs NumPy under 2.4.
+interpret = PYTHONPATH=build/triton-$(1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
+	"$(BIN)/pytest" -q -n auto --on triton
+test-triton: install
+	test -d build/triton-newest || "$(BIN)/pip" install -q --no-deps -t build/triton-newest triton
+	test -d build/triton-oldest || "$(BIN)/pip" install -q --no-deps -t build/triton-oldest \
+		triton==3.6.0 "numpy<2.4"
+	$(call interpret,newest)
+	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends
+
+# With the Python and packages that the machine has: nothing is built, installed or downloaded.
+gpu-check:
+	PATH="$(SYSTEM_PATH)" PYTHONPATH="src:$$PYTHONPATH" $(PYTHON) -m microscale.bench.gpu_check \
+		"$(or $(OUT),build)/gpu-check.json"
 
 strict-build: install
 	$(call build,strict,_core core_server,-DSKBUILD=ON "-DPython_EXECUTABLE=$(BIN)/python" \

@@ -1,4 +1,7 @@
-"""Runs each test that asks for `backend` or `variant` on every backend or native variant."""
+"""Runs each conformance test on every backend that its fixture stands for.
+
+`backend` is any backend, `kernels` any but the reference, and `variant` a native one.
+"""
 
 from pathlib import Path
 
@@ -36,25 +39,67 @@ FOREIGN = {
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--foreign",
-        action="store_true",
-        help="run only the conformance tests, on the builds of `make test-variants`",
+        "--on",
+        choices=["local", "foreign", "triton"],
+        default="local",
+        help="foreign: the builds of `make test-variants`; triton: its interpreter",
     )
 
 
+def pytest_configure(config):
+    if config.getoption("on") == "triton":
+        patch_the_interpreter_once_a_launch()
+
+
+def patch_the_interpreter_once_a_launch():
+    """Triton redoes its patching at every call of a helper, which would take half of the run."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def backends(config):
+    """What each conformance fixture stands for in this run."""
+    on = config.getoption("on")
+    if on == "triton":
+        return {"backend": ["triton"], "kernels": ["triton"]}
+    variants = list(FOREIGN) if on == "foreign" else native.core.available_isas()
+    return {
+        "backend": ["reference"] * (on == "local") + variants,
+        "kernels": variants,
+        "variant": variants,
+    }
+
+
 def pytest_generate_tests(metafunc):
-    foreign = metafunc.config.getoption("foreign")
-    variants = list(FOREIGN) if foreign else native.core.available_isas()
-    if "backend" in metafunc.fixturenames:
-        names = variants if foreign else ["reference", *variants]
-        metafunc.parametrize("backend", names, indirect=True)
-    if "variant" in metafunc.fixturenames:
-        metafunc.parametrize("variant", variants, indirect=True)
+    for fixture, names in backends(metafunc.config).items():
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, names, indirect=True)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "gpu" and config.getoption("on") != "triton") or None
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("foreign"):
-        items[:] = [item for item in items if {"backend", "variant"} & set(item.fixturenames)]
+    if config.getoption("on") != "local":
+        fixtures = backends(config).keys()
+        items[:] = [
+            item
+            for item in items
+            if fixtures & set(item.fixturenames) or item.path.parent.name == "gpu"
+        ]
 
 
 @pytest.fixture(scope="session")
@@ -66,8 +111,8 @@ def servers():
 
 
 def select(name, servers):
-    if name == "reference":
-        with mx.use_backend("reference"):
+    if name in ("reference", "triton"):
+        with mx.use_backend(name):
             yield name
         return
     own_core, own_isa = native.core, native.current_isa()
@@ -87,6 +132,11 @@ def select(name, servers):
 
 @pytest.fixture
 def backend(request, servers):
+    yield from select(request.param, servers)
+
+
+@pytest.fixture
+def kernels(request, servers):
     yield from select(request.param, servers)
 
 

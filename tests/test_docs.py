@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+from tiny_models import add_tokenizer, tiny
 
 from microscale.models.recipe import to_recipe
-from tiny_models import add_tokenizer, tiny
 
 ROOT = Path(__file__).parent.parent
 

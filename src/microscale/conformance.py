@@ -31,7 +31,13 @@ class Case(NamedTuple):
 
 
 def cases(device: torch.device) -> list[Case]:
-    checks = {"codec": _codec, "linear": _linear, "grouped": _grouped, "moe": _moe}
+    checks = {
+        "codec": _codec,
+        "linear": _linear,
+        "aligned": _aligned,
+        "grouped": _grouped,
+        "moe": _moe,
+    }
     return [
         Case(operation, format, partial(check, format, device))
         for operation, check in checks.items()
@@ -78,24 +84,48 @@ def _agrees(product: Callable[..., Tensor], tolerance: Tensor | float) -> bool:
     return bool(((result - expected).abs() <= tolerance).all())
 
 
-def _sum_tolerance(x: Tensor, w: QuantizedTensor) -> Tensor:
-    """K roundings, each of at most 2^-24 of the sum of the terms' magnitudes."""
+def _sum_tolerance(x: Tensor, w: QuantizedTensor, format: str | None = None) -> Tensor:
+    """K roundings, each of at most 2^-24 of the sum of the terms' magnitudes.
+
+    A GPU sums 128 products of FP8 activations in about 14 bits.
+    """
     with use_backend("reference"):
-        largest = dequantize(w).abs().reshape(-1, _N, _K).amax(0)
-    return _K * 2.0**-24 * (x.float().abs() @ largest.T)
+        largest = dequantize(w).abs().reshape(-1, *w.shape[-2:]).amax(0)
+    in_fp8 = (
+        x.is_cuda
+        and format is not None
+        and FORMATS[format].element.bits == 8
+        and format != "mxint8"
+    )
+    return (x.shape[-1] * 2.0**-24 + in_fp8 * 2.0**-11) * (x.float().abs() @ largest.T)
 
 
 def _linear(format: str, device: torch.device) -> Iterator[str]:
     w, bias = prepare(quantize(_normal(1, device, _N, _K), format)), _normal(2, device, _N)
     for rows in (1, 2, 3, 4, 5, 13, 27):
         x = _normal(rows, device, rows, _K).to(FLOAT_DTYPES[rows % 3])
-        tolerance = _sum_tolerance(x, w)
-        for name in _ACTIVATION_FORMATS:
-            if not _agrees(partial(linear, x, w, bias, activation_format=name), tolerance):
+        # Every pair of formats meets at one row and at several; the main ones at every height.
+        every_pair = rows in (1, 13)
+        for name in _ACTIVATION_FORMATS if every_pair else (None, "mxint8"):
+            if not _agrees(
+                partial(linear, x, w, bias, activation_format=name), _sum_tolerance(x, w, name)
+            ):
                 yield f"{rows} rows of {x.dtype} with activation_format={name}"
-        for name in FORMATS if rows in (1, 13) else ():
-            if not _agrees(partial(linear, quantize(x, name), w), tolerance):
+        for name in ("mxfp8_e4m3", "nvfp4", "fp8_b128") if every_pair else ():
+            if not _agrees(partial(linear, quantize(x, name), w), _sum_tolerance(x, w, name)):
                 yield f"{rows} rows of {name}"
+
+
+def _aligned(format: str, device: torch.device) -> Iterator[str]:
+    """Sizes that need no masks, with K long enough to be split, and more rows than a tile."""
+    rule = "rceil" if format == "fp4_g32" else None  # as powers of two its scales are kept as bytes
+    w = prepare(quantize(_normal(1, device, 64, 1024), format, rule))
+    for rows in (2, 130):
+        x = _normal(rows, device, rows, 1024).bfloat16()
+        for name in (None, "mxfp8_e4m3", "fp8_g128"):
+            operand = x if name is None else quantize(x, name)
+            if not _agrees(partial(linear, operand, w), _sum_tolerance(x, w, name)):
+                yield f"{rows} rows of {name or x.dtype}"
 
 
 def _grouped(format: str, device: torch.device) -> Iterator[str]:
@@ -103,12 +133,12 @@ def _grouped(format: str, device: torch.device) -> Iterator[str]:
     w = prepare(quantize(_normal(3, device, 4, _N, _K), format))
     x = _normal(4, device, 4, 33, _K).bfloat16()
     flat = x.flatten(0, 1)
-    for name in (None, "mxint8", "fp8_g128"):
+    for name in (None, "mxint8", "mxfp8_e4m3", "fp8_g128"):
         contiguous = partial(grouped_linear, flat, w, counts.cumsum(0), activation_format=name)
-        if not _agrees(contiguous, _sum_tolerance(flat, w)):
+        if not _agrees(contiguous, _sum_tolerance(flat, w, name)):
             yield f"grouped_linear with activation_format={name}"
         masked = partial(masked_linear, x, w, counts, activation_format=name)
-        if not _agrees(masked, _sum_tolerance(x, w)):
+        if not _agrees(masked, _sum_tolerance(x, w, name)):
             yield f"masked_linear with activation_format={name}"
 
 

@@ -20,7 +20,7 @@ from microscale.backends.cpu import native
 @pytest.mark.parametrize(
     "case", conformance.cases(torch.device("cpu")), ids=lambda c: f"{c.operation}-{c.format}"
 )
-def test_conformance(variant, case):
+def test_conformance(kernels, case):
     assert list(case.faults()) == []
 
 
@@ -140,7 +140,7 @@ def run_python(code, **environment):
 
 
 def test_the_variant_can_be_pinned():
-    code = "from microscale.backends import cpu; print(cpu.describe())"
+    code = "from microscale.backends import cpu; print(cpu.describe(None))"
     assert run_python(code, MICROSCALE_ISA="scalar").stdout.startswith("cpu scalar")
     assert (
         "'sse9', but this processor runs only scalar"

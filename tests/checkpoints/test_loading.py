@@ -78,6 +78,7 @@ def test_a_file_cut_short(folder):
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("model.safetensors", b"", "cut short"),
         ("model.safetensors", b"\xff" * 64, "is damaged"),
+        ("config.json", b'{"model_type": "llama", "hidden_act": "x"}', "cannot build"),
         ("config.json", b"{", "config.json is not valid JSON"),
         ("config.json", b'{"model_type": "novel"}', "'novel', which transformers does not know"),
         ("config.json", b'{"model_type": "t5"}', "not a causal language model"),

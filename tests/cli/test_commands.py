@@ -80,7 +80,7 @@ def test_a_model_that_cannot_be_found():
 
 def test_check_passes_and_can_fail(command, monkeypatch):
     status, out, _ = command("check")
-    assert status == 0 and out.count("ok in 11 formats") == 4
+    assert status == 0 and out.count("ok in 11 formats") == 5
 
     multiply = cpu.multiply
 
@@ -115,3 +115,9 @@ def test_bench_prints_tables_and_a_plot(command, tmp_path, arguments, headings):
     status, out, _ = command("bench", *arguments, "--quick", "--plot", tmp_path / "roofline.png")
     assert status == 0 and all(heading in out for heading in headings)
     assert (tmp_path / "roofline.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_broken_chat_template(command, folder):
+    (folder / "chat_template.jinja").write_text("{% if")
+    status, _, err = command("run", folder, "w1")
+    assert status == 1 and re.fullmatch("microscale: error: .*chat template fails.*\n", err)

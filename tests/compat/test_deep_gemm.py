@@ -98,11 +98,23 @@ def test_bad_input():
     contiguous = dg.m_grouped_fp8_fp4_gemm_nt_contiguous
     with pytest.raises(ValueError, match="grouped_layout holds 2"):
         contiguous(a, b, d, torch.tensor([0, 0, 1, 2]))
-    with pytest.raises(ValueError, match=r"must not decrease.*\[3, 1\]"):
-        contiguous(a, b, d, torch.tensor([3, 1]), use_psum_layout=True)
+    for ends in ([3, 1], [1, 3]):  # the second group starts at row 128
+        with pytest.raises(ValueError, match="no group may end before it starts"):
+            contiguous(a, b, d, torch.tensor(ends), use_psum_layout=True)
     with pytest.raises(ValueError, match=r"b's scales have shape \[2, 136, 10\].*\[2, 136, 3\]"):
         contiguous(a, b, d, torch.zeros(4).int(), recipe=(1, 1, 128))
     with pytest.raises(ValueError, match="powers of two"):
-        contiguous((a[0], torch.full((4, 10), 1.5)), b, d, torch.zeros(4).int())
+        dg.fp8_fp4_gemm_nt((a[0], torch.full((4, 10), 1.5)), (b[0][0], b[1][0]), d)
     with pytest.raises(ValueError, match=r"\(1, 64\)"):
         dg.per_token_cast_to_fp4(torch.ones(2, 64), True, 64)
+
+
+def test_padding_may_hold_any_scale_and_a_bad_one_shows():
+    x = torch.randn(1, 4, K)
+    x[0, 1, 0] = torch.inf
+    data, scales = dg.per_token_cast_to_fp8(x, True, 32)
+    scales[0, 2], scales[0, 3] = 1.5, 0
+    b, d = WEIGHT_CASTS["fp4_g32"](torch.randn(1, N, K)), torch.zeros(1, 4, N)
+    dg.m_grouped_fp8_fp4_gemm_nt_masked((data, scales), b, d, torch.tensor([3]), 1)
+    assert_product(d[0, :1], values((data, scales))[0, :1], values(b)[0])
+    assert d[0, 1:3].isnan().all() and not d[0, 3].any()

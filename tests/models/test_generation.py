@@ -68,3 +68,10 @@ def test_stopping():
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         mx.generate(tiny("llama"), *arguments)
+
+
+def test_any_iterable_of_prompts_and_a_set_of_stop_tokens():
+    model = tiny("llama")
+    assert mx.generate(model, iter(PROMPTS), 3, 0, {4, 5}) == mx.generate(
+        model, PROMPTS, 3, 0, [4, 5]
+    )

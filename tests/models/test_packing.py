@@ -110,10 +110,14 @@ def test_a_state_dict_holds_every_packed_weight():
     other.load_state_dict(model.state_dict())
     assert torch.equal(logits(other), logits(model))
     e2m3, e3m2 = (mx.quantize_model(tiny("llama"), name) for name in ("mxfp6", "mxfp6_e3m2"))
-    with pytest.raises(RuntimeError, match="it is mxfp6_e2m3, but the model's is mxfp6_e3m2"):
+    with pytest.raises(RuntimeError, match=r"it is mxfp6_e2m3, .* the model's is mxfp6_e3m2"):
         e3m2.load_state_dict(e2m3.state_dict())
-    with pytest.raises(NotImplementedError, match="random weights"):
-        model.save_pretrained("unused")
+    wide, narrow = (mx.quantize_model(nn.Sequential(nn.Linear(k, 8)), "mxfp4") for k in (60, 40))
+    with pytest.raises(RuntimeError, match=r"\[8, 60\].*\[8, 40\]"):
+        narrow.load_state_dict(wide.state_dict())
+    for part in (model, model.base_model):
+        with pytest.raises(NotImplementedError, match="random weights"):
+            part.save_pretrained("unused")
 
 
 def test_the_last_matching_override_wins():
@@ -183,3 +187,37 @@ def test_a_nan_is_refused_and_the_model_is_left_whole():
 def test_a_packed_model_is_not_quantized_again():
     with pytest.raises(ValueError, match="packed already"):
         mx.quantize_model(mx.quantize_model(tiny("llama"), "mxfp8"), "mxfp4")
+
+
+def test_routers_of_experts_that_are_not_fused():
+    experts = nn.ModuleList(nn.Linear(64, 64) for _ in range(4))
+    block = nn.ModuleDict({"chooser": nn.Linear(64, 4), "experts": experts})
+    assert sorted(formats(mx.quantize_model(block, "mxfp4"))) == [
+        f"experts.{i}.weight" for i in range(4)
+    ]
+    with pytest.warns(UserWarning, match="stay unquantized"):
+        model = mx.quantize_model(tiny("jetmoe", kv_channels=24), mx.Recipe(None, "mxfp4", "mxfp4"))
+    assert not any("router" in name for name in formats(model))
+
+
+def test_hooks_survive_and_adapters_are_refused():
+    model = nn.Sequential(nn.Linear(32, 8))
+    handle = model[0].register_forward_hook(lambda module, inputs, output: output * 0)
+    assert not mx.quantize_model(model, "mxfp4")(torch.ones(32)).any()
+    handle.remove()
+    assert model(torch.ones(32)).any()
+
+    model = tiny("llama")
+    model.peft_config = {}
+    with pytest.raises(ValueError, match="pack first"):
+        mx.quantize_model(model, "mxfp4")
+
+
+def test_packing_in_inference_mode_and_casting_to_float64():
+    model = nn.Sequential(nn.Linear(32, 8))
+    with torch.inference_mode():
+        mx.quantize_model(model, "mxfp4")
+    model(torch.ones(32)).sum().backward()
+    assert torch.equal(model[0].bias.grad, torch.ones(8))
+    with pytest.raises(TypeError, match=r"packed model's dtype is torch\.float64"):
+        model.double()

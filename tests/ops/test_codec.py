@@ -260,7 +260,7 @@ def test_published_sqnr(format, rule, published):
     seed=st.integers(0, 2**32),
     spread=st.sampled_from([1, 8, 256]),
 )
-def test_random_bits_give_the_reference_bytes(variant, shape, columns, choice, dtype, seed, spread):
+def test_random_bits_give_the_reference_bytes(kernels, shape, columns, choice, dtype, seed, spread):
     torch.manual_seed(seed)
     size = (*shape, columns)
     exponents = (torch.randint(256, (*shape, 1)) + torch.randint(spread, size)) % 256

@@ -66,12 +66,15 @@ def test_every_finite_code_under_every_scale_byte_is_multiplied_exactly(
     )
     scales = torch.tensor(scale_bytes, dtype=torch.uint8).repeat_interleave(8)[:, None]
     w = mx.QuantizedTensor(format, oracle.pack(format, np.resize(codes, (len(scales), 32))), scales)
-    x = torch.eye(32)
-    expected = (x.double() @ exact_values(w).float().double().T).float() + 0.0
+    x = torch.eye(32).bfloat16()
+    values = exact_values(w).float()
+    if backend == "triton":  # documented: a GPU's weights end where bfloat16 does, at 2^-133
+        values = values.where(values.abs() >= 2.0**-126, values.bfloat16().float())
+    expected = (x.double() @ values.double().T).float() + 0.0
     w = mx.prepare(w)
     for activation_format in (None, "mxint8"):
         for rows in (slice(0, 32), slice(5, 6), slice(18, 20)):
-            result = mx.linear(x[rows], w, activation_format=activation_format)
+            result = mx.linear(x[rows], w, activation_format=activation_format, out_dtype=F32)
             assert_identical(result + 0.0, expected[rows])
 
 
@@ -82,16 +85,15 @@ def test_no_operand_is_rounded_again(backend, format, dtype):
     w = weights(format, 20, 256)
     assert torch.equal(mx.linear(torch.eye(256, dtype=dtype), w, out_dtype=F32), mx.dequantize(w).T)
 
-    rule = {"nvfp4": None}.get(format, "rceil")
-    identity = mx.quantize(torch.eye(512) * (6 * 448 if format == "nvfp4" else 1), format, rule)
-    unit = mx.dequantize(identity)[0, 0]
+    identity = mx.quantize(torch.eye(512), "mxfp4" if format == "nvfp4" else format, "rceil")
+    if format == "nvfp4":  # elements of 4, under E4M3 scales of 1
+        ones = torch.full((512, 32), 0x38, dtype=torch.uint8)
+        identity = mx.QuantizedTensor(format, identity.codes, ones, None, torch.tensor(0.25))
     x = torch.randn(3, 512).to(dtype)
     x[:, 40] *= 2.0**-13  # a block that needs three digits
     x[:, 100:102] = torch.tensor([2.0**15, 2.0**-14])  # and one that is left over
     for rows in (x[:1], x):
-        assert torch.equal(
-            mx.linear(rows, mx.prepare(identity), out_dtype=F32), rows.float() * unit
-        )
+        assert torch.equal(mx.linear(rows, mx.prepare(identity), out_dtype=F32), rows.float())
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxint8", "nvfp4"])
@@ -117,7 +119,9 @@ def test_opposite_extremes_cancel(backend, format, exponent, rows):
     x = (torch.randn(rows, 160) * 2.0**-exponent).bfloat16()
     for name in (None, "mxint8", "mxfp8"):
         result = mx.linear(x, w, activation_format=name, out_dtype=F32)
-        assert_product(result, oracle.rounded(x, name), mx.dequantize(w).double())
+        # Documented: a GPU's weights end where bfloat16 does, at 2^-133.
+        values = mx.dequantize(w, torch.bfloat16 if backend == "triton" and format in MX else F32)
+        assert_product(result, oracle.rounded(x, name), values.double())
 
 
 @pytest.mark.parametrize(
@@ -347,3 +351,10 @@ X, W, STACK = (
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_output_that_overlaps_through_another_storage():
+    memory, w = torch.randn(40000, 64).numpy(), weights("mxfp4", 64, 64)
+    x, out = torch.from_numpy(memory[:-200]), torch.from_numpy(memory[200:])
+    expected = mx.linear(x, w)
+    assert_identical(mx.linear(x, w, out=out), expected)

@@ -1,29 +1,45 @@
-"""Chooses a backend: the one that `use_backend` names, or else the one for the tensor's device."""
+"""Chooses a backend: the one that `use_backend` names, or else the one for the tensor's device.
+
+Each is imported on first use, so that neither triton nor the compiled core needs the other.
+"""
 
 import contextlib
+import functools
+import importlib
+import importlib.util
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
 from ..tensor import Layout
-from . import cpu, reference
 from .interface import Backend
 
-_BACKENDS: dict[str, Backend] = {"reference": reference, "cpu": cpu}
+_NAMES = ("reference", "cpu", "triton")
 _CPU = torch.device("cpu")
 _chosen: ContextVar[str | None] = ContextVar("microscale_backend", default=None)
 
-# By name, which is how a layout crosses torch.library.
-LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in cpu.LAYOUTS}
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def _load(name: str) -> Any:
+    if name == "triton" and not _has_triton():
+        raise ValueError("the backend 'triton' needs that package; run `pip install triton`")
+    return importlib.import_module(f".{name}", __name__)
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Runs this thread's operations on "reference" (plain PyTorch) or "cpu" (native kernels)."""
-    if name not in _BACKENDS:
-        raise ValueError(f"unknown backend {name!r}; the backends are {', '.join(_BACKENDS)}")
+    """Runs this thread's operations on "reference" (plain PyTorch), "cpu" or "triton"."""
+    if name not in _NAMES:
+        raise ValueError(f"unknown backend {name!r}; the backends are {', '.join(_NAMES)}")
+    _load(name)
     token = _chosen.set(name)
     try:
         yield
@@ -33,15 +49,39 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(device: torch.device) -> Backend:
     name = _chosen.get()
-    if name != "reference" and (device == _CPU or device.type == "cpu"):  # the first is quicker
-        return cpu
+    if name is None and device == _CPU:  # the usual case, and quicker than reading device.type
+        return _load("cpu")
     if name == "reference" or device.type == "meta":
-        return reference
-    if name == "cpu":
-        raise ValueError(f"the tensors are on {device}, but the backend 'cpu' needs them on cpu")
+        return _load("reference")
+    if name is not None:
+        if not _load(name).runs_on(device):
+            raise ValueError(f"the tensors are on {device}, where the backend {name!r} cannot run")
+        return _load(name)
+    if device.type == "cpu":
+        return _load("cpu")
+    if device.type == "cuda" and _has_triton() and _load("triton").runs_on(device):
+        return _load("triton")
     warnings.warn(
-        f"microscale has no kernels for {device.type}, so it uses the slow reference backend; "
-        "use_backend('reference') accepts that without this warning",
+        f"microscale has no kernels for {device} (a GPU needs triton, and sm_80 or later), so it "
+        "uses the slow reference backend; use_backend('reference') accepts that in silence",
         stacklevel=1,
     )
-    return reference
+    return _load("reference")
+
+
+def kernel_device(name: str) -> torch.device:
+    """The device that a command's --device names, if microscale has kernels for it here."""
+    if name == "cpu":
+        return _CPU
+    indices = range(torch.cuda.device_count())
+    if name in ["cuda"] * bool(indices) + [f"cuda:{index}" for index in indices]:
+        device = torch.empty(0, device=name).device
+        if _load("triton").runs_on(device):
+            return device
+    raise ValueError(f"microscale has no kernels for {name!r} on this machine; use --device cpu")
+
+
+def find_layout(name: str) -> Layout:
+    """A layout crosses torch.library as its name, which starts with its backend's."""
+    layouts = _load(name.partition("-")[0]).LAYOUTS
+    return next(layout for layout in layouts if layout.name == name)

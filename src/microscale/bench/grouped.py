@@ -15,9 +15,13 @@ from .report import Table
 from .timing import Job, normal, race, read_job, sqnr
 
 # DeepGEMM's recipes: with groups of 32, its scales are powers of two.
-_FP8 = "fp8_b128"
-_RULES = {_FP8: None, "fp4_g32": "rceil", "fp4_g128": None}
-_CAPACITY = 128
+FP8 = "fp8_b128"
+RULES = {FP8: None, "fp4_g32": "rceil", "fp4_g128": None}
+CAPACITY = 128
+
+PUBLISHED_SHAPES = ((4096, 7168), (7168, 2048), (4096, 4096))
+PUBLISHED_GROUPS = (8, 16, 32)
+PUBLISHED_ROWS = (1, 4, 8, 16, 32, 64)
 
 
 def repeated(q: QuantizedTensor, count: int) -> QuantizedTensor:
@@ -39,9 +43,9 @@ def run(quick: bool) -> Iterator[Table]:
 def run_published(quick: bool) -> Iterator[Table]:
     """The sweep that was published for DeepGEMM's FP8 by FP4 kernel on Hopper."""
     table = _fp8_table()
-    for n, k in ((256, 512),) if quick else ((4096, 7168), (7168, 2048), (4096, 4096)):
-        for groups in (8, 16, 32):
-            _against_fp8(table, normal(n, k), groups, (1,) if quick else (1, 4, 8, 16, 32, 64), 0)
+    for n, k in ((256, 512),) if quick else PUBLISHED_SHAPES:
+        for groups in PUBLISHED_GROUPS:
+            _against_fp8(table, normal(n, k), groups, (1,) if quick else PUBLISHED_ROWS, 0)
     yield table
 
 
@@ -95,12 +99,12 @@ def _against_fp8(
     table: Table, matrix: Tensor, groups: int, row_counts: Sequence[int], seconds: float
 ) -> None:
     n, k = matrix.shape
-    stacks = {name: repeated(quantize(matrix, name, rule), groups) for name, rule in _RULES.items()}
+    stacks = {name: repeated(quantize(matrix, name, rule), groups) for name, rule in RULES.items()}
     read, read_bytes = read_job()
-    out = torch.zeros(groups, _CAPACITY, n, dtype=torch.bfloat16)
+    out = torch.zeros(groups, CAPACITY, n, dtype=torch.bfloat16)
 
     for rows in row_counts:
-        padded = normal(groups, _CAPACITY, k, seed=1)
+        padded = normal(groups, CAPACITY, k, seed=1)
         x = padded[:, :rows].reshape(-1, k)
         exact = x.float() @ matrix.float().T
         packed, packed_padded = quantize(x, "fp8_g128"), quantize(padded, "fp8_g128")
@@ -129,5 +133,5 @@ def _against_fp8(
                 gop_per_s=2 * len(x) * n * k / time / 1e9,
                 over_read=nbytes / time / (read_bytes / read_time),
                 diff=calc_diff(exact, result),
-                over_fp8=time_of[mode, _FP8] / time,
+                over_fp8=time_of[mode, FP8] / time,
             )

@@ -9,11 +9,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import rich.box
-import rich.console
-import rich.table
+import torch
 
-from ..backends import cpu
+from ..backends import backend_for
 
 # Each JSON key's heading and number format. A table shows the keys that its rows have.
 _COLUMNS = {
@@ -26,13 +24,14 @@ _COLUMNS = {
     "rows": ("rows", "d"),
     "n": ("n", "d"),
     "k": ("k", "d"),
-    "microseconds": ("µs", ",.0f"),
+    "microseconds": ("µs", ",.1f"),
     "gb_per_s": ("GB/s", ".1f"),
     "gop_per_s": ("GOP/s", ".0f"),
     "tflops": ("TFLOPS", ".3f"),
     "quantize_microseconds": ("quantize x, µs", ",.0f"),
     "quantize_gb_per_s": ("quantize GB/s", ".2f"),
     "over_read": ("× read", ".2f"),
+    "over_copy": ("× copy", ".2f"),
     "dequantize_gb_per_s": ("dequantize GB/s", ".2f"),
     "over_cast": ("× cast", ".2f"),
     "sqnr_db": ("SQNR dB", ".2f"),
@@ -55,20 +54,30 @@ class Table:
         self.rows.append({k: v for k, v in values.items() if v is not None and v != math.inf})
 
 
-def machine() -> dict[str, str]:
-    facts = {"machine": f"{platform.system()} {platform.machine()}", "kernels": cpu.describe()}
+def machine(device: torch.device) -> dict[str, str]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    facts = {
+        "machine": f"{platform.system()} {name}",
+        "kernels": backend_for(device).describe(device),
+    }
     installed = {package.name.replace("_", "-"): package for package in metadata.distributions()}
-    for name in ("microscale", "torch", "llama-cpp-python", "torchao"):
+    for name in ("microscale", "torch", "triton", "llama-cpp-python", "torchao"):
         if name in installed:
             facts[name] = installed[name].version
     return facts
 
 
-def to_json(tables: Iterable[Table]) -> str:
-    return json.dumps({**machine(), "tables": [vars(table) for table in tables]}, indent=1)
+def to_json(tables: Iterable[Table], device: torch.device, **more: Any) -> str:
+    return json.dumps(
+        {**machine(device), **more, "tables": [vars(table) for table in tables]}, indent=1
+    )
 
 
 def print_table(table: Table) -> None:
+    import rich.box
+    import rich.console
+    import rich.table
+
     keys = [key for key in _COLUMNS if any(key in row for row in table.rows)]
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for key in keys:
@@ -103,7 +112,7 @@ def plot_roofline(tables: Iterable[Table], read_gb_per_s: float, path: Path) -> 
     ceiling = f"memory: {read_gb_per_s:.0f} GB/s"
     axes.plot([least, top / read_gb_per_s], [least * read_gb_per_s, top], "k:", label=ceiling)
     axes.set(xscale="log", yscale="log", xlabel="operations per byte", ylabel="GOP/s")
-    axes.set_title(cpu.describe())
+    axes.set_title(machine(torch.device("cpu"))["kernels"])
     axes.grid(alpha=0.3, which="both")
     figure.legend(loc="outside right upper", fontsize="small")
     figure.savefig(path, dpi=110)

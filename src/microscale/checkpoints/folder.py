@@ -11,6 +11,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 _TEXT_FILES = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "chat_template.*")
 _BINARY_FILES = ("*.model",)
@@ -26,15 +27,30 @@ class Folder:
         self._is_local = self.path.exists() or not isinstance(name_or_path, str)
         if self.path.is_file():
             raise ValueError(f"{self.name} is a file; give the model's folder, or its Hub name")
-        self.fetch([*_TEXT_FILES, *_BINARY_FILES])
+        if not self._is_local:
+            patterns = [*_TEXT_FILES, *_BINARY_FILES, "*.index.json"]
+            with self._reporting_hub_errors(), disable_progress_bars():
+                self.path = Path(
+                    huggingface_hub.snapshot_download(self.name, allow_patterns=patterns)
+                )
         if not (self.path / "config.json").is_file():
             raise FileNotFoundError(f"cannot find the model {self.name}: it has no config.json")
 
-    def fetch(self, patterns: list[str]) -> None:
-        if self._is_local:
-            return
+    def fetch(self, name: str) -> Path:
+        """Where a large file is, if the model has it. A download shows its progress."""
+        if not self._is_local and not (self.path / name).is_file():
+            with (
+                self._reporting_hub_errors(),
+                contextlib.suppress(hub_errors.RemoteEntryNotFoundError),
+            ):
+                # The snapshot's folder is named for its commit.
+                huggingface_hub.hf_hub_download(self.name, name, revision=self.path.name)
+        return self.path / name
+
+    @contextlib.contextmanager
+    def _reporting_hub_errors(self) -> Iterator[None]:
         try:
-            self.path = Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
+            yield
         except hub_errors.HFValidationError:
             raise FileNotFoundError(
                 f"cannot find the model {self.name!r}: it is neither a folder nor a Hub name"

@@ -117,10 +117,15 @@ def _build_skeleton(folder: Folder, device: torch.device | str, dtype: torch.dty
         raise ValueError(f"{folder.name} is quantized already; load its unquantized original")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{folder.name} is a {config.model_type}, not a causal language model")
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=dtype or config.dtype or torch.float32
-        )
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=dtype or config.dtype or torch.float32
+            )
+    except Exception as error:  # a model's constructor can trip over a setting in any way
+        raise ValueError(
+            f"transformers cannot build {folder.name} from its config.json: {error!r}"
+        ) from error
     if generation_config is not None:
         model.generation_config = generation_config
 

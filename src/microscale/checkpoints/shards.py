@@ -40,11 +40,10 @@ def listed(names: Iterable[str]) -> str:
 
 
 def _find_shards(folder: Folder) -> list[Path]:
-    folder.fetch([_SINGLE, _INDEX])
-    if (folder.path / _SINGLE).is_file():
-        return [folder.path / _SINGLE]
     index = folder.path / _INDEX
-    if not index.is_file():
+    if (folder.path / _SINGLE).is_file() or not index.is_file():
+        if folder.fetch(_SINGLE).is_file():
+            return [folder.path / _SINGLE]
         raise FileNotFoundError(
             f"{folder.name} has no {_SINGLE} or {_INDEX}; save it as safetensors, "
             "since microscale does not unpickle"
@@ -55,8 +54,7 @@ def _find_shards(folder: Folder) -> list[Path]:
     names = sorted(set(map(str, weight_map.values())))
     if outside := [name for name in names if Path(name).name != name]:
         raise ValueError(f"{index} points outside its folder, to {listed(outside)}")
-    folder.fetch(names)
-    if missing := [name for name in names if not (folder.path / name).is_file()]:
+    if missing := [name for name in names if not folder.fetch(name).is_file()]:
         raise FileNotFoundError(f"{folder.name} lacks {listed(missing)}; download the model again")
     return [folder.path / name for name in names]
 

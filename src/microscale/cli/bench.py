@@ -35,35 +35,41 @@ def bench(
     ] = False,
 ) -> None:
     """Measure error and speed, beside PyTorch and, where installed, llama.cpp and torchao."""
-    if device != "cpu":
-        raise ValueError(f"there are no kernels to time on {device!r}; use --device cpu")
     if published and benchmark not in (Benchmark.linear, Benchmark.grouped):
         raise ValueError(f"{benchmark} has no published sweep; linear and grouped have")
     if plot:
-        _check_plot(plot, benchmark)
+        _check_plot(plot, benchmark, device)
 
+    from ..backends import kernel_device
     from ..bench import report, timing
     from .progress import quiet_libraries
 
     quiet_libraries()
-    module = importlib.import_module(f"..bench.{benchmark}", __package__)
-    facts = "; ".join(f"{name} {value}" for name, value in report.machine().items())
+    where = kernel_device(device)
+    if where.type == "cpu":
+        module = importlib.import_module(f"..bench.{benchmark}", __package__)
+        results = (module.run_published if published else module.run)(quick)
+    else:  # a GPU is quick enough to run the published sweeps always
+        from ..bench import gpu
+
+        results = gpu.BENCHMARKS[benchmark](where, quick)
+    facts = "; ".join(f"{name} {value}" for name, value in report.machine(where).items())
     print(f"{facts}\nTiming {benchmark}; keep the machine idle.", file=sys.stderr)
     tables = []
-    for table in (module.run_published if published else module.run)(quick):
+    for table in results:
         tables.append(table)
         if not as_json:
             report.print_table(table)
     if as_json:
-        print(report.to_json(tables))
+        print(report.to_json(tables, where))
     if plot:
         job, nbytes = timing.read_job()
         report.plot_roofline(tables, nbytes / timing.race([job], 0.5)[0] / 1e9, plot)
 
 
-def _check_plot(plot: Path, benchmark: Benchmark) -> None:
-    if benchmark is Benchmark.codec:
-        raise ValueError("codec has no roofline to plot; linear, grouped and moe have")
+def _check_plot(plot: Path, benchmark: Benchmark, device: str) -> None:
+    if benchmark is Benchmark.codec or device != "cpu":
+        raise ValueError("--plot draws the roofline of linear, grouped or moe on the cpu only")
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
         raise ValueError(
             f"--plot is {plot}, but must be a .png, .svg or .pdf in an existing folder"

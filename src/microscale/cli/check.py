@@ -9,16 +9,11 @@ import typer
 
 def check(device: Annotated[str, typer.Option(help="Whose kernels to check.")] = "cpu") -> None:
     """Check this machine's kernels against the reference backend."""
-    if device != "cpu":
-        raise ValueError(f"there are no kernels to check on {device!r}; use --device cpu")
-
-    import torch
-
-    from ..backends import backend_for
+    from ..backends import backend_for, kernel_device
     from ..conformance import cases
 
-    where = torch.device(device)
-    print(f"Checking {backend_for(where).describe()}", file=sys.stderr)
+    where = kernel_device(device)
+    print(f"Checking {backend_for(where).describe(where)}", file=sys.stderr)
     failed = False
     for operation, group in itertools.groupby(cases(where), lambda case: case.operation):
         members = list(group)

@@ -22,6 +22,7 @@ def run(
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
+    device: Annotated[str, typer.Option(help="Where to run: cpu or cuda.")] = "cpu",
 ) -> None:
     """Load a model, packed by a recipe, and answer a prompt."""
     import torch
@@ -36,13 +37,13 @@ def run(
     if not prompt.strip():
         raise ValueError("the prompt is empty; give some text to answer")
     check_sampling(max_new_tokens, temperature)
-    checked = check_options(recipe, activation_format, "cpu", None)
+    checked = check_options(recipe, activation_format, device, None)
     quiet_libraries()
     folder = Folder(model)
     tokenizer = folder.tokenizer()
     prompt_ids = _encode(tokenizer, prompt)
     with progress_bar(f"Loading {model}") as progress:
-        loaded = load_folder(folder, checked, "cpu", None, progress)
+        loaded = load_folder(folder, checked, device, None, progress)
 
     printer = TextStreamer(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     times = [time.perf_counter()]
@@ -61,7 +62,10 @@ def _encode(tokenizer: Any, prompt: str) -> list[int]:
     if tokenizer.chat_template is None:
         return list(tokenizer(prompt)["input_ids"])
     chat = [{"role": "user", "content": prompt}]
-    encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+    try:
+        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+    except Exception as error:  # a template is a program, and can raise anything
+        raise ValueError(f"the model's chat template fails ({error}); mend it") from error
     return list(encoded["input_ids"])
 
 

@@ -54,7 +54,7 @@ def fp8_fp4_gemm_nt(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """d [M, N] = a [M, K] @ b [N, K].T + c."""
-    x, w = _operands(a, b, recipe, recipe_a, recipe_b)
+    x, w = _operands(a, b, recipe, recipe_a, recipe_b, padded=False)
     if c is None:
         linear(x, w, out=d)
         return
@@ -82,7 +82,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     `grouped_layout` is each row's group, or -1 for padding. With `use_psum_layout` it is each
     group's end row, and the next group starts at the following multiple of 128.
     """
-    x, w = _operands(a, b, recipe, recipe_a, recipe_b)
+    x, w = _operands(a, b, recipe, recipe_a, recipe_b, padded=True)
     check_rank("a", x.shape, "MK")
     check_rank("b", w.shape, "GNK")
     check_shape("d", d.shape, (len(x), w.shape[1]), "to match a and b")
@@ -114,7 +114,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """The first masked_m[g] rows of a [G, M, K] by b [G, N, K]. Other rows of d are untouched."""
-    masked_linear(*_operands(a, b, recipe, recipe_a, recipe_b), masked_m, out=d)
+    masked_linear(*_operands(a, b, recipe, recipe_a, recipe_b, padded=True), masked_m, out=d)
 
 
 def m_grouped_fp8_fp4_gemm_nt_contiguous_sm90_fused_wgmma(
@@ -230,15 +230,16 @@ def _operands(
     recipe: tuple[int, int, int] | None,
     tile_a: _Tile | None,
     tile_b: _Tile | None,
+    padded: bool,
 ) -> tuple[QuantizedTensor, QuantizedTensor]:
     if recipe is not None:
         if tile_a or tile_b:
             raise ValueError("give either recipe, or recipe_a and recipe_b")
         tile_a, tile_b = (recipe[0], recipe[2]), (recipe[1], recipe[2])
-    return _wrap("a", a, tile_a), _wrap("b", b, tile_b)
+    return _wrap("a", a, tile_a, padded), _wrap("b", b, tile_b)
 
 
-def _wrap(name: str, pair: _Pair, tile: _Tile | None) -> QuantizedTensor:
+def _wrap(name: str, pair: _Pair, tile: _Tile | None, padded: bool = False) -> QuantizedTensor:
     """Without a recipe, the shape of the scales says what each one covers."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} is a {type(pair).__name__}, but must be a (data, scales) pair")
@@ -262,10 +263,10 @@ def _wrap(name: str, pair: _Pair, tile: _Tile | None) -> QuantizedTensor:
         choices = " or ".join(str(list(format.scales_shape(shape))) for format in formats)
         raise ValueError(f"{name}'s scales have shape {list(scales.shape)}, but must be {choices}")
     if format.scale == "e8m0":
-        exponents = as_e8m0(scales)
-        if exponents is None:
+        scales, kept = as_e8m0(scales)
+        # Rows that may be padding, and those on a GPU, go unchecked: a bad scale makes them NaN.
+        if scales.is_cpu and not padded and not kept.all():
             raise ValueError(f"{name}'s scales must be powers of two, for FP8 in groups of 32")
-        scales = exponents
     return QuantizedTensor(format.name, data.view(torch.uint8), scales, shape)
 
 
@@ -273,8 +274,11 @@ def _groups_from_ends(ends: Tensor, rows: int) -> Tensor:
     alignment = get_mk_alignment_for_contiguous_layout()
     starts = torch.nn.functional.pad((ends + alignment - 1) // alignment * alignment, (1, 0))
     check_range("grouped_layout", ends, 0, rows, "the rows of a")
-    if ends.is_cpu and (ends[1:] < ends[:-1]).any():
-        raise ValueError(f"grouped_layout must not decrease, but is {ends.tolist()}")
+    if ends.is_cpu and ((ends[1:] < starts[1:-1]) & (ends[1:] != ends[:-1])).any():
+        raise ValueError(
+            f"grouped_layout is {ends.tolist()}, but no group may end before it starts, at the "
+            f"multiple of {alignment} that follows the last one's end"
+        )
     row = torch.arange(rows, device=ends.device)
     group = torch.searchsorted(ends, row, right=True)
     return group.where((group < len(ends)) & (row >= starts[group]), -1)

@@ -3,7 +3,7 @@
 import inspect
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ def generate(
         stop_token_ids: None means the model's own, and [] means none.
         seed: Makes sampling repeatable; None draws from PyTorch's global generator.
     """
+    prompt_ids = list(prompt_ids)
     tokens = list(stream(model, prompt_ids, max_new_tokens, temperature, stop_token_ids, seed))
     result = Generation([[] for _ in prompt_ids], [[] for _ in prompt_ids])
     for token in tokens:
@@ -146,6 +147,7 @@ def _sample(
 
 def _stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:
     ids = model.generation_config.eos_token_id if given is None else given
+    ids = list(ids) if isinstance(ids, Set) else ids
     return set() if ids is None else set(torch.as_tensor(ids).flatten().tolist())
 
 

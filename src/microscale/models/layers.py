@@ -105,13 +105,22 @@ def _can_pack(module: nn.Module) -> bool:
 
 
 def _find_routers(model: nn.Module) -> set[nn.Module]:
-    """Beside some experts, a module whose one matrix has a row for each, or a single row."""
+    """Beside some experts, a module whose one matrix has a row for each of them."""
     routers: set[nn.Module] = set()
     for parent in model.modules():
-        for experts in filter(is_experts, parent.children()):
-            count = len(next(experts.parameters()))
-            for sibling in parent.children():
-                matrices = [p for p in sibling.parameters() if p.ndim >= 2]
-                if sibling is not experts and len(matrices) == 1 and len(matrices[0]) in (count, 1):
-                    routers.update(sibling.modules())
+        heights = {height for child in parent.children() for height in _router_heights(child)}
+        for child in parent.children() if heights else ():
+            matrices = [p for p in child.parameters() if p.ndim >= 2]
+            if len(matrices) == 1 and matrices[0].ndim == 2 and len(matrices[0]) in heights:
+                routers.update(child.modules())
     return routers
+
+
+def _router_heights(module: nn.Module) -> set[int]:
+    """How many rows a router would have, if this module is a set of experts."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return {len(module)}
+    if isinstance(module, nn.Conv1d):
+        return set()
+    counts = {len(p) for p in module.parameters(recurse=False) if p.ndim == 3}
+    return counts | {1} if is_experts(module) else counts  # one row gates a shared expert

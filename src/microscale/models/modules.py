@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..arguments import FLOAT_DTYPES, check_dtype
 from ..backends.interface import Experts, Gate
 from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
@@ -39,10 +40,15 @@ class PackedWeight(nn.Module):
         return self.tensor.device
 
     def extra_repr(self) -> str:
+        return self._label()
+
+    def _label(self) -> str:
+        """State dicts store this, so it must not change."""
         return f"{self.tensor.format}, {list(self.shape)}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         probe = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        check_dtype("a packed model's dtype", probe.dtype, FLOAT_DTYPES)
         self.dtype = probe.dtype
         self._hold(self.tensor.to(probe.device))
         return self
@@ -55,10 +61,9 @@ class PackedWeight(nn.Module):
         public = self.tensor._public()
         for part in self._parts():
             destination[prefix + part] = getattr(public, part)
-        # Formats of one width have codes of one shape, so only the name tells them apart.
-        destination[prefix + "format"] = torch.tensor(
-            list(public.format.encode()), dtype=torch.uint8
-        )
+        # Codes of one shape may be of two formats, and of any width up to a whole block.
+        label = list(self._label().encode())
+        destination[prefix + "label"] = torch.tensor(label, dtype=torch.uint8)
 
     def _load_from_state_dict(
         self,
@@ -79,15 +84,15 @@ class PackedWeight(nn.Module):
             return
         parts = {part: state_dict[key].to(self.device, copy=True) for part, key in keys.items()}
         try:
-            stored = bytes(parts.pop("format").tolist()).decode(errors="replace")
-            if stored != self.tensor.format:
-                raise ValueError(f"it is {stored}, but the model's is {self.tensor.format}")
-            self._hold(QuantizedTensor(stored, shape=self.shape, **parts))
+            label = bytes(parts.pop("label").tolist()).decode(errors="replace")
+            if label != self._label():
+                raise ValueError(f"it is {label}, but the model's is {self._label()}")
+            self._hold(QuantizedTensor(self.tensor.format, shape=self.shape, **parts))
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix.rstrip('.')}: {error}")
 
     def _parts(self) -> list[str]:
-        return ["format", "codes", "scales"] + ["global_scale"] * (
+        return ["label", "codes", "scales"] + ["global_scale"] * (
             self.tensor.global_scale is not None
         )
 

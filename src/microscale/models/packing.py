@@ -14,6 +14,8 @@ from .recipe import Recipe, RecipeLike, to_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_HOOKS = [key for key in vars(nn.Module()) if "hook" in key and "state_dict" not in key]
+
 
 def quantize_model(
     model: Model, recipe: RecipeLike, *, activation_format: str | None = None
@@ -30,6 +32,8 @@ def quantize_model(
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if any(isinstance(module, PackedWeight) for module in model.modules()):
         raise ValueError("the model is packed already; load the original to apply another recipe")
+    if any(hasattr(module, "peft_config") for module in model.modules()):
+        raise ValueError("packing would freeze the model's adapters; pack first, then attach them")
     packer = Packer(model, recipe)
     for weight, format in packer.plan:
         packer.pack(weight, format, model.get_parameter(weight.names[0]))
@@ -47,6 +51,7 @@ class Packer:
         self.plan: Plan = make_plan(model, recipe)
         self._packed: dict[str, dict[str, PackedWeight]] = {}  # by module, then by attribute
 
+    @torch.inference_mode(False)  # or no gradient could pass through these weights later
     @torch.no_grad()
     def pack(self, weight: Weight, format: str, values: Tensor) -> None:
         name, (owner, attribute) = weight.names[0], weight.owners[0]
@@ -69,9 +74,14 @@ class Packer:
         originals = {name: self.model.get_submodule(name) for name in self._packed}
         for name, original in originals.items():
             module = self._replacement(original, self._packed[name])
+            # The tables are shared, so that a hook's handle can still remove it.
+            vars(module).update(
+                {key: table for key, table in vars(original).items() if key in _HOOKS}
+            )
             self.model.set_submodule(name, module.train(original.training))
-        if hasattr(self.model, "save_pretrained"):
-            self._adapt_transformers_model(self.model)
+        for module in self.model.modules():
+            if hasattr(module, "all_tied_weights_keys"):
+                _adapt_transformers_model(module)
 
     def _replacement(self, original: nn.Module, weights: dict[str, PackedWeight]) -> nn.Module:
         rounding = self.recipe.activation_format
@@ -91,14 +101,20 @@ class Packer:
         gate_up, down = weights["gate_up_proj"], weights["down_proj"]
         return PackedExperts(gate_up, down, gate_up_bias, down_bias, gate, rounding)
 
-    def _adapt_transformers_model(self, model: Any) -> None:
-        # Packed weights are tied by sharing a module, and tie_weights() would look for parameters.
-        packed = {name for weight, _ in self.plan for name in weight.names}
-        model.all_tied_weights_keys = model._tied_weights_keys = {
-            target: source
-            for target, source in model.all_tied_weights_keys.items()
-            if target not in packed
-        }
+
+def _adapt_transformers_model(model: Any) -> None:
+    packed = {
+        name
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, PackedWeight)
+    }
+    # Packed weights are tied by sharing a module, and tie_weights() would look for parameters.
+    model.all_tied_weights_keys = model._tied_weights_keys = {
+        target: source
+        for target, source in model.all_tied_weights_keys.items()
+        if target not in packed
+    }
+    if packed:
         model.save_pretrained = _refuse_to_save
 
 

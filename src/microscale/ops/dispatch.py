@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..backends import LAYOUTS
+from ..backends import find_layout
 from ..backends.interface import Operand
 from ..formats import FORMATS
 from ..tensor import QuantizedTensor
@@ -46,7 +46,7 @@ def unflatten(arguments: Sequence[Any], count: int) -> list[Any]:
                 data,
                 scales,
                 global_scale,
-                LAYOUTS[layout] if layout else None,
+                find_layout(layout) if layout else None,
             )
         operands.append(data)
     return [*operands, *arguments[count * FLAT_LENGTH :]]

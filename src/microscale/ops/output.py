@@ -20,11 +20,7 @@ def write_into(
     out: Tensor, inputs: Iterable[Operand | None], run: Callable[[Tensor], None]
 ) -> None:
     """Calls `run` with `out`, or with a stand-in if `out` is strided or overlaps an input."""
-    memory = out.untyped_storage().data_ptr()
-    overlaps = any(
-        isinstance(tensor, Tensor) and tensor.untyped_storage().data_ptr() == memory
-        for tensor in inputs
-    )
+    overlaps = any(isinstance(tensor, Tensor) and _may_overlap(tensor, out) for tensor in inputs)
     if out.is_contiguous() and not overlaps:
         run(out)
         # Autograd may have saved `out` for another operation, and cannot see a native write.
@@ -33,3 +29,9 @@ def write_into(
         stand_in = out.clone(memory_format=torch.contiguous_format)
         run(stand_in)
         out.copy_(stand_in)
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    # By address, since two storages can share memory, as views of one NumPy array do.
+    first, second = sorted((a.untyped_storage(), b.untyped_storage()), key=lambda s: s.data_ptr())
+    return second.data_ptr() < first.data_ptr() + first.nbytes()

@@ -10,10 +10,14 @@ from . import native
 from .native import argument, buffer
 from .panels import LAYOUTS, Panels, prepare
 
-__all__ = ["LAYOUTS", "dequantize", "describe", "moe", "multiply", "prepare", "quantize"]
+__all__ = ["LAYOUTS", "dequantize", "describe", "moe", "multiply", "prepare", "quantize", "runs_on"]
 
 
-def describe() -> str:
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def describe(device: torch.device) -> str:
     threads = torch.get_num_threads()
     return f"cpu {native.current_isa()}, {threads} thread{'' if threads == 1 else 's'}"
 

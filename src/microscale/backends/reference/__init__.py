@@ -1,5 +1,7 @@
 """The reference backend: plain PyTorch on any device. Every other backend is tested against it."""
 
+import torch
+
 from ...tensor import QuantizedTensor
 from .codec import dequantize, quantize
 from .products import moe, multiply
@@ -7,7 +9,7 @@ from .products import moe, multiply
 __all__ = ["dequantize", "describe", "moe", "multiply", "prepare", "quantize"]
 
 
-def describe() -> str:
+def describe(device: torch.device) -> str:
     return "reference (plain PyTorch)"
 
 

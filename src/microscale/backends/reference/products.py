@@ -28,7 +28,9 @@ def apply_gate(both: Tensor, gate: Gate) -> Tensor:
     if gate.name == "clamped_swiglu":
         g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
         return g * torch.sigmoid(gate.alpha * g) * (up + 1)
-    return (functional.silu(g) if gate.name == "silu" else functional.gelu(g)) * up
+    if gate.name == "gelu":  # by erfc, since 1 + erf cancels where g is negative
+        return g * 0.5 * torch.erfc(g * -math.sqrt(0.5)) * up
+    return functional.silu(g) * up
 
 
 def multiply(

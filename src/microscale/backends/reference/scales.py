@@ -35,10 +35,11 @@ def scale_values(scales: Tensor, format: Format) -> Tensor:
     return to_values(scales, E4M3) if format.scale == "e4m3" else scales
 
 
-def as_e8m0(scales: Tensor) -> Tensor | None:
-    """Float32 scales as E8M0 bytes, or None if that would change one."""
+def as_e8m0(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Float32 scales as E8M0 bytes, NaN where none is equal; and where each kept its value."""
     exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
-    return exponents if torch.equal(_e8m0_values(exponents), scales) else None
+    equal = _e8m0_values(exponents) == scales
+    return exponents.where(equal, NAN_SCALES["e8m0"]), equal | scales.isnan()
 
 
 def global_scale(amax: Tensor, element: Element, rule: str) -> Tensor:

@@ -1,0 +1,54 @@
+"""quantize and dequantize: one pass each, after one more to find NVFP4's global scales."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ...formats import Format
+from ...tensor import QuantizedTensor, empty_quantized
+from ..reference.scales import global_scale
+from . import runtime
+from .kernels.codec import dequantize_kernel, matrix_amax_kernel, quantize_kernel
+
+_TILE_ELEMENTS = 4096  # 16 for each of 256 threads
+
+
+def _plan(format: Format, shape: torch.Size) -> tuple[tuple[int], tuple[int, int], dict[str, Any]]:
+    """The grid; the rows in all and in one matrix; and the constants and options."""
+    total_rows, height = math.prod(shape[:-1]), shape[-2] if len(shape) > 1 else 1
+    if format.block_rows == 1:
+        count = _TILE_ELEMENTS // format.block
+        programs = triton.cdiv(total_rows * format.blocks(shape[-1]), count)
+    else:
+        count, programs = format.block_rows, math.prod(format.scales_shape(shape))
+    options = {"COLUMNS": shape[-1], "FORMAT": format, "COUNT": count}
+    # Fusing a multiply with an add would change bytes.
+    options |= {"num_warps": 8 if format.block_rows == 1 else 16, "enable_fp_fusion": False}
+    return (programs,), (total_rows, height), options
+
+
+def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
+    q = empty_quantized(format, x)
+    grid, rows, options = _plan(format, x.shape)
+    flat = x.resolve_neg().reshape(rows[0], x.shape[-1])
+    if q.global_scale is not None:
+        amax = torch.zeros_like(q.global_scale, dtype=torch.int32)
+        runtime.launch(matrix_amax_kernel, grid, flat, amax, *rows, *flat.stride(), **options)
+        q.global_scale.copy_(global_scale(amax.view(torch.float32), format.element, rule))
+    parts = (q.codes, q.scales, q.global_scale)
+    runtime.launch(quantize_kernel, grid, flat, *parts, *rows, *flat.stride(), RULE=rule, **options)
+    return q
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    q = q._public()
+    out = q.codes.new_empty(q.shape, dtype=dtype)
+    grid, rows, options = _plan(q._format, q.shape)
+    whole = None if q.global_scale is None else q.global_scale.contiguous()
+    sharing = 1 if whole is None else rows[0] // max(whole.numel(), 1)
+    parts = (q.codes.contiguous(), q.scales.contiguous(), whole)
+    runtime.launch(dequantize_kernel, grid, *parts, out, *rows, sharing, **options)
+    return out

@@ -1,0 +1,82 @@
+"""E2M1 nibbles to the types that tensor cores take, by moving bits alone.
+
+Each routine has a twin in PTX that does four bytes at once, in a third of the instructions. Every
+output byte depends on its own input byte only, so it does not matter which four Triton packs.
+"""
+
+import triton
+import triton.language as tl
+
+TO_E4M3_PTX = tl.constexpr("""{
+.reg .b32 bytes, magnitude, sign;
+mov.b32 bytes, $2;
+shl.b32 magnitude, bytes, 2;
+and.b32 magnitude, magnitude, 0x1C1C1C1C;
+shl.b32 sign, bytes, 4;
+and.b32 sign, sign, 0x80808080;
+or.b32 $0, magnitude, sign;
+shr.u32 magnitude, bytes, 2;
+and.b32 magnitude, magnitude, 0x1C1C1C1C;
+and.b32 sign, bytes, 0x80808080;
+or.b32 $1, magnitude, sign;
+}""")
+
+# Takes one pair of bytes, each already in the high half of a 16-bit lane.
+_PAIR_TO_BFLOAT16 = """
+shr.u32 magnitude, {pair}, 2;
+and.b32 magnitude, magnitude, 0x01C001C0;
+shl.b32 sign, {pair}, 4;
+and.b32 sign, sign, 0x80008000;
+or.b32 {low}, magnitude, sign;
+shr.u32 magnitude, {pair}, 6;
+and.b32 magnitude, magnitude, 0x01C001C0;
+and.b32 sign, {pair}, 0x80008000;
+or.b32 {high}, magnitude, sign;"""
+
+TO_BFLOAT16_PTX = tl.constexpr(
+    """{
+.reg .b32 first, second, magnitude, sign;
+prmt.b32 first, $4, 0, 0x1404;
+prmt.b32 second, $4, 0, 0x3424;"""
+    + _PAIR_TO_BFLOAT16.format(pair="first", low="$0", high="$2")
+    + _PAIR_TO_BFLOAT16.format(pair="second", low="$1", high="$3")
+    + "\n}"
+)
+
+
+@triton.jit
+def to_e4m3(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high nibbles, as the E4M3 bytes of their values / 64."""
+    if USE_PTX:
+        low, high = tl.inline_asm_elementwise(
+            TO_E4M3_PTX, "=r,=r,r", [packed], (tl.uint8, tl.uint8), is_pure=True, pack=4
+        )
+    else:
+        low = (packed << 2 & 0x1C) | (packed << 4 & 0x80)
+        high = (packed >> 2 & 0x1C) | (packed & 0x80)
+    return low, high
+
+
+@triton.jit
+def to_bfloat16(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high nibbles, as the bfloat16 bits of their values * 2^-126."""
+    if USE_PTX:
+        low, high = tl.inline_asm_elementwise(
+            TO_BFLOAT16_PTX, "=r,=r,=r,=r,r", [packed], (tl.uint16, tl.uint16), is_pure=True, pack=4
+        )
+    else:
+        wide = packed.to(tl.uint16)
+        low = (wide << 6 & 0x1C0) | (wide << 12 & 0x8000)
+        high = (wide << 2 & 0x1C0) | (wide << 8 & 0x8000)
+    return low, high
+
+
+@triton.jit
+def in_order(low: tl.tensor, high: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
+    """One tile in order of k, from those of the low and the high nibbles. See layout.py."""
+    ROWS: tl.constexpr = low.shape[0]
+    BYTES: tl.constexpr = low.shape[1]
+    both = tl.join(low, high)
+    if HALVES:
+        both = tl.permute(tl.reshape(both, [ROWS, BYTES // 16, 16, 2]), [0, 1, 3, 2])
+    return tl.reshape(both, [ROWS, 2 * BYTES])

@@ -1,0 +1,128 @@
+"""Elements and scales, by integer operations that every target and the interpreter do alike."""
+
+import triton
+import triton.language as tl
+
+from ....formats import E4M3 as E4M3_RECORD
+from .. import runtime
+
+# The compiler needs a global wrapped, and the interpreter cannot see through the wrapper.
+E4M3 = E4M3_RECORD if runtime.INTERPRETED else tl.constexpr(E4M3_RECORD)
+INTERPRETED = tl.constexpr(runtime.INTERPRETED)
+INFINITY_BITS = tl.constexpr(0x7F800000)  # also the exponent field's mask
+NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def as_bits(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    """For exponents from -127, which is subnormal, to 127."""
+    return as_float(tl.maximum((exponent + 127) << 23, 1 << 22))
+
+
+@triton.jit
+def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if pointers.dtype.element_ty == tl.bfloat16:  # the interpreter's own cast loses subnormals
+        words = tl.load(pointers.to(tl.pointer_type(tl.int16)), mask, 0)
+        values = as_float(words.to(tl.int32) << 16)
+    else:
+        values = tl.load(pointers, mask, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def bfloat16_bits(values: tl.tensor) -> tl.tensor:
+    """Rounds to nearest even, which the interpreter's own cast does not."""
+    bits = as_bits(values)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return tl.where(values == values, rounded, NAN_BITS >> 16).to(tl.int16)
+
+
+@triton.jit
+def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.bfloat16:
+        tl.store(pointers.to(tl.pointer_type(tl.int16)), bfloat16_bits(values), mask)
+    else:
+        tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def to_codes(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """int32 codes. Rounds to nearest, ties to even, and saturates."""
+    SMALLEST_NORMAL: tl.constexpr = (ELEMENT.min_exponent + 127) << 23
+    DROPPED_BITS: tl.constexpr = 23 - ELEMENT.mantissa_bits
+    magnitude = tl.minimum(tl.abs(values), ELEMENT.largest)
+    binade = tl.maximum(as_bits(magnitude) & INFINITY_BITS, SMALLEST_NORMAL)
+    # The last place of `anchor` is the element's step in this binade, so adding it rounds.
+    anchor = binade + (DROPPED_BITS << 23)
+    steps = as_bits(magnitude + as_float(anchor)) - anchor
+    negative = as_bits(values) >> 31
+    if ELEMENT.is_integer:
+        codes = ((steps ^ negative) - negative) & 255
+    else:
+        codes = steps + ((binade - SMALLEST_NORMAL) >> DROPPED_BITS)
+        codes |= negative & (1 << (ELEMENT.bits - 1))
+    return codes
+
+
+@triton.jit
+def with_specials(
+    bits: tl.tensor, magnitude: tl.tensor, SHIFT: tl.constexpr, ELEMENT: tl.constexpr
+) -> tl.tensor:
+    """Puts in the NaNs and infinities of the 8-bit elements, as float32's bits >> SHIFT."""
+    if ELEMENT.has_infinity:
+        special = tl.where(magnitude == 0x7C, INFINITY_BITS >> SHIFT, NAN_BITS >> SHIFT)
+        bits = tl.where(magnitude >= 0x7C, special, bits)
+    elif ELEMENT.bits == 8:
+        bits = tl.where(magnitude == 0x7F, NAN_BITS >> SHIFT, bits)
+    return bits
+
+
+@triton.jit
+def from_codes(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """From int32 codes."""
+    STEP: tl.constexpr = 2.0 ** (ELEMENT.min_exponent - ELEMENT.mantissa_bits)
+    if ELEMENT.is_integer:
+        values = (codes << 24 >> 24).to(tl.float32) * STEP
+    else:
+        magnitude = codes & ((1 << (ELEMENT.bits - 1)) - 1)
+        subnormal = as_bits(magnitude.to(tl.float32) * STEP)
+        normal = (magnitude << (23 - ELEMENT.mantissa_bits)) + ((ELEMENT.min_exponent + 126) << 23)
+        bits = tl.where(magnitude < (1 << ELEMENT.mantissa_bits), subnormal, normal)
+        bits = with_specials(bits, magnitude, 0, ELEMENT)
+        values = as_float(bits | (codes >> (ELEMENT.bits - 1) << 31))
+    return values
+
+
+@triton.jit
+def scale_values(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT.scale == "e8m0":
+        bits = tl.maximum(scales.to(tl.int32) << 23, 1 << 22)
+        values = as_float(tl.where(bits == INFINITY_BITS, NAN_BITS, bits))
+    elif FORMAT.scale == "e4m3":
+        values = from_codes(scales.to(tl.int32), E4M3)
+    else:
+        values = scales
+    return values
+
+
+@triton.jit
+def load_codes(rows: tl.tensor, k: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """int32 codes from the public bit stream, for pointers to rows and columns that broadcast."""
+    first_bit = k * BITS
+    codes = tl.load(rows + (k if BITS == 8 else first_bit // 8), mask, 0).to(tl.int32)
+    if BITS == 6:
+        straddles = first_bit % 8 > 2
+        codes |= tl.load(rows + first_bit // 8 + 1, mask & straddles, 0).to(tl.int32) << 8
+    if BITS < 8:
+        codes = (codes >> (first_bit % 8).to(tl.int32)) & ((1 << BITS) - 1)
+    return codes

@@ -1,0 +1,99 @@
+"""Prepared weights for the GPU kernels. Rows stay rows; only what is inside them moves.
+
+Scales are stored column by column, so that a tile's are neighbours. With `halves`, narrow codes
+are arranged so that a thread finds the elements which tensor cores want of it in its own bytes:
+
+  4 bits  Byte j of each 16 holds element j of 32 in its low nibble, and j + 16 in its high one.
+  6 bits  A row has its codes' low four bits as above, and then their top two: byte j of each 8
+          holds those of elements j, j + 8, j + 16 and j + 24, the lowest first.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...tensor import QuantizedTensor
+from ..byte_scales import stored_format, with_byte_scales
+from ..reference.elements import regroup
+from ..reference.scales import scale_values
+from . import runtime
+
+# How many bytes of codes are rearranged at a time; the work takes some 30 times as much memory.
+_SLAB_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Rows:
+    halves: bool
+    byte_scales: bool
+    ordinary = True
+
+    @property
+    def name(self) -> str:
+        return "triton-rows" + "-halves" * self.halves + "-e8m0" * self.byte_scales
+
+    def stored(self, q: QuantizedTensor) -> QuantizedTensor:
+        """The parts as they lie, under the format that their scales are in."""
+        format = stored_format(q, self.byte_scales)
+        return QuantizedTensor._of(format, q.shape, q._codes, q._scales, q.global_scale)
+
+    def unpack(self, tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        if rows is None:
+            rows = torch.arange(math.prod(tensor.shape[:-1]), device=tensor.device)
+        taken = self.stored(tensor)._take_rows(rows)
+        codes, format = taken.codes, taken._format
+        codes = _rearrange(codes, format.element.bits, to_halves=False) if self.halves else codes
+        return codes, scale_values(taken.scales, format) if self.byte_scales else taken.scales
+
+
+LAYOUTS = [Rows(halves, small) for halves in (True, False) for small in (True, False)]
+
+
+def prepare(q: QuantizedTensor) -> QuantizedTensor:
+    if isinstance(q._layout, Rows):
+        return q
+    source = with_byte_scales(q._public())
+    bits = source._format.element.bits
+    # The block-scaled instruction reads FP4 in the public order, and NVFP4's blocks are too short.
+    public_order = bits == 4 and runtime.target_of(q.device).has_block_scales
+    halves = bits < 8 and source._format.block >= 32 and not public_order
+    codes = _rearrange(source.codes, bits, to_halves=True) if halves else source.codes.contiguous()
+    scales = source.scales.mT.contiguous().mT
+    layout = Rows(halves, byte_scales=source._format != q._format)
+    prepared = QuantizedTensor._of(q._format, q.shape, codes, scales, q.global_scale, layout)
+    prepared._lost_gradient = q._lost_gradient
+    return prepared
+
+
+def _rearrange(codes: Tensor, bits: int, to_halves: bool) -> Tensor:
+    result = torch.empty(codes.shape, dtype=torch.uint8, device=codes.device)
+    if result.numel():
+        width = codes.shape[-1]
+        step = max(_SLAB_BYTES // width, 1)
+        slabs = codes.reshape(-1, width).split(step), result.view(-1, width).split(step)
+        for source, target in zip(*slabs, strict=True):
+            target.copy_(_to_halves(source, bits) if to_halves else _from_halves(source, bits))
+    return result
+
+
+def _transpose_blocks(fields: Tensor, rows: int) -> Tensor:
+    """Reads each 32 fields as a matrix with `rows` rows, and transposes it."""
+    return fields.reshape(len(fields), -1, rows, 32 // rows).mT.flatten(1)
+
+
+def _to_halves(stream: Tensor, bits: int) -> Tensor:
+    codes = regroup(stream, 8, bits)
+    planes = [regroup(_transpose_blocks(codes & 15, 2), 4, 8)]
+    if bits == 6:
+        planes.append(regroup(_transpose_blocks(codes >> 4, 4), 2, 8))
+    return torch.cat(planes, dim=1)
+
+
+def _from_halves(planes: Tensor, bits: int) -> Tensor:
+    low_bytes = planes.shape[1] * 4 // bits
+    codes = _transpose_blocks(regroup(planes[:, :low_bytes], 8, 4), 16)
+    if bits == 6:
+        codes |= _transpose_blocks(regroup(planes[:, low_bytes:], 8, 2), 8) << 4
+    return regroup(codes, bits, 8)

@@ -1,0 +1,195 @@
+"""What the conformance tests leave out: other GPUs' paths, wild indices, tuning and gpu-check."""
+
+import json
+import subprocess
+import sys
+
+import oracle
+import pytest
+import torch
+from oracle import assert_product, exact_values
+from tiny_models import assert_same_logits, tiny, twin
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import microscale as mx
+from microscale.backends import triton as gpu
+from microscale.backends.interface import Experts, Gate, Groups
+from microscale.backends.triton import autotune, heuristics, runtime
+
+
+@pytest.fixture(autouse=True)
+def on_triton():
+    with mx.use_backend("triton"):
+        yield
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    seen, launch = [], runtime.launch
+
+    def watch(*arguments, **options):
+        seen.extend([options["PLAN"]] if "PLAN" in options else [])
+        launch(*arguments, **options)
+
+    monkeypatch.setattr(runtime, "launch", watch)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("target", "x_format", "w_format", "k", "path"),
+    [
+        ("sm_80", "fp8_g128", "fp4_g32", 300, "wide"),
+        ("sm_90", "fp8_g128", "fp4_g32", 300, "fp8"),
+        ("sm_100", "fp8_g128", "mxfp4", 300, "fp8"),
+        ("sm_100", "mxfp8", "mxfp4", 300, "block_scaled"),
+        ("sm_100", "mxfp4", "mxfp4", 512, "block_scaled"),
+        ("sm_100", "mxfp4", "mxfp4", 300, "wide"),
+        ("sm_100", "mxfp8", "mxfp6", 300, "wide"),
+        ("gfx950", "mxfp8_e5m2", "mxfp8", 300, "block_scaled"),
+        ("gfx950", "mxfp8", "mxfp4", 2048, "block_scaled"),
+    ],
+)
+def test_each_gpus_path(monkeypatch, plans, target, x_format, w_format, k, path):
+    monkeypatch.setattr(runtime, "interpreted_target", runtime.Target(target))
+    with mx.use_backend("reference"):
+        x, w = (
+            mx.quantize(torch.randn(21, k), x_format),
+            mx.quantize(torch.randn(2, 40, k), w_format),
+        )
+    w, values, bias = mx.prepare(w), exact_values(w), torch.randn(40)
+    assert_product(
+        mx.linear(x[:3], w[1], bias, out_dtype=torch.float32), exact_values(x)[:3], values[1], bias
+    )
+    result = mx.grouped_linear(x, w, torch.tensor([2, 21]), out_dtype=torch.float32)
+    assert_product(result[:2], exact_values(x)[:2], values[0])
+    assert_product(result[2:], exact_values(x)[2:], values[1])
+    assert {plan.path for plan in plans} == {path}
+
+
+def test_a_long_thin_product_is_split(plans):
+    x, w, bias = (
+        torch.randn(1, 2048).bfloat16(),
+        mx.quantize(torch.randn(8, 2048), "nvfp4"),
+        torch.randn(8),
+    )
+    assert_product(mx.linear(x, w, bias), x.double(), exact_values(w), bias)
+    assert plans[0].tile.splits == 4
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "fp8_b128"])
+def test_tensors_prepared_by_one_backend_serve_the_others(format):
+    x, w = torch.randn(2, 96), mx.quantize(torch.randn(130, 96), format)
+    with mx.use_backend("cpu"):
+        panels = mx.prepare(w)
+    rows = mx.prepare(panels)
+    assert_product(mx.linear(x, panels), x.double(), exact_values(w))
+    with mx.use_backend("cpu"):
+        assert_product(mx.linear(x, rows), x.double(), exact_values(w))
+    oracle.assert_identical(mx.dequantize(rows[[129, 3]]), exact_values(w)[[129, 3]].float())
+
+
+def guarded(rows, columns):
+    """A matrix of ones, and the memory around it, which is NaN."""
+    memory = torch.full((rows + 400, columns), torch.nan)
+    return memory[200:-200].fill_(1), memory
+
+
+@pytest.mark.parametrize(
+    "bounds", [[5, 2, 90], [-7, 2**40, 3], [-(2**63), 2**63 - 1, 2**63 - 1], [12, 0, 12]]
+)
+@pytest.mark.parametrize("kind", ["ends", "counts"])
+def test_any_offsets_or_counts_stay_inside_the_tensors(bounds, kind):
+    """The backend is called directly, since on a CPU the ops would refuse these."""
+    (x, _), (out, memory) = guarded(12, 32), guarded(12, 8)
+    w = mx.quantize(torch.ones(3, 8, 32), "mxfp4")
+    gpu.multiply(x, w, Groups(**{kind: torch.tensor(bounds)}), None, None, out)
+    assert ((out == 1) | (out == 32)).all() and (out == 32).any()
+    assert memory[:200].isnan().all() and memory[-200:].isnan().all()
+
+
+def layer():
+    gate_up, down = (
+        mx.prepare(mx.quantize(torch.randn(2, *s), "mxfp4")) for s in ((64, 32), (32, 32))
+    )
+    return Experts(gate_up, down, None, None, Gate("silu"))
+
+
+def test_expert_ids_out_of_range_are_skipped():
+    x, experts, weights, out = torch.randn(2, 32), layer(), torch.rand(2, 3), torch.empty(2, 32)
+    gpu.moe(x, experts, torch.tensor([[1, 2, -9], [2**40, 0, 1]]), weights, None, out)
+    expected = mx.moe(x, *experts[:2], torch.tensor([[1, -1, -1], [-1, 0, 1]]), weights)
+    assert torch.equal(out, expected)
+
+
+def test_no_call_reads_a_value_back(monkeypatch):
+    """On meta tensors anything that a CUDA graph could not capture raises an error."""
+    experts = layer()
+    gate_up, down = (mx.prepare(w) for w in experts[:2])
+    for w in (gate_up, down):
+        w._codes, w._scales = w._codes.to("meta"), w._scales.to("meta")
+    launches = []
+    monkeypatch.setattr(
+        runtime, "launch", lambda kernel, *arguments, **options: launches.append(kernel)
+    )
+    x, ids = torch.empty(4, 32, device="meta"), torch.empty(4, 2, dtype=torch.long, device="meta")
+
+    class NothingOnTheHost(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            assert not torch.is_tensor(result) or result.is_meta or result.ndim == 0, function
+            return result
+
+    with NothingOnTheHost():
+        for format in (None, *map(mx.formats.get_format, ("nvfp4", "fp8_g128"))):
+            gpu.moe(
+                x, experts._replace(gate_up=gate_up, down=down), ids, x[:, :2], format, x.clone()
+            )
+            for groups in (Groups(ends=ids[0]), Groups(counts=ids[0])):
+                gpu.multiply(x, down, groups, None, format, x.clone())
+    assert len(launches) > 15
+
+
+def test_a_whole_model(tmp_path):
+    model = tiny("gpt_oss", num_hidden_layers=1, num_local_experts=3)
+    model.save_pretrained(tmp_path)
+    packed = mx.load(tmp_path, "mxfp4_moe")
+    assert "kernels: triton sm_90, interpreted" in mx.summary(packed)
+    assert_same_logits(packed, twin(model, "mxfp4", "mxint8", "mxint8"))
+
+
+def test_autotuning_is_opt_in_and_kept_on_disk(monkeypatch, tmp_path, plans):
+    timed = []
+
+    def prefer_wide_and_shallow(run, tile):
+        timed.append(tile)
+        return tile.stages - tile.columns
+
+    monkeypatch.setattr(autotune, "_time", prefer_wide_and_shallow)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    x, w = torch.randn(3, 64), mx.quantize(torch.randn(8, 64), "mxfp4")
+    mx.linear(x, w)
+    assert timed == [] and plans[-1].tile.columns == heuristics._TILES["wide"][0].columns
+
+    monkeypatch.setenv("MICROSCALE_AUTOTUNE", "1")
+    assert_product(mx.linear(x, w), x.double(), exact_values(w))
+    assert (plans[-1].tile.columns, plans[-1].tile.stages) == (128, 2)
+    (cached,) = tmp_path.glob("microscale/tiles/*")
+    for damaged in (False, True):
+        timed.clear(), autotune._best.clear()
+        if damaged:
+            cached.write_bytes(b"\xff")
+        mx.linear(x, w)
+        assert bool(timed) == damaged and plans[-1] == plans[1]
+
+
+def test_a_rehearsal_of_gpu_check(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "microscale.bench.gpu_check", tmp_path / "out.json", "--rehearse"],
+        check=True,
+    )
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (report["faults"], report["unfinished"], len(report["tables"])) == ([], [], 4)
+    grouped, _, dense, _ = (table["rows"] for table in report["tables"])
+    assert all(row["diff"] < 0.01 for row in grouped if row["kernel"] == "microscale")
+    errors = {row["kernel"]: row["sqnr_db"] for row in dense if row["activations"] == "mxfp8"}
+    assert errors["tl.dot_scaled"] == pytest.approx(errors["microscale"], abs=0.1)

@@ -42,7 +42,7 @@ test-variants: strict-build
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
 	$(call build,sanitized,core_server,-DMICROSCALE_ISAS=avx2 \
 		"-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
-	"$(BIN)/pytest" -q --on foreign
+	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --on foreign
 
 # The GPU kernels without a GPU, on the newest Triton and the oldest that we support: in its
 # interpreter, and compiled for four GPUs. Triton 3.6's interpreter needs NumPy under 2.4.

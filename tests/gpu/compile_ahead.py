@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 import microscale as mx
 from microscale.backends import triton as backend
@@ -21,38 +20,27 @@ from microscale.backends.interface import Experts, Gate, Groups
 from microscale.backends.triton import products, runtime
 from microscale.formats import FORMATS
 
-POINTERS = {
-    torch.uint8: "*u8",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-}
 TARGET = runtime.interpreted_target = runtime.Target(sys.argv[1])
 launched = []
 
 
+class AbsentGpu:
+    """Enough of a driver for Triton to specialize and compile a call as a real launch would."""
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        if TARGET.capability:
+            return GPUTarget("cuda", TARGET.capability, 32)
+        return GPUTarget("hip", TARGET.name, 64)
+
+
 def compile_launch(kernel, grid, *arguments, **options):
-    """Specializes arguments as a real launch does."""
-    values = dict(zip(kernel.arg_names, arguments, strict=False))
-    values |= {name: options.pop(name) for name in kernel.arg_names if name in options}
-    signature, constants, attributes = {}, {}, {}
-    for index, parameter in enumerate(kernel.params):
-        name, value = parameter.name, values[parameter.name]
-        special = type(value) is int and not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (special and value == 1):
-            signature[name], constants[name] = "constexpr", value
-            continue
-        signature[name] = POINTERS[value.dtype] if torch.is_tensor(value) else "i32"
-        if torch.is_tensor(value) or (special and value % 16 == 0):
-            attributes[index,] = [["tt.divisibility", 16]]
-    gpu = (
-        GPUTarget("cuda", TARGET.capability, 32)
-        if TARGET.capability
-        else GPUTarget("hip", TARGET.name, 64)
-    )
-    compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), gpu, options)
+    compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
     assembly = compiled.asm["ptx" if TARGET.capability else "amdgcn"]
     launched.append(
         {
@@ -77,13 +65,12 @@ def stack_bytes(cubin):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def weights(format, *shape):
-    return backend.prepare(
-        mx.quantize(torch.ones(shape), format, "rceil" if format == "fp4_g32" else None)
-    )
+def weights(format, *shape, prepared=True):
+    w = mx.quantize(torch.ones(shape), format, "rceil" if format == "fp4_g32" else None)
+    return backend.prepare(w) if prepared else w
 
 
-def product(x_kind, format, rows, mode="dense", k=2048):
+def product(x_kind, format, rows, mode="dense", k=2048, prepared=True):
     stack = () if mode == "dense" else (8,)
     x = torch.zeros(rows, k)
     x = mx.quantize(x, x_kind) if x_kind.startswith(("mx", "fp")) else x.to(getattr(torch, x_kind))
@@ -93,7 +80,7 @@ def product(x_kind, format, rows, mode="dense", k=2048):
         "contiguous": Groups(ends=bounds),
         "masked": Groups(counts=bounds),
     }[mode]
-    backend.multiply(x, weights(format, *stack, 256, k), groups, None, None, out)
+    backend.multiply(x, weights(format, *stack, 256, k, prepared=prepared), groups, None, None, out)
 
 
 def codec(format, rule):
@@ -117,6 +104,7 @@ def baseline(rows):
 
 
 if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentGpu())
     runtime.launch, results = compile_launch, []
     for name, *arguments in json.loads(sys.argv[2]):
         launched.clear()

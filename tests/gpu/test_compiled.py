@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ TARGETS = ["sm_80", "sm_90", "sm_100", "gfx950"]
 FP8_BY_FP4 = [
     ("product", "fp8_g128", "fp4_g32", 512, "contiguous"),
     ("product", "fp8_g128", "fp4_g128", 1024, "masked"),
+    ("product", "fp8_g128", "fp4_g32", 512, "contiguous", 2048, False),
+    ("product", "fp8_g128", "fp4_g32", 64, "dense", 2048, False),
     ("product", "fp8_g128", "fp8_b128", 1),
     ("product", "fp8_g128", "mxfp4", 13, "dense", 300),
 ]
@@ -49,7 +52,9 @@ def compiled(target, calls):
 def assert_instructions(target, calls, *words):
     for call, kernels in zip(calls, compiled(target, calls), strict=True):
         instructions = [name for kernel in kernels for name in kernel["instructions"]]
-        assert instructions and all(word in name for word in words for name in instructions), call
+        assert instructions and all(
+            re.search(word, name) for word in words for name in instructions
+        ), call
 
 
 @pytest.mark.parametrize(
@@ -58,7 +63,7 @@ def assert_instructions(target, calls, *words):
         ("sm_80", ["mma.sync", "bf16"]),
         ("sm_90", ["wgmma", "e4m3.e4m3"]),
         ("sm_100", ["tcgen05", "f8f6f4"]),
-        ("gfx950", ["v_mfma", "f8"]),
+        ("gfx950", ["v_mfma", "fp8_fp8|f8f6f4"]),
     ],
 )
 def test_fp8_activations(target, words):

@@ -16,7 +16,9 @@ from .kernels.codec import dequantize_kernel, matrix_amax_kernel, quantize_kerne
 _TILE_ELEMENTS = 4096  # 16 for each of 256 threads
 
 
-def _plan(format: Format, shape: torch.Size) -> tuple[tuple[int], tuple[int, int], dict[str, Any]]:
+def _plan(
+    format: Format, shape: torch.Size, device: torch.device
+) -> tuple[tuple[int], tuple[int, int], dict[str, Any]]:
     """The grid; the rows in all and in one matrix; and the constants and options."""
     total_rows, height = math.prod(shape[:-1]), shape[-2] if len(shape) > 1 else 1
     if format.block_rows == 1:
@@ -27,17 +29,21 @@ def _plan(format: Format, shape: torch.Size) -> tuple[tuple[int], tuple[int, int
     options = {"COLUMNS": shape[-1], "FORMAT": format, "COUNT": count}
     # Fusing a multiply with an add would change bytes.
     options |= {"num_warps": 8 if format.block_rows == 1 else 16, "enable_fp_fusion": False}
+    if runtime.target_of(device).capability:
+        options["maxnreg"] = 128  # left to itself, ptxas spills to save a few registers
     return (programs,), (total_rows, height), options
 
 
 def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
     q = empty_quantized(format, x)
-    grid, rows, options = _plan(format, x.shape)
+    grid, rows, options = _plan(format, x.shape, x.device)
     flat = x.resolve_neg().reshape(rows[0], x.shape[-1])
     if q.global_scale is not None:
         amax = torch.zeros_like(q.global_scale, dtype=torch.int32)
         runtime.launch(matrix_amax_kernel, grid, flat, amax, *rows, *flat.stride(), **options)
         q.global_scale.copy_(global_scale(amax.view(torch.float32), format.element, rule))
+    if rule == "search":  # it keeps several candidates in registers
+        options["num_warps"] = 16
     parts = (q.codes, q.scales, q.global_scale)
     runtime.launch(quantize_kernel, grid, flat, *parts, *rows, *flat.stride(), RULE=rule, **options)
     return q
@@ -46,7 +52,7 @@ def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     q = q._public()
     out = q.codes.new_empty(q.shape, dtype=dtype)
-    grid, rows, options = _plan(q._format, q.shape)
+    grid, rows, options = _plan(q._format, q.shape, q.device)
     whole = None if q.global_scale is None else q.global_scale.contiguous()
     sharing = 1 if whole is None else rows[0] // max(whole.numel(), 1)
     parts = (q.codes.contiguous(), q.scales.contiguous(), whole)

@@ -52,15 +52,18 @@ def fp8_sums(
     for step in tl.range(PLAN.steps, num_stages=PLAN.tile.stages):
         k = tl.multiple_of(first_k + step * 128, 128)
         packed = load_packed(w, k, 128, W, PLAN)
-        x_scale = load_scale(x_scales, 1, k, X, PLAN)[None, :]
+        # Each scale twice. With fewer loads than threads, Triton 3.6 has every thread fetch all
+        # those of its sums, and their pointers spill.
+        x_scale, _ = tl.split(load_scale(tl.join(x_scales, x_scales), 1, k, X, PLAN))
+        x_scale = x_scale[None, :]
         if W.block == 128:
             w_scale = load_scale(w_scales, scale_stride, k, W, PLAN)[:, None]
             sums += _fp8_dot(packed, x, k, PLAN) * (w_scale * x_scale)
         else:
             quarters, step_sums = _quarters(packed), tl.zeros_like(sums)
+            scales = _quarters(load_scales(w_scales, scale_stride, k, W, PLAN))
             for i in tl.static_range(4):
-                w_scale = load_scale(w_scales, scale_stride, k + 32 * i, W, PLAN)[:, None]
-                step_sums += _fp8_dot(quarters[i], x, k + 32 * i, PLAN) * scale_values(w_scale, W)
+                step_sums += _fp8_dot(quarters[i], x, k + 32 * i, PLAN) * scale_values(scales[i], W)
             sums += step_sums * x_scale
     return sums * 64.0 if W.element.bits == 4 else sums
 

@@ -99,7 +99,8 @@ def _add_products(
         sums = tl.dot(weights, tl.trans(values), sums)
     else:
         rest = load_floats(x[:, None] + at, at < PLAN.depth)
-        for _ in tl.static_range(PLAN.terms):
+        TERMS: tl.constexpr = PLAN.terms
+        for _ in tl.static_range(TERMS):
             top = as_bits(rest) >> 16
             sums = tl.dot(weights, tl.trans(_from_bits(top)), sums)
             taken = as_float(top << 16)

@@ -119,13 +119,21 @@ def _linear(format: str, device: torch.device) -> Iterator[str]:
 def _aligned(format: str, device: torch.device) -> Iterator[str]:
     """Sizes that need no masks, with K long enough to be split, and more rows than a tile."""
     rule = "rceil" if format == "fp4_g32" else None  # as powers of two its scales are kept as bytes
-    w = prepare(quantize(_normal(1, device, 64, 1024), format, rule))
-    for rows in (2, 130):
-        x = _normal(rows, device, rows, 1024).bfloat16()
-        for name in (None, "mxfp8_e4m3", "fp8_g128"):
-            operand = x if name is None else quantize(x, name)
-            if not _agrees(partial(linear, operand, w), _sum_tolerance(x, w, name)):
-                yield f"{rows} rows of {name or x.dtype}"
+    stack = quantize(_normal(1, device, 2, 64, 1024), format, rule)
+    prepared, counts = prepare(stack), torch.tensor([2, 63], device=device)
+    x = _normal(2, device, 130, 1024).bfloat16()
+    for name in (None, "mxfp8_e4m3", "fp8_g128"):
+        operand = x if name is None else quantize(x, name)
+        tolerance = _sum_tolerance(x, stack, name)
+        products = {
+            "2 rows": (partial(linear, operand[:2], prepared[0]), tolerance[:2]),
+            "130 rows": (partial(linear, operand, prepared[0]), tolerance),
+            "groups": (partial(grouped_linear, operand, prepared, counts.cumsum(0)), tolerance),
+            "unprepared weights": (partial(linear, operand[:2], stack[0]), tolerance[:2]),
+        }
+        for case, (product, allowed) in products.items():
+            if not _agrees(product, allowed):
+                yield f"{case}, with activations in {name or x.dtype}"
 
 
 def _grouped(format: str, device: torch.device) -> Iterator[str]:

@@ -50,6 +50,7 @@ def compile_launch(kernel, grid, *arguments, **options):
             "flushes": bool(
                 re.search(r"\b(?:mul|div|add|sub|fma)\.\S*(?:ftz|approx|full)", assembly)
             ),
+            "in_flight": bool(re.search(r"wgmma\.wait_group\S* [1-9]", assembly)),
             "fits": compiled.metadata.shared <= TARGET.shared_bytes,
             "spilled_bytes": stack_bytes(compiled.asm["cubin"]) if TARGET.capability else None,
         }

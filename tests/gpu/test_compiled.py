@@ -46,6 +46,8 @@ def compiled(target, calls):
         assert kernels and all(kernel["fits"] for kernel in kernels), call
         if target == "sm_90" and call[0] != "baseline":
             assert all(kernel["spilled_bytes"] == 0 for kernel in kernels), call
+            # A dot that is still running reads registers which the next step overwrites.
+            assert not any(kernel["in_flight"] for kernel in kernels), call
     return results
 
 

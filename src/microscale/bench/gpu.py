@@ -48,16 +48,24 @@ class _Timer:
     def seconds(self, call: Callable[[Any], object], operands: Sequence[Any]) -> float:
         """The median time of one call, going round the operands."""
         start = time.perf_counter()
-        call(operands[0])  # compiles
+        eager = call(operands[0])  # compiles
         if self.device.type != "cuda":  # a rehearsal in the interpreter, whose times mean nothing
             return time.perf_counter() - start
         calls, samples = max(len(operands), 4), []
         with torch.cuda.device(self.device):
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                for index in range(calls):
+                captured = call(operands[0])
+                for index in range(1, calls):
                     call(operands[index % len(operands)])
+            if isinstance(eager, Tensor) and isinstance(captured, Tensor):
+                expected = eager.clone()
+                captured.zero_()
+                graph.replay()
+                if not torch.equal(captured, expected):
+                    raise RuntimeError("a CUDA graph's replay differs from the plain call")
             for _ in range(11):
+                graph.replay()  # keeps the GPU busy while the timed one is launched
                 before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 before.record()
                 graph.replay()
@@ -185,7 +193,7 @@ def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> No
     wide = timer.copies(matrix.repeat(groups, 1, 1))
     narrow = [stack.to(torch.float8_e4m3fn) for stack in wide + wide]
     padded = timer.normal(groups, CAPACITY, k, seed=1)
-    packed_padded, out = quantize(padded, "fp8_g128"), padded.new_zeros(groups, CAPACITY, n)
+    packed_padded = quantize(padded, "fp8_g128")
 
     for rows in PUBLISHED_ROWS[:1] if timer.quick else PUBLISHED_ROWS:
         x = padded[:, :rows].reshape(-1, k).contiguous()
@@ -196,7 +204,9 @@ def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> No
             "contiguous": partial(
                 grouped_linear, packed, offsets=offsets, out=x.new_empty(len(x), n)
             ),
-            "masked": partial(masked_linear, packed_padded, counts=counts, out=out),
+            "masked": partial(
+                masked_linear, packed_padded, counts=counts, out=x.new_zeros(groups, CAPACITY, n)
+            ),
         }
         entries: list[tuple[str, str, str, int, float | None, float | None]] = []
         for mode, product in modes.items():

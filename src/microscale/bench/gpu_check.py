@@ -1,10 +1,9 @@
 """`make gpu-check`: the conformance cases on a GPU, then the benchmarks, into one JSON file.
 
-It needs torch and triton only: not the compiled core, and no installation.
+It needs torch, numpy and triton only: not the compiled core, and no installation.
 """
 
 import argparse
-import concurrent.futures
 import multiprocessing
 import os
 import sys
@@ -18,8 +17,9 @@ from ..backends import kernel_device, use_backend
 from ..conformance import cases
 from .report import Table, to_json
 
-# No table starts after this, which leaves the last one time to end within eight minutes.
-_SECONDS = 400
+# Cases that are not back by the first count as faults. No table starts after the second, which
+# leaves the last one time to end within eight minutes.
+_CASES_SECONDS, _SECONDS = 240, 400
 
 
 def _faults(index: int, device: torch.device) -> list[str]:
@@ -34,13 +34,26 @@ def _faults(index: int, device: torch.device) -> list[str]:
 
 def _check(device: torch.device, indices: range) -> list[str]:
     """In several processes, because nearly all of the time goes to compiling."""
-    workers = min(os.cpu_count() or 1, 16, len(indices))
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(
-        workers, context, torch.set_num_threads, (1,)
-    ) as pool:
-        results = pool.map(_faults, indices, [device] * len(indices))
-        return [fault for faults in results for fault in faults]
+    workers, faults = min(os.cpu_count() or 1, 16, len(indices)), []
+    deadline = time.monotonic() + _CASES_SECONDS
+    with multiprocessing.get_context("spawn").Pool(workers, torch.set_num_threads, (1,)) as pool:
+        pending = {index: pool.apply_async(_faults, (index, device)) for index in indices}
+        for index, result in pending.items():
+            try:
+                faults += result.get(max(deadline - time.monotonic(), 0))
+            except multiprocessing.TimeoutError:
+                case = cases(device)[index]
+                faults.append(f"{case.operation}, {case.format}: crashed, or ran out of time")
+    return faults
+
+
+def _wrong_rows(table: Table) -> list[str]:
+    """MXFP4, the coarsest format, gives about 19 dB and a difference of 0.007."""
+    return [
+        f"{table.title}: {row}"
+        for row in table.rows
+        if not (row.get("sqnr_db", 99) > 17 and row.get("diff", 0) < 0.01)
+    ]
 
 
 def main() -> int:
@@ -59,7 +72,7 @@ def main() -> int:
     count = len(cases(device))
     indices = range(count - 1 if options.rehearse else 0, count)
     faults = _check(device, indices)
-    print(*faults, f"{len(indices)} cases, {len(faults)} faults", sep="\n", flush=True)
+    print(f"{len(indices)} cases, {len(faults)} faults", flush=True)
 
     tables: list[Table] = []
     unfinished = list(BENCHMARKS)
@@ -80,15 +93,20 @@ def main() -> int:
     with use_backend("triton"):
         save()
         for name, benchmark in BENCHMARKS.items():
-            for table in benchmark(device, options.rehearse):
-                tables.append(table)
-                save()
-                print(f"{time.monotonic() - start:.0f} s: {table.title}", flush=True)
-                if time.monotonic() - start > _SECONDS:
-                    print(f"Out of time before the end of {', '.join(unfinished)}")
-                    return 1
-            unfinished.remove(name)
+            try:
+                for table in benchmark(device, options.rehearse):
+                    tables.append(table)
+                    faults += _wrong_rows(table)
+                    save()
+                    print(f"{time.monotonic() - start:.0f} s: {table.title}", flush=True)
+                    if time.monotonic() - start > _SECONDS:
+                        print(f"Out of time before the end of {', '.join(unfinished)}")
+                        return 1
+                unfinished.remove(name)
+            except Exception:  # GPU time is too scarce to lose the other benchmarks
+                faults.append(f"{name}: {traceback.format_exc()}")
         save()
+    print(*faults, f"{len(faults)} faults in all; see {options.output}", sep="\n")
     return int(bool(faults))
 
 

@@ -1,5 +1,6 @@
 """Benchmark results, and their output as tables, JSON or a roofline plot."""
 
+import contextlib
 import json
 import math
 import platform
@@ -60,10 +61,9 @@ def machine(device: torch.device) -> dict[str, str]:
         "machine": f"{platform.system()} {name}",
         "kernels": backend_for(device).describe(device),
     }
-    installed = {package.name.replace("_", "-"): package for package in metadata.distributions()}
     for name in ("microscale", "torch", "triton", "llama-cpp-python", "torchao"):
-        if name in installed:
-            facts[name] = installed[name].version
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts[name] = metadata.version(name)
     return facts
 
 

@@ -31,7 +31,8 @@ def find_tile(problem: Problem, device: torch.device, run: Callable[[Tile], None
     if path not in _best:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return choose_tile(problem)  # timing would end the capture
-        _best[path] = min(candidates(problem), key=lambda tile: _time(run, tile))
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            _best[path] = min(candidates(problem), key=lambda tile: _time(run, tile))
         _store(path, repr(_best[path]))
     return _best[path]
 

@@ -91,18 +91,29 @@ def _load_elements(rows: tl.tensor, k: tl.tensor, PLAN: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _add_products(
-    weights: tl.tensor, x: tl.tensor, k: tl.tensor, sums: tl.tensor, PLAN: tl.constexpr
+    weights: tl.tensor,
+    x: tl.tensor,
+    k: tl.tensor,
+    factor: tl.tensor,
+    sums: tl.tensor,
+    PLAN: tl.constexpr,
 ) -> tl.tensor:
-    at = k + tl.arange(0, PLAN.tile.step)[None, :]
+    """Each dot starts from zero and is added by fma, which Triton does not fold back into it.
+
+    Given the running sums, Triton 3.6 leaves Hopper's dots in flight while the next step reuses
+    their weights' registers, and several dots into one sum are reported to go wrong on Blackwell.
+    """
+    factors = tl.broadcast_to(factor[:, None], sums.shape)
     if x.dtype.element_ty == tl.bfloat16 and not INTERPRETED:
         values = load_bytes(x, k, PLAN.tile.step, PLAN.depth, PLAN.whole_steps)
-        sums = tl.dot(weights, tl.trans(values), sums)
+        sums = tl.fma(tl.dot(weights, tl.trans(values)), factors, sums)
     else:
+        at = k + tl.arange(0, PLAN.tile.step)[None, :]
         rest = load_floats(x[:, None] + at, at < PLAN.depth)
         TERMS: tl.constexpr = PLAN.terms
         for _ in tl.static_range(TERMS):
             top = as_bits(rest) >> 16
-            sums = tl.dot(weights, tl.trans(_from_bits(top)), sums)
+            sums = tl.fma(tl.dot(weights, tl.trans(_from_bits(top))), factors, sums)
             taken = as_float(top << 16)
             rest = tl.where(rest == taken, 0.0, rest - taken)  # infinity leaves nothing, not NaN
     return sums
@@ -128,7 +139,6 @@ def wide_sums(
             tl.static_assert(STEP <= FORMAT.block)  # noqa: SIM300
             power, rest = split_scale(load_scale(w_scales, scale_stride, k, FORMAT, PLAN))
             weights = _narrow(elements * _narrow(power)[:, None])
-            sums += _add_products(weights, x, k, tl.zeros_like(sums), PLAN) * rest[:, None]
         else:
             scales = scale_values(load_scales(w_scales, scale_stride, k, FORMAT, PLAN), FORMAT)
             if FORMAT.scale == "e4m3":
@@ -138,5 +148,6 @@ def wide_sums(
             if PLAN.depth % FORMAT.block != 0:  # the padding might overflow
                 inside = k + tl.arange(0, STEP)[None, :] < PLAN.depth
                 weights = tl.where(inside, weights, tl.zeros_like(weights))
-            sums = _add_products(weights, x, k, sums, PLAN)
+            rest = tl.full(w.shape, 1.0, tl.float32)
+        sums = _add_products(weights, x, k, rest, sums, PLAN)
     return sums

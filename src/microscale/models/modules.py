@@ -75,7 +75,7 @@ class PackedWeight(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = {part: prefix + part for part in self._parts()}
+        keys = {part: prefix + part for part in ("label", *self._parts())}
         unexpected_keys += [
             k for k in state_dict if k.startswith(prefix) and k not in keys.values()
         ]
@@ -92,9 +92,7 @@ class PackedWeight(nn.Module):
             error_msgs.append(f"{prefix.rstrip('.')}: {error}")
 
     def _parts(self) -> list[str]:
-        return ["label", "codes", "scales"] + ["global_scale"] * (
-            self.tensor.global_scale is not None
-        )
+        return ["codes", "scales"] + ["global_scale"] * self.tensor._format.has_global_scale
 
 
 class PackedLinear(nn.Linear):

@@ -66,8 +66,10 @@ def find_gate(experts: nn.Module) -> Gate | None:
     alpha, limit = getattr(experts, "alpha", None), getattr(experts, "limit", None)
     if isinstance(alpha, int | float) and isinstance(limit, int | float):
         candidates.append(Gate("clamped_swiglu", float(alpha), float(limit)))
+    # PyTorch's GELU is off by up to 4e-7 in its tail, and `up` multiplies that.
+    allowed = 1e-5 * theirs.abs() + 2e-6 * (1 + pairs[..., 1].abs())
     for gate in candidates:
-        if torch.allclose(apply_gate(ours, gate), theirs, rtol=1e-5, atol=1e-6):
+        if ((apply_gate(ours, gate) - theirs).abs() <= allowed).all():
             return gate
     return None
 

@@ -18,7 +18,7 @@ from ..tensor import Layout
 from .interface import Backend
 
 _NAMES = ("reference", "cpu", "triton")
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _chosen: ContextVar[str | None] = ContextVar("microscale_backend", default=None)
 
 
@@ -49,7 +49,9 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(device: torch.device) -> Backend:
     name = _chosen.get()
-    if name is None and device == _CPU:  # the usual case, and quicker than reading device.type
+    if name is None and (
+        device is CPU or device == CPU
+    ):  # the usual case, and quicker than reading device.type
         return _load("cpu")
     if name == "reference" or device.type == "meta":
         return _load("reference")
@@ -72,7 +74,7 @@ def backend_for(device: torch.device) -> Backend:
 def kernel_device(name: str) -> torch.device:
     """The device that a command's --device names, if microscale has kernels for it here."""
     if name == "cpu":
-        return _CPU
+        return CPU
     indices = range(torch.cuda.device_count())
     if name in ["cuda"] * bool(indices) + [f"cuda:{index}" for index in indices]:
         device = torch.empty(0, device=name).device

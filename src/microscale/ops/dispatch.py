@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..arguments import FLOAT_DTYPES
 from ..backends import find_layout
 from ..backends.interface import Operand
 from ..formats import FORMATS
@@ -60,10 +61,38 @@ def is_traced(*operands: Operand | None) -> bool:
         tensor = operand._codes if isinstance(operand, QuantizedTensor) else operand
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
             return True
+    return _is_recorded()
+
+
+def _is_recorded() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+    )
+
+
+def is_routine(x: Any, w: Any, rank: int) -> bool:
+    """Whether this is decoding's call: floats by weights that fit them, on the CPU, unrecorded.
+
+    Such a call skips the checks that explain what is wrong with the others. Between products the
+    interpreter's caches are cold, and those checks would take a tenth of a small model's token.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and type(w) is QuantizedTensor
+        and type(w._codes) is Tensor
+        and x.is_cpu
+        and w._codes.is_cpu
+        and x.dtype in FLOAT_DTYPES
+        and x.layout is torch.strided
+        and not x.requires_grad
+        and len(w._shape) == rank
+        and x.ndim > 0
+        and x.size(-1) == w._shape[-1]
+        and forward_ad._current_level < 0
+        and not _is_recorded()
     )
 
 

@@ -139,7 +139,7 @@ def _run(
     out: Tensor,
 ) -> None:
     checks.check_range(
-        "expert_ids", expert_ids, -1, len(experts.down) - 1, "none to the last expert"
+        "expert_ids", expert_ids, -1, experts.down._shape[0] - 1, "none to the last expert"
     )
     rounding = get_activation_format(activation_format)
     backend_for(out.device).moe(x, experts, expert_ids, expert_weights, rounding, out)

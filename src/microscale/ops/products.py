@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_shape
-from ..backends import backend_for
+from ..backends import CPU, backend_for
 from ..backends.interface import Groups, Operand
 from ..formats import get_activation_format
 from ..tensor import QuantizedTensor
@@ -17,6 +17,7 @@ from .dispatch import (
     FLAT_LENGTH,
     flat_schema,
     flatten,
+    is_routine,
     is_traced,
     needs_gradient,
     save_arguments,
@@ -25,6 +26,10 @@ from .dispatch import (
 )
 from .gradients import product_gradient
 from .output import refuse_out_with_gradient, write_into
+
+_ONE_GROUP = Groups()
+_OUT_DTYPES = (None, *FLOAT_DTYPES)
+_EACH_MATRIX = "to have an entry for each matrix of w"
 
 
 def linear(
@@ -46,11 +51,17 @@ def linear(
         out: Receives the result, [..., N].
         out_dtype: By default the dtype of `x`, or bfloat16 if `x` is quantized.
     """
+    if bias is None and out is None and out_dtype in _OUT_DTYPES and is_routine(x, w, rank=2):
+        assert isinstance(x, Tensor)
+        out = x.new_empty((*x.shape[:-1], w._shape[0]), dtype=out_dtype)
+        rounding = get_activation_format(activation_format)
+        backend_for(CPU).multiply(x, w, _ONE_GROUP, None, rounding, out)
+        return out
     checks.check_activations(x, None)
     checks.check_weights("w", w, "NK", x)
     if bias is not None:
         checks.check_companion("bias", bias, FLOAT_DTYPES, w._shape[:1], "for the rows of w", x)
-    return _product(x, w, Groups(), bias, activation_format, out, out_dtype)
+    return _product(x, w, _ONE_GROUP, bias, activation_format, out, out_dtype)
 
 
 def grouped_linear(
@@ -92,9 +103,6 @@ def masked_linear(
     check_shape("x", x.shape, (w._shape[0], *x.shape[1:]), _EACH_MATRIX)
     checks.check_companion("counts", counts, INDEX_DTYPES, w._shape[:1], _EACH_MATRIX, x)
     return _product(x, w, Groups(counts=counts.long()), None, activation_format, out, out_dtype)
-
-
-_EACH_MATRIX = "to have an entry for each matrix of w"
 
 
 def _product(

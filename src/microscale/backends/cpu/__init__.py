@@ -84,6 +84,7 @@ def _activations(x: Operand, rounding: Format | None) -> tuple[native.TensorArgu
 
 
 def _weights(w: QuantizedTensor) -> tuple[native.TensorArgument, bool]:
-    w = prepare(w)
+    if not isinstance(w._layout, Panels):
+        w = prepare(w)
     assert isinstance(w._layout, Panels)
     return w._layout.argument(w), w._layout.ordinary

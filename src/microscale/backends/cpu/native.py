@@ -46,11 +46,17 @@ def buffer(tensor: Tensor | None) -> Any:
 
 def dimensions(shape: Sequence[int]) -> tuple[int, int, int]:
     """Matrices, rows and columns."""
-    return math.prod(shape[:-2]), shape[-2] if len(shape) > 1 else 1, shape[-1]
+    *stack, rows, columns = 1, *shape
+    return math.prod(stack), rows, columns
 
 
 def argument(x: Tensor | QuantizedTensor, format_name: str | None = None) -> TensorArgument:
-    if isinstance(x, Tensor):
+    if not isinstance(x, QuantizedTensor):
         return "", dimensions(x.shape), buffer(x), None, None
-    parts = buffer(x._codes), buffer(x._scales), buffer(x._global_scale)
-    return format_name or x._format.name, dimensions(x._shape), *parts
+    return (
+        format_name or x._format.name,
+        dimensions(x._shape),
+        to_dlpack(x._codes.contiguous()),
+        buffer(x._scales),
+        buffer(x._global_scale),
+    )

@@ -54,7 +54,8 @@ def fp8_sums(
         packed = load_packed(w, k, 128, W, PLAN)
         # Each scale twice. With fewer loads than threads, Triton 3.6 has every thread fetch all
         # those of its sums, and their pointers spill.
-        x_scale, _ = tl.split(load_scale(tl.join(x_scales, x_scales), 1, k, X, PLAN))
+        twice = x_scales[:, None] + tl.zeros([1, 2], tl.int32)
+        x_scale, _ = tl.split(load_scale(twice, 1, k, X, PLAN))
         x_scale = x_scale[None, :]
         if W.block == 128:
             w_scale = load_scale(w_scales, scale_stride, k, W, PLAN)[:, None]

@@ -76,7 +76,7 @@ def is_routine(x: Any, w: Any, rank: int) -> bool:
     """Whether this is decoding's call: floats by weights that fit them, on the CPU, unrecorded.
 
     Such a call skips the checks that explain what is wrong with the others. Between products the
-    interpreter's caches are cold, and those checks would take a tenth of a small model's token.
+    interpreter's caches are cold, and those checks add up over a small model's token.
     """
     return (
         not torch.compiler.is_compiling()

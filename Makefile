@@ -14,7 +14,7 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	-DCMAKE_BUILD_TYPE=Release -DMICROSCALE_WERROR=ON $(3) && \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
-.PHONY: install demo test test-variants test-triton gpu-check lint strict-build format clean
+.PHONY: install demo test test-peers test-variants test-triton gpu-check lint strict-build format clean
 
 install: .venv/installed
 
@@ -32,6 +32,11 @@ demo: install
 
 test: install
 	"$(BIN)/pytest" -q
+
+# Our GGUF files in the real llama.cpp, which takes about ten minutes to compile, once.
+test-peers: install
+	"$(BIN)/python" -m pip install --quiet llama-cpp-python
+	"$(BIN)/pytest" -q tests/peers
 
 # The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
 # under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.

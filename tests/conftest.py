@@ -3,6 +3,8 @@
 `backend` is any backend, `kernels` any but the reference, and `variant` a native one.
 """
 
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from remote_core import RemoteCore
 
 import microscale as mx
+from microscale import cli
 from microscale.backends.cpu import native
 
 settings.register_profile(
@@ -143,6 +146,19 @@ def kernels(request, servers):
 @pytest.fixture
 def variant(request, servers):
     yield from select(request.param, servers)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["microscale", *map(str, arguments)])
+        monkeypatch.setattr(cli, "_tune_process", lambda: None)
+        with pytest.raises(SystemExit) as stop, warnings.catch_warnings():
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ SPECS = {
     "fp8_b128": (ml_dtypes.float8_e4m3fn, 8, 128),
     "fp4_g32": (ml_dtypes.float4_e2m1fn, 4, 32),
     "fp4_g128": (ml_dtypes.float4_e2m1fn, 4, 128),
+    "int8_g32": (None, 8, 32),
 }
 ALL = list(SPECS)
 MX = [name for name in ALL if name.startswith("mx")]

@@ -50,6 +50,7 @@ inline constexpr Format kFormats[] = {
     {"fp8_b128", kE4M3, Scale::kFloat32, 128, 128, Rule::kAmax},
     {"fp4_g32", kE2M1, Scale::kFloat32, 32, 1, Rule::kAmax},
     {"fp4_g128", kE2M1, Scale::kFloat32, 128, 1, Rule::kAmax},
+    {"int8_g32", kInt8, Scale::kFloat32, 32, 1, Rule::kAmax},
 };
 inline constexpr int kFormatCount = sizeof(kFormats) / sizeof(Format);
 

@@ -5,7 +5,8 @@
 //   - a NaN or an infinity, as an element or a scale;
 //   - the 8-bit integer -128, which cannot be negated;
 //   - a scale above 2^90, whose product with a span's integer sum could overflow;
-//   - a float32 scale so small that halving it rounds, or a global scale outside 2^-90 to 2^78.
+//   - a float32 scale so small that an element's step times it rounds;
+//   - a global scale outside 2^-90 to 2^78.
 #include "core/panels.h"
 
 #include <algorithm>
@@ -113,9 +114,10 @@ bool is_ordinary_row(const Tensor& tensor, int64_t row) {
     const auto largest = uint8_t(format.element.largest_code);
     for (int64_t i = 0; i < code_bytes; ++i) odd |= uint8_t(codes[i] & 0x7F) > largest;
   }
+  const float steps = format.element.is_integer ? 64 : 2, step = 1 / steps;
   for (int64_t i = 0; i < blocks; ++i) {
     const float scale = scale_at(format.scale, scales, i);
-    odd |= !(std::abs(scale) <= 0x1p90f && scale * 0.5f * 2 == scale);
+    odd |= !(std::abs(scale) <= 0x1p90f && scale * step * steps == scale);
   }
   const float global_scale = std::abs(tensor.global_scale(row));
   return !odd && global_scale >= 0x1p-90f && global_scale <= 0x1p78f;

@@ -115,8 +115,8 @@ class Encoder {
       *scale = uint8_t(exponent + 127);
       return {power_of_two(-exponent), false};
     } else if constexpr (kScale == Scale::kFloat32) {
-      const float value = rule_ == Rule::kAmax ? greater(amax / kElement.largest, 0x1p-127f)
-                                               : power_of_two(rule_exponent(amax));
+      const float quotient = lesser(greater(amax / kElement.largest, 0x1p-127f), 0x1.020406p127f);
+      const float value = rule_ == Rule::kAmax ? quotient : power_of_two(rule_exponent(amax));
       write(scale, value);
       return {value, true};
     } else {

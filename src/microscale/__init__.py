@@ -1,7 +1,8 @@
 """Microscaling number formats for mixture-of-experts models in PyTorch.
 
-The names in `__all__` are the public interface, together with `microscale.compat`. Each loads
-what it needs on first use, so importing this package does not import torch.
+The names in `__all__` are the public interface, together with `microscale.hf` and
+`microscale.compat`. Each loads what it needs on first use, so importing this package does not
+import torch.
 """
 
 import importlib
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .backends import use_backend
     from .checkpoints.loading import load
+    from .checkpoints.saving import save
     from .models.generation import generate
     from .models.packing import quantize_model
     from .models.recipe import Recipe
@@ -32,6 +34,7 @@ __all__ = [
     "prepare",
     "quantize",
     "quantize_model",
+    "save",
     "summary",
     "use_backend",
 ]
@@ -49,6 +52,7 @@ _MODULES = {
     "prepare": "ops.codec",
     "quantize": "ops.codec",
     "quantize_model": "models.packing",
+    "save": "checkpoints.saving",
     "summary": "models.summary",
     "use_backend": "backends",
 }

@@ -83,6 +83,13 @@ class Format:
         bands = (shape[-2] + self.block_rows - 1) // self.block_rows
         return (*shape[:-2], bands, self.blocks(shape[-1]))
 
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """Of the codes and the scales."""
+        scale_bytes = 4 if self.scale == "float32" else 1
+        return math.prod(self.codes_shape(shape)) + scale_bytes * math.prod(
+            self.scales_shape(shape)
+        )
+
     def by_rows(self) -> "Format":
         """The format that holds the same values when each row has scales of its own."""
         key = (self.element, self.scale, self.block, 1)
@@ -115,6 +122,7 @@ FORMATS = {
         Format("fp8_b128", E4M3, "float32", 128, "amax", block_rows=128),
         Format("fp4_g32", E2M1, "float32", 32, "amax"),
         Format("fp4_g128", E2M1, "float32", 128, "amax"),
+        Format("int8_g32", INT8, "float32", 32, "amax"),  # holds GGUF's Q8_0
     )
 }
 FORMAT_NAMES = {"mxfp8": FORMATS["mxfp8_e4m3"], "mxfp6": FORMATS["mxfp6_e2m3"], **FORMATS}

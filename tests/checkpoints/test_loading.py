@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import ARCHITECTURES, MOE, assert_same_logits, logits, tiny
 
 import microscale as mx
-from microscale.models.packing import Packer
+from microscale.checkpoints import transforms
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -43,14 +43,14 @@ def test_weights_are_quantized_from_the_files_own_precision(folder):
 
 
 def test_originals_are_dropped_as_they_are_packed(folder, monkeypatch):
-    seen, pack = [], Packer.pack
+    seen = []
 
-    def watch(self, weight, format, values):
+    def watch(values, *arguments):
         assert all(earlier() is None for earlier in seen)
         seen.append(weakref.ref(values))
-        pack(self, weight, format, values)
+        return mx.quantize(values, *arguments)
 
-    monkeypatch.setattr(Packer, "pack", watch)
+    monkeypatch.setattr(transforms, "quantize", watch)
     mx.load(folder, "mxfp4_moe")
     assert len(seen) == 14
 
@@ -87,6 +87,7 @@ def test_a_file_cut_short(folder):
             b'{"model_type": "llama", "quantization_config": {"a": 1}}',
             "quantized already",
         ),
+        ("config.json", b'{"model_type": "llama", "num_hidden_layers": 1000000000}', "claims"),
         ("generation_config.json", b"[", "generation_config.json is not valid JSON"),
     ],
 )
@@ -164,3 +165,11 @@ def test_bad_arguments(folder):
         mx.load(folder, device="cuda:99")
     with pytest.raises(ValueError, match="give a recipe"):
         mx.load(folder, activation_format="mxint8")
+
+
+def test_a_configuration_cannot_ask_for_code_from_the_hub(folder):
+    settings = json.loads((folder / "config.json").read_text())
+    settings |= {"attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(settings))
+    (folder / "own.py").write_text("raise SystemExit('the model ran its own code')")
+    assert mx.load(folder).config._attn_implementation == "sdpa"

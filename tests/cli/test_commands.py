@@ -3,26 +3,12 @@ import os
 import re
 import subprocess
 import sys
-import warnings
 
 import pytest
 from tiny_models import add_tokenizer, tiny
 
 import microscale as mx
-from microscale import cli
 from microscale.backends import cpu
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["microscale", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop, warnings.catch_warnings():
-            cli.main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

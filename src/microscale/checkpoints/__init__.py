@@ -1,1 +1,1 @@
-"""Reading models from disk or from the Hugging Face Hub."""
+"""Models on disk. Each container is read into a `Checkpoint`, and written from one."""

@@ -1,22 +1,25 @@
-"""load: a transformers model, quantized tensor by tensor as it is read."""
+"""load: a transformers model, filled tensor by tensor from any container."""
 
 import os
-import re
-from collections.abc import Callable
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..arguments import FLOAT_DTYPES, check_dtype
+from ..formats import get_activation_format
+from ..models.layers import EXPERT_WEIGHTS, owner_of
 from ..models.packing import Packer
 from ..models.recipe import Recipe, RecipeLike, to_recipe
-from .folder import Folder
-from .naming import converted
-from .shards import listed, open_tensors
-
-# Called with the number of weights loaded so far, and their total.
-Progress = Callable[[int, int], None]
+from .checkpoint import Checkpoint, Progress, Values, no_progress
+from .folders.files import Folder
+from .folders.reading import open_folder
+from .gguf.reading import open_gguf
+from .output import is_gguf
+from .skeleton import slots_of, wide_dtype
+from .transforms import expanded, quantized
 
 
 def load(
@@ -26,20 +29,24 @@ def load(
     dtype: torch.dtype | None = None,
     *,
     activation_format: str | None = None,
+    mxfp6_proposal: bool = False,
 ) -> Any:
     """A transformers causal language model whose weights stay packed.
 
     Only one tensor of the original is in memory at a time.
 
     Args:
-        name_or_path: A Hugging Face Hub name, or a folder with safetensors files.
-        recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe". None packs nothing.
+        name_or_path: A Hugging Face Hub name, a folder with safetensors files, or a GGUF file.
+        recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe". None takes the
+            weights as they are stored.
         device: Where the model goes.
         dtype: For activations and unpacked weights; None takes the checkpoint's.
-        activation_format: Replaces the recipe's own.
+        activation_format: Replaces the recipe's own, or the one that the model was saved with.
+        mxfp6_proposal: Reads GGUF's type ids 40 and 41 as the closed MXFP6 proposal meant them.
     """
     checked = check_options(recipe, activation_format, device, dtype)
-    return load_folder(Folder(name_or_path), checked, device, dtype, lambda done, total: None)
+    source = open_checkpoint(name_or_path, dtype, mxfp6_proposal)
+    return fill(source, checked, activation_format, device)
 
 
 def check_options(
@@ -57,87 +64,85 @@ def check_options(
         raise ValueError(
             f"device is {device!r}, which this PyTorch cannot reach; try 'cpu'"
         ) from None
-    if recipe is None and activation_format is not None:
-        raise ValueError("activation_format applies to packed weights; give a recipe as well")
+    get_activation_format(activation_format)
     return None if recipe is None else to_recipe(recipe, activation_format)
 
 
-def load_folder(
-    folder: Folder,
+def open_checkpoint(
+    name_or_path: str | os.PathLike[str],
+    dtype: torch.dtype | None = None,
+    mxfp6_proposal: bool = False,
+) -> Checkpoint:
+    if is_gguf_file(name_or_path):
+        return open_gguf(Path(name_or_path).expanduser(), dtype, mxfp6_proposal)
+    return open_folder(Folder(name_or_path), dtype)
+
+
+def is_gguf_file(name_or_path: str | os.PathLike[str]) -> bool:
+    return is_gguf(name_or_path) and not Path(name_or_path).expanduser().is_dir()
+
+
+@torch.inference_mode(False)  # or no gradient could pass through these weights later
+def fill(
+    source: Checkpoint,
     recipe: Recipe | None,
+    activation_format: str | None,
     device: torch.device | str,
-    dtype: torch.dtype | None,
-    progress: Progress,
+    progress: Progress = no_progress,
 ) -> Any:
-    model = _build_skeleton(folder, device, dtype)
-    packer = None if recipe is None else Packer(model, recipe)
-    planned = {name: entry for entry in (packer.plan if packer else []) for name in entry[0].names}
+    """Turns the checkpoint's skeleton into the model."""
+    if recipe is not None:
+        source = quantized(source, recipe, device)
+    stays_packed = _find_packed(source)
+    if activation_format is not None and not stays_packed:
+        raise ValueError("activation_format applies to packed weights; give a recipe as well")
+    model, slots = source.skeleton, slots_of(source.skeleton)
+    packer = Packer(model, activation_format or source.record.activation_format)
+    compute_buffers(model, device)
 
-    slots = model.state_dict(keep_vars=True)
-    aliases: dict[int, list[str]] = {}  # tied parameters have several names
-    for name, slot in slots.items():
-        aliases.setdefault(id(slot), []).append(name)
-    missing = {names[0] for names in aliases.values()}
-    done, total = 0, sum(slots[name].numel() for name in missing)
-    wide_dtypes = model._get_dtype_plan(model.config.dtype)
+    def place(name: str, values: Values) -> None:
+        slot, names = slots[name]
+        dtype = wide_dtype(model, name, slot)
+        if isinstance(values, Tensor):
+            assign(model, names, slot, values.to(device, dtype).contiguous())
+        elif name in stays_packed:
+            packer.add(source.packable[name], values.to(device))
+        else:
+            assign(model, names, slot, expanded(source, name, values, dtype).to(device))
 
-    with open_tensors(folder) as readers:
-        for name, values in converted(model, readers, aliases.values(), folder.name):
-            slot = slots[name]
-            if values.shape != slot.shape:
-                raise ValueError(
-                    f"{name} has shape {list(values.shape)} in {folder.name}, "
-                    f"but its config.json implies {list(slot.shape)}"
-                )
-            if slot.is_floating_point() and values.dtype not in (*FLOAT_DTYPES, torch.float64):
-                raise ValueError(f"{name} is {values.dtype} in {folder.name}, not plain floats")
-            if packer and name in planned:
-                packer.pack(*planned[name], values.to(device))
-            else:
-                wide = (
-                    d for glob, d in wide_dtypes.items() if re.search(glob.replace("*", ".*"), name)
-                )
-                _assign(model, aliases[id(slot)], slot, values.to(device, next(wide, slot.dtype)))
-            missing.discard(aliases[id(slot)][0])
-            done += slot.numel()
-            progress(done, total)
-    if missing:
-        raise ValueError(f"{folder.name} lacks {listed(missing)}; download the model again")
-    if packer:
-        packer.install()
+    source.each(progress, place)
+    packer.install(source.record.origin)
     return model.eval()
 
 
-def _build_skeleton(folder: Folder, device: torch.device | str, dtype: torch.dtype | None) -> Any:
-    """The model with its parameters on the meta device, and its computed buffers real."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
-
-    config, generation_config = folder.configs()
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{folder.name} is quantized already; load its unquantized original")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"{folder.name} is a {config.model_type}, not a causal language model")
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=dtype or config.dtype or torch.float32
-            )
-    except Exception as error:  # a model's constructor can trip over a setting in any way
-        raise ValueError(
-            f"transformers cannot build {folder.name} from its config.json: {error!r}"
-        ) from error
-    if generation_config is not None:
-        model.generation_config = generation_config
-
-    for name, buffer in list(model.named_non_persistent_buffers()):
-        _assign(model, [name], buffer, torch.zeros_like(buffer, device=device))
-    model.initialize_weights()  # fills those buffers in, and costs nothing on meta parameters
-    return model
+def _find_packed(source: Checkpoint) -> set[str]:
+    """The packed tensors that there is a packed module for."""
+    packed = {name for name, stored in source.tensors.items() if stored.is_packed}
+    usable = packed & source.packable.keys()
+    for name in [name for name in usable if source.packable[name].kind == "experts"]:
+        module = name.rpartition(".")[0]
+        if any(f"{module}.{attribute}" not in usable for attribute in EXPERT_WEIGHTS):
+            usable.discard(name)
+    if left := sorted(packed - usable):
+        warnings.warn(
+            f"{len(left)} quantized tensors, such as {left[0]}, are expanded to floats: "
+            "microscale has no packed form of their layers",
+            stacklevel=1,
+        )
+    return usable
 
 
-def _assign(model: nn.Module, names: list[str], slot: Tensor, values: Tensor) -> None:
+def compute_buffers(skeleton: Any, device: torch.device | str) -> None:
+    """Makes the buffers that no checkpoint stores, such as rotary frequencies."""
+    for name, buffer in list(skeleton.named_non_persistent_buffers()):
+        assign(skeleton, [name], buffer, torch.zeros_like(buffer, device=device))
+    for module in skeleton.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    skeleton.initialize_weights()  # fills those buffers in, and costs nothing on meta parameters
+
+
+def assign(model: nn.Module, names: list[str], slot: Tensor, values: Tensor) -> None:
     if isinstance(slot, nn.Parameter):
         values = nn.Parameter(values, slot.requires_grad)
     for name in names:
-        module, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(module), attribute, values)
+        setattr(*owner_of(model, name), values)

@@ -1,6 +1,9 @@
 """The command line. Commands import torch only when they run, so that --help is quick."""
 
+import atexit
+import gc
 import os
+import signal
 import sys
 import warnings
 from typing import Any
@@ -9,6 +12,9 @@ import typer
 
 from .bench import bench
 from .check import check
+from .convert import convert
+from .inspect import inspect
+from .quantize import quantize
 from .run import run
 
 app = typer.Typer(
@@ -16,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, bench, check):
+for command in (run, quantize, convert, inspect, bench, check):
     app.command()(command)
 
 
@@ -28,7 +34,15 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     _say("warning", message)
 
 
+def _tune_process() -> None:
+    # Collecting garbage would take a third of the time of importing transformers, and of exiting.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
+
+
 def main() -> None:
+    _tune_process()
     warnings.showwarning = _show_warning
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="microscale", standalone_mode=False)

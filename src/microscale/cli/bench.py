@@ -9,6 +9,8 @@ from typing import Annotated
 
 import typer
 
+from . import options
+
 
 class Benchmark(enum.StrEnum):
     codec = "codec"
@@ -20,7 +22,7 @@ class Benchmark(enum.StrEnum):
 def bench(
     benchmark: Annotated[Benchmark, typer.Argument(help="What to time.")],
     device: Annotated[str, typer.Option(help="Where to run.")] = "cpu",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+    as_json: options.Json = False,
     plot: Annotated[
         Path | None, typer.Option(help="Also draw a roofline plot to this file.")
     ] = None,

@@ -6,30 +6,27 @@ from typing import Annotated, Any
 
 import typer
 
+from . import options
+
 
 def run(
-    model: Annotated[str, typer.Argument(help="A Hugging Face Hub name, or a folder.")],
+    model: options.Model,
     prompt: Annotated[str, typer.Argument(help="Put in the model's chat template, if it has one.")],
-    recipe: Annotated[
-        str | None,
-        typer.Option(help="A format such as mxfp4, the same with _moe after it, or a TOML file."),
-    ] = None,
-    activation_format: Annotated[
-        str | None, typer.Option(help="Round activations to this format; mxint8 is the fastest.")
-    ] = None,
+    recipe: Annotated[str | None, typer.Option(help=options.RECIPE_HELP)] = None,
+    activation_format: options.ActivationFormat = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
-    device: Annotated[str, typer.Option(help="Where to run: cpu or cuda.")] = "cpu",
+    device: options.Device = "cpu",
+    mxfp6_proposal: options.Proposal = False,
 ) -> None:
     """Load a model, packed by a recipe, and answer a prompt."""
     import torch
     from transformers import TextStreamer
 
-    from ..checkpoints.folder import Folder
-    from ..checkpoints.loading import check_options, load_folder
+    from ..checkpoints.loading import check_options, fill, open_checkpoint
     from ..models.generation import check_sampling, stream
     from ..models.summary import headline
     from .progress import progress_bar, quiet_libraries
@@ -39,11 +36,11 @@ def run(
     check_sampling(max_new_tokens, temperature)
     checked = check_options(recipe, activation_format, device, None)
     quiet_libraries()
-    folder = Folder(model)
-    tokenizer = folder.tokenizer()
+    source = open_checkpoint(model, None, mxfp6_proposal)
+    tokenizer = source.tokenizer()
     prompt_ids = _encode(tokenizer, prompt)
     with progress_bar(f"Loading {model}") as progress:
-        loaded = load_folder(folder, checked, device, None, progress)
+        loaded = fill(source, checked, activation_format, device, progress)
 
     printer = TextStreamer(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     times = [time.perf_counter()]

@@ -36,11 +36,33 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "is_concatenated") and hasattr(module, "is_transposed")
 
 
-def gate_first(both: Tensor, experts: nn.Module, axis: int) -> Tensor:
-    """Undoes the interleaving of gate and up along `axis`, if these experts have it."""
-    if experts.is_concatenated:
-        return both
-    return both.unflatten(axis, (-1, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+def to_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
+    """One of these experts' weights or biases, untransposed and with the gate's rows first."""
+    values = values.mT if experts.is_transposed and attribute in EXPERT_WEIGHTS else values
+    if experts.is_concatenated or not attribute.startswith("gate_up"):
+        return values
+    return values.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def from_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
+    """Undoes `to_moe_order`."""
+    if not experts.is_concatenated and attribute.startswith("gate_up"):
+        values = values.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return values.mT if experts.is_transposed and attribute in EXPERT_WEIGHTS else values
+
+
+def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds the parameter `name`, and the attribute that it is there."""
+    module, _, attribute = name.rpartition(".")
+    return model.get_submodule(module), attribute
+
+
+def packed_shape(model: nn.Module, name: str) -> tuple[int, ...]:
+    """The shape that the parameter `name` has once it is packed."""
+    module, attribute = owner_of(model, name)
+    values = getattr(module, attribute)
+    is_transposed = is_experts(module) and module.is_transposed and attribute in EXPERT_WEIGHTS
+    return tuple((values.mT if is_transposed else values).shape)
 
 
 def find_gate(experts: nn.Module) -> Gate | None:

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..ops.codec import quantize
-from .layers import Weight, find_gate, gate_first, is_experts
+from ..tensor import QuantizedTensor
+from .layers import Weight, find_gate, is_experts, owner_of, to_moe_order
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
-from .plan import Plan, make_plan
-from .recipe import Recipe, RecipeLike, to_recipe
+from .plan import describe_origin, make_plan
+from .recipe import RecipeLike, to_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,43 +35,50 @@ def quantize_model(
         raise ValueError("the model is packed already; load the original to apply another recipe")
     if any(hasattr(module, "peft_config") for module in model.modules()):
         raise ValueError("packing would freeze the model's adapters; pack first, then attach them")
-    packer = Packer(model, recipe)
-    for weight, format in packer.plan:
-        packer.pack(weight, format, model.get_parameter(weight.names[0]))
-    packer.install()
+    if isinstance(model, nn.Linear | nn.Embedding) or is_experts(model):
+        raise ValueError("a lone layer cannot be replaced in place; wrap it in nn.Sequential")
+    plan, packer = make_plan(model, recipe), Packer(model, recipe.activation_format)
+    for weight, format in plan:
+        name = weight.names[0]
+        with torch.inference_mode(False):  # or no gradient could pass through these weights later
+            values = to_quantize(model, name, model.get_parameter(name).detach())
+            packer.add(weight, quantize(values, format, recipe.scale_rule))
+    packer.install(describe_origin(recipe, plan))
     return model
+
+
+def to_quantize(model: nn.Module, name: str, values: Tensor) -> Tensor:
+    """The values of the parameter `name`, checked, and arranged as its packed module wants them."""
+    check_dtype(name, values.dtype, FLOAT_DTYPES)
+    if values.is_meta:
+        raise ValueError(f"{name} is on the meta device; microscale.load packs while it loads")
+    check_finite(name, values)
+    module, attribute = owner_of(model, name)
+    return to_moe_order(values, module, attribute) if is_experts(module) else values
+
+
+def check_finite(name: str, values: Tensor) -> None:
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+        raise ValueError(f"{name} holds a NaN or an infinity; mend the model's weights")
+
+
+def origin_of(model: nn.Module) -> dict[str, Any]:
+    return getattr(model, "_microscale_origin", {})
 
 
 class Packer:
     """Collects packed weights one by one; the model changes only in `install`."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        if isinstance(model, nn.Linear | nn.Embedding) or is_experts(model):
-            raise ValueError("a lone layer cannot be replaced in place; wrap it in nn.Sequential")
-        self.model, self.recipe = model, recipe
-        self.plan: Plan = make_plan(model, recipe)
+    def __init__(self, model: nn.Module, activation_format: str | None) -> None:
+        self.model, self.activation_format = model, activation_format
         self._packed: dict[str, dict[str, PackedWeight]] = {}  # by module, then by attribute
 
-    @torch.inference_mode(False)  # or no gradient could pass through these weights later
-    @torch.no_grad()
-    def pack(self, weight: Weight, format: str, values: Tensor) -> None:
-        name, (owner, attribute) = weight.names[0], weight.owners[0]
-        check_dtype(name, values.dtype, FLOAT_DTYPES)
-        if values.is_meta:
-            raise ValueError(f"{name} is on the meta device; microscale.load packs while it loads")
-        if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
-            raise ValueError(f"{name} holds a NaN or an infinity; mend the model's weights")
-
-        if weight.kind == "experts":
-            experts = self.model.get_submodule(owner)
-            values = values.transpose(1, 2) if experts.is_transposed else values
-            values = gate_first(values, experts, axis=1) if attribute == "gate_up_proj" else values
-        tensor = quantize(values, format, self.recipe.scale_rule)
-        packed = PackedWeight(tensor, self.model.get_parameter(name).dtype)
+    def add(self, weight: Weight, tensor: QuantizedTensor) -> None:
+        packed = PackedWeight(tensor, self.model.get_parameter(weight.names[0]).dtype)
         for owner, attribute in weight.owners:
             self._packed.setdefault(owner, {})[attribute] = packed
 
-    def install(self) -> None:
+    def install(self, origin: dict[str, Any]) -> None:
         originals = {name: self.model.get_submodule(name) for name in self._packed}
         for name, original in originals.items():
             module = self._replacement(original, self._packed[name])
@@ -79,12 +87,13 @@ class Packer:
                 {key: table for key, table in vars(original).items() if key in _HOOKS}
             )
             self.model.set_submodule(name, module.train(original.training))
-        for module in self.model.modules():
+        for module in self.model.modules() if originals else ():
             if hasattr(module, "all_tied_weights_keys"):
                 _adapt_transformers_model(module)
+        vars(self.model)["_microscale_origin"] = origin
 
     def _replacement(self, original: nn.Module, weights: dict[str, PackedWeight]) -> nn.Module:
-        rounding = self.recipe.activation_format
+        rounding = self.activation_format
         if isinstance(original, nn.Linear):
             return PackedLinear(original, weights["weight"], rounding)
         if isinstance(original, nn.Embedding):
@@ -96,7 +105,7 @@ class Packer:
             getattr(original, f"{name}_proj_bias", None) for name in ("gate_up", "down")
         )
         if gate_up_bias is not None:
-            reordered = gate_first(gate_up_bias.detach(), original, axis=1)
+            reordered = to_moe_order(gate_up_bias.detach(), original, "gate_up_proj_bias")
             gate_up_bias = nn.Parameter(reordered, gate_up_bias.requires_grad)
         gate_up, down = weights["gate_up_proj"], weights["down_proj"]
         return PackedExperts(gate_up, down, gate_up_bias, down_bias, gate, rounding)
@@ -121,5 +130,5 @@ def _adapt_transformers_model(model: Any) -> None:
 def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
     raise NotImplementedError(
         "transformers would load the saved folder with random weights in place of the packed ones; "
-        "keep the original model and its recipe"
+        "use microscale.save(model, folder)"
     )

@@ -1,7 +1,9 @@
 """Applies a recipe to a model's layers: each weight's format, decided before any work."""
 
+import dataclasses
 import warnings
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
@@ -43,6 +45,18 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
             stacklevel=3,
         )
     return plan
+
+
+def describe_origin(recipe: Recipe, plan: Plan, method: str = "nearest") -> dict[str, Any]:
+    """How a model's weights were made, as JSON that a checkpoint keeps."""
+    formats = sorted({get_format(format).name for _, format in plan})
+    # The overrides' order matters, and JSON objects do not keep theirs.
+    overrides = [list(pair) for pair in recipe.overrides.items()]
+    return {
+        "recipe": dataclasses.asdict(recipe) | {"overrides": overrides},
+        "method": method,
+        "scale_rules": {name: get_format(name).check_rule(recipe.scale_rule) for name in formats},
+    }
 
 
 def _matches(weight: Weight, pattern: str) -> bool:

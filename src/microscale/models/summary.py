@@ -28,7 +28,7 @@ def summary(model: nn.Module) -> str:
         count, nbytes = sum(m.count for m in members), sum(m.nbytes for m in members)
         bits = 8 * nbytes / max(count, 1)
         lines.append(
-            f"{kind:12}{format:12}{len(members):8}{count:16,}{_size(nbytes):>12}{bits:7.2f}"
+            f"{kind:12}{format:12}{len(members):8}{count:16,}{size_text(nbytes):>12}{bits:7.2f}"
         )
     return "\n".join([*lines, headline(model)])
 
@@ -39,11 +39,11 @@ def headline(model: nn.Module) -> str:
     total = max(sum(stored.count for stored in inventory), 1)
     packed = sum(stored.count for stored in inventory if stored.kind != "unpacked")
     share = math.floor(1000 * packed / total) / 10  # rounded down, so that 100% means all
-    size = _size(sum(stored.nbytes for stored in inventory))
+    size = size_text(sum(stored.nbytes for stored in inventory))
     return f"{size}, {share:.1f}% of weights packed; kernels: {_kernels(model)}"
 
 
-def _size(nbytes: int) -> str:
+def size_text(nbytes: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= scale:
             return f"{nbytes / scale:.{2 if unit == 'GB' else 1}f} {unit}"

@@ -12,6 +12,7 @@ from ...formats import E4M3, Element, Format
 from .elements import to_codes, to_values
 
 E8M0_BIAS = 127
+_LARGEST_SCALE = float.fromhex("0x1.020406p127")  # times 127 / 64, the next would overflow
 NAN_SCALES = {"e8m0": 255, "e4m3": 0x7F, "float32": math.nan}
 
 
@@ -54,7 +55,7 @@ def choose(values: Tensor, amax: Tensor, format: Format, rule: str, whole: Tenso
     if whole is not None:
         return _choose_e4m3(values, amax, element, rule, whole)
     if rule == "amax":
-        return divide(amax, element.largest).clamp(min=2.0**-E8M0_BIAS)
+        return divide(amax, element.largest).clamp(2.0**-E8M0_BIAS, _LARGEST_SCALE)
     exponent = _exponent(amax, element, rule)
     if rule == "search":
         exponent = _best_neighbour(values, exponent, element)

@@ -215,9 +215,9 @@ def quantize_kernel(
         elements = _unscale(values, from_codes(code, E4M3) * whole)
         stored = tl.where(finite, code, 0x7F).to(tl.uint8)
     else:
-        if RULE == "amax":
+        if RULE == "amax":  # within the bounds of reference/scales.py
             quotient = _divide(amax, tl.full([1, 1], ELEMENT.largest, tl.float32))
-            scale = as_float(tl.maximum(as_bits(quotient), 1 << 22))
+            scale = as_float(tl.minimum(tl.maximum(as_bits(quotient), 1 << 22), 0x7F010203))
         else:
             scale = power_of_two(_rule_exponent(amax, ELEMENT, RULE))
         elements = _divide(values, scale)

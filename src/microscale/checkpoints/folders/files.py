@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-_TEXT_FILES = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "chat_template.*")
+from ..raw_files import refuse_lfs_pointer
+
+_TOKENIZER_TEXTS = ("*token*.json", "vocab.*", "merges.txt", "chat_template.*")
+_TEXT_FILES = ("*config.json", *_TOKENIZER_TEXTS)
 _BINARY_FILES = ("*.model",)
-_LFS_POINTER = b"version https://git-lfs"
+TOKENIZER_FILES = (*_TOKENIZER_TEXTS, *_BINARY_FILES)
 
 
 class Folder:
@@ -26,7 +30,7 @@ class Folder:
         self.path = Path(self.name).expanduser()
         self._is_local = self.path.exists() or not isinstance(name_or_path, str)
         if self.path.is_file():
-            raise ValueError(f"{self.name} is a file; give the model's folder, or its Hub name")
+            raise ValueError(f"{self.name} is a file, but not a .gguf; give the model's folder")
         if not self._is_local:
             patterns = [*_TEXT_FILES, *_BINARY_FILES, "*.index.json"]
             with self._reporting_hub_errors(), disable_progress_bars():
@@ -65,36 +69,38 @@ class Folder:
         """The model's configuration, and that for generation or None."""
         from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig
 
-        settings = read_json(self.path / "config.json")
-        if settings.get("model_type") not in CONFIG_MAPPING:
+        model_type = self.settings().get("model_type")
+        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
             raise ValueError(
-                f"{self.name} has the model_type {settings.get('model_type')!r}, which "
+                f"{self.name} has the model_type {model_type!r}, which "
                 "transformers does not know; upgrade it, since a model's own code is never run"
             )
-        with self._clean_copy() as clean:
+        with self._clean_copy(["*config.json"]) as clean:
             config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
-            config.name_or_path = self.name
             has_own = (clean / "generation_config.json").is_file()
             return config, GenerationConfig.from_pretrained(clean) if has_own else None
 
-    def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+    def settings(self) -> dict[str, Any]:
+        return read_json(self.path / "config.json")
 
-        vocabularies = ("tokenizer.json", "vocab.*", *_BINARY_FILES)
-        if not any(any(self.path.glob(pattern)) for pattern in vocabularies):
-            raise FileNotFoundError(f"{self.name} has no tokenizer; copy the original's files in")
-        with self._clean_copy() as clean:
-            return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+    def vocabulary(self) -> "FolderVocabulary | None":
+        has_one = self._matching(["tokenizer.json", "vocab.*", *_BINARY_FILES])
+        return FolderVocabulary(self) if has_one else None
+
+    def _copy(self, patterns: Sequence[str], target: Path) -> None:
+        """Text loses its byte-order mark and CRLF on the way, which transformers trips over."""
+        for file in self._matching(patterns):
+            if any(map(file.match, _BINARY_FILES)):
+                refuse_lfs_pointer(file)
+                shutil.copyfile(file, target / file.name)
+            else:
+                (target / file.name).write_text(read_text(file), encoding="utf-8", newline="\n")
 
     @contextlib.contextmanager
-    def _clean_copy(self) -> Iterator[Path]:
-        """The small files without byte-order marks or CRLF, which transformers trips over."""
+    def _clean_copy(self, patterns: Sequence[str]) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as name:
             clean = Path(name)
-            for file in self._matching(_TEXT_FILES):
-                (clean / file.name).write_text(read_text(file), encoding="utf-8", newline="\n")
-            for file in self._matching(_BINARY_FILES):
-                shutil.copyfile(file, clean / file.name)
+            self._copy(patterns, clean)
             try:
                 yield clean
             except Exception as error:  # transformers and tokenizers raise many kinds
@@ -103,17 +109,25 @@ class Folder:
                 reason = " ".join(str(error).replace(name, self.name).split())
                 raise ValueError(f"transformers cannot read {self.name}: {reason}") from error
 
-    def _matching(self, patterns: tuple[str, ...]) -> set[Path]:
+    def _matching(self, patterns: Sequence[str]) -> set[Path]:
         files = {file for pattern in patterns for file in self.path.glob(pattern)}
         return {file for file in files if not file.name.startswith(".")}
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(
-                f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`"
-            )
+@dataclass(frozen=True)
+class FolderVocabulary:
+    folder: Folder
+
+    def load(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self.folder._clean_copy([*_TEXT_FILES, *_BINARY_FILES]) as clean:
+            return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+
+    def save(self, folder: Path) -> None:
+        for file in self.folder._matching(["*token*.json"]):
+            read_json(file)  # a damaged one is not passed on
+        self.folder._copy(TOKENIZER_FILES, folder)
 
 
 def read_text(path: Path) -> str:
@@ -127,7 +141,7 @@ def read_text(path: Path) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, but holds a {type(value).__name__}")

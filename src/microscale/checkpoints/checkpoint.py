@@ -1,0 +1,89 @@
+"""A model whose tensors are not read yet: what every container gives, and every writer takes."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..formats import FORMATS
+from ..models.layers import Weight, find_layers
+from ..tensor import QuantizedTensor
+from .record import Record
+
+Values = Tensor | QuantizedTensor
+
+# Called with the number of weights done so far, and their total.
+Progress = Callable[[int, int], None]
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor. Packed experts are in `moe`'s arrangement, and floats in the model's own."""
+
+    shape: tuple[int, ...]
+    format: str  # one of FORMATS, or else the name of a dtype such as "bfloat16"
+    nbytes: int  # in its container
+    read: Callable[[], Any]  # gives Values
+
+    @property
+    def is_packed(self) -> bool:
+        return self.format in FORMATS
+
+    @property
+    def count(self) -> int:
+        return torch.Size(self.shape).numel()
+
+
+class Vocabulary(Protocol):
+    """A model's tokenizer, wherever it is kept."""
+
+    def load(self) -> Any:
+        """As a transformers tokenizer."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    skeleton: Any  # the transformers model on the meta device, with its two configurations
+    tensors: dict[str, Stored]  # by the skeleton's names and in its order; tied ones come once
+    record: Record = field(default_factory=Record)
+    vocabulary: Vocabulary | None = None
+
+    @functools.cached_property
+    def packable(self) -> dict[str, Weight]:
+        return {weight.names[0]: weight for weight in find_layers(self.skeleton).weights}
+
+    def tokenizer(self) -> Any:
+        if self.vocabulary is None:
+            raise FileNotFoundError(f"{self.name} has no tokenizer; copy the original's files in")
+        return self.vocabulary.load()
+
+    def each(self, progress: Progress, action: Callable[[str, Any], None]) -> None:
+        """Calls action(name, values) for each tensor, and holds only one at a time."""
+        done, total = 0, sum(stored.count for stored in self.tensors.values())
+        for name, stored in self.tensors.items():
+            action(name, stored.read())
+            done += stored.count
+            progress(done, total)
+
+
+def format_of(values: Values) -> str:
+    return values.format if isinstance(values, QuantizedTensor) else dtype_name(values.dtype)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names))

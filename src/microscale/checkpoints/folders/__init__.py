@@ -1,0 +1,1 @@
+"""Hugging Face folders: a configuration, safetensors files and a tokenizer."""

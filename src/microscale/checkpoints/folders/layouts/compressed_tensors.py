@@ -1,0 +1,188 @@
+"""The layout of the compressed-tensors package, which transformers, vLLM and SGLang read."""
+
+import functools
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....backends.reference.scales import scale_values
+from ....formats import FORMATS
+from ....tensor import QuantizedTensor
+from ...values import are_powers_of_two, as_mxint8, repack
+from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts, changed
+
+
+class _Scheme(NamedTuple):
+    name: str
+    type: str
+    strategy: str
+    scale_dtype: str | None
+
+
+_SCHEMES = {
+    "mxfp4": _Scheme("mxfp4-pack-quantized", "float", "group", "torch.uint8"),
+    "mxfp6_e2m3": _Scheme("mxfp6-pack-quantized", "float", "group", "torch.uint8"),
+    "mxfp8_e4m3": _Scheme("mxfp8-quantized", "float", "group", "torch.uint8"),
+    "nvfp4": _Scheme("nvfp4-pack-quantized", "float", "tensor_group", "torch.float8_e4m3fn"),
+    "mxint8": _Scheme("pack-quantized", "int", "group", None),
+}
+_INT8_STEPS = 64  # the layout's integers are whole, and ours are 64ths
+_INT8_OFFSET = 128  # it stores them unsigned, four to an int32
+_ORIGINAL_SCALE = "microscale.global_scale:"  # in a shard's metadata, before the weight's key
+
+
+def can_hold(format: str, columns: int) -> bool:
+    return format in _SCHEMES and columns % FORMATS[format].block == 0
+
+
+def _weights_settings(name: str) -> dict[str, Any]:
+    """Those that decide what the stored bytes mean."""
+    format, scheme = FORMATS[name], _SCHEMES[name]
+    return {
+        "num_bits": format.element.bits,
+        "type": scheme.type,
+        "strategy": scheme.strategy,
+        "group_size": format.block,
+        "symmetric": True,
+    }
+
+
+# ---- Reading
+
+
+def read(parts: Parts) -> None:
+    declared = _declared_formats(parts)
+    for key in parts.stems("_scale"):
+        if key.endswith(".weight"):
+            format = _read_weight(parts, key)
+            if format not in declared:
+                raise ValueError(
+                    f"{key} looks like {format}, which {parts.source} does not declare"
+                )
+    for key, name in parts.record.formats.items():  # these are stored as floats
+        if key in parts.tensors and not parts.tensors[key].is_packed:
+            parts.change(key, name, functools.partial(repack, key, format=FORMATS[name]))
+
+
+def _declared_formats(parts: Parts) -> set[str]:
+    settings, source = parts.settings, parts.source
+    for key in ("transform_config", "sparsity_config"):
+        if settings.get(key):
+            raise ValueError(f"{source} has a {key}, which microscale cannot apply")
+    groups = settings.get("config_groups")
+    if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
+        raise ValueError(f"{source} has no config_groups in its quantization_config")
+    declared = set()
+    for weights in filter(None, (group.get("weights") for group in groups.values())):
+        given = {"symmetric": True, **weights} if isinstance(weights, dict) else {}
+        matches = [name for name in _SCHEMES if _weights_settings(name).items() <= given.items()]
+        if not matches:
+            told = ", ".join(f"{key} {given.get(key)}" for key in _weights_settings("mxfp4"))
+            raise ValueError(
+                f"{source} has weights with {told}; of compressed-tensors, microscale reads "
+                "MXFP4, MXFP6, MXFP8, NVFP4, and int8 in groups of 32"
+            )
+        declared.add(matches[0])
+    return declared
+
+
+def _read_weight(parts: Parts, key: str) -> str:
+    """Each scheme has its own dtypes and bytes to a block, so those tell which one this is."""
+    if f"{key}_packed" not in parts.tensors:
+        codes = parts.take(key, E4M3_DTYPES, axes=2)
+        parts.put(key, "mxfp8_e4m3", codes.shape, codes, parts.take(f"{key}_scale", E8M0_DTYPES))
+        return "mxfp8_e4m3"
+
+    codes = parts.take(f"{key}_packed", ["uint8", "int32"], axes=2)
+    rows, width = codes.shape
+    if codes.format == "int32":
+        scales = parts.take(f"{key}_scale", FLOAT_SCALE_DTYPES)
+        scales = changed(scales, lambda stored: stored.float() * _INT8_STEPS)
+        lengths = parts.take(f"{key}_shape", ["int64", "int32"], axes=1)
+        if lengths.count != 2 or lengths.read().tolist() != [rows, 4 * width]:
+            raise ValueError(f"{key}_shape does not match {key}_packed in {parts.source}")
+        codes = changed(codes, lambda stored: stored.view(torch.uint8) ^ _INT8_OFFSET)
+        parts.put(key, "int8_g32", (rows, 4 * width), codes, scales)
+        if are_powers_of_two(scales.read()):
+            parts.change(key, "mxint8", as_mxint8)
+        return "mxint8"
+
+    scales = parts.take(f"{key}_scale", (*E8M0_DTYPES, *E4M3_DTYPES), axes=2)
+    if scales.format in E4M3_DTYPES:
+        original = parts.notes.get(_ORIGINAL_SCALE + key)
+        inverse = parts.take_scalar(f"{key}_global_scale")
+        whole = changed(inverse, functools.partial(_global_scale, original))
+        parts.put(key, "nvfp4", (rows, 2 * width), codes, scales, whole)
+        return "nvfp4"
+    format = "mxfp6_e2m3" if width == 24 * scales.shape[1] else "mxfp4"
+    parts.put(key, format, (rows, width * 8 // FORMATS[format].element.bits), codes, scales)
+    return format
+
+
+def _global_scale(original: str | None, inverse: Tensor) -> Tensor:
+    """Inverting twice may change the last bit, so the original counts while it still fits."""
+    recorded = torch.tensor(float(original or "nan"), dtype=torch.float32)
+    return recorded if 1 / recorded == inverse else 1 / inverse
+
+
+# ---- Writing
+
+
+def encode(key: str, q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """One matrix's tensors, and notes for their shard."""
+    if q.format == "mxfp8_e4m3":
+        return {key: q.codes.view(torch.float8_e4m3fn), f"{key}_scale": q.scales}, {}
+    codes, scales, more, notes = q.codes, q.scales, {}, {}
+    if q.format == "mxint8":  # bfloat16 reaches down to 2^-133, so it holds every such scale
+        codes = (codes ^ _INT8_OFFSET).view(torch.int32)
+        scales = (scale_values(scales, q._format) / _INT8_STEPS).bfloat16()
+        more = {f"{key}_shape": torch.tensor(q.shape)}
+    elif q.global_scale is not None:
+        inverse = 1 / q.global_scale.flatten()
+        if len(inverse) != 1 or not inverse.isfinite().all():
+            raise ValueError(f"{key} has a global scale that compressed-tensors cannot hold")
+        scales, more = scales.view(torch.float8_e4m3fn), {f"{key}_global_scale": inverse}
+        notes = {_ORIGINAL_SCALE + key: repr(q.global_scale.item())}
+    return {f"{key}_packed": codes, f"{key}_scale": scales, **more}, notes
+
+
+def settings(linear: dict[str, str], experts: dict[str, str], ignore: list[str]) -> dict[str, Any]:
+    """The quantization_config, from the formats of modules.
+
+    An expert's module has * in place of its number.
+    """
+    groups: list[tuple[str, list[str]]] = []
+    for place, (format, _) in enumerate(Counter(linear.values()).most_common()):
+        named = [module for module, own in linear.items() if own == format]
+        groups.append((format, named if place else ["Linear"]))
+    for format in dict.fromkeys(experts.values()):
+        # transformers knows the experts' group by "re:" and the word "experts" in its targets.
+        patterns = [_pattern(module) for module, own in experts.items() if own == format]
+        groups.append((format, patterns))
+
+    names = {_SCHEMES[format].name for format, _ in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": names.pop() if len(names) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "ignore": [_pattern(module) if "*" in module else module for module in ignore],
+        "config_groups": {
+            f"group_{index}": {
+                "targets": targets,
+                "format": _SCHEMES[format].name,
+                "weights": _weights_settings(format)
+                | {"dynamic": False, "scale_dtype": _SCHEMES[format].scale_dtype},
+            }
+            for index, (format, targets) in enumerate(groups)
+        },
+    }
+
+
+def _pattern(module: str) -> str:
+    """Engines ask about an expert's matrices by their own names, whatever the folder calls them."""
+    experts, _, matrix = module.rpartition(".*.")
+    aliases = {"w1": "w1|gate_proj", "w3": "w3|up_proj", "w2": "w2|down_proj"}
+    return rf"re:{re.escape(experts)}\.\d+\.({aliases.get(matrix, matrix)})$"

@@ -1,0 +1,153 @@
+"""A folder's safetensors files, read and written a little at a time."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..checkpoint import Stored, listed
+from ..raw_files import OpenFile, cut_short, refuse_lfs_pointer
+from .files import Folder, read_json
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_FILES = (_SINGLE, _INDEX, "model-*-of-*.safetensors")
+_LARGEST_HEADER = 100_000_000  # the format's own limit
+# A shard is held in memory until it is written.
+_SHARD_BYTES = 200_000_000
+
+# PyTorch's names for the format's types.
+_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
+}
+
+
+@dataclass
+class Shards:
+    tensors: dict[str, Stored] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)  # the files' metadata
+
+
+def open_shards(folder: Folder, files: Sequence[Path] | None = None) -> Shards:
+    shards = Shards()
+    for path in files or _find_shards(folder):
+        file = OpenFile(path)
+        try:
+            with safe_open(path, "pt", backend="pread"):
+                pass  # the library has now checked the header against the file
+        except SafetensorError as error:
+            raise ValueError(_diagnose(file, error)) from None
+        start = _header_end(file)
+        header = json.loads(file.read(8, start - 8).numpy().tobytes())
+        shards.notes |= header.pop("__metadata__", None) or {}
+        if repeated := shards.tensors.keys() & header.keys():
+            raise ValueError(f"{path} repeats {listed(repeated)}; download the model again")
+        shards.tensors |= {key: _stored(file, start, entry) for key, entry in header.items()}
+    return shards
+
+
+def _header_end(file: OpenFile) -> int:
+    return 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+
+
+def _stored(file: OpenFile, start: int, entry: dict[str, Any]) -> Stored:
+    shape, (first, end) = tuple(entry["shape"]), entry["data_offsets"]
+    dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
+
+    def read() -> Tensor:
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"{file.path} has a tensor of {dtype}, which microscale cannot read")
+        return file.read(start + first, end - first).view(getattr(torch, dtype)).view(shape)
+
+    return Stored(shape, dtype, end - first, read)
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, on_written: Callable[[Path], None]) -> None:
+        self._folder, self._on_written = folder, on_written
+        self._pending: dict[str, Tensor] = {}
+        self._notes: dict[str, str] = {}
+        self._written: list[list[str]] = []  # each shard's keys
+        self.nbytes = 0
+
+    def add(self, tensors: dict[str, Tensor], notes: dict[str, str]) -> None:
+        """These go into one shard together."""
+        self._pending |= {key: tensor.contiguous() for key, tensor in tensors.items()}
+        self._notes |= notes
+        if sum(tensor.nbytes for tensor in self._pending.values()) >= _SHARD_BYTES:
+            self._flush()
+
+    def finish(self) -> None:
+        if self._pending:
+            self._flush()
+        count = len(self._written)
+        weight_map: dict[str, str] = {}
+        for index, keys in enumerate(self._written):
+            name = _SINGLE if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
+            path = (self._folder / str(index)).rename(self._folder / name)
+            path.chmod(self._folder.stat().st_mode & 0o666)  # as the user's umask would have it
+            weight_map |= dict.fromkeys(keys, name)
+        if count > 1:
+            contents = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+            (self._folder / _INDEX).write_text(json.dumps(contents, indent=2), encoding="utf-8")
+
+    def _flush(self) -> None:
+        path = self._folder / str(len(self._written))
+        save_file(self._pending, path, {"format": "pt", **self._notes})
+        self._on_written(path)
+        self._written.append(list(self._pending))
+        self.nbytes += sum(tensor.nbytes for tensor in self._pending.values())
+        self._pending, self._notes = {}, {}
+
+
+def _find_shards(folder: Folder) -> list[Path]:
+    index = folder.path / _INDEX
+    if (folder.path / _SINGLE).is_file() or not index.is_file():
+        if folder.fetch(_SINGLE).is_file():
+            return [folder.path / _SINGLE]
+        raise FileNotFoundError(
+            f"{folder.name} has no {_SINGLE} or {_INDEX}; save it as safetensors, "
+            "since microscale does not unpickle"
+        )
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{index} has no weight_map; download the model again")
+    names = sorted(set(map(str, weight_map.values())))
+    if outside := [name for name in names if Path(name).name != name]:
+        raise ValueError(f"{index} points outside its folder, to {listed(outside)}")
+    if missing := [name for name in names if not folder.fetch(name).is_file()]:
+        raise FileNotFoundError(f"{folder.name} lacks {listed(missing)}; download the model again")
+    return [folder.path / name for name in names]
+
+
+def _diagnose(file: OpenFile, error: SafetensorError) -> str:
+    refuse_lfs_pointer(file.path)
+    size, start = file.path.stat().st_size, _header_end(file)
+    expected = start if start <= _LARGEST_HEADER else 0
+    # A header that makes no sense leaves only the library's own message.
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        header = json.loads(os.pread(file.descriptor, max(min(expected, size) - 8, 0), 8))
+        header.pop("__metadata__", None)
+        expected += max(entry["data_offsets"][1] for entry in header.values())
+    if size < expected:
+        return cut_short(file.path, expected)
+    return f"{file.path} is damaged ({error}); download it again"

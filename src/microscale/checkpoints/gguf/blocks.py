@@ -1,0 +1,138 @@
+"""GGUF's tensor types, and moving bytes between their blocks and our codes and scales."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import gguf
+import torch
+from torch import Tensor
+
+from ...backends.reference.scales import E8M0_BIAS, scale_values
+from ...formats import FORMATS
+from ...ops.codec import dequantize
+from ...tensor import QuantizedTensor
+from ..values import slabs
+
+
+class TensorType(NamedTuple):
+    id: int
+    name: str
+    format: str | None  # ours, or a dtype's name; None for one that we cannot read
+    block: int
+    block_bytes: int
+
+    def nbytes(self, shape: Sequence[int]) -> int:
+        return math.prod(shape) // self.block * self.block_bytes
+
+
+_READABLE = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "Q8_0": "int8_g32",
+    "MXFP4": "mxfp4",
+    "NVFP4": "nvfp4",
+}
+# These have no upstream id. A block is a scale byte and then the codes as we keep them.
+FORK_TYPES = (
+    TensorType(70, "MXFP6_E2M3", "mxfp6_e2m3", 32, 25),
+    TensorType(71, "MXFP6_E3M2", "mxfp6_e3m2", 32, 25),
+    TensorType(72, "MXFP8_E4M3", "mxfp8_e4m3", 32, 33),
+    TensorType(73, "MXFP8_E5M2", "mxfp8_e5m2", 32, 33),
+)
+TYPES = {
+    int(kind): TensorType(int(kind), kind.name, _READABLE.get(kind.name), *sizes)
+    for kind, sizes in gguf.GGML_QUANT_SIZES.items()
+} | {kind.id: kind for kind in FORK_TYPES}
+# Upstream has since given these two ids to other types.
+PROPOSAL_TYPES = TYPES | {40: TYPES[71]._replace(id=40), 41: TYPES[70]._replace(id=41)}
+BY_FORMAT = {kind.format: kind for kind in TYPES.values() if kind.format}
+Q8_0 = BY_FORMAT["int8_g32"]
+
+# Elements that are a whole number of steps within a byte, by the steps in 1.
+_STEPS = {"mxint8": 64, "int8_g32": 64, "mxfp6_e2m3": 8}
+
+
+def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | QuantizedTensor:
+    """From the file's bytes. NVFP4 comes with a global scale of 1."""
+    assert kind.format is not None
+    if kind.format not in FORMATS:
+        return data.view(getattr(torch, kind.format)).view(shape)
+    format, blocks = FORMATS[kind.format], data.view(-1, kind.block_bytes)
+    scale_bytes = kind.block_bytes - kind.block * format.element.bits // 8
+    scales, codes = (blocks[:, :scale_bytes].clone(), blocks[:, scale_bytes:].contiguous())
+    if kind is Q8_0:
+        scales = scales.view(torch.float16).float() * _STEPS["int8_g32"]
+    elif format.element.bits == 4:
+        codes = _to_neighbours(codes.view(-1, format.block // 2))
+    whole = torch.ones(()) if format.has_global_scale else None
+    codes, scales = codes.view(format.codes_shape(shape)), scales.view(format.scales_shape(shape))
+    return QuantizedTensor(format.name, codes, scales, shape, whole)
+
+
+def encode(q: QuantizedTensor, packed: bool) -> tuple[TensorType, Tensor] | None:
+    """A type that holds the very values, and its bytes; or None. Leaves the global scale out."""
+    kind = BY_FORMAT.get(q.format)
+    if kind is None or kind is Q8_0 or (kind in FORK_TYPES and not packed):
+        return _as_q8_0(q) if q.format in _STEPS and q.shape[-1] % Q8_0.block == 0 else None
+    if q.shape[-1] % kind.block or (q.format == "nvfp4" and (q.scales > 127).any()):
+        return None  # ggml's E4M3 scales have no sign
+    count, codes = q.shape.numel() // kind.block, q.codes
+    if q._format.element.bits == 4:
+        codes = _to_halves(codes.reshape(-1, q._format.block // 2))
+    return kind, torch.cat([q.scales.reshape(count, -1), codes.reshape(count, -1)], 1)
+
+
+def _as_q8_0(q: QuantizedTensor) -> tuple[TensorType, Tensor] | None:
+    count = q.shape.numel() // Q8_0.block
+    codes, steps = q.codes.reshape(count, -1), _STEPS[q.format]
+    blocks = torch.empty(count, Q8_0.block_bytes, dtype=torch.uint8)
+    integers = blocks[:, 2:].view(torch.int8)
+    if q._format.element.is_integer:
+        integers.copy_(codes.view(torch.int8))
+    else:
+        for rows in slabs(integers.shape):  # decoding under a scale of `steps` counts the steps
+            scales = codes.new_full((len(codes[rows]), 1), E8M0_BIAS + int(math.log2(steps)))
+            integers[rows] = dequantize(QuantizedTensor(q.format, codes[rows], scales))
+
+    wanted = scale_values(q.scales, q._format).reshape(count) / steps
+    halves = wanted.half()
+    unfit = halves.float() != wanted
+    if integers[unfit].any():
+        return None
+    blocks[:, :2] = halves.masked_fill(unfit, 0)[:, None].view(torch.uint8)
+    return Q8_0, blocks
+
+
+# Our byte j holds elements 2j and 2j + 1 of a block. GGUF's holds j, and j of the second half.
+
+
+def _to_halves(codes: Tensor) -> Tensor:
+    result = torch.empty_like(codes)
+    for rows in slabs(codes.shape):
+        first, second = _as_words(codes[rows]).unbind(1)
+        even, odd = _merge_nibbles(first, second)
+        pairs = even.view(torch.uint8).short() | odd.view(torch.uint8).short() << 8
+        result[rows] = pairs.view(torch.uint8).view(-1, codes.shape[1])
+    return result
+
+
+def _to_neighbours(codes: Tensor) -> Tensor:
+    result = torch.empty_like(codes)
+    for rows in slabs(codes.shape):
+        pairs = codes[rows].view(torch.int16)
+        even, odd = (_as_words(part.to(torch.uint8), 1)[:, 0] for part in (pairs, pairs >> 8))
+        result[rows] = torch.stack(_merge_nibbles(even, odd), 1).view(torch.uint8)
+    return result
+
+
+def _as_words(block_bytes: Tensor, words: int = 2) -> Tensor:
+    """Each row as that many integers: arithmetic on short runs of bytes would be slow."""
+    return block_bytes.view(torch.int64 if block_bytes.shape[1] == 8 * words else torch.int32)
+
+
+def _merge_nibbles(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """Bytes of the two's low nibbles, and bytes of their high ones. It is its own inverse."""
+    low = int.from_bytes(b"\x0f" * one.itemsize, "little")
+    return one & low | (other & low) << 4, one >> 4 & low | other & ~low

@@ -1,0 +1,235 @@
+"""A GGUF file as a Checkpoint."""
+
+import dataclasses
+import functools
+import json
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...formats import FORMATS
+from ...models.layers import packed_shape
+from ...tensor import QuantizedTensor
+from ..checkpoint import Checkpoint, Stored, Values, listed
+from ..record import Record
+from ..skeleton import build_skeleton, check_layer_count, fitted, slots_of
+from ..values import are_powers_of_two, as_mxint8, repack
+from . import arrangement, blocks, settings
+from .architectures import Architecture, for_file
+from .header import Header, TensorInfo, read_header
+from .tokenizer import STOP_KEYS, GgufVocabulary
+from .writing import RECORD_KEY
+
+_FLOATS = ("float32", "float16", "bfloat16")
+
+
+def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Checkpoint:
+    header, source = read_header(path, mxfp6_proposal), str(path)
+    architecture = for_file(header.metadata, source)
+    if unread := {info.kind.name for info in header.tensors.values() if not info.kind.format}:
+        raise ValueError(
+            f"{source} has tensors in {listed(unread)}; microscale reads MXFP4, NVFP4, Q8_0 and "
+            "floats, so start from the original model"
+        )
+    record, extras = read_record(header, source)
+    left = stored_tensors(header, record, extras, source)
+    skeleton = _build(architecture, header, left, extras, dtype, source)
+
+    tensors, missing = {}, []
+    for first, (_, names) in slots_of(skeleton).items():
+        for name in names:
+            whole = architecture.tensor_name(name)
+            keys = [whole] if whole in left else arrangement.pieces_of(whole)
+            if all(key in left for key in keys):
+                pieces = {key: left.pop(key) for key in keys}
+                tensors[name] = _joined(architecture, skeleton, name, pieces, source)
+            elif name == first:
+                missing += [key for key in keys if key not in left]
+    if missing:
+        raise ValueError(f"{source} lacks {listed(missing)}; download the model again")
+    if left:
+        raise ValueError(f"{source} holds {listed(left)}, which its metadata has no place for")
+    tensors = fitted(skeleton, tensors, source)
+    return Checkpoint(source, skeleton, tensors, record, _vocabulary(header, source))
+
+
+def vocabulary_of_gguf(path: Path) -> GgufVocabulary | None:
+    try:
+        return _vocabulary(read_header(path), str(path))
+    except ValueError:
+        return _vocabulary(read_header(path, mxfp6_proposal=True), str(path))
+
+
+def _under(prefix: str, metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+
+
+def _vocabulary(header: Header, source: str) -> GgufVocabulary | None:
+    words = _under("tokenizer.ggml.", header.metadata)
+    template = header.metadata.get("tokenizer.chat_template")
+    if named := _under("tokenizer.chat_template.", header.metadata):
+        template = named | ({"default": template} if template else {})
+    return GgufVocabulary(words, template, source) if "tokens" in words else None
+
+
+def read_record(header: Header, source: str) -> tuple[Record, dict[str, dict[str, Any]]]:
+    """Our record, and the parts of it that only GGUF has."""
+    try:
+        value = json.loads(header.metadata.get(RECORD_KEY, "null"))
+    except (ValueError, TypeError, RecursionError):
+        value = {}  # which is refused as damaged
+    record = Record.from_json(value, source)
+    extras = {key: (value or {}).get(key, {}) for key in ("config", "generation_config", "types")}
+    if not all(isinstance(part, dict) for part in extras.values()):
+        raise ValueError(f"{source} has a damaged microscale record; save the model again")
+    return record, extras
+
+
+def stored_tensors(
+    header: Header, record: Record, extras: dict[str, dict[str, Any]], source: str
+) -> dict[str, Stored]:
+    """By GGUF's names. NVFP4's global scales go into their tensors."""
+    left = dict(header.tensors)
+    tensors: dict[str, Stored] = {}
+    for key, info in header.tensors.items():
+        if key not in left:
+            continue
+        stored = _plain(info)
+        # llama-quantize copies our record, while it gives the tensors other types.
+        recorded = record.formats.get(key) if extras["types"].get(key) == info.kind.name else None
+        if info.kind is blocks.Q8_0 and recorded in (None, "mxint8") and _is_mxint8(info):
+            stored = _changed(stored, "mxint8", as_mxint8)
+        elif recorded:
+            pack = functools.partial(repack, f"{key} in {source}", format=FORMATS[recorded])
+            stored = _changed(stored, recorded, pack)
+        scale_key = key.removesuffix("weight") + "scale"
+        if stored.format == "nvfp4" and scale_key in header.tensors:
+            del left[scale_key]
+            tensors.pop(scale_key, None)
+            stored = _with_global_scale(stored, header.tensors[scale_key], scale_key, source)
+        tensors[key] = stored
+    if unused := [key for key in tensors if key.endswith(".input_scale")]:
+        warnings.warn(f"scales for activations, such as {unused[0]}, are left out", stacklevel=1)
+    return {key: stored for key, stored in tensors.items() if key not in unused}
+
+
+def _plain(info: TensorInfo) -> Stored:
+    def read() -> Values:
+        return blocks.decode(info.read(), info.kind, info.shape)
+
+    return Stored(info.shape, info.kind.format or info.kind.name, info.nbytes, read)
+
+
+def _changed(stored: Stored, format: str, change: Any) -> Stored:
+    return dataclasses.replace(stored, format=format, read=lambda: change(stored.read()))
+
+
+def _is_mxint8(info: TensorInfo) -> bool:
+    """In a tensor that llama.cpp quantized, the first blocks tell."""
+    start, size = 0, 64 * info.kind.block_bytes
+    while start < info.nbytes:
+        data = info.read(start, min(size, info.nbytes - start)).view(-1, info.kind.block_bytes)
+        if not are_powers_of_two(data[:, :2].clone().view(torch.float16).float()):
+            return False
+        start, size = start + size, (1 << 18) * info.kind.block_bytes
+    return True
+
+
+def _with_global_scale(stored: Stored, scale: TensorInfo, key: str, source: str) -> Stored:
+    matrices = stored.shape[:-2]
+    if scale.kind.format != "float32" or scale.shape not in (matrices, (1,)):
+        raise ValueError(f"{key} is {scale.kind.name} {list(scale.shape)} in {source}")
+
+    def scaled(q: QuantizedTensor) -> QuantizedTensor:
+        whole = scale.read().view(torch.float32).view(-1, *[1] * (len(q.shape) - 1))
+        return QuantizedTensor(q.format, q.codes, q.scales, q.shape, whole)
+
+    return dataclasses.replace(
+        _changed(stored, "nvfp4", scaled), nbytes=stored.nbytes + scale.nbytes
+    )
+
+
+def _build(
+    architecture: Architecture,
+    header: Header,
+    left: dict[str, Stored],
+    extras: dict[str, dict[str, Any]],
+    dtype: torch.dtype | None,
+    source: str,
+) -> Any:
+    """The skeleton. Takes the tensor that belongs to the configuration out of `left`."""
+    from transformers import GenerationConfig
+
+    metadata = _under(f"{architecture.name}.", header.metadata)
+    check_layer_count(metadata.get("block_count"), len(left), source)
+    if "token_embd.weight" not in left:
+        raise ValueError(f"{source} lacks token_embd.weight; download the model again")
+    metadata.setdefault("vocab_size", left["token_embd.weight"].shape[0])
+    words = _under("tokenizer.ggml.", header.metadata)
+    stops = [words[key] for key in STOP_KEYS if key in words]
+    more = {
+        "dtype": _usual_dtype(left),
+        "bos_token_id": words.get("bos_token_id"),
+        "eos_token_id": stops[0] if len(set(stops)) == 1 else stops or None,
+        "pad_token_id": words.get("padding_token_id"),
+    }
+    factors = None
+    if settings.ROPE_FACTORS in left and left[settings.ROPE_FACTORS].format in _FLOATS:
+        factors = left.pop(settings.ROPE_FACTORS).read().float()
+        more["rope_parameters"] = settings.llama3_rope(metadata, factors)
+    more |= extras["config"]
+    # A tied head that had to be written out, and has since changed type, is a head of its own.
+    head, table = left.get("output.weight"), left["token_embd.weight"]
+    is_copy = head is not None and architecture.needs_output and head.format == table.format
+    more["tie_word_embeddings"] = head is None or (
+        is_copy and more.get("tie_word_embeddings", False)
+    )
+
+    config = settings.to_config(architecture, metadata, left, more, source)
+    try:
+        generation = GenerationConfig.from_dict(extras["generation_config"])
+    except Exception as error:  # transformers checks settings in many ways
+        raise ValueError(f"{source} has a damaged microscale record: {error}") from error
+    skeleton = build_skeleton(config, generation if extras["config"] else None, source, dtype)
+    if factors is not None:
+        fits = factors.shape == (settings.head_size(config) // 2,)
+        own = settings.rope_factors(architecture, skeleton) if fits else None
+        if own is None or not torch.allclose(own, factors, rtol=1e-4):
+            raise ValueError(f"{source} scales its rotations in a way that microscale cannot map")
+    return skeleton
+
+
+def _usual_dtype(tensors: dict[str, Stored]) -> str:
+    """That of most unpacked weights. Norms and routers are float32."""
+    counts: Counter[str] = Counter({"float32": 0})
+    for stored in tensors.values():
+        counts[stored.format] += stored.count * (stored.format in _FLOATS)
+    return counts.most_common(1)[0][0]
+
+
+def _joined(
+    architecture: Architecture, skeleton: Any, name: str, pieces: dict[str, Stored], source: str
+) -> Stored:
+    """One of the model's tensors, from its pieces in the file."""
+    expected, first = list(packed_shape(skeleton, name)), next(iter(pieces.values()))
+    whole = tuple(expected if first.is_packed else skeleton.get_parameter(name).shape)
+    if len(pieces) > 1:
+        expected[1] //= len(pieces)
+    for key, piece in pieces.items():
+        if list(piece.shape) != expected:
+            raise ValueError(
+                f"{key} has shape {list(piece.shape)} in {source}, but its metadata implies "
+                f"{expected}"
+            )
+        if piece.format != first.format:
+            raise ValueError(f"{listed(pieces)} differ in type in {source}; microscale needs one")
+
+    def read() -> Values:
+        return arrangement.to_model(
+            architecture, skeleton, name, [p.read() for p in pieces.values()]
+        )
+
+    return Stored(whole, first.format, sum(piece.nbytes for piece in pieces.values()), read)

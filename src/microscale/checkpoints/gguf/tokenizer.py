@@ -1,0 +1,270 @@
+"""Between a tokenizer and GGUF's metadata. Keys here lack the "tokenizer.ggml." before them.
+
+GGUF names the rule that cuts text into words, and a wrong name changes tokens without any error.
+So the name is chosen by the tokenizer's own rule, never by the model's architecture.
+"""
+
+import json
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+
+from ..checkpoint import Vocabulary
+from ..folders.files import read_json
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEADER = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_QWEN2 = rf"{_CONTRACTION}|{_LEADER}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_GPT4O = (
+    rf"{_LEADER}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEADER}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+_SPACE = "\u2581"  # as SentencePiece writes it
+_SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+
+
+class _Rule(NamedTuple):
+    name: str
+    pattern: str | None = None  # None is GPT-2's
+    splits_digits: bool = False
+    whole_words: bool = False  # whether a word in the vocabulary skips the merges
+    composes: bool = False  # NFC, which llama.cpp leaves out
+
+
+# The first row that fits serves, in either direction.
+_RULES = (
+    _Rule("gpt-2"),
+    _Rule("olmo", composes=True),
+    _Rule("smollm", splits_digits=True),
+    _Rule("refact", splits_digits=True),
+    _Rule("starcoder", splits_digits=True),
+    _Rule("qwen2", _QWEN2, composes=True),
+    _Rule("qwen2", _QWEN2),
+    _Rule("deepseek-r1-qwen", _QWEN2, composes=True),
+    _Rule("llama-bpe", _LLAMA3, whole_words=True),
+    _Rule("llama3", _LLAMA3, whole_words=True),
+    _Rule("dbrx", _LLAMA3),
+    _Rule("smaug-bpe", _LLAMA3),
+    _Rule("gpt-4o", _GPT4O, whole_words=True),
+    _Rule("gpt-4o", _GPT4O),
+)
+
+
+# ---- Writing
+
+
+def to_metadata(
+    vocabulary: Vocabulary, size: int, stop_ids: list[int], source: str
+) -> tuple[dict[str, Any], Any]:
+    """The metadata for a model with `size` rows of embeddings, and the chat template or None."""
+    tokenizer = vocabulary.load()
+    refusal = f"GGUF cannot express the tokenizer of {source}"
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"{refusal}: it is not one of the tokenizers library")
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    with tempfile.TemporaryDirectory() as name:
+        # Some of transformers' classes put their own rule in place of the one the model learnt.
+        vocabulary.save(Path(name))
+        if (published := Path(name) / "tokenizer.json").is_file():
+            own = read_json(published)
+            description |= {key: own.get(key) for key in ("normalizer", "pre_tokenizer")}
+    model, added = description["model"], description["added_tokens"]
+    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise ValueError(f"{refusal}: it is {model['type']}, not byte-level or SentencePiece BPE")
+    if odd := [t["content"] for t in added if t["lstrip"] or t["rstrip"] or t["single_word"]]:
+        raise ValueError(f"{refusal}: the token {odd[0]!r} depends on the spaces around it")
+
+    by_id = {index: token for token, index in model["vocab"].items()}
+    by_id |= {token["id"]: token["content"] for token in added}
+    if max(by_id) >= size:
+        raise ValueError(f"{source} has the token id {max(by_id)}, but only {size} embeddings")
+    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(size)]
+    kinds = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(size)]
+    for token in added:
+        is_control = token["special"] or re.fullmatch(r"<\|.*\|>", token["content"])
+        kinds[token["id"]] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+
+    if model["byte_fallback"]:
+        metadata = _sentencepiece(description, tokens, kinds, refusal)
+    else:
+        merges = [" ".join(pair) for pair in model["merges"]]
+        metadata = {"model": "gpt2", "pre": _find_rule(description, refusal), "merges": merges}
+    metadata |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
+    return metadata | _special_tokens(tokenizer, stop_ids, refusal), tokenizer.chat_template
+
+
+def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if stage is None or stage["type"] != "Sequence":
+        return [stage] if stage else []
+    inner = stage.get("normalizers") or stage.get("pretokenizers") or []
+    return [step for part in inner for step in _steps(part)]
+
+
+def _find_rule(description: dict[str, Any], refusal: str) -> str:
+    normalizers = [step["type"] for step in _steps(description["normalizer"])]
+    *before, last = _steps(description["pre_tokenizer"]) or [{"type": None}]
+    splits_digits = before == [{"type": "Digits", "individual_digits": True}]
+    pattern = None
+    if len(before) == 1 and before[0]["type"] == "Split":
+        keeps_matches = (("Isolated", False), ("Removed", True))
+        if (before[0]["behavior"], before[0]["invert"]) in keeps_matches:
+            pattern = before[0]["pattern"].get("Regex")
+    is_known = (
+        normalizers in ([], ["NFC"])
+        and (not before or splits_digits or pattern)
+        and last["type"] == "ByteLevel"
+        and not last["add_prefix_space"]
+        and last.get("use_regex", True) == (pattern is None)
+    )
+    found = (pattern, splits_digits, description["model"]["ignore_merges"], bool(normalizers))
+    for rule in _RULES if is_known else ():
+        if rule[1:] == found:
+            return rule.name
+    raise ValueError(f"{refusal}: microscale knows no name for the way it cuts text into words")
+
+
+def _sentencepiece(
+    description: dict[str, Any], tokens: list[str], kinds: list[TokenType], refusal: str
+) -> dict[str, Any]:
+    steps = _steps(description["normalizer"]) + _steps(description["pre_tokenizer"])
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+    if steps in ([replace], [{"type": "Prepend", "prepend": _SPACE}, replace]):
+        has_prefix = len(steps) == 2
+    elif [(step["type"], step.get("split")) for step in steps] == [("Metaspace", False)]:
+        has_prefix = steps[0]["prepend_scheme"] != "never"
+    else:
+        raise ValueError(f"{refusal}: it changes text in a way that SentencePiece does not")
+
+    # llama.cpp makes the token with the highest score first, and the merges come in that order.
+    ranks: dict[str, int] = {}
+    for pair in description["model"]["merges"]:
+        ranks.setdefault("".join(pair), len(ranks))
+    for index, token in enumerate(tokens):
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            kinds[index] = TokenType.BYTE
+        elif token == description["model"]["unk_token"]:
+            kinds[index] = TokenType.UNKNOWN
+    scores = [-float(ranks.get(token, len(ranks))) for token in tokens]
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": has_prefix}
+
+
+def _special_tokens(tokenizer: Any, stop_ids: list[int], refusal: str) -> dict[str, Any]:
+    ids = {
+        f"{key}_token_id": getattr(tokenizer, f"{own}_token_id") for own, key in _SPECIAL.items()
+    }
+    stops = [
+        index for index in dict.fromkeys([ids["eos_token_id"], *stop_ids]) if index is not None
+    ]
+    ids |= dict(zip(STOP_KEYS, stops, strict=False))
+    bare, full = (tokenizer.encode("a", add_special_tokens=flag) for flag in (False, True))
+    for bos in (False, True):
+        for eos in (False, True):
+            if full == [ids["bos_token_id"]] * bos + bare + [ids["eos_token_id"]] * eos:
+                given = {key: index for key, index in ids.items() if index is not None}
+                return given | {"add_bos_token": bos, "add_eos_token": eos}
+    raise ValueError(f"{refusal}: it puts other tokens than its bos and eos around a text")
+
+
+# ---- Reading
+
+
+@dataclass(frozen=True)
+class GgufVocabulary:
+    metadata: dict[str, Any]
+    chat_template: Any
+    source: str
+
+    def save(self, folder: Path) -> None:
+        self.load().save_pretrained(folder)
+
+    def load(self) -> Any:
+        kind, name = self.metadata.get("model"), self.metadata.get("pre")
+        rule = next((rule for rule in _RULES if rule.name == name), None)
+        if kind != "llama" and (kind != "gpt2" or rule is None):
+            raise ValueError(
+                f"{self.source} has a {kind!r} tokenizer with the pre-tokenizer {name!r}, which "
+                "microscale cannot map; use the original model's tokenizer"
+            )
+        try:
+            return self._build(rule if kind == "gpt2" else None)
+        except Exception as error:  # tokenizers raises bare Exceptions
+            raise ValueError(f"{self.source} has a damaged tokenizer: {error!r}") from error
+
+    def _build(self, rule: _Rule | None) -> Any:
+        from tokenizers import AddedToken, processors
+        from transformers import PreTrainedTokenizerFast
+
+        metadata, tokens = self.metadata, list(self.metadata["tokens"])
+        kinds = metadata.get("token_type") or [TokenType.NORMAL] * len(tokens)
+        while tokens and kinds[len(tokens) - 1] == TokenType.UNUSED:
+            tokens.pop()
+        ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
+        backend = self._byte_level(ids, rule) if rule else self._sentencepiece(ids, kinds)
+        special = (TokenType.CONTROL, TokenType.UNKNOWN)
+        backend.add_tokens(
+            [
+                AddedToken(token, special=kind in special, normalized=False)
+                for token, kind in zip(tokens, kinds, strict=False)
+                if kind in (*special, TokenType.USER_DEFINED)
+            ]
+        )
+        named = {
+            f"{own}_token": tokens[metadata[f"{key}_token_id"]]
+            for own, key in _SPECIAL.items()
+            if f"{key}_token_id" in metadata
+        }
+        adds_bos = rule is None or rule.name in ("llama-bpe", "llama3")  # llama.cpp's defaults
+        first = [named["bos_token"]] if metadata.get("add_bos_token", adds_bos) else []
+        last = [named["eos_token"]] if metadata.get("add_eos_token") else []
+        backend.post_processor = processors.TemplateProcessing(
+            single=[*first, "$A", *last],
+            pair=[*first, "$A", *last, *first, "$B", *last],
+            special_tokens=[(token, ids[token]) for token in {*first, *last}],
+        )
+        return PreTrainedTokenizerFast(
+            tokenizer_object=backend, chat_template=self.chat_template, **named
+        )
+
+    def _byte_level(self, ids: dict[str, int], rule: _Rule) -> Any:
+        from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+        merges = [tuple(merge.split(" ", 1)) for merge in self.metadata.get("merges", ())]
+        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
+        steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] * rule.splits_digits
+        steps += [pre_tokenizers.Split(Regex(rule.pattern), "isolated")] if rule.pattern else []
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rule.pattern))
+        backend.pre_tokenizer, backend.decoder = (
+            pre_tokenizers.Sequence(steps),
+            decoders.ByteLevel(),
+        )
+        if rule.composes:
+            backend.normalizer = normalizers.NFC()
+        return backend
+
+    def _sentencepiece(self, ids: dict[str, int], kinds: list[int]) -> Any:
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+        scores = self.metadata["scores"]
+        words = [token for token, index in ids.items() if kinds[index] == TokenType.NORMAL]
+        merges = [
+            (word[:cut], word[cut:])
+            for word in sorted(words, key=lambda word: (-scores[ids[word]], ids[word]))
+            for cut in range(1, len(word))
+            if word[:cut] in ids and word[cut:] in ids
+        ]
+        unknown = next((t for t, index in ids.items() if kinds[index] == TokenType.UNKNOWN), None)
+        model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        backend, has_prefix = Tokenizer(model), self.metadata.get("add_space_prefix", True)
+        scheme = "first" if has_prefix else "never"
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
+        return backend

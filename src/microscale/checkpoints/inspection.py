@@ -1,0 +1,71 @@
+"""What a checkpoint holds, from its headers."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import engines
+from .checkpoint import Stored
+from .engines import Verdict
+from .folders.files import Folder
+from .folders.layouts import read_layout
+from .folders.reading import open_folder
+from .folders.shards import open_shards
+from .gguf.header import read_header
+from .gguf.reading import open_gguf, read_record, stored_tensors
+from .loading import is_gguf_file
+from .record import Record
+
+
+@dataclass(frozen=True)
+class Inspection:
+    container: str
+    architecture: Any
+    record: Record
+    tensors: dict[str, Stored]  # by the container's own names
+    types: dict[str, str]  # GGUF's, by the same names
+    engines: dict[str, Verdict]
+
+
+def inspect(name_or_path: str | os.PathLike[str], mxfp6_proposal: bool) -> Inspection:
+    """A model that microscale cannot load is listed too, with the reason."""
+    if is_gguf_file(name_or_path):
+        return _inspect_gguf(Path(name_or_path).expanduser(), mxfp6_proposal)
+    return _inspect_folder(Folder(name_or_path))
+
+
+def _inspect_gguf(path: Path, mxfp6_proposal: bool) -> Inspection:
+    header = read_header(path, mxfp6_proposal)
+    record, extras = read_record(header, str(path))
+    tensors = stored_tensors(header, record, extras, str(path))
+    try:
+        open_gguf(path, None, mxfp6_proposal)
+        ours = Verdict(True)
+    except ValueError as error:
+        ours = Verdict(False, f"refuses it: {error}")
+    architecture = header.metadata.get("general.architecture")
+    kinds = [info.kind for info in header.tensors.values()]
+    theirs = engines.llama_cpp(architecture, header.tensors, kinds)
+    verdicts = {"microscale": ours, "llama.cpp": theirs}
+    types = {key: header.tensors[key].kind.name for key in tensors}
+    return Inspection("GGUF", architecture, record, tensors, types, verdicts)
+
+
+def _inspect_folder(folder: Folder) -> Inspection:
+    shards = open_shards(folder)
+    tensors, record, container = shards.tensors, Record(), "folder"
+    try:
+        contents = read_layout(folder, shards)
+        tensors, record = contents.tensors, contents.record
+        container = f"folder, {contents.method or 'unquantized'}"
+        source = open_folder(folder, None)
+        verdicts = {
+            "microscale": Verdict(True),
+            "transformers": engines.stock_transformers(contents.method, source),
+            **engines.serving_engines(contents.method, source),
+        }
+    except ValueError as error:
+        verdicts = {"microscale": Verdict(False, f"refuses it: {error}")}
+    verdicts["llama.cpp"] = Verdict(False, "needs GGUF, which `microscale convert` writes")
+    return Inspection(container, folder.settings().get("model_type"), record, tensors, {}, verdicts)

@@ -1,0 +1,43 @@
+"""Reading bytes from a model's files, and what to say of a damaged one."""
+
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class OpenFile:
+    """Stays open while anything refers to it, so a model that is replaced meanwhile reads whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def read(self, offset: int, count: int) -> Tensor:
+        # Not mapped, or every page that was read would stay in the process's memory. NumPy puts
+        # large arrays on huge pages, which fill several times faster than small ones.
+        data, done = np.empty(count, np.uint8), 0
+        while done < count:
+            length = os.preadv(self.descriptor, [data[done:].data], offset + done)
+            if length == 0:
+                raise ValueError(cut_short(self.path, offset + count, at_least=True))
+            done += length
+        return torch.from_numpy(data) if count else torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(
+                f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`"
+            )
+
+
+def cut_short(path: Path, expected: int, at_least: bool = False) -> str:
+    sizes = f"{path.stat().st_size:,} bytes of {'at least ' * at_least}{expected:,}"
+    return f"{path} is cut short: it has {sizes}; download it again"

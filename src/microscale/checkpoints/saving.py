@@ -1,0 +1,131 @@
+"""save: a model in memory, or any checkpoint, into a folder or a GGUF file."""
+
+import functools
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..models.layers import from_moe_order, owner_of
+from ..models.modules import PackedExperts, PackedLinear, PackedWeight
+from ..models.packing import origin_of
+from .checkpoint import Checkpoint, Progress, Stored, Values, Vocabulary, format_of, no_progress
+from .folders.files import Folder
+from .folders.writing import write_folder
+from .gguf.reading import vocabulary_of_gguf
+from .gguf.writing import write_gguf
+from .loading import is_gguf_file
+from .output import check_output, is_gguf
+from .record import Record
+from .skeleton import build_skeleton, fitted, slots_of
+
+
+def save(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    force: bool = False,
+    packed: bool = False,
+) -> None:
+    """Writes a model with every value as it is. The output appears whole or not at all.
+
+    Args:
+        model: A transformers causal language model, packed or not.
+        folder: Gets a Hugging Face folder, or a GGUF file if the name ends in ".gguf".
+        tokenizer: A transformers tokenizer; None takes the one that the model was loaded beside.
+        force: Replaces a model that is there already.
+        packed: GGUF only: true MXFP6 and MXFP8 blocks, which stock llama.cpp cannot read.
+    """
+    path = check_target(folder, force, packed)
+    write(checkpoint_of(model, tokenizer), path, force, packed, no_progress)
+
+
+def check_target(target: str | os.PathLike[str], force: bool, packed: bool) -> Path:
+    """Finds a caller's mistakes before any work."""
+    if not os.fspath(target):
+        raise ValueError("the output's name is empty; name a folder, or a file ending in .gguf")
+    path = Path(target).expanduser()
+    if packed and not is_gguf(path):
+        raise ValueError(f"packed blocks are a choice for GGUF, but {path} does not end in .gguf")
+    check_output(path, force)
+    return path
+
+
+def write(source: Checkpoint, path: Path, force: bool, packed: bool, progress: Progress) -> str:
+    """Returns a line that says what was written."""
+    if is_gguf(path):
+        return write_gguf(source, path, force, packed, progress)
+    return write_folder(source, path, force, progress)
+
+
+def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
+    from transformers import PreTrainedModel
+
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"model is a {type(model).__name__}, but must be a transformers causal language "
+            "model; adapters are saved by their own save_pretrained"
+        )
+    source = model.config.name_or_path or ""
+    label = source or "the model"
+    generation = getattr(model, "generation_config", None)
+    skeleton = build_skeleton(model.config, generation, label, model.dtype)
+    held = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    held |= {name for name, module in model.named_modules() if isinstance(module, PackedWeight)}
+    if extra := sorted(held - skeleton.state_dict().keys()):
+        raise ValueError(
+            f"the model holds {extra[0]}, which a {type(skeleton).__name__} has no place for; "
+            "merge or remove adapters first"
+        )
+
+    tensors: dict[str, Stored] = {}
+    for _, names in slots_of(skeleton).values():
+        holders = {id(getattr(*owner_of(model, name))): name for name in reversed(names)}
+        tensors |= {name: _stored(model, skeleton, name) for name in holders.values()}
+    products = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
+    record = Record(origin_of(model), products[0].activation_format if products else None)
+    vocabulary = _GivenTokenizer(tokenizer) if tokenizer is not None else _find_vocabulary(source)
+    return Checkpoint(label, skeleton, fitted(skeleton, tensors, label), record, vocabulary)
+
+
+def _stored(model: nn.Module, skeleton: nn.Module, name: str) -> Stored:
+    module, attribute = owner_of(model, name)
+    held = getattr(module, attribute)
+    values = held.tensor if isinstance(held, PackedWeight) else held.detach()
+    if values.device.type == "meta":
+        raise ValueError(f"{name} is on the meta device, so it has no values to save")
+    if isinstance(module, PackedExperts) and isinstance(values, Tensor):
+        values = from_moe_order(values, *owner_of(skeleton, name))
+    read = functools.partial(_on_cpu, values)
+    return Stored(tuple(values.shape), format_of(values), values.nbytes, read)
+
+
+def _on_cpu(values: Values) -> Values:
+    return (values if isinstance(values, Tensor) else values._public()).to("cpu")
+
+
+@dataclass(frozen=True)
+class _GivenTokenizer:
+    tokenizer: Any
+
+    def load(self) -> Any:
+        return self.tokenizer
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+
+
+def _find_vocabulary(source: str) -> Vocabulary | None:
+    if not source:
+        return None
+    try:
+        if is_gguf_file(source):
+            return vocabulary_of_gguf(Path(source))
+        return Folder(source).vocabulary()
+    except FileNotFoundError:
+        warnings.warn(f"no tokenizer is saved, since {source} is gone; pass one", stacklevel=4)
+        return None

@@ -1,0 +1,94 @@
+"""A transformers model without its weights, and the check that some tensors are just those."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models.layers import packed_shape
+from .checkpoint import Stored, listed
+from .values import float_slabs
+
+_FLOATS = ("float64", "float32", "bfloat16", "float16")
+
+
+def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype | None) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"{source} is a {config.model_type}, not a causal language model")
+    config = copy.deepcopy(config)
+    for key in ("quantization_config", "_is_quantized"):
+        vars(config).pop(key, None)
+    config.name_or_path = source
+    for key in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(getattr(config, key, None)):  # a Hub repository, whose code would be run
+            setattr(config, key, None)
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=dtype or config.dtype or torch.float32, trust_remote_code=False
+            )
+    except Exception as error:  # a model's constructor can trip over a setting in any way
+        raise ValueError(
+            f"transformers cannot build {source} from its configuration: {error!r}"
+        ) from error
+    if generation is not None:
+        model.generation_config = generation
+    return model
+
+
+def check_layer_count(layers: Any, tensors: int, source: str) -> None:
+    """Building a skeleton takes time and memory for each layer that a header claims."""
+    if isinstance(layers, int) and layers > max(tensors, 256):
+        raise ValueError(f"{source} claims {layers:,} layers, but holds only {tensors} tensors")
+
+
+def slots_of(skeleton: Any) -> dict[str, tuple[Tensor, list[str]]]:
+    """Each parameter or stored buffer by its first name, with all the names tied to it."""
+    by_identity: dict[int, tuple[Tensor, list[str]]] = {}
+    for name, slot in skeleton.state_dict(keep_vars=True).items():
+        by_identity.setdefault(id(slot), (slot, []))[1].append(name)
+    return {names[0]: (slot, names) for slot, names in by_identity.values()}
+
+
+def wide_dtype(skeleton: Any, name: str, slot: Tensor) -> torch.dtype:
+    """The slot's dtype, unless the model asks to keep this parameter in a wider one."""
+    plan = skeleton._get_dtype_plan(skeleton.config.dtype)
+    wide = (dtype for glob, dtype in plan.items() if re.search(glob.replace("*", ".*"), name))
+    return next(wide, slot.dtype)
+
+
+def fitted(skeleton: Any, tensors: dict[str, Stored], source: str) -> dict[str, Stored]:
+    """One tensor for each slot, in the skeleton's order. Every other case is an error."""
+    slots = slots_of(skeleton)
+    if missing := [first for first, (_, names) in slots.items() if not tensors.keys() & names]:
+        raise ValueError(f"{source} lacks {listed(missing)}; download the model again")
+    result = {}
+    for first, (slot, names) in slots.items():
+        kept, *copies = [name for name in names if name in tensors]
+        for name in (kept, *copies):
+            stored = tensors[name]
+            expected = packed_shape(skeleton, name) if stored.is_packed else tuple(slot.shape)
+            if stored.shape != expected:
+                raise ValueError(
+                    f"{name} has shape {list(stored.shape)} in {source}, "
+                    f"but its configuration implies {list(expected)}"
+                )
+            if slot.is_floating_point() and not stored.is_packed and stored.format not in _FLOATS:
+                raise ValueError(f"{name} is torch.{stored.format} in {source}, not plain floats")
+        for name in copies:
+            if not _are_equal(tensors[name], tensors[kept]):
+                raise ValueError(
+                    f"{source} ties {name} to {kept}, but they differ; "
+                    "set tie_word_embeddings to false in its config.json"
+                )
+        result[first] = tensors[kept]
+    return result
+
+
+def _are_equal(one: Stored, other: Stored) -> bool:
+    pairs = zip(float_slabs(one.read()), float_slabs(other.read()), strict=True)
+    return all(torch.equal(a, b) for (_, a), (_, b) in pairs)

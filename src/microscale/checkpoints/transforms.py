@@ -1,0 +1,82 @@
+"""Checkpoints made from others. The work happens as each tensor is read."""
+
+import dataclasses
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from ..formats import get_format
+from ..models.layers import from_moe_order, is_experts, owner_of, packed_shape
+from ..models.packing import to_quantize
+from ..models.plan import Plan, describe_origin, make_plan
+from ..models.recipe import Recipe
+from ..ops.codec import dequantize, quantize
+from ..tensor import QuantizedTensor
+from .checkpoint import Checkpoint, Stored
+from .record import Record
+from .skeleton import build_skeleton, wide_dtype
+from .values import is_exact_in
+
+
+def plan_for(source: Checkpoint, recipe: Recipe) -> Plan:
+    """What is left to quantize. Weights that are packed already must suit the recipe."""
+    plan = make_plan(source.skeleton, recipe)
+    for weight, format in plan:
+        stored = source.tensors[weight.names[0]]
+        if stored.is_packed and stored.format != get_format(format).name:
+            raise ValueError(
+                f"{source.name} is quantized already: {weight.names[0]} is {stored.format}, not "
+                f"{format}; leave out the recipe, or start from the unquantized original"
+            )
+    return [entry for entry in plan if not source.tensors[entry[0].names[0]].is_packed]
+
+
+def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) -> Checkpoint:
+    """With each weight of the recipe rounded to nearest, on `device`."""
+
+    def read(name: str, format: str) -> QuantizedTensor:
+        values = to_quantize(source.skeleton, name, source.tensors[name].read().to(device))
+        return quantize(values, format, recipe.scale_rule)
+
+    plan, tensors = plan_for(source, recipe), dict(source.tensors)
+    for weight, format in plan:
+        name = weight.names[0]
+        shape, record = packed_shape(source.skeleton, name), get_format(format)
+        reader = functools.partial(read, name, format)
+        tensors[name] = Stored(shape, record.name, record.nbytes(shape), reader)
+    origin = describe_origin(recipe, plan) if plan else source.record.origin
+    rounding = recipe.activation_format or source.record.activation_format
+    return dataclasses.replace(source, tensors=tensors, record=Record(origin, rounding))
+
+
+def expanded(source: Checkpoint, name: str, q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    """A packed tensor as the model's own parameter would hold it."""
+    module, attribute = owner_of(source.skeleton, name)
+    values = dequantize(q, dtype)
+    return from_moe_order(values, module, attribute) if is_experts(module) else values
+
+
+def dequantized(source: Checkpoint) -> Checkpoint:
+    """With every weight in bfloat16, but those that the model itself keeps wider."""
+    config, generation = source.skeleton.config, source.skeleton.generation_config
+    skeleton = build_skeleton(config, generation, source.name, torch.bfloat16)
+    slots, has_warned = skeleton.state_dict(), False
+
+    def read(name: str) -> Tensor:
+        nonlocal has_warned
+        values, dtype = source.tensors[name].read(), wide_dtype(skeleton, name, slots[name])
+        if dtype == torch.bfloat16 and not has_warned and not is_exact_in(values, dtype):
+            warnings.warn(f"bfloat16 rounds some values, the first in {name}", stacklevel=1)
+            has_warned = True
+        if isinstance(values, Tensor):
+            return values.to(dtype)
+        return expanded(source, name, values, dtype)
+
+    tensors = {
+        name: Stored(tuple(slot.shape), "bfloat16", slot.nbytes, functools.partial(read, name))
+        for name, slot in slots.items()
+        if name in source.tensors
+    }
+    return dataclasses.replace(source, skeleton=skeleton, tensors=tensors, record=Record())

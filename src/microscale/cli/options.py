@@ -1,0 +1,27 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face Hub name, a folder, or a GGUF file.")]
+RECIPE_HELP = "A format such as mxfp4, the same with _moe after it, or a TOML file."
+ActivationFormat = Annotated[
+    str | None, typer.Option(help="Round activations to this format; mxint8 is the fastest.")
+]
+Device = Annotated[str, typer.Option(help="Where to run: cpu or cuda.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+Output = Annotated[
+    str, typer.Option("--output", "-o", help="A folder, or a file whose name ends in .gguf.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace a model that is there already.")]
+Packed = Annotated[
+    bool,
+    typer.Option("--packed", help="In GGUF, true MXFP6 and MXFP8 blocks: not for stock llama.cpp."),
+]
+Proposal = Annotated[
+    bool,
+    typer.Option(
+        "--mxfp6-proposal", help="Read GGUF's type ids 40 and 41 as MXFP6, not upstream's."
+    ),
+]

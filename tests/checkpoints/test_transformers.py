@@ -1,0 +1,173 @@
+"""Our folders in stock transformers and the compressed-tensors package, and microscale.hf."""
+
+import copy
+import json
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import transformers
+from compressed_tensors.compressors import BaseCompressor, ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from safetensors.torch import load_file, save_file
+from tiny_models import assert_same_weights, blocky, logits, twin, values_of
+
+import microscale as mx
+import microscale.hf
+
+STOCK = """
+import json, sys, torch, transformers
+results = {}
+for folder in sys.argv[2:]:
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        with torch.no_grad():
+            results[folder] = model(torch.arange(3, 25).view(2, 11)).logits
+    except Exception as error:
+        results[folder] = repr(error)
+assert "microscale" not in sys.modules
+torch.save(results, sys.argv[1])
+"""
+CASES = [
+    ("llama", mx.Recipe(None, "mxfp4")),
+    ("llama", mx.Recipe(None, "mxfp6", "mxint8")),
+    ("qwen2", mx.Recipe(None, "mxfp8")),
+    ("qwen3", mx.Recipe(None, "nvfp4")),
+    ("qwen3", mx.Recipe(None, "mxfp4", overrides={"*.v_proj": "mxint8", "*.0.*.q_proj": None})),
+    ("mixtral", mx.Recipe("mxfp4", "mxint8", "mxint8")),
+    ("qwen3_moe", mx.Recipe("mxfp6", "mxint8", "mxint8")),
+    ("qwen2_moe", mx.Recipe("mxfp4", "mxfp4")),
+    ("olmoe", mx.Recipe("mxfp4")),
+    ("olmoe", mx.Recipe("mxint8", "mxint8")),
+    ("granitemoe", mx.Recipe(None, "mxfp4")),
+    ("gpt_oss", mx.Recipe(None, "mxint8")),
+    # Stock transformers misreads the rest.
+    ("granitemoe", mx.Recipe("mxfp4", "mxint8", "mxint8")),
+    ("olmoe", mx.Recipe(None, "mxfp4")),
+    ("mixtral", mx.Recipe("nvfp4")),
+    ("mixtral", mx.Recipe("mxfp8")),
+    ("mixtral", mx.Recipe("mxfp4", overrides={"*.1.*.down_proj": "mxfp6"})),
+    ("mixtral", mx.Recipe("mxfp4", overrides={"*.1.*": None})),
+    ("gpt_oss", mx.Recipe("mxfp4")),
+    ("llama", mx.Recipe(None, "mxfp8_e5m2")),
+]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """For each case: its folder, the model, whether saving warned, and stock's logits or error."""
+    root, cases = tmp_path_factory.mktemp("saved"), []
+    torch.manual_seed(0)
+    for index, (architecture, recipe) in enumerate(CASES):
+        model = mx.quantize_model(blocky(architecture).bfloat16(), recipe)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            mx.save(model, root / str(index))
+        warned = any("stock transformers" in str(warning.message) for warning in caught)
+        cases.append((root / str(index), model, warned))
+    folders = [str(case[0]) for case in cases]
+    subprocess.run([sys.executable, "-c", STOCK, root / "stock.pt", *folders], check=True)
+    stock = torch.load(root / "stock.pt")
+    return [(*case, stock[str(case[0])]) for case in cases]
+
+
+@pytest.mark.parametrize("case", range(len(CASES)))
+def test_stock_transformers_is_right_just_when_saving_gave_no_warning(saved, case, command):
+    folder, model, warned, stock = saved[case]
+    plain = folder.with_suffix(".plain")
+    assert command("convert", folder, "-o", plain, "--dequantize")[0] == 0
+    expected = logits(transformers.AutoModelForCausalLM.from_pretrained(plain))
+    if "nvfp4" in values_of(model)[1].values():  # the package rounds these to bfloat16 twice
+        is_right = not isinstance(stock, str) and (stock - expected).abs().max() < 0.1
+    else:
+        is_right = not isinstance(stock, str) and torch.equal(stock, expected)
+    assert is_right != warned, stock
+    verdicts = json.loads(command("inspect", folder, "--json")[1])["engines"]
+    assert verdicts["transformers"]["reads"] == is_right
+
+
+def test_stock_transformers_stops_at_our_own_layout(saved):
+    assert all(isinstance(stock, str) for *_, stock in saved[-2:])
+
+
+@pytest.mark.parametrize("case", range(len(CASES)))
+def test_from_pretrained_reads_everything_after_the_import(saved, case):
+    folder, model, *_ = saved[case]
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert_same_weights(loaded, model)
+    assert torch.equal(logits(loaded), logits(mx.load(folder))) and not loaded.training
+
+
+@pytest.mark.filterwarnings("ignore:stock transformers")
+@pytest.mark.parametrize("architecture", ["granitemoe", "gpt_oss"])
+def test_quantizing_while_loading(tmp_path, architecture):
+    original = blocky(architecture)
+    original.save_pretrained(tmp_path / "original", max_shard_size="200kB")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "original",
+        quantization_config=microscale.hf.MicroscaleConfig("mxfp4_moe"),
+        device_map="auto",
+    )
+    expected = twin(original, "mxfp4", "mxint8", "mxint8")
+    torch.testing.assert_close(logits(model), logits(expected), rtol=0, atol=1e-4)
+    prompt = torch.tensor([[5, 6, 7]])
+    assert torch.equal(*(m.generate(prompt, max_new_tokens=4) for m in (model, expected)))
+    copy.deepcopy(model).save_pretrained(tmp_path / "packed")
+    assert_same_weights(mx.load(tmp_path / "packed"), model)
+
+
+def test_from_pretrained_names_a_missing_tensor(tmp_path):
+    mx.save(mx.quantize_model(blocky("llama"), "mxfp4"), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(
+        {key: value.clone() for key, value in tensors.items()}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match=r"lacks model\.norm\.weight"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6", "mxfp8", "nvfp4", "mxint8"])
+def test_the_package_decodes_each_expert(tmp_path, format):
+    model = mx.quantize_model(blocky("granitemoe"), mx.Recipe(format))
+    with pytest.warns(match="leaves this architecture's quantized experts random"):
+        mx.save(model, tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    (scheme,) = QuantizationConfig.model_validate(settings).config_groups.values()
+    prefix = "model.layers.1.block_sparse_moe.experts.3.up_proj."
+    tensors = load_file(tmp_path / "model.safetensors")
+    parts = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+    theirs = BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)
+    ours = values_of(model)[0]["model.layers.1.block_sparse_moe.experts.gate_up_proj"][3, 64:]
+    tolerance = 2**-7 if format == "nvfp4" else 0
+    torch.testing.assert_close(theirs["weight"].float(), ours, rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("preset", ["MXFP4", "MXFP6A16", "MXFP8", "NVFP4", "NVFP4A16"])
+def test_what_the_package_writes_loads_packed(tmp_path, preset):
+    model = blocky("llama").bfloat16()
+    config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    apply_quantization_config(model, config)
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            arguments, whole = module.quantization_scheme.weights, None
+            groups = module.weight.data.unflatten(-1, (-1, arguments.group_size))
+            if hasattr(module, "weight_global_scale"):
+                whole = module.weight_global_scale.data = generate_gparam(*groups.aminmax())
+            scales, _ = calculate_qparams(*groups.aminmax(dim=-1), arguments, whole)
+            module.weight_scale.data = scales.to(module.weight_scale.dtype)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    compressor.decompress_model(model)
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        values, formats = values_of(mx.load(tmp_path))
+    assert any("left out" in str(w.message) for w in caught) == (preset == "NVFP4")
+    assert len(formats) == 14 and {f[:5] for f in formats.values()} == {preset[:5].lower()}
+    for name in formats:
+        theirs = model.get_parameter(name).float()
+        torch.testing.assert_close(values[name], theirs, rtol=2**-7 * ("NV" in preset), atol=0)

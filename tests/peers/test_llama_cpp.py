@@ -1,0 +1,109 @@
+"""Our GGUF files in the real llama.cpp, and its files here."""
+
+import ctypes
+
+import llama_cpp
+import pytest
+import torch
+from tiny_models import (
+    GGUF_ARCHITECTURES,
+    MOE,
+    SAMPLE_TEXT,
+    blocky,
+    sentencepiece_tokenizer,
+    trained_tokenizer,
+    values_of,
+)
+from tokenizers import Regex, normalizers, pre_tokenizers
+
+import microscale as mx
+from microscale.checkpoints.gguf.header import read_header
+
+pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp builds")
+TOKENS = list(range(3, 3 + 7 * 40, 7))
+
+
+def errors(model, path):
+    """For each token, the size of the difference between the logits, over their own."""
+    peer = llama_cpp.Llama(str(path), n_ctx=64, logits_all=True, verbose=False)
+    peer.eval(TOKENS)
+    theirs = torch.tensor(peer.scores[: len(TOKENS)])
+    with torch.no_grad():
+        ours = model(torch.tensor([TOKENS])).logits[0]
+    return (theirs - ours).norm(dim=-1) / ours.norm(dim=-1)
+
+
+def save(model, folder, **options):
+    mx.save(model, folder / "a.gguf", **{"tokenizer": trained_tokenizer()} | options)
+    return folder / "a.gguf"
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"original_max_position_embeddings": 16, "rope_theta": 1e4}
+VARIANTS = [(architecture, {}) for architecture in GGUF_ARCHITECTURES] + [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16}),
+    ("llama", {"rope_parameters": LLAMA3 | SHORT}),
+    ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
+    ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
+    ("olmoe", {"tie_word_embeddings": True}),
+]
+
+
+@pytest.mark.parametrize(("architecture", "changes"), VARIANTS)
+def test_floats_give_the_same_logits(tmp_path, architecture, changes):
+    model = blocky(architecture, **changes)
+    # Its cache is float16. For gpt-oss it also rounds the ends of YaRN's ramp to whole pairs.
+    assert errors(model, save(model, tmp_path)).median() < (
+        0.02 if "oss" in architecture else 0.002
+    )
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp6", "mxfp8"])
+@pytest.mark.parametrize("architecture", GGUF_ARCHITECTURES)
+def test_packed_weights_give_the_same_logits(tmp_path, architecture, format):
+    recipe = mx.Recipe(format if architecture in MOE else None, format, format)
+    model = mx.quantize_model(blocky(architecture), recipe)
+    # It rounds activations to 8 bits, which now and then changes a token's experts.
+    assert errors(model, save(model, tmp_path)).median() < 0.035
+
+
+def test_its_own_mxfp4_moe_runs_here(tmp_path):
+    path, options = tmp_path / "b.gguf", llama_cpp.llama_model_quantize_default_params()
+    options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_MXFP4_MOE
+    source = save(blocky("granitemoe"), tmp_path)
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)) == 0
+    model = mx.load(path)
+    assert set(values_of(model)[1].values()) == {"mxfp4", "int8_g32"}
+    assert errors(model, path).median() < 0.035
+
+
+def split_by(pattern):
+    bytes_only = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), bytes_only])
+
+
+def tokenizers():
+    from microscale.checkpoints.gguf.tokenizer import _GPT4O, _LLAMA3, _QWEN2
+
+    digits = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    return {
+        "gpt-2": trained_tokenizer,
+        "olmo": lambda: trained_tokenizer(normalizer=normalizers.NFC()),
+        "smollm": lambda: trained_tokenizer(pre_tokenizers.Sequence(digits)),
+        "qwen2": lambda: trained_tokenizer(split_by(_QWEN2), normalizers.NFC()),
+        "llama-bpe": lambda: trained_tokenizer(split_by(_LLAMA3), ignore_merges=True),
+        "dbrx": lambda: trained_tokenizer(split_by(_LLAMA3)),
+        "gpt-4o": lambda: trained_tokenizer(split_by(_GPT4O)),
+        "default": sentencepiece_tokenizer,
+    }
+
+
+@pytest.mark.parametrize("name", tokenizers())
+def test_the_same_token_ids(tmp_path, name):
+    tokenizer = tokenizers()[name]()
+    path = save(blocky("llama"), tmp_path, tokenizer=tokenizer)
+    assert read_header(path).metadata["tokenizer.ggml.pre"] == name
+    peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    text = SAMPLE_TEXT + "<think></s>"
+    assert peer.tokenize(text.encode(), special=True) == tokenizer(text).input_ids

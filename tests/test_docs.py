@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from tiny_models import add_tokenizer, tiny
+from tiny_models import blocky, trained_tokenizer
 
 from microscale.models.recipe import to_recipe
 
@@ -18,10 +18,12 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_python_examples(page, tmp_path, capsys):
-    tiny("granitemoe").save_pretrained(tmp_path)
-    add_tokenizer(tmp_path)
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/checkpoints.md"])
+@pytest.mark.filterwarnings("ignore:stock transformers")
+def test_python_examples(page, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocky("granitemoe").save_pretrained(tmp_path)
+    trained_tokenizer().save_pretrained(tmp_path)
     code = "\n".join(blocks(page, "python"))
     exec(code.replace("ibm-granite/granite-3.1-1b-a400m-instruct", str(tmp_path)), {})
     assert "of weights packed" in capsys.readouterr().out

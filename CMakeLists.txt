@@ -29,8 +29,11 @@ target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-strict-aliasing -Wall -Wextra $<$<BOOL:${MICROSCALE_WERROR}>:-Werror>)
 
 add_library(core STATIC
+  csrc/core/attention_block.cpp
+  csrc/core/block.cpp
   csrc/core/codec.cpp
   csrc/core/dispatch.cpp
+  csrc/core/feed_forward_blocks.cpp
   csrc/core/moe.cpp
   csrc/core/multiply.cpp
   csrc/core/panels.cpp

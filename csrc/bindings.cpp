@@ -26,6 +26,13 @@ Dtype find_dtype(nb::dlpack::dtype dtype) {
   return is(Code::Int, 64) ? Dtype::kInt64 : Dtype::kNone;
 }
 
+using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
+
+// A capsule serves once. This serves any number of calls, and keeps its memory alive.
+struct Held {
+  Array array;
+};
+
 }  // namespace
 
 namespace nanobind::detail {
@@ -37,12 +44,14 @@ struct type_caster<Buffer> {
   bool from_python(handle source, uint32_t, cleanup_list* cleanup) noexcept {
     if (source.is_none()) return true;
     // No conversion: a copy of an output would take the results with it.
-    if (!array.from_python(source, 0, cleanup)) return false;
-    value = {array.value.data(), int64_t(array.value.size()), find_dtype(array.value.dtype())};
+    const bool is_held = isinstance<Held>(source);
+    if (!is_held && !array.from_python(source, 0, cleanup)) return false;
+    const Array& found = is_held ? inst_ptr<Held>(source)->array : array.value;
+    value = {found.data(), int64_t(found.size()), find_dtype(found.dtype())};
     return value.dtype != Dtype::kNone && (value.data || value.size == 0);
   }
 
-  make_caster<ndarray<c_contig, device::cpu>> array;  // keeps the memory alive during the call
+  make_caster<Array> array;  // keeps the memory alive during the call
 };
 
 }  // namespace nanobind::detail
@@ -59,6 +68,8 @@ void define(nb::module_& module, const char* name, Result (*function)(Arguments.
 }  // namespace
 
 NB_MODULE(_core, module) {
+  nb::class_<Held>(module, "Held");
+  module.def("hold", [](Array array) { return Held{array}; }, nb::arg().noconvert());
   module.def("available_isas", microscale::available_isas);
   module.def("select_isa", microscale::select_isa);
   microscale::for_each_function(

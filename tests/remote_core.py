@@ -22,6 +22,9 @@ class RemoteCore:
     def available_isas(self):
         return self.isas
 
+    def hold(self, capsule):
+        return torch.utils.dlpack.from_dlpack(capsule)
+
     def __getattr__(self, name):
         return partial(self.call, name)
 

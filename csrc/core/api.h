@@ -54,6 +54,43 @@ void moe(const TensorArgument& x, const std::string& activation_format,
          const TensorArgument& down, bool down_ordinary, Buffer down_bias, const GateArgument& gate,
          int64_t top_k, Buffer expert_ids, Buffer expert_weights, Buffer out, int64_t threads);
 
+// ---- A decoder's layer, as two blocks ---------------------------------------------------------
+
+// The float32 hidden states, their rows, the factor on what a block adds, and activation_format.
+using StreamArgument = std::tuple<Buffer, int64_t, double, std::string>;
+// An RMS norm's weight, whose dtype is the model's, and its epsilon.
+using NormArgument = std::tuple<Buffer, double>;
+// Panels, whether they are ordinary, and a bias.
+using MatrixArgument = std::tuple<TensorArgument, bool, Buffer>;
+
+// A head's size, the scores' factor, a bound on queries, keys and values (or 0), and the window.
+using HeadsArgument = std::tuple<int64_t, double, double, int64_t>;
+// The norm; q, k, v and o; the norms of queries and of keys, whose weights may be None.
+using AttentionArgument = std::tuple<NormArgument, MatrixArgument, MatrixArgument, MatrixArgument,
+                                     MatrixArgument, NormArgument, NormArgument, HeadsArgument>;
+// Keys and values (see core/kernels.h), how many sequences they have slots for, and positions.
+using CacheArgument = std::tuple<Buffer, Buffer, int64_t, int64_t>;
+// Each row's slot, its position, and its cosines and then sines: a head's size in all.
+using TokensArgument = std::tuple<Buffer, Buffer, Buffer>;
+
+// Each token sees those before it in its slot, which are in the cache or among these rows.
+void attention_block(const StreamArgument& stream, const AttentionArgument& attention,
+                     const CacheArgument& cache, const TokensArgument& tokens, int64_t threads);
+
+// The norm; gate, up and down.
+using MlpArgument =
+    std::tuple<NormArgument, MatrixArgument, MatrixArgument, MatrixArgument, GateArgument>;
+void mlp_block(const StreamArgument& stream, const MlpArgument& mlp, int64_t threads);
+
+// The router's floats, top_k, and whether the chosen experts' shares add up to 1.
+using RouterArgument = std::tuple<Buffer, int64_t, bool>;
+// The norm; the router; gate_up and down.
+using ExpertsArgument =
+    std::tuple<NormArgument, RouterArgument, MatrixArgument, MatrixArgument, GateArgument>;
+// `chosen` gets each row's experts.
+void experts_block(const StreamArgument& stream, const ExpertsArgument& experts, Buffer chosen,
+                   int64_t threads);
+
 // Calls define(name, function) for each function that takes buffers.
 template <class Define>
 void for_each_function(Define define) {
@@ -63,6 +100,9 @@ void for_each_function(Define define) {
   define("unpack_panels", unpack_panels);
   define("multiply", multiply);
   define("moe", moe);
+  define("attention_block", attention_block);
+  define("mlp_block", mlp_block);
+  define("experts_block", experts_block);
 }
 
 }  // namespace microscale

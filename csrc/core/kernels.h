@@ -90,6 +90,33 @@ struct Output {
   Dtype dtype;
 };
 
+// ---- The key-value cache ----------------------------------------------------------------------
+//
+// A head's size is padded with zeros to whole tiles. Keys have one position to a lane, so that
+// scores need no horizontal sums.
+//
+//   keys    [slot][head][tile of 16 positions][dimension][16]
+//   values  [slot][head][position][dimension]
+inline constexpr int kCacheTile = 16;
+// The most queries that a kernel takes through the cache at once.
+inline constexpr int kAttentionRows = 6;
+
+// The positions that a query sees.
+struct Span {
+  int64_t begin, end;
+};
+
+struct Attention {
+  const float* queries;  // [row][size], scaled already
+  const Span* spans;     // for each row; neither end ever moves back
+  int64_t rows;
+  const void *keys, *values;  // of one slot's one head
+  Dtype dtype;
+  int64_t size;
+  float* scores;  // room for kAttentionRows times the last end, rounded up to a tile
+  float* out;     // [row][size]
+};
+
 // ---- The table --------------------------------------------------------------------------------
 
 // Whole blocks of one row, or of up to block_rows rows that share their scales.
@@ -132,6 +159,14 @@ struct Kernels {
   // Writes 32 values, times `factor`, as block `block` of kDigits consecutive chunks. If that
   // would lose a bit, writes zeros and returns false.
   bool (*split_digits)(const float* values, float factor, IntegerChunk*, int block);
+
+  void (*rms_norm)(const float* x, const void* weight, Dtype, int64_t count, float epsilon,
+                   float* out);
+  // Turns each pair (x[i], x[i + half]).
+  void (*rotate)(const float* cosines, const float* sines, int64_t half, float* x);
+  void (*dot_rows)(const float* x, const void* matrix, Dtype, int64_t rows, int64_t columns,
+                   float* out);
+  void (*attend)(const Attention&);
 
   ProductKernels products[kFormatCount];  // by the weights' format
 };

@@ -7,14 +7,6 @@
 namespace microscale {
 namespace {
 
-Gate find_gate(const GateArgument& argument) {
-  const auto& [name, alpha, limit] = argument;
-  if (name == "silu") return {Activation::kSilu, 0, 0};
-  if (name == "gelu") return {Activation::kGelu, 0, 0};
-  require(name == "clamped_swiglu", "unknown gate");
-  return {Activation::kClampedSwiglu, float(alpha), float(limit)};
-}
-
 // The choices (token * top_k + slot) that name an expert, sorted by expert and then by themselves.
 // That is also the order in which a token's results are summed, whatever else is in the batch.
 struct Routing {

@@ -41,6 +41,14 @@ const Format* find_format(const std::string& name) {
   throw std::invalid_argument("the native backend has no format '" + name + "'");
 }
 
+Gate find_gate(const GateArgument& argument) {
+  const auto& [name, alpha, limit] = argument;
+  if (name == "silu") return {Activation::kSilu, 0, 0};
+  if (name == "gelu") return {Activation::kGelu, 0, 0};
+  require(name == "clamped_swiglu", "unknown gate");
+  return {Activation::kClampedSwiglu, float(alpha), float(limit)};
+}
+
 Tensor::Tensor(const TensorArgument& argument, Layout layout) {
   const auto& [name, dimensions, code_buffer, scale_buffer, global_buffer] = argument;
   format = find_format(name);

@@ -28,6 +28,7 @@ inline void* element_at(const Buffer& buffer, int64_t index) {
 }
 
 const Format* find_format(const std::string& name);
+Gate find_gate(const GateArgument& argument);
 
 enum class Layout {
   kPublic,     // as QuantizedTensor's codes and scales

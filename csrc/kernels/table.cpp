@@ -1,4 +1,5 @@
 // One variant's table of kernels. The build compiles this file once for each instruction set.
+#include "kernels/attention.h"
 #include "kernels/decode.h"
 #include "kernels/digit_product.h"
 #include "kernels/encode.h"
@@ -32,6 +33,10 @@ constexpr Kernels make_table(std::integer_sequence<int, kFormat...>) {
       .apply_gate = apply_gate,
       .add_scaled = add_scaled,
       .split_digits = split_digits,
+      .rms_norm = rms_norm,
+      .rotate = rotate,
+      .dot_rows = dot_rows,
+      .attend = attend,
       .products = {product_kernels<kFormat>()...},
   };
 }

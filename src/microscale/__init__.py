@@ -9,21 +9,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .accuracy.comparison import compare
     from .backends import use_backend
-    from .checkpoints.loading import load
     from .checkpoints.saving import save
     from .models.generation import generate
-    from .models.packing import quantize_model
     from .models.recipe import Recipe
     from .models.summary import summary
     from .ops.codec import dequantize, prepare, quantize
     from .ops.experts import moe
     from .ops.products import grouped_linear, linear, masked_linear
     from .tensor import QuantizedTensor
+    from .verbs import load, quantize_model
 
 __all__ = [
     "QuantizedTensor",
     "Recipe",
+    "compare",
     "dequantize",
     "generate",
     "grouped_linear",
@@ -42,16 +43,17 @@ __all__ = [
 _MODULES = {
     "QuantizedTensor": "tensor",
     "Recipe": "models.recipe",
+    "compare": "accuracy.comparison",
     "dequantize": "ops.codec",
     "generate": "models.generation",
     "grouped_linear": "ops.products",
     "linear": "ops.products",
-    "load": "checkpoints.loading",
+    "load": "verbs",
     "masked_linear": "ops.products",
     "moe": "ops.experts",
     "prepare": "ops.codec",
     "quantize": "ops.codec",
-    "quantize_model": "models.packing",
+    "quantize_model": "verbs",
     "save": "checkpoints.saving",
     "summary": "models.summary",
     "use_backend": "backends",

@@ -18,6 +18,7 @@ from .checkpoints.folders.files import Folder
 from .checkpoints.folders.reading import open_folder
 from .checkpoints.loading import fill
 from .checkpoints.saving import save
+from .checkpoints.transforms import quantized
 from .formats import get_activation_format
 from .models.layers import owner_of
 from .models.recipe import Recipe, RecipeLike, to_recipe
@@ -87,8 +88,10 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         vars(model).update(self._hidden)
         settings = self.quantization_config
-        recipe = Recipe(**settings.recipe) if settings.recipe else None
-        fill(self._source, recipe, settings.activation_format, self._device)
+        source = self._source
+        if settings.recipe:
+            source = quantized(source, Recipe(**settings.recipe), self._device)
+        fill(source, settings.activation_format, self._device)
         del self._source, self._hidden
         model.save_pretrained = functools.partial(_save_pretrained, model)
         return model

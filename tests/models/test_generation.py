@@ -3,6 +3,7 @@ import torch
 from tiny_models import ARCHITECTURES, tiny, twin
 
 import microscale as mx
+from microscale.models.sampling import Sampling
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [0, 13, 14]]
 
@@ -75,3 +76,24 @@ def test_any_iterable_of_prompts_and_a_set_of_stop_tokens():
     assert mx.generate(model, iter(PROMPTS), 3, 0, {4, 5}) == mx.generate(
         model, PROMPTS, 3, 0, [4, 5]
     )
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "kept"),
+    [(None, 1.0, 5), (3, 1.0, 3), (None, 0.75, 3), (None, 0.01, 1), (2, 0.55, 1), (4, 0.8, 3)],
+)
+def test_the_sampled_distribution(top_k, top_p, kept):
+    probabilities = torch.tensor([0.1, 0.4, 0.0, 0.05, 0.3, 0.15])
+    draws = torch.arange(2000, dtype=torch.float64) / 2000  # evenly spread, from the very edge
+    ids, logprobs = Sampling(0.5, top_k, top_p)(probabilities.log().expand(2000, -1) / 2, draws)
+    expected = probabilities * (probabilities >= probabilities.topk(kept).values[-1])
+    shares = torch.tensor(ids).bincount(minlength=6) / 2000
+    torch.testing.assert_close(shares, expected / expected.sum(), rtol=0, atol=1e-3)
+    assert not shares[expected == 0].any()
+    torch.testing.assert_close(torch.tensor(logprobs), probabilities.log()[ids])
+
+
+def test_top_p_reaches_far_into_a_flat_distribution():
+    logits = -1e-6 * torch.arange(5000.0)
+    ids, _ = Sampling(1.0, None, 0.9)(logits[None], torch.zeros(1, dtype=torch.float64))
+    assert abs(ids[0] - 4499) < 5

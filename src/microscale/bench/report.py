@@ -16,6 +16,8 @@ from ..backends import backend_for
 
 # Each JSON key's heading and number format. A table shows the keys that its rows have.
 _COLUMNS = {
+    "job": ("job", ""),
+    "engine": ("engine", ""),
     "kernel": ("kernel", ""),
     "format": ("format", ""),
     "weights": ("weights", ""),
@@ -25,6 +27,8 @@ _COLUMNS = {
     "rows": ("rows", "d"),
     "n": ("n", "d"),
     "k": ("k", "d"),
+    "tokens_per_s": ("tokens/s", ".1f"),
+    "megabytes": ("memory, MB", ",.0f"),
     "microseconds": ("µs", ",.1f"),
     "gb_per_s": ("GB/s", ".1f"),
     "gop_per_s": ("GOP/s", ".0f"),

@@ -18,10 +18,16 @@ Values = Tensor | QuantizedTensor
 
 # Called with the number of weights done so far, and their total.
 Progress = Callable[[int, int], None]
+# Called with the title of each part of some work.
+Stages = Callable[[str], Progress]
 
 
 def no_progress(done: int, total: int) -> None:
     pass
+
+
+def no_stages(title: str) -> Progress:
+    return no_progress
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,10 @@ class Checkpoint:
     @functools.cached_property
     def packable(self) -> dict[str, Weight]:
         return {weight.names[0]: weight for weight in find_layers(self.skeleton).weights}
+
+    @property
+    def has_experts(self) -> bool:
+        return any(weight.kind == "experts" for weight in self.packable.values())
 
     def tokenizer(self) -> Any:
         if self.vocabulary is None:

@@ -1,4 +1,4 @@
-"""load: a transformers model, filled tensor by tensor from any container."""
+"""Opens any container, and fills a transformers model from it tensor by tensor."""
 
 import os
 import warnings
@@ -19,34 +19,7 @@ from .folders.reading import open_folder
 from .gguf.reading import open_gguf
 from .output import is_gguf
 from .skeleton import slots_of, wide_dtype
-from .transforms import expanded, quantized
-
-
-def load(
-    name_or_path: str | os.PathLike[str],
-    recipe: RecipeLike | None = None,
-    device: torch.device | str = "cpu",
-    dtype: torch.dtype | None = None,
-    *,
-    activation_format: str | None = None,
-    mxfp6_proposal: bool = False,
-) -> Any:
-    """A transformers causal language model whose weights stay packed.
-
-    Only one tensor of the original is in memory at a time.
-
-    Args:
-        name_or_path: A Hugging Face Hub name, a folder with safetensors files, or a GGUF file.
-        recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe". None takes the
-            weights as they are stored.
-        device: Where the model goes.
-        dtype: For activations and unpacked weights; None takes the checkpoint's.
-        activation_format: Replaces the recipe's own, or the one that the model was saved with.
-        mxfp6_proposal: Reads GGUF's type ids 40 and 41 as the closed MXFP6 proposal meant them.
-    """
-    checked = check_options(recipe, activation_format, device, dtype)
-    source = open_checkpoint(name_or_path, dtype, mxfp6_proposal)
-    return fill(source, checked, activation_format, device)
+from .transforms import expanded
 
 
 def check_options(
@@ -85,14 +58,11 @@ def is_gguf_file(name_or_path: str | os.PathLike[str]) -> bool:
 @torch.inference_mode(False)  # or no gradient could pass through these weights later
 def fill(
     source: Checkpoint,
-    recipe: Recipe | None,
     activation_format: str | None,
     device: torch.device | str,
     progress: Progress = no_progress,
 ) -> Any:
     """Turns the checkpoint's skeleton into the model."""
-    if recipe is not None:
-        source = quantized(source, recipe, device)
     stays_packed = _find_packed(source)
     if activation_format is not None and not stays_packed:
         raise ValueError("activation_format applies to packed weights; give a recipe as well")

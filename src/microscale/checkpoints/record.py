@@ -6,6 +6,7 @@ from typing import Any
 from ..formats import FORMATS, get_activation_format
 
 VERSION = 1
+_ORIGIN_KEYS = ("recipe", "method", "scale_rules", "calibration_tokens")
 
 
 @dataclass(frozen=True)
@@ -33,5 +34,5 @@ class Record:
         if not isinstance(formats, dict) or any(str(f) not in FORMATS for f in formats.values()):
             raise ValueError(f"{source} has a damaged microscale record; save the model again")
         get_activation_format(value.get("activation_format"))
-        origin = {key: value[key] for key in ("recipe", "method", "scale_rules") if key in value}
+        origin = {key: value[key] for key in _ORIGIN_KEYS if key in value}
         return cls(origin, value.get("activation_format"), formats)

@@ -20,6 +20,13 @@ from .skeleton import build_skeleton, wide_dtype
 from .values import is_exact_in
 
 
+def fresh(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
+    """With a skeleton of its own, since loading uses one up."""
+    config, generation = source.skeleton.config, source.skeleton.generation_config
+    skeleton = build_skeleton(config, generation, source.name, dtype)
+    return dataclasses.replace(source, skeleton=skeleton)
+
+
 def plan_for(source: Checkpoint, recipe: Recipe) -> Plan:
     """What is left to quantize. Weights that are packed already must suit the recipe."""
     plan = make_plan(source.skeleton, recipe)
@@ -60,8 +67,7 @@ def expanded(source: Checkpoint, name: str, q: QuantizedTensor, dtype: torch.dty
 
 def dequantized(source: Checkpoint) -> Checkpoint:
     """With every weight in bfloat16, but those that the model itself keeps wider."""
-    config, generation = source.skeleton.config, source.skeleton.generation_config
-    skeleton = build_skeleton(config, generation, source.name, torch.bfloat16)
+    skeleton = fresh(source, torch.bfloat16).skeleton
     slots, has_warned = skeleton.state_dict(), False
 
     def read(name: str) -> Tensor:

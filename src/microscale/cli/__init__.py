@@ -12,6 +12,7 @@ import typer
 
 from .bench import bench
 from .check import check
+from .compare import compare
 from .convert import convert
 from .inspect import inspect
 from .quantize import quantize
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, quantize, convert, inspect, bench, check):
+for command in (run, quantize, compare, convert, inspect, bench, check):
     app.command()(command)
 
 
@@ -37,6 +38,7 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 def _tune_process() -> None:
     # Collecting garbage would take a third of the time of importing transformers, and of exiting.
     gc.set_threshold(1_000_000)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors then fill far faster
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
 

@@ -2,7 +2,6 @@
 
 import enum
 import importlib
-import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ from typing import Annotated
 import typer
 
 from . import options
+from .plots import check_plot
 
 
 class Benchmark(enum.StrEnum):
@@ -17,6 +17,7 @@ class Benchmark(enum.StrEnum):
     linear = "linear"
     grouped = "grouped"
     moe = "moe"
+    generate = "generate"
 
 
 def bench(
@@ -35,10 +36,21 @@ def bench(
     quick: Annotated[
         bool, typer.Option("--quick", help="Small sizes, to try the command; not figures to quote.")
     ] = False,
+    model: Annotated[
+        str | None, typer.Option(help="For generate; Granite 3.1 1B-A400M by default.")
+    ] = None,
+    recipe: Annotated[
+        list[str] | None, typer.Option(help="For generate, repeatable; llama.cpp runs the first.")
+    ] = None,
+    activation_format: Annotated[
+        str, typer.Option(help="For generate; 'none' keeps activations exact.")
+    ] = "mxint8",
 ) -> None:
     """Measure error and speed, beside PyTorch and, where installed, llama.cpp and torchao."""
     if published and benchmark not in (Benchmark.linear, Benchmark.grouped):
         raise ValueError(f"{benchmark} has no published sweep; linear and grouped have")
+    if (model or recipe) and benchmark is not Benchmark.generate:
+        raise ValueError("--model and --recipe are for `bench generate`")
     if plot:
         _check_plot(plot, benchmark, device)
 
@@ -48,7 +60,14 @@ def bench(
 
     quiet_libraries()
     where = kernel_device(device)
-    if where.type == "cpu":
+    if benchmark is Benchmark.generate:
+        from ..bench import generate
+
+        rounding = None if activation_format.lower() == "none" else activation_format
+        results = generate.run(
+            model or generate.DEFAULT_MODEL, recipe or [], rounding, where, quick
+        )
+    elif where.type == "cpu":
         module = importlib.import_module(f"..bench.{benchmark}", __package__)
         results = (module.run_published if published else module.run)(quick)
     else:  # a GPU is quick enough to run the published sweeps always
@@ -70,11 +89,6 @@ def bench(
 
 
 def _check_plot(plot: Path, benchmark: Benchmark, device: str) -> None:
-    if benchmark is Benchmark.codec or device != "cpu":
+    if benchmark in (Benchmark.codec, Benchmark.generate) or device != "cpu":
         raise ValueError("--plot draws the roofline of linear, grouped or moe on the cpu only")
-    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
-        raise ValueError(
-            f"--plot is {plot}, but must be a .png, .svg or .pdf in an existing folder"
-        )
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib; run `pip install matplotlib`")
+    check_plot(plot)

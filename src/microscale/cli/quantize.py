@@ -1,32 +1,87 @@
 """`microscale quantize`."""
 
+import math
+import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from . import options
 
+_UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "t": 1000**4}
+_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
+
 
 def quantize(
     model: options.Model,
     output: options.Output,
-    recipe: Annotated[str, typer.Option(help=options.RECIPE_HELP)],
+    recipe: Annotated[str | None, typer.Option(help=options.RECIPE_HELP)] = None,
+    method: Annotated[str, typer.Option(help="nearest, search or gptq.")] = "nearest",
+    calibration: Annotated[
+        Path | None, typer.Option(help="A text file, for search, gptq and budgets.")
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None, typer.Option(min=1, help="How much of it search and gptq use: 24576.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(help="Choose formats so that the output fits, as in 1GB.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(help="Choose the smallest formats that keep KL under this.")
+    ] = None,
     activation_format: options.ActivationFormat = None,
     device: options.Device = "cpu",
     packed: options.Packed = False,
     force: options.Force = False,
 ) -> None:
-    """Quantize a model and save it, one tensor at a time."""
+    """Quantize a model and save it, a tensor or a layer at a time."""
+    max_bytes = None if max_size is None else _parse_size(max_size)
+    if max_kl is not None and not 0 < max_kl < math.inf:
+        raise ValueError(f"--max-kl is {max_kl}, but must be a positive number such as 0.03")
+    has_budget = max_size is not None or max_kl is not None
+    if recipe is None and not has_budget:
+        raise ValueError("give a --recipe such as mxfp4_moe, or a budget: --max-size or --max-kl")
+
+    from ..accuracy import budget, methods, text
     from ..checkpoints.loading import check_options, open_checkpoint
+    from ..checkpoints.output import is_gguf
     from ..checkpoints.saving import check_target, write
-    from ..checkpoints.transforms import quantized
-    from .progress import progress_bar, quiet_libraries
+    from ..checkpoints.sizes import Scale
+    from ..models.recipe import Recipe, to_recipe, to_toml
+    from .progress import progress_stages, quiet_libraries
 
     checked = check_options(recipe, activation_format, device, None)
-    assert checked is not None
+    text.check_text(calibration)
+    for_method = None if has_budget and method == "nearest" else calibration
+    methods.check_method(method, checked or Recipe(), for_method)
     path = check_target(output, force, packed)
+    toml = path.with_suffix(".recipe.toml") if is_gguf(path) else path / "recipe.toml"
+    if has_budget and toml.exists() and not force:
+        raise FileExistsError(f"{toml} exists already; move it, or replace it with --force")
     quiet_libraries()
     source = open_checkpoint(model)
-    with progress_bar("Quantizing") as bar:
-        report = write(quantized(source, checked, device), path, force, packed, bar)
+
+    with progress_stages() as stages:
+        checked = checked or to_recipe(budget.default_recipe(source), activation_format)
+        if has_budget:
+            limits = budget.Budget(source, checked, Scale(is_gguf(path), packed), device)
+            checked, distance = limits.choose(calibration, max_bytes, max_kl, stages)
+        result = methods.rounded(
+            source, checked, method, for_method, calibration_tokens, device, stages
+        )
+        report = write(result, path, force, packed, stages("Quantizing"))
     print(f"{output}: {report}")
+    if has_budget:
+        toml.write_text(to_toml(checked), encoding="utf-8")
+        print(
+            f"{toml}: the chosen recipe. Rounded to nearest, it has a KL of {distance.kl:.4f} ± "
+            f"{distance.kl_standard_error:.4f} on {distance.tokens:,} other tokens"
+        )
+
+
+def _parse_size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?|)b?\s*", text.lower())
+    if match is None:
+        raise ValueError(f"--max-size is {text!r}, but must be a size such as 900MB or 1.5GiB")
+    return round(float(match[1]) * _UNITS[match[2]])

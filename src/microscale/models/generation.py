@@ -1,6 +1,5 @@
-"""Generation with log-probabilities, through the model's own forward pass."""
+"""generate: continues prompts, with each token's log-probability."""
 
-import inspect
 import math
 import operator
 from collections.abc import Iterator, Sequence, Set
@@ -10,19 +9,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .decoding.fallback import TransformersRunner
+from .decoding.lean import LeanRunner, replays_graphs, runs_natively
+from .decoding.network import describe, why_not_lean
+from .decoding.runner import Output, Runner
+from .sampling import Sampling
+
+# More prompts than this take turns, which bounds the cache.
+_MOST_SEQUENCES = 256
+
 
 @dataclass
 class Generation:
-    """For each prompt, its new tokens and their log-probabilities. A stop token is included."""
+    """For each prompt, its new tokens and their log-probabilities. A stop token is included.
+
+    `routed_experts` has, for each prompt, int16 [tokens, layers with experts, top_k]. Those tokens
+    are all that the model took in: the prompt's, and the new ones but the last.
+    """
 
     token_ids: list[list[int]]
     logprobs: list[list[float]]
+    routed_experts: list[Tensor] | None = None
 
 
 class Token(NamedTuple):
     prompt: int
     id: int
     logprob: float
+    experts: Tensor | None  # of the tokens taken in since this prompt's last
 
 
 def generate(
@@ -33,6 +47,9 @@ def generate(
     stop_token_ids: Sequence[int] | None = None,
     *,
     seed: int | None = None,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    routed_experts: bool = False,
 ) -> Generation:
     """Continues each prompt.
 
@@ -43,106 +60,96 @@ def generate(
         temperature: 0 is greedy. Log-probabilities are taken after it, and at 1 when greedy.
         stop_token_ids: None means the model's own, and [] means none.
         seed: Makes sampling repeatable; None draws from PyTorch's global generator.
+        top_k: Samples among only this many of the likeliest tokens.
+        top_p: And of those, among the fewest that hold this share of the probability.
+        routed_experts: Also returns the experts that were chosen, if the model has any.
     """
-    prompt_ids = list(prompt_ids)
-    tokens = list(stream(model, prompt_ids, max_new_tokens, temperature, stop_token_ids, seed))
+    prompt_ids, sampling = list(prompt_ids), Sampling(temperature, top_k, top_p)
     result = Generation([[] for _ in prompt_ids], [[] for _ in prompt_ids])
-    for token in tokens:
+    experts: list[list[Tensor]] = [[] for _ in prompt_ids]
+    decoder = Decoder(model, routed_experts)
+    for token in decoder.stream(prompt_ids, max_new_tokens, sampling, stop_token_ids, seed):
         result.token_ids[token.prompt].append(token.id)
         result.logprobs[token.prompt].append(token.logprob)
+        experts[token.prompt] += [] if token.experts is None else [token.experts]
+    if any(experts):
+        result.routed_experts = [torch.cat(parts).to("cpu", torch.int16) for parts in experts]
     return result
 
 
-def stream(
-    model: Any,
-    prompt_ids: Sequence[Sequence[int]],
-    max_new_tokens: int,
-    temperature: float,
-    stop_token_ids: Sequence[int] | None,
-    seed: int | None,
-) -> Iterator[Token]:
-    """`generate`, a token at a time."""
-    config = model.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or math.inf
-    prompts = _check_prompts(prompt_ids, config.vocab_size, context)
-    check_sampling(max_new_tokens, temperature)
-    stops = _stop_tokens(model, stop_token_ids)
-    generator = None if seed is None else torch.Generator(model.device).manual_seed(seed)
-
-    room = {i: min(max_new_tokens, context - len(prompt)) for i, prompt in enumerate(prompts)}
-    if not prompts or max_new_tokens == 0:
-        return
-    batch = _Batch(model, prompts, context)
-    while room:
-        ids, logprobs = _sample(batch.next_logits(), temperature, generator)
-        batch.append(ids)
-        for index, (token, logprob) in enumerate(zip(ids.tolist(), logprobs.tolist(), strict=True)):
-            if index in room:
-                yield Token(index, token, logprob)
-                room[index] -= 1
-                if token in stops or room[index] == 0:
-                    del room[index]
+def decoder_in_use(model: Any) -> str:
+    if reason := why_not_lean(model):
+        return f"transformers, because {reason}"
+    network = describe(model)
+    if runs_natively(network):
+        return "lean, native"
+    return "lean, in PyTorch" + ", with CUDA graphs" * replays_graphs(network)
 
 
-def check_sampling(max_new_tokens: int, temperature: float) -> None:
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
-        raise ValueError(f"max_new_tokens is {max_new_tokens!r}, but must be an integer from 0 up")
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature is {temperature}, but must be finite and not negative")
+class Decoder:
+    """Keeps a lone sequence's cache between calls, so the model must not change meanwhile."""
 
+    def __init__(self, model: Any, records_experts: bool = False) -> None:
+        self._model = model
+        self._runner: Runner
+        if why_not_lean(model):
+            self._runner = TransformersRunner(model, records_experts)
+        else:
+            self._runner = LeanRunner(describe(model), records_experts)
 
-class _Batch:
-    """Prompts padded on the left, and their cache."""
-
-    def __init__(self, model: Any, prompts: list[list[int]], context: float) -> None:
-        from transformers import DynamicCache
-
-        longest = max(map(len, prompts))
-        padded = [[-1] * (longest - len(prompt)) + prompt for prompt in prompts]
-        ids = torch.tensor(padded, device=model.device)
-        self.model, self.pending, self.mask = model, ids.clamp(min=0), (ids >= 0).long()
-        self.last_position = int(min(context, 2**31)) - 1
-
-        # transformers renamed this argument within the releases that we support.
-        accepted = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward)
-        name = "cache" if "cache" in accepted.parameters else "past_key_values"
-        if name not in accepted.parameters:
-            raise ValueError(f"{type(model).__name__} takes no key-value cache; use its generate()")
-        self.options = {name: DynamicCache(config=model.config), "use_cache": True}
-        if "logits_to_keep" in accepted.parameters:
-            self.options["logits_to_keep"] = 1
-
-    @torch.inference_mode()
-    def next_logits(self) -> Tensor:
-        # A finished sequence stays in the batch, and must not step past the last position.
-        positions = (self.mask.cumsum(-1) - 1).clamp(0, self.last_position)
-        output = self.model(
-            input_ids=self.pending,
-            attention_mask=self.mask,
-            position_ids=positions[:, -self.pending.shape[1] :],
-            **self.options,
-        )
-        logits: Tensor = output.logits[:, -1].float()
-        return logits
-
-    def append(self, ids: Tensor) -> None:
-        self.pending = ids[:, None]
-        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+    def stream(
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        sampling: Sampling,
+        stop_token_ids: Sequence[int] | None = None,
+        seed: int | None = None,
+    ) -> Iterator[Token]:
+        """`generate`, a token at a time."""
+        prompts = check_prompts(prompt_ids, self._model.config)
+        if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
+            raise ValueError(
+                f"max_new_tokens is {max_new_tokens!r}, but must be an integer from 0 up"
+            )
+        stops = _stop_tokens(self._model, stop_token_ids)
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        context = context_of(self._model.config)
+        for first in range(0, len(prompts) if max_new_tokens else 0, _MOST_SEQUENCES):
+            group = prompts[first : first + _MOST_SEQUENCES]
+            room = {i: min(max_new_tokens, context - len(p)) for i, p in enumerate(group)}
+            with torch.inference_mode():
+                output = self._runner.start(group)
+            while room:
+                live = list(room)
+                ids, logprobs = _sample(output, sampling, live, len(group), generator)
+                for row, (index, token) in enumerate(zip(live, ids, strict=True)):
+                    experts = output.experts[row] if output.experts else None
+                    yield Token(first + index, token, logprobs[row], experts)
+                    room[index] -= 1
+                    if token in stops or room[index] == 0:
+                        del room[index]
+                if room:
+                    kept = [token for index, token in zip(live, ids, strict=True) if index in room]
+                    with torch.inference_mode():
+                        output = self._runner.step(list(room), kept)
 
 
 def _sample(
-    logits: Tensor, temperature: float, generator: torch.Generator | None
-) -> tuple[Tensor, Tensor]:
-    largest, ids = logits.max(-1, keepdim=True)
-    if not largest.isfinite().all():
-        raise ValueError("the model's logits hold a NaN or an infinity; try a wider dtype")
-    # Shifted first, so that a tiny temperature overflows only toward minus infinity.
-    logprobs = ((logits - largest) / (max(temperature, 1e-30) if temperature else 1)).log_softmax(
-        -1
-    )
-    if temperature:
-        ids = torch.multinomial(logprobs.exp(), 1, generator=generator)
-    return ids[:, 0], logprobs.gather(-1, ids)[:, 0]
+    output: Output,
+    sampling: Sampling,
+    live: list[int],
+    count: int,
+    generator: torch.Generator | None,
+) -> tuple[list[int], list[float]]:
+    draws = None
+    if sampling.temperature:  # for finished sequences too, so that none changes another's luck
+        draws = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu")
+        draws = draws[live].to(output.logits.device)
+    return sampling(output.logits, draws)
+
+
+def context_of(config: Any) -> float:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
 def _stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:
@@ -151,7 +158,8 @@ def _stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:
     return set() if ids is None else set(torch.as_tensor(ids).flatten().tolist())
 
 
-def _check_prompts(prompt_ids: Any, vocabulary: int, context: float) -> list[list[int]]:
+def check_prompts(prompt_ids: Any, config: Any) -> list[list[int]]:
+    vocabulary, context = config.get_text_config().vocab_size, context_of(config)
     try:
         prompts = [[operator.index(token) for token in prompt] for prompt in prompt_ids]
     except TypeError:

@@ -1,6 +1,7 @@
 """Modules that compute from packed weights, in place of a model's own."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,7 @@ from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
 from ..ops.products import linear
 from ..tensor import QuantizedTensor
+from .layers import is_experts
 
 
 class PackedWeight(nn.Module):
@@ -152,3 +154,22 @@ class PackedExperts(nn.Module):
         return run_experts(
             hidden_states, experts, top_k_index, top_k_weights, self.activation_format
         )
+
+
+@contextlib.contextmanager
+def recording_routing(root: nn.Module | None) -> Iterator[list[list[Tensor]]]:
+    """For each layer of experts, the ids [T, k] of each call."""
+    modules = [
+        m for m in (root.modules() if root else ()) if is_experts(m) or isinstance(m, PackedExperts)
+    ]
+    calls: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
+
+    def record(
+        module: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Tensor]
+    ) -> None:
+        calls[module].append([*arguments, *options.values()][1].int())
+
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+        yield list(calls.values())

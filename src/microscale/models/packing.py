@@ -1,6 +1,7 @@
 """Quantizes a model's weights by a plan, and swaps the packed modules in."""
 
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,25 +11,13 @@ from ..ops.codec import quantize
 from ..tensor import QuantizedTensor
 from .layers import Weight, find_gate, is_experts, owner_of, to_moe_order
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
-from .plan import describe_origin, make_plan
-from .recipe import RecipeLike, to_recipe
-
-Model = TypeVar("Model", bound=nn.Module)
+from .plan import describe_origin, for_method, make_plan
+from .recipe import Recipe
 
 _HOOKS = [key for key in vars(nn.Module()) if "hook" in key and "state_dict" not in key]
 
 
-def quantize_model(
-    model: Model, recipe: RecipeLike, *, activation_format: str | None = None
-) -> Model:
-    """Packs a model's weights in place, and returns the model. An error leaves it as it was.
-
-    Args:
-        model: A transformers model, or any module with linear layers inside it.
-        recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe".
-        activation_format: Replaces the recipe's own.
-    """
-    recipe = to_recipe(recipe, activation_format)
+def check_packable(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if any(isinstance(module, PackedWeight) for module in model.modules()):
@@ -37,14 +26,28 @@ def quantize_model(
         raise ValueError("packing would freeze the model's adapters; pack first, then attach them")
     if isinstance(model, nn.Linear | nn.Embedding) or is_experts(model):
         raise ValueError("a lone layer cannot be replaced in place; wrap it in nn.Sequential")
+
+
+@torch.inference_mode(False)  # or no gradient could pass through these weights later
+def pack_model(
+    model: nn.Module,
+    recipe: Recipe,
+    method: str,
+    read: Callable[[str], QuantizedTensor] | None = None,
+    origin: dict[str, Any] | None = None,
+) -> None:
+    """A method that calibrates brings its weights through `read`, and their `origin`."""
+    recipe = for_method(recipe, method)
     plan, packer = make_plan(model, recipe), Packer(model, recipe.activation_format)
     for weight, format in plan:
         name = weight.names[0]
-        with torch.inference_mode(False):  # or no gradient could pass through these weights later
-            values = to_quantize(model, name, model.get_parameter(name).detach())
-            packer.add(weight, quantize(values, format, recipe.scale_rule))
-    packer.install(describe_origin(recipe, plan))
-    return model
+        parameter = model.get_parameter(name).detach()
+        if read is None:
+            tensor = quantize(to_quantize(model, name, parameter), format, recipe.scale_rule)
+        else:
+            tensor = read(name).to(parameter.device)
+        packer.add(weight, tensor)
+    packer.install(origin or describe_origin(recipe, plan, method))
 
 
 def to_quantize(model: nn.Module, name: str, values: Tensor) -> Tensor:

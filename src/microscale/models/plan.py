@@ -47,6 +47,11 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
     return plan
 
 
+def for_method(recipe: Recipe, method: str) -> Recipe:
+    """What a method does with the weights that it does not calibrate."""
+    return recipe if method == "nearest" else dataclasses.replace(recipe, scale_rule="search")
+
+
 def describe_origin(recipe: Recipe, plan: Plan, method: str = "nearest") -> dict[str, Any]:
     """How a model's weights were made, as JSON that a checkpoint keeps."""
     formats = sorted({get_format(format).name for _, format in plan})

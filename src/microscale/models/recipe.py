@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from ..formats import FORMAT_NAMES, get_activation_format, get_format
 
 KINDS = ("experts", "linear", "embeddings")
@@ -61,6 +63,16 @@ def to_recipe(recipe: RecipeLike, activation_format: str | None = None) -> Recip
     if activation_format is None:
         return recipe
     return dataclasses.replace(recipe, activation_format=activation_format)
+
+
+def is_recipe_name(name: str) -> bool:
+    return _from_name(name.lower()) is not None
+
+
+def to_toml(recipe: Recipe) -> str:
+    settings = {key: value for key, value in dataclasses.asdict(recipe).items() if value}
+    overrides = {pattern: format or "none" for pattern, format in recipe.overrides.items()}
+    return tomli_w.dumps(settings | ({"overrides": overrides} if overrides else {}))
 
 
 def _from_name(name: str) -> Recipe | None:

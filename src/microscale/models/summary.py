@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..backends import backend_for
+from .generation import decoder_in_use
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 
 
@@ -18,7 +19,7 @@ class _Stored(NamedTuple):
 
 
 def summary(model: nn.Module) -> str:
-    """A table of formats and bytes, the share of the weights that is packed, and the kernels."""
+    """A table of formats and bytes, the share of the weights that is packed, the kernels and the decoder."""
     groups: dict[tuple[str, str], list[_Stored]] = {}
     for stored in _inventory(model):
         groups.setdefault((stored.kind, stored.format), []).append(stored)
@@ -30,7 +31,8 @@ def summary(model: nn.Module) -> str:
         lines.append(
             f"{kind:12}{format:12}{len(members):8}{count:16,}{size_text(nbytes):>12}{bits:7.2f}"
         )
-    return "\n".join([*lines, headline(model)])
+    decoder = [f"decoder: {decoder_in_use(model)}"] if hasattr(model, "generate") else []
+    return "\n".join([*lines, headline(model), *decoder])
 
 
 def headline(model: nn.Module) -> str:

@@ -12,7 +12,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from ... import _core as core
 from ...tensor import QuantizedTensor
 
-__all__ = ["argument", "buffer", "core", "current_isa", "dimensions", "select_isa"]
+__all__ = ["argument", "buffer", "core", "current_isa", "dimensions", "held", "select_isa"]
 
 TensorArgument = tuple[str, tuple[int, int, int], Any, Any, Any]
 
@@ -42,6 +42,11 @@ def buffer(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
     return to_dlpack((tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous())
+
+
+def held(tensor: Tensor | None) -> Any:
+    """As `buffer`, for any number of calls."""
+    return None if tensor is None else core.hold(buffer(tensor.detach()))
 
 
 def dimensions(shape: Sequence[int]) -> tuple[int, int, int]:

@@ -71,12 +71,20 @@ def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | Q
     return QuantizedTensor(format.name, codes, scales, shape, whole)
 
 
+def type_for(format: str, columns: int, packed: bool) -> TensorType | None:
+    """The quantized type that usually holds such a tensor, if there is one."""
+    kind = BY_FORMAT.get(format)
+    if kind is None or (kind in FORK_TYPES and not packed):
+        kind = Q8_0 if format in _STEPS else None
+    return kind if kind and columns % kind.block == 0 else None
+
+
 def encode(q: QuantizedTensor, packed: bool) -> tuple[TensorType, Tensor] | None:
     """A type that holds the very values, and its bytes; or None. Leaves the global scale out."""
-    kind = BY_FORMAT.get(q.format)
-    if kind is None or kind is Q8_0 or (kind in FORK_TYPES and not packed):
-        return _as_q8_0(q) if q.format in _STEPS and q.shape[-1] % Q8_0.block == 0 else None
-    if q.shape[-1] % kind.block or (q.format == "nvfp4" and (q.scales > 127).any()):
+    kind = type_for(q.format, q.shape[-1], packed)
+    if kind is Q8_0:
+        return _as_q8_0(q)
+    if kind is None or (q.format == "nvfp4" and (q.scales > 127).any()):
         return None  # ggml's E4M3 scales have no sign
     count, codes = q.shape.numel() // kind.block, q.codes
     if q._format.element.bits == 4:

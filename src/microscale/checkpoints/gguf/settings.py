@@ -111,7 +111,9 @@ def to_config(
             f"{source} sets {architecture.name}.{unknown[0]}, which microscale cannot map"
         )
     try:
-        config: Any = AutoConfig.for_model(architecture.model_type, **settings, rope_parameters=rope)
+        config: Any = AutoConfig.for_model(
+            architecture.model_type, **settings, rope_parameters=rope
+        )
         known = config.to_dict()
         more = {key: value for key, value in more.items() if key in known and key[0] != "_"}
         return type(config)(**settings | {"rope_parameters": rope} | more)

@@ -1,0 +1,1 @@
+"""What quantizing costs, and ways to lose less."""

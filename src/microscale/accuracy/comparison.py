@@ -1,0 +1,204 @@
+"""compare: how far quantized models are from the original, on their real kernels."""
+
+import dataclasses
+import math
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..checkpoints.checkpoint import Checkpoint, Stages, no_stages
+from ..checkpoints.loading import check_options, fill, is_gguf_file, open_checkpoint
+from ..checkpoints.saving import checkpoint_of
+from ..checkpoints.transforms import expanded, fresh, quantized
+from ..models.generation import Decoder
+from ..models.layers import is_experts, owner_of, to_moe_order
+from ..models.modules import PackedWeight
+from ..models.recipe import Recipe, RecipeLike, is_recipe_name, to_recipe
+from ..models.sampling import Sampling
+from ..ops.codec import dequantize
+from . import text as texts
+from .reference import Reference
+
+_SAMPLED_TOKENS = 4096
+_TIMED_TOKENS = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """One model's figures. KL is in nats, from the original's distribution of each next token."""
+
+    name: str
+    bytes: int
+    bits_per_weight: float
+    tokens: int
+    kl: float
+    kl_standard_error: float
+    kl_p99: float
+    perplexity: float
+    original_perplexity: float
+    same_top_token: float
+    routing_changed: float | None  # None without experts
+    tokens_per_second: float | None  # of decoding one sequence
+    layer_sqnr: dict[str, float] | None  # in dB, for each weight that differs from the original's
+
+
+ModelLike = str | os.PathLike[str] | nn.Module
+Candidate = RecipeLike | nn.Module
+
+
+def compare(
+    model: ModelLike,
+    candidates: Sequence[Candidate],
+    text: texts.Text | None = None,
+    *,
+    max_tokens: int | None = None,
+    layers: bool = False,
+    device: torch.device | str = "cpu",
+    activation_format: str | None = None,
+    tokenizer: Any = None,
+) -> list[Comparison]:
+    """Measures each candidate against the original, in windows of 512 tokens.
+
+    Args:
+        model: The original: what `load` takes, or a model in memory.
+        candidates: Recipes, saved models, or models in memory.
+        text: The text itself, a Path to it, or token ids. None samples text from the original.
+        max_tokens: Uses only the start of the text.
+        layers: Also gives each weight's SQNR.
+        device: Where the work is done.
+        activation_format: Replaces each candidate's own.
+        tokenizer: For an original in memory that was not loaded beside one.
+    """
+    options = Options(text, max_tokens, layers, device, activation_format)
+    return run_comparison(model, candidates, options, tokenizer, no_stages)
+
+
+class Options(NamedTuple):
+    text: texts.Text | None
+    max_tokens: int | None
+    layers: bool
+    device: torch.device | str
+    activation_format: str | None
+
+
+def run_comparison(
+    model: ModelLike,
+    candidates: Sequence[Candidate],
+    options: Options,
+    tokenizer: Any,
+    stage: Stages,
+) -> list[Comparison]:
+    if isinstance(candidates, str | os.PathLike | Recipe | nn.Module):
+        candidates = [candidates]
+    check_options(None, options.activation_format, options.device, None)
+    texts.check_text(options.text, options.max_tokens)
+    recipes = [_as_recipe(candidate) for candidate in candidates]
+    source = _open(model, tokenizer)
+    sources = [
+        quantized(source, recipe, options.device) if recipe else _saved(candidate, source)
+        for candidate, recipe in zip(candidates, recipes, strict=True)
+    ]
+    if options.text is None:
+        warnings.warn("no text is given, so it is sampled from the original model", stacklevel=3)
+        tokens = options.max_tokens or _SAMPLED_TOKENS
+        windows = iter(texts.sampled(source, tokens, options.device, stage("Sampling text")))
+        count = max(tokens // texts.window_length(source), 1)
+    else:
+        count = sum(1 for _ in texts.windows(source, options.text, options.max_tokens))
+        windows = texts.windows(source, options.text, options.max_tokens)
+
+    results = []
+    with Reference(source, windows, count, options.device, stage("The original")) as reference:
+        for candidate, checkpoint in zip(candidates, sources, strict=True):
+            name = _name(candidate)
+            loaded = fill(
+                fresh(checkpoint, torch.float32), options.activation_format, options.device
+            )
+            results.append(
+                Comparison(
+                    name,
+                    *_size(checkpoint, loaded),
+                    **reference.measure(loaded, stage(name))._asdict(),
+                    tokens_per_second=_decoding_speed(loaded, reference.last_ids),
+                    layer_sqnr=_layer_sqnr(source, loaded) if options.layers else None,
+                )
+            )
+            del loaded
+    return results
+
+
+def _open(model: ModelLike, tokenizer: Any = None) -> Checkpoint:
+    return (
+        checkpoint_of(model, tokenizer) if isinstance(model, nn.Module) else open_checkpoint(model)
+    )
+
+
+def _as_recipe(candidate: Candidate) -> Recipe | None:
+    """None for a model. A recipe's name wins over a folder's, which ./ before it tells apart."""
+    if isinstance(candidate, nn.Module):
+        return None
+    if isinstance(candidate, Recipe) or (isinstance(candidate, str) and is_recipe_name(candidate)):
+        return to_recipe(candidate)
+    path = Path(candidate).expanduser()
+    is_hub_name = not path.exists() and len(path.parts) == 2 and path.suffix != ".toml"
+    return None if path.is_dir() or is_gguf_file(path) or is_hub_name else to_recipe(candidate)
+
+
+def _name(candidate: Candidate) -> str:
+    if isinstance(candidate, Recipe):
+        settings = dataclasses.asdict(candidate)
+        return ", ".join(f"{key}={value}" for key, value in settings.items() if value)
+    return type(candidate).__name__ if isinstance(candidate, nn.Module) else os.fspath(candidate)
+
+
+def _saved(candidate: Any, source: Checkpoint) -> Checkpoint:
+    other = _open(candidate)
+    sizes = [c.skeleton.config.get_text_config().vocab_size for c in (source, other)]
+    differs = sizes[0] != sizes[1]
+    if not differs and source.vocabulary and other.vocabulary:
+        differs = source.tokenizer().get_vocab() != other.tokenizer().get_vocab()
+    if differs:
+        raise ValueError(
+            f"{other.name} and {source.name} have different tokenizers, so their predictions "
+            "cannot be compared; give the model that it was made from"
+        )
+    return other
+
+
+def _size(checkpoint: Checkpoint, loaded: nn.Module) -> tuple[int, float]:
+    """In memory, with unpacked weights in the model's own dtype."""
+    packed = sum(m.tensor.nbytes for m in loaded.modules() if isinstance(m, PackedWeight))
+    floats = sum(parameter.numel() for parameter in loaded.parameters())
+    nbytes = packed + floats * checkpoint.skeleton.config.dtype.itemsize
+    return nbytes, 8 * nbytes / sum(stored.count for stored in checkpoint.tensors.values())
+
+
+def _decoding_speed(model: Any, ids: Tensor) -> float | None:
+    tokens = Decoder(model).stream([ids[:8].tolist()], _TIMED_TOKENS, Sampling(), [])
+    times = torch.tensor([time.perf_counter() for _ in tokens], dtype=torch.float64)
+    return 1 / float(times.diff().median()) if len(times) > 1 else None
+
+
+def _layer_sqnr(source: Checkpoint, loaded: nn.Module) -> dict[str, float]:
+    result = {}
+    for name, packed in loaded.named_modules():
+        if isinstance(packed, PackedWeight) and name in source.tensors:
+            values, (module, attribute) = (
+                source.tensors[name].read(),
+                owner_of(source.skeleton, name),
+            )
+            if not isinstance(values, Tensor):
+                values = expanded(source, name, values, torch.float32)
+            values = to_moe_order(values, module, attribute) if is_experts(module) else values
+            if values.shape == packed.shape:
+                noise = dequantize(packed.tensor).cpu().sub_(values).norm(dim=-1).double().norm()
+                if noise > 0:
+                    signal = values.float().norm(dim=-1).double().norm()
+                    result[name] = 20 * math.log10(max(signal / noise, 1e-30))
+    return result

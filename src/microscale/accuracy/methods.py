@@ -1,0 +1,63 @@
+"""The methods of rounding: nearest, search and gptq."""
+
+import dataclasses
+import functools
+import warnings
+
+import torch
+
+from ..checkpoints.checkpoint import Checkpoint, Stages
+from ..checkpoints.transforms import quantized
+from ..formats import get_format
+from ..models.plan import for_method
+from ..models.recipe import Recipe
+from . import text as texts
+from .calibration import Calibration
+
+METHODS = ("nearest", "search", "gptq")
+_DEFAULT_TOKENS = 24576
+
+
+def check_method(method: str, recipe: Recipe | None, calibration: texts.Text | None) -> None:
+    """Finds a caller's mistakes before a model is opened."""
+    if method not in METHODS:
+        raise ValueError(f"method is {method!r}, but must be one of {', '.join(METHODS)}")
+    if method == "nearest":
+        if calibration is not None:
+            raise ValueError("calibration text is for the methods search and gptq; choose one")
+        return
+    if recipe is None:
+        raise ValueError(f"the method {method} quantizes by a recipe; give one as well")
+    if (recipe.scale_rule or "search").lower() != "search":
+        raise ValueError(f"the method {method} chooses its own scales; leave out the scale_rule")
+    for name in (recipe.experts, recipe.linear, recipe.embeddings, *recipe.overrides.values()):
+        if name is not None and "search" not in get_format(name).rules:
+            raise ValueError(f"the method {method} is for the MX formats and NVFP4, not for {name}")
+    texts.check_text(calibration)
+
+
+def rounded(
+    source: Checkpoint,
+    recipe: Recipe,
+    method: str,
+    calibration: texts.Text | None,
+    max_tokens: int | None,
+    device: torch.device | str,
+    stages: Stages,
+) -> Checkpoint:
+    """Its tensors must be read once each, and a layer is worked out when the first of its is."""
+    result = quantized(source, for_method(recipe, method), device)
+    origin, tensors = dict(result.record.origin), dict(result.tensors)
+    if method != "nearest":
+        origin["method"] = method
+    if calibration is not None or method == "gptq":
+        if calibration is None:
+            warnings.warn("no calibration text is given, so the model writes some", stacklevel=3)
+        ids = texts.gathered(source, calibration, max_tokens or _DEFAULT_TOKENS, device, stages)
+        origin["calibration_tokens"] = ids.numel()
+        layers = Calibration(source, result, recipe, method == "gptq", ids, device)
+        for name in layers.formats:
+            read = functools.partial(layers.read, name)
+            tensors[name] = dataclasses.replace(tensors[name], read=read)
+    record = dataclasses.replace(result.record, origin=origin)
+    return dataclasses.replace(result, tensors=tensors, record=record)

@@ -1,0 +1,89 @@
+"""A conversation in the terminal."""
+
+import importlib.util
+import sys
+import time
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from ..models.generation import Decoder, context_of
+from ..models.sampling import Sampling
+
+Messages = list[dict[str, str]]
+
+
+def encode(tokenizer: Any, messages: Messages) -> list[int]:
+    if tokenizer.chat_template is None:
+        return list(tokenizer("\n".join(message["content"] for message in messages))["input_ids"])
+    try:
+        encoded = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True
+        )
+    except Exception as error:  # a template is a program, and can raise anything
+        raise ValueError(f"the model's chat template fails ({error}); mend it") from error
+    return list(encoded["input_ids"])
+
+
+class Conversation:
+    """Each turn renders all the messages again, and the decoder skips what it has seen."""
+
+    def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int, sampling: Sampling) -> None:
+        self._decoder, self._context = Decoder(model), context_of(model.config)
+        self._tokenizer, self._max_new_tokens, self._sampling = tokenizer, max_new_tokens, sampling
+        self.messages: Messages = []
+
+    def answer(self, text: str) -> str:
+        """Prints the answer as it comes, and returns a line about its speed."""
+        asked = [*self.messages, {"role": "user", "content": text}]
+        prompt = encode(self._tokenizer, asked)
+        if len(prompt) >= self._context:
+            raise ValueError(
+                f"the conversation would have {len(prompt)} tokens, which leaves no room in the "
+                f"model's context of {self._context}; /clear starts anew"
+            )
+        style = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        printer, ids, times = TextStreamer(self._tokenizer, **style), [], [time.perf_counter()]
+        try:
+            for token in self._decoder.stream([prompt], self._max_new_tokens, self._sampling):
+                times.append(time.perf_counter())
+                ids.append(token.id)
+                printer.put(torch.tensor([token.id]))
+        finally:  # an answer that is cut short stays part of the conversation
+            printer.end()
+            said = self._tokenizer.decode(ids, **style)
+            self.messages = [*asked, {"role": "assistant", "content": said}]
+
+        speeds = [f"prompt: {_speed(len(prompt), times[1] - times[0])}"]
+        if len(times) > 2:  # the first new token comes with the prompt
+            speeds.append(f"decoding: {_speed(len(times) - 2, times[-1] - times[1])}")
+        return "; ".join(speeds)
+
+
+def _speed(tokens: int, seconds: float) -> str:
+    return f"{tokens} tokens at {tokens / seconds:.1f} tokens/s"
+
+
+def chat(conversation: Conversation) -> None:
+    """Takes a line for each turn. Without a terminal, a mistake or Ctrl-C ends it."""
+    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if is_terminal:
+        if importlib.util.find_spec("readline"):
+            importlib.import_module("readline")  # gives input() its editing keys
+        print("Ctrl-C stops an answer, /clear forgets, and Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if is_terminal else "").strip()
+        except EOFError:
+            print(end="\n" * is_terminal)
+            return
+        try:
+            if line == "/clear":
+                conversation.messages = []
+            elif line:
+                conversation.answer(line)
+        except (KeyboardInterrupt, ValueError) as error:
+            if not is_terminal:
+                raise
+            print(error, file=sys.stderr)

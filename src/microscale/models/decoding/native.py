@@ -1,0 +1,115 @@
+"""The lean decoder's layers on the CPU: two calls of the native core for each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...backends import backend_for
+from ...backends.cpu import native
+from ...backends.cpu.panels import Panels
+from ...formats import get_format
+from ..modules import PackedExperts, PackedLinear, PackedWeight
+from .cache import Cache, Tokens
+from .network import Attention, Mlp, Network, Norm, Routed
+
+_GATES = {"silu": "silu", "swish": "silu", "gelu": "gelu"}
+
+
+def _products(network: Network) -> list[nn.Module]:
+    modules: list[nn.Module] = []
+    for attention, rest in network.layers:
+        modules += attention.projections
+        modules += rest.projections if isinstance(rest, Mlp) else [rest.experts]
+    return modules
+
+
+def can_run(network: Network) -> bool:
+    """Every matrix of the layers must be packed, for the native kernels."""
+    products = _products(network)
+    weights = [child for module in products for child in module.children()]
+    return (
+        all(isinstance(module, PackedLinear | PackedExperts) for module in products)
+        and len({module.activation_format for module in products}) == 1
+        and all(
+            isinstance(w, PackedWeight) and isinstance(w.tensor._layout, Panels) for w in weights
+        )
+        and backend_for(network.device).__name__.endswith(".cpu")  # type: ignore[attr-defined]
+        and network.config.hidden_act in _GATES
+    )
+
+
+class NativeLayers:
+    """csrc/core/api.h describes the arguments, which are made once."""
+
+    def __init__(self, network: Network, cache: Cache) -> None:
+        self._network, self._cache = network, cache
+        rounding = _products(network)[0].activation_format
+        self._rounding = get_format(rounding).name if rounding else ""
+        self._attention = [self._attention_argument(block) for block, _ in network.layers]
+        self._feed_forward = [self._feed_forward_argument(block) for _, block in network.layers]
+        self._caches: list[Any] = []
+
+    def cache_moved(self) -> None:
+        cache = self._cache
+        self._caches = [
+            (native.held(keys), native.held(values), cache.slots, cache.capacity)
+            for keys, values in cache.layers
+        ]
+
+    def run(
+        self, hidden: Tensor, tokens: Tokens, wanted: Tensor | None, chosen: Tensor | None
+    ) -> Tensor:
+        core, threads, last = native.core, torch.get_num_threads(), len(self._attention) - 1
+        stream = self._stream(hidden)
+        places = tuple(map(native.held, (tokens.slots, tokens.positions, tokens.rotations)))
+        unwanted, routed = None, 0
+        for index, (_, block) in enumerate(self._network.layers):
+            core.attention_block(
+                stream, self._attention[index], self._caches[index], places, threads
+            )
+            if index == last and wanted is not None and chosen is None:
+                hidden, wanted, unwanted = hidden[wanted], None, None  # nothing reads the others
+                stream = self._stream(hidden)
+            if isinstance(block, Mlp):
+                core.mlp_block(stream, self._feed_forward[index], threads)
+                continue
+            if chosen is None and unwanted is None:
+                unwanted = native.held(torch.empty(len(hidden), block.top_k, dtype=torch.int64))
+            ids = unwanted if chosen is None else native.buffer(chosen[routed])
+            core.experts_block(stream, self._feed_forward[index], ids, threads)
+            routed += 1
+        return hidden if wanted is None else hidden[wanted]
+
+    def _stream(self, hidden: Tensor) -> tuple[Any, ...]:
+        return native.held(hidden), len(hidden), float(self._network.block_gain), self._rounding
+
+    def _attention_argument(self, block: Attention) -> tuple[Any, ...]:
+        network = self._network
+        heads = (network.head_size, block.scale, float(network.clip or 0), block.window)
+        matrices = (_matrix(module.weight, module.bias) for module in block.projections)
+        return _norm(block.norm), *matrices, _norm(block.query_norm), _norm(block.key_norm), heads
+
+    def _feed_forward_argument(self, block: Mlp | Routed) -> tuple[Any, ...]:
+        if isinstance(block, Mlp):
+            matrices = (_matrix(module.weight, module.bias) for module in block.projections)
+            return _norm(block.norm), *matrices, (_GATES[self._network.config.hidden_act], 0.0, 0.0)
+        experts: Any = block.experts
+        return (
+            _norm(block.norm),
+            (native.held(block.router), block.top_k, block.renormalizes),
+            _matrix(experts.gate_up_proj, experts.gate_up_proj_bias),
+            _matrix(experts.down_proj, experts.down_proj_bias),
+            (experts.gate.name, experts.gate.alpha, experts.gate.limit),
+        )
+
+
+def _norm(norm: Norm | None) -> tuple[Any, float]:
+    return (None, 0.0) if norm is None else (native.held(norm.weight), norm.epsilon)
+
+
+def _matrix(weight: Any, bias: Tensor | None) -> tuple[Any, ...]:
+    q, layout = weight.tensor, weight.tensor._layout
+    name, dimensions, *_ = layout.argument(q)
+    parts = map(native.held, (q._codes, q._scales, q._global_scale))
+    return (name, dimensions, *parts), layout.ordinary, native.held(bias)

@@ -1,0 +1,27 @@
+"""What `generate` asks of a decoder."""
+
+import os
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+# A call takes at most this many tokens of prompts, which bounds its memory.
+PREFILL_TOKENS = 512
+
+
+class Output(NamedTuple):
+    logits: Tensor  # float32 [sequences, vocabulary], for each one's next token
+    experts: list[Tensor] | None  # for each sequence: [the tokens just taken in, layers, k]
+
+
+class Runner(Protocol):
+    def start(self, prompts: list[list[int]]) -> Output:
+        """Begins anew. A lone prompt reuses what the cache has of it from the lone one before."""
+
+    def step(self, sequences: list[int], ids: list[int]) -> Output:
+        """Adds a token to each of these sequences. One that is left out has finished."""
+
+
+def shared_length(history: list[int], prompts: list[list[int]]) -> int:
+    """How much of the cache serves again. The last token is always run, for its logits."""
+    return len(os.path.commonprefix([history, prompts[0][:-1]])) if len(prompts) == 1 else 0  # type: ignore[arg-type,type-var]

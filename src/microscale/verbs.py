@@ -1,0 +1,87 @@
+"""The two ways to get a packed model, with every method of rounding."""
+
+import os
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .accuracy.methods import check_method, rounded
+from .accuracy.text import Text
+from .checkpoints.checkpoint import no_stages
+from .checkpoints.loading import check_options, fill, open_checkpoint
+from .checkpoints.saving import checkpoint_of
+from .models.packing import check_packable, pack_model
+from .models.recipe import RecipeLike, to_recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    recipe: RecipeLike | None = None,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+    *,
+    activation_format: str | None = None,
+    method: str = "nearest",
+    calibration: Text | None = None,
+    mxfp6_proposal: bool = False,
+) -> Any:
+    """A transformers causal language model whose weights stay packed.
+
+    Only one tensor of the original is in memory at a time, or one layer while calibrating.
+
+    Args:
+        name_or_path: A Hugging Face Hub name, a folder with safetensors files, or a GGUF file.
+        recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe". None takes the
+            weights as they are stored.
+        device: Where the model goes.
+        dtype: For activations and unpacked weights; None takes the checkpoint's.
+        activation_format: Replaces the recipe's own, or the one that the model was saved with.
+        method: "nearest", "search" or "gptq".
+        calibration: For those last two: the text itself, a Path to it, or token ids.
+        mxfp6_proposal: Reads GGUF's type ids 40 and 41 as the closed MXFP6 proposal meant them.
+    """
+    checked = check_options(recipe, activation_format, device, dtype)
+    check_method(method, checked, calibration)
+    source = open_checkpoint(name_or_path, dtype, mxfp6_proposal)
+    if checked is not None:
+        source = rounded(source, checked, method, calibration, None, device, no_stages)
+    return fill(source, activation_format, device)
+
+
+def quantize_model(
+    model: Model,
+    recipe: RecipeLike,
+    *,
+    activation_format: str | None = None,
+    method: str = "nearest",
+    calibration: Text | None = None,
+    tokenizer: Any = None,
+) -> Model:
+    """Packs a model's weights in place, and returns the model. An error leaves it as it was.
+
+    Args:
+        model: A transformers model, or any module with linear layers inside it. Calibration
+            needs a transformers causal language model.
+        recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe".
+        activation_format: Replaces the recipe's own.
+        method: "nearest", "search" or "gptq".
+        calibration: For those last two: the text itself, a Path to it, or token ids.
+        tokenizer: For the text, if the model was not loaded beside one.
+    """
+    recipe = to_recipe(recipe, activation_format)
+    check_method(method, recipe, calibration)
+    check_packable(model)
+    if method != "gptq" and calibration is None:
+        pack_model(model, recipe, method)
+        return model
+    device = next(model.parameters()).device
+    source = rounded(
+        checkpoint_of(model, tokenizer), recipe, method, calibration, None, device, no_stages
+    )
+    pack_model(
+        model, recipe, method, lambda name: source.tensors[name].read(), source.record.origin
+    )
+    return model

@@ -1,0 +1,197 @@
+"""The lean decoder against transformers, running the dequantized weights without a cache."""
+
+import pytest
+import torch
+from tiny_models import MOE, blocky, tiny, twin
+
+import microscale as mx
+from microscale.models.decoding import fallback, graphs, lean, native
+from microscale.models.decoding.network import DESCRIPTIONS, describe
+from microscale.models.generation import Decoder, decoder_in_use
+from microscale.models.sampling import Sampling
+
+LONG = list(range(10, 47))
+PROMPTS = [[5, 6, 7], LONG, [9], [5, 6, 7], LONG[:17]]
+
+
+def pair(architecture, build=tiny, format="mxfp4", **changes):
+    model = build(architecture, **changes)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    experts = format if architecture in MOE else None
+    expected = twin(model, experts, "mxfp6", "mxint8")
+    return mx.quantize_model(model, mx.Recipe(experts, "mxfp6", "mxint8")), expected
+
+
+@torch.inference_mode()
+def assert_decodes_like(runner, expected, prompts=PROMPTS, steps=5, tolerance=2e-4):
+    """Every logit of every step, while sequences leave one by one."""
+    sequences = {index: list(prompt) for index, prompt in enumerate(prompts)}
+    logits = runner.start(prompts).logits
+    for step in range(steps):
+        for row, ids in enumerate(sequences.values()):
+            wanted = expected(torch.tensor([ids])).logits[0, -1]
+            torch.testing.assert_close(logits[row], wanted, rtol=0, atol=tolerance)
+        if step and len(sequences) > 1:
+            del sequences[list(sequences)[step % 2]]
+        for index, ids in sequences.items():
+            ids.append(20 + index + step)
+        logits = runner.step(list(sequences), [ids[-1] for ids in sequences.values()]).logits
+
+
+def runner_for(model):
+    return lean.LeanRunner(describe(model), records_experts=False)
+
+
+SHORT = {"original_max_position_embeddings": 18, "rope_theta": 1e4}
+LONGROPE = {"short_factor": [1.0] * 12, "long_factor": [1.0 + i for i in range(12)], "factor": 3.0}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GAINS = {"attention_multiplier": 0.1, "embedding_multiplier": 3, "residual_multiplier": 0.7}
+CASES = [(architecture, {}) for architecture in DESCRIPTIONS] + [
+    ("granitemoe", GAINS | {"logits_scaling": 1.5, "attention_bias": True}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "head_dim": 80}),
+    ("llama", {"num_attention_heads": 8, "num_key_value_heads": 1}),
+    ("llama", {"rope_parameters": {"rope_type": "llama3"} | LLAMA3 | SHORT}),
+    ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+    ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    ("mixtral", {"sliding_window": 18}),
+    ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    ("olmoe", {"clip_qkv": 0.8, "num_key_value_heads": 4}),
+]
+
+
+@pytest.mark.parametrize(("architecture", "changes"), CASES)
+def test_native_layers(architecture, changes, monkeypatch):
+    monkeypatch.setattr(lean, "PREFILL_TOKENS", 29)
+    model, expected = pair(architecture, **changes)
+    assert "decoder: lean, native" in mx.summary(model)
+    assert_decodes_like(runner_for(model), expected)
+
+
+@pytest.mark.parametrize(("architecture", "changes"), CASES)
+def test_portable_layers(architecture, changes, monkeypatch):
+    monkeypatch.setattr(lean, "PREFILL_TOKENS", 29)
+    model, expected = pair(architecture, **changes)
+    assert decoder_in_use(expected) == "lean, in PyTorch"
+    assert_decodes_like(runner_for(expected), expected)
+    with mx.use_backend("reference"):
+        assert_decodes_like(runner_for(model), expected, PROMPTS[:2], steps=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("architecture", ["qwen3", "olmoe"])
+def test_every_variant_and_dtype(variant, architecture, dtype):
+    # With every expert chosen, rounding cannot change the routing.
+    changes = {"num_experts_per_tok": 12} if architecture in MOE else {}
+    model, expected = pair(architecture, initializer_range=0.05, **changes)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    tolerance = {torch.float32: 2e-5, torch.bfloat16: 0.04, torch.float16: 0.005}[dtype]
+    assert_decodes_like(runner_for(model), expected, steps=3, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen2_moe", "llama"])
+def test_the_fallback(architecture, monkeypatch):
+    monkeypatch.setattr(fallback, "PREFILL_TOKENS", 29)
+    model, expected = pair(architecture)
+    assert_decodes_like(fallback.TransformersRunner(model, False), expected)
+
+
+def test_longrope_follows_each_sequence():
+    model, expected = pair("llama", rope_parameters={"rope_type": "longrope"} | LONGROPE | SHORT)
+    together = mx.generate(model, PROMPTS, 6, stop_token_ids=[])
+    for prompt, tokens in zip(PROMPTS, together.token_ids, strict=True):
+        theirs = expected.generate(torch.tensor([prompt]), max_new_tokens=6, eos_token_id=None)
+        assert tokens == theirs[0, len(prompt) :].tolist()
+
+
+def test_the_cache_grows():
+    model, expected = pair("mixtral", max_position_embeddings=2000)
+    for decoding in (model, expected):
+        out = mx.generate(decoding, PROMPTS[:2], 200, 1.0, [], seed=0)
+        with torch.no_grad():
+            logits = expected(torch.tensor([LONG + out.token_ids[1]])).logits[0, len(LONG) - 1 : -1]
+        wanted = logits.log_softmax(-1).gather(1, torch.tensor(out.token_ids[1])[:, None])[:, 0]
+        torch.testing.assert_close(torch.tensor(out.logprobs[1]), wanted, rtol=0, atol=1e-3)
+
+
+def test_with_mxint8_neither_threads_nor_the_batch_change_a_result():
+    model = mx.quantize_model(blocky("granitemoe"), "mxfp4_moe", activation_format="mxint8")
+    with torch.inference_mode():
+        together = runner_for(model).start(PROMPTS).logits
+        torch.set_num_threads(1)
+        runner = runner_for(model)
+        runner.start([LONG[:-1]])
+        assert torch.equal(runner.step([0], LONG[-1:]).logits[0], together[1])
+
+
+@pytest.fixture
+def rows_seen(monkeypatch):
+    seen, run = [], native.NativeLayers.run
+
+    def counting(self, hidden, *arguments):
+        seen.append(len(hidden))
+        return run(self, hidden, *arguments)
+
+    monkeypatch.setattr(native.NativeLayers, "run", counting)
+    return seen
+
+
+def test_no_token_is_run_twice_or_in_vain(rows_seen, monkeypatch):
+    monkeypatch.setattr(lean, "PREFILL_TOKENS", 25)
+    model, _ = pair("llama")
+    mx.generate(model, [LONG, LONG[:3], LONG, list(range(62))], 4, stop_token_ids=[])
+    assert rows_seen == [25, 25, 25, 25, 2, 4, 3, 3]  # the last prompt soon fills the context
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss"])
+def test_a_conversation_keeps_its_cache(architecture, rows_seen):
+    model, _ = pair(architecture)
+    decoder, prompt = Decoder(model), LONG[:20]
+    for cut in (None, None, 10):
+        prompt = prompt[:cut]
+        rows_seen.clear()
+        tokens = list(decoder.stream([prompt], 4, Sampling(), []))
+        taken_in = rows_seen[:1]
+        fresh = mx.generate(model, [prompt], 4, stop_token_ids=[])
+        assert [token.logprob for token in tokens] == pytest.approx(fresh.logprobs[0], abs=1e-4)
+        assert taken_in == {20: [20], 26: [3], 10: [1]}[len(prompt)] * (architecture == "llama")
+        prompt = prompt + fresh.token_ids[0] + [7, 8]
+
+
+def test_replayed_steps_pad_their_rows(monkeypatch):
+    """Without a GPU, a stand-in replays by calling again. The real capture has never run."""
+    captures = []
+    monkeypatch.setattr(graphs, "capture", lambda run: captures.append(run()) or run)
+    monkeypatch.setattr(lean, "replays_graphs", lambda network: True)
+    _, expected = pair("mixtral")
+    assert_decodes_like(runner_for(expected), expected)
+    assert [len(logits) for logits, _ in captures] == [8, 4, 2, 1]
+
+
+@pytest.mark.parametrize("path", ["native", "portable", "fallback"])
+def test_routed_experts(path):
+    model, expected = pair("qwen3_moe")
+    if path == "fallback":
+        model.register_forward_hook(lambda *_: None)
+    out = mx.generate(expected if path == "portable" else model, PROMPTS, 3, routed_experts=True)
+    for prompt, tokens, experts in zip(PROMPTS, out.token_ids, out.routed_experts, strict=True):
+        ids = torch.tensor([prompt + tokens[:-1]])
+        logits = torch.stack(expected(ids, output_router_logits=True).router_logits, 1)
+        assert experts.dtype == torch.int16 and torch.equal(experts.long(), logits.topk(2).indices)
+    assert mx.generate(model, PROMPTS, 3).routed_experts is None
+
+
+def test_whatever_is_attached_goes_through_transformers():
+    model, _ = pair("llama")
+    plain, projection = mx.generate(model, PROMPTS, 3), model.model.layers[1].mlp.up_proj
+    model(torch.tensor([LONG]), output_hidden_states=True)
+    assert decoder_in_use(model) == "lean, native"
+    with projection.register_forward_hook(lambda _, __, output: -output):
+        assert "transformers, because hooks are attached" in mx.summary(model)
+        assert mx.generate(model, PROMPTS, 3).token_ids != plain.token_ids
+    model.model.layers[1].mlp.up_proj = torch.nn.Sequential(projection, torch.nn.Tanh())
+    assert "up_proj is a Sequential" in mx.summary(model)
+    assert "does not cover gpt_oss" in mx.summary(tiny("gpt_oss"))

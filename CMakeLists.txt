@@ -40,7 +40,8 @@ add_library(core STATIC
   csrc/core/product.cpp
   csrc/core/runtime.cpp
   csrc/core/staging.cpp
-  csrc/core/tensor.cpp)
+  csrc/core/tensor.cpp
+  csrc/core/vocabulary.cpp)
 target_link_libraries(core PUBLIC settings)
 
 find_package(OpenMP COMPONENTS CXX)

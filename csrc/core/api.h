@@ -91,6 +91,12 @@ using ExpertsArgument =
 void experts_block(const StreamArgument& stream, const ExpertsArgument& experts, Buffer chosen,
                    int64_t threads);
 
+// Before the layers: float32 rows of a table in panels.
+void embed(const TensorArgument& table, Buffer ids, Buffer out);
+// After them.
+void head_block(const StreamArgument& stream, const NormArgument& norm, const MatrixArgument& head,
+                Buffer logits, int64_t threads);
+
 // Calls define(name, function) for each function that takes buffers.
 template <class Define>
 void for_each_function(Define define) {
@@ -103,6 +109,8 @@ void for_each_function(Define define) {
   define("attention_block", attention_block);
   define("mlp_block", mlp_block);
   define("experts_block", experts_block);
+  define("embed", embed);
+  define("head_block", head_block);
 }
 
 }  // namespace microscale

@@ -140,9 +140,9 @@ void attention_block(const StreamArgument& stream, const AttentionArgument& atte
     float* const value = values + t * key_width;
     norm_heads(table, query_norm, query_width, query);
     norm_heads(table, key_norm, key_width, key);
-    for (const std::span<float> part : {std::span(query, size_t(query_width)),
-                                        std::span(key, size_t(key_width)),
-                                        std::span(value, size_t(key_width))}) {
+    for (const std::span<float> part :
+         {std::span(query, size_t(query_width)), std::span(key, size_t(key_width)),
+          std::span(value, size_t(key_width))}) {
       for (float& x : part.first(clip > 0 ? part.size() : 0)) x = std::clamp(x, -clip, clip);
     }
     const float *const cosines = rotations + t * head_size, *const sines = cosines + head_size / 2;

@@ -24,7 +24,25 @@ TensorArgument Block::normed(FunctionRef<void(int64_t, const float*)> each) cons
                    values + row * width);
     each(row, values + row * width);
   });
-  return input(values, width);
+  // Several products read these, so they are rounded here, once, where that gives the same.
+  const Format* rounding = find_activation_format(activation_format);
+  if (!rounding || rounding->scale != Scale::kE8M0 || width % rounding->block != 0) {
+    return input(values, width);
+  }
+  thread_local Scratch rounded;
+  const int64_t row_blocks = width / rounding->block,
+                row_bytes = width / 8 * rounding->element.bits;
+  const int64_t blocks = rows * row_blocks, bytes = rows * row_bytes;
+  uint8_t* const codes = rounded.take<uint8_t>(bytes + blocks);
+  parallel_for(threads_for(rows * width, threads), rows, [&](int64_t row, int) {
+    table.encode({rounding, row_blocks, 1, 0, 1.0f}, rounding->default_rule, values + row * width,
+                 Dtype::kFloat32, codes + row * row_bytes, codes + bytes + row * row_blocks);
+  });
+  return {activation_format,
+          {1, rows, width},
+          {codes, bytes, Dtype::kUint8},
+          {codes + bytes, blocks, Dtype::kUint8},
+          {}};
 }
 
 TensorArgument Block::input(float* values, int64_t columns) const {

@@ -25,16 +25,20 @@ inline void weigh_vectors(const float* factors, int64_t factor_stride, int64_t c
     });
   }
   unroll<kRows * kColumns>([&](int i) {
-    store(out + i / kColumns * out_stride + i % kColumns * kLanes, sums[i / kColumns][i % kColumns]);
+    store(out + i / kColumns * out_stride + i % kColumns * kLanes,
+          sums[i / kColumns][i % kColumns]);
   });
 }
 
 // Calls body(first, width) over `count` columns, as many at once as kRows leave registers for.
 template <int kRows, class Body>
 inline void for_each_column_group(int64_t count, Body body) {
-  constexpr int kWidth = kRows == 1 && kFloatTileRows >= 4 ? 4 : 2 * kRows <= kFloatTileRows ? 2 : 1;
+  constexpr int kWidth = kRows == 1 && kFloatTileRows >= 4 ? 4
+                         : 2 * kRows <= kFloatTileRows     ? 2
+                                                           : 1;
   int64_t first = 0;
-  for (; first + kWidth <= count; first += kWidth) body(first, std::integral_constant<int, kWidth>{});
+  for (; first + kWidth <= count; first += kWidth)
+    body(first, std::integral_constant<int, kWidth>{});
   if constexpr (kWidth > 1) {
     for (; first < count; ++first) body(first, std::integral_constant<int, 1>{});
   }
@@ -86,14 +90,16 @@ MICROSCALE_KERNEL void attend_rows(const Attention& task, int64_t first_row) {
 
   float totals[kRows];
   for (int r = 0; r < kRows; ++r) {
-    totals[r] = exponentiate(scores + r * count, spans[r].begin - origin, spans[r].end - origin, count);
+    totals[r] =
+        exponentiate(scores + r * count, spans[r].begin - origin, spans[r].end - origin, count);
   }
 
   const auto* values = static_cast<const char*>(task.values) + begin * size * size_of(kDtype);
   for_each_column_group<kRows>(size / kLanes, [&](int64_t column, auto width) {
     const auto value = [&](int c, int64_t position) {
       const int64_t index = position * size + (column + c) * kLanes;
-      if (kRows < kFloatTileRows && is_first) prefetch(values, index * size_of(kDtype) + kAheadBytes);
+      if (kRows < kFloatTileRows && is_first)
+        prefetch(values, index * size_of(kDtype) + kAheadBytes);
       return load_floats<kDtype>(values, index);
     };
     weigh_vectors<kRows, width()>(scores + begin - origin, count, end - begin, value,

@@ -26,7 +26,7 @@ def test_run(command, folder):
     assert (status, out.split()) == (0, [f"w{token}" for token in tokens])
     assert "100%" in err
     assert re.search(
-        r"kB, 99\.\d% of weights packed; kernels: cpu .*\n.*decoding: 6 tokens at", err
+        r"kB, 99\.\d% of weights packed; kernels: cpu .*lean, native\n.*decoding: 6 tokens at", err
     )
 
 

@@ -18,7 +18,7 @@ BATCH_TOKENS = 4096
 
 
 class Layerwise:
-    """Hidden states are [windows, length, width]. Only what lies outside the layers stays loaded."""
+    """Hidden states are [windows, length, width]. What lies outside the layers stays loaded."""
 
     def __init__(self, source: Checkpoint, length: int, device: torch.device | str) -> None:
         self.source, self.device, self._length = fresh(source, torch.float32), device, length

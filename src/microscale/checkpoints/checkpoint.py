@@ -1,5 +1,6 @@
 """A model whose tensors are not read yet: what every container gives, and every writer takes."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from ..tensor import QuantizedTensor
 from .record import Record
 
 Values = Tensor | QuantizedTensor
+_TRIM_WEIGHTS = 1 << 29
 
 # Called with the number of weights done so far, and their total.
 Progress = Callable[[int, int], None]
@@ -83,8 +85,16 @@ class Checkpoint:
         done, total = 0, sum(stored.count for stored in self.tensors.values())
         for name, stored in self.tensors.items():
             action(name, stored.read())
+            if done // _TRIM_WEIGHTS != (done + stored.count) // _TRIM_WEIGHTS:
+                _return_free_memory()
             done += stored.count
             progress(done, total)
+
+
+def _return_free_memory() -> None:
+    """glibc's heap keeps the holes that freed tensors leave, and would grow with the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def format_of(values: Values) -> str:

@@ -27,18 +27,16 @@ class Sampling:
             raise ValueError(f"top_p is {self.top_p}, but must be above 0 and at most 1")
 
     def __call__(self, logits: Tensor, draws: Tensor | None) -> tuple[list[int], list[float]]:
-        """Tokens and their log-probabilities. `draws` are uniform, one for each row, unless greedy."""
-        largest = logits.amax(-1, keepdim=True)
-        if not math.isfinite(largest.sum(dtype=torch.float64)):
-            raise ValueError("the model's logits hold a NaN or an infinity; try a wider dtype")
-        # Shifted first, so that a tiny temperature overflows only toward minus infinity.
-        shifted = logits - largest
+        """Tokens and their log-probabilities. `draws` has a uniform number for each sampled row."""
         if self.temperature not in (0, 1):
-            shifted /= max(self.temperature, 1e-30)
-        weights = shifted.exp()
-        ids = logits.argmax(-1, keepdim=True) if draws is None else self._draw(weights, draws)
-        logprobs = shifted.gather(-1, ids)[:, 0] - weights.sum(-1).log()
-        return ids[:, 0].tolist(), logprobs.tolist()
+            # Shifted first, so that a tiny temperature overflows only toward minus infinity.
+            logits = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
+        everything = logits.log_softmax(-1)
+        ids = _argmax(logits) if draws is None else self._draw(everything.exp(), draws)
+        logprobs = everything.gather(-1, ids).flatten().tolist()
+        if not all(map(math.isfinite, logprobs)):
+            raise ValueError("the model's logits hold a NaN or an infinity; try a wider dtype")
+        return ids.flatten().tolist(), logprobs
 
     def _draw(self, weights: Tensor, draws: Tensor) -> Tensor:
         ids = None
@@ -46,6 +44,7 @@ class Sampling:
             weights, ids = self._truncate(weights)
         ends = weights.cumsum(-1, dtype=torch.float64)
         place = torch.searchsorted(ends, (1 - draws[:, None]) * ends[:, -1:])  # never a zero weight
+        place.clamp_(max=ends.shape[-1] - 1)  # a NaN sends it past the end
         return place if ids is None else ids.gather(-1, place)
 
     def _truncate(self, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,3 +57,9 @@ class Sampling:
         if self.top_p < 1:
             top = top.masked_fill((top.cumsum(-1) - top >= enough) & (enough > 0), 0)
         return top, ids
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    if logits.is_cpu:  # NumPy's is vectorized, and many times as fast
+        return torch.from_numpy(logits.numpy().argmax(-1, keepdims=True))
+    return logits.argmax(-1, keepdim=True)

@@ -19,7 +19,7 @@ class _Stored(NamedTuple):
 
 
 def summary(model: nn.Module) -> str:
-    """A table of formats and bytes, the share of the weights that is packed, the kernels and the decoder."""
+    """A table of formats and bytes, the share that is packed, the kernels and the decoder."""
     groups: dict[tuple[str, str], list[_Stored]] = {}
     for stored in _inventory(model):
         groups.setdefault((stored.kind, stored.format), []).append(stored)

@@ -1,13 +1,11 @@
 """The lean decoder: keeps the sequences' cache, and takes their tokens through the layers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...ops.products import linear
-from ..modules import PackedExperts, PackedLinear
+from ..modules import PackedExperts
 from .cache import Cache, Rotations, Tokens
 from .graphs import Replayed
 from .network import Network, Routed
@@ -42,7 +40,7 @@ class LeanRunner:
 
     def _use_slots(self, count: int) -> None:
         self._cache, self._replayed = Cache(self._network, count, self._is_native), None
-        self._layers: Any = PortableLayers(self._network, self._cache)
+        self._layers = PortableLayers(self._network, self._cache)
         if self._is_native:
             from .native import NativeLayers
 
@@ -92,9 +90,9 @@ class LeanRunner:
             reaches += [len(prompts[slot])] * rows
             wanted += [len(ids) - 1] * (start + rows == len(prompts[slot]))
             self._cache.lengths[slot] = start + rows
-        tokens, *places = self._inputs(ids, slots, positions, reaches)
-        last_rows = torch.tensor(wanted, dtype=torch.int64, device=tokens.device)
-        return self._forward(tokens, Tokens(*places, runs, max(positions) + 1), last_rows)
+        inputs = self._inputs(ids, slots, positions, reaches)
+        last_rows = torch.tensor(wanted, dtype=torch.int64, device=self._network.device)
+        return self._forward(inputs[0], Tokens(*inputs[1:], runs, max(positions) + 1), last_rows)
 
     def step(self, sequences: list[int], ids: list[int]) -> Output:
         lengths = self._cache.lengths
@@ -121,34 +119,18 @@ class LeanRunner:
         self, ids: list[int], slots: list[int], positions: list[int], reaches: list[int]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         lists = [ids, slots, positions, self._rotations.rows(positions, reaches)]
-        table = torch.tensor(lists, device=self._network.device)
-        return table[0], table[1], table[2], self._rotations[table[3]]
+        tokens, own_slots, places, rows = torch.tensor(lists, device=self._network.device).unbind()
+        return tokens, own_slots, places, self._rotations[rows]
 
     def _forward(self, ids: Tensor, tokens: Tokens, wanted: Tensor | None) -> Sequence[Tensor]:
         """Logits for the `wanted` rows or all; and experts [rows, layers, k], if recorded."""
-        network, head = self._network, self._network.head
-        hidden = network.embedding(ids).float() * network.embedding_gain
-        shape = (
-            (len(self._routed), len(ids), self._routed[0].top_k)
-            if self._records
-            else (0, len(ids), 0)
-        )
-        chosen = ids.new_empty(shape)
-        x = network.norm(
-            self._layers.run(hidden, tokens, wanted, chosen if self._records else None)
-        )
-        if isinstance(head, PackedLinear):
-            rounding = head.activation_format
-            x = x if rounding else x.to(network.dtype)
-            logits = linear(
-                x,
-                head.weight.tensor,
-                head.bias,
-                activation_format=rounding,
-                out_dtype=torch.float32,
-            )
-        else:
-            logits = head(x.to(network.dtype)).float()
+        network, layers = self._network, self._layers
+        hidden = layers.embed(ids)
+        if network.embedding_gain != 1:
+            hidden *= network.embedding_gain
+        count, top_k = (len(self._routed), self._routed[0].top_k) if self._records else (0, 0)
+        chosen = ids.new_empty(count, len(ids), top_k)
+        logits = layers.head(layers.run(hidden, tokens, wanted, chosen if self._records else None))
         if network.logit_divisor != 1:
             logits /= network.logit_divisor
         return logits, chosen.transpose(0, 1)

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...backends import backend_for
+from ...backends import backend_for, cpu
 from ...backends.cpu import native
 from ...backends.cpu.panels import Panels
 from ...formats import get_format
 from ..modules import PackedExperts, PackedLinear, PackedWeight
 from .cache import Cache, Tokens
 from .network import Attention, Mlp, Network, Norm, Routed
+from .portable import PortableLayers
 
 _GATES = {"silu": "silu", "swish": "silu", "gelu": "gelu"}
 
@@ -24,6 +25,10 @@ def _products(network: Network) -> list[nn.Module]:
     return modules
 
 
+def _is_prepared(weight: Any) -> bool:
+    return isinstance(weight, PackedWeight) and isinstance(weight.tensor._layout, Panels)
+
+
 def can_run(network: Network) -> bool:
     """Every matrix of the layers must be packed, for the native kernels."""
     products = _products(network)
@@ -31,24 +36,47 @@ def can_run(network: Network) -> bool:
     return (
         all(isinstance(module, PackedLinear | PackedExperts) for module in products)
         and len({module.activation_format for module in products}) == 1
-        and all(
-            isinstance(w, PackedWeight) and isinstance(w.tensor._layout, Panels) for w in weights
-        )
-        and backend_for(network.device).__name__.endswith(".cpu")  # type: ignore[attr-defined]
+        and all(map(_is_prepared, weights))
+        and backend_for(network.device) is cpu
         and network.config.hidden_act in _GATES
     )
 
 
-class NativeLayers:
-    """csrc/core/api.h describes the arguments, which are made once."""
+class NativeLayers(PortableLayers):
+    """csrc/core/api.h describes the arguments, which are made once.
+
+    Embeddings and a head that are not packed stay with PyTorch.
+    """
 
     def __init__(self, network: Network, cache: Cache) -> None:
-        self._network, self._cache = network, cache
+        super().__init__(network, cache)
         rounding = _products(network)[0].activation_format
         self._rounding = get_format(rounding).name if rounding else ""
         self._attention = [self._attention_argument(block) for block, _ in network.layers]
         self._feed_forward = [self._feed_forward_argument(block) for _, block in network.layers]
         self._caches: list[Any] = []
+        table, head = network.embedding.weight, network.head
+        self._table = _matrix(table, None)[0] if _is_prepared(table) else None
+        self._head = None
+        if _is_prepared(head.weight) and head.activation_format == rounding:
+            self._head = _norm(network.norm), _matrix(head.weight, head.bias)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        if self._table is None:
+            return super().embed(ids)
+        hidden = ids.new_empty(len(ids), self._network.embedding.embedding_dim, dtype=torch.float32)
+        native.core.embed(self._table, native.buffer(ids), native.buffer(hidden))
+        return hidden
+
+    def head(self, hidden: Tensor) -> Tensor:
+        if self._head is None:
+            return super().head(hidden)
+        logits, threads = (
+            hidden.new_empty(len(hidden), self._network.head.out_features),
+            torch.get_num_threads(),
+        )
+        native.core.head_block(self._stream(hidden), *self._head, native.buffer(logits), threads)
+        return logits
 
     def cache_moved(self) -> None:
         cache = self._cache
@@ -75,7 +103,7 @@ class NativeLayers:
                 core.mlp_block(stream, self._feed_forward[index], threads)
                 continue
             if chosen is None and unwanted is None:
-                unwanted = native.held(torch.empty(len(hidden), block.top_k, dtype=torch.int64))
+                unwanted = native.held(tokens.slots.new_empty(len(hidden), block.top_k))
             ids = unwanted if chosen is None else native.buffer(chosen[routed])
             core.experts_block(stream, self._feed_forward[index], ids, threads)
             routed += 1

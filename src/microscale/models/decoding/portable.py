@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from ...ops.products import linear
+from ..modules import PackedLinear
 from .cache import Cache, Tokens
 from .network import Attention, Mlp, Network, Routed
 
@@ -17,6 +19,18 @@ class PortableLayers:
 
     def cache_moved(self) -> None:
         pass
+
+    def embed(self, ids: Tensor) -> Tensor:
+        hidden: Tensor = self._network.embedding(ids).float()
+        return hidden
+
+    def head(self, hidden: Tensor) -> Tensor:
+        network, head = self._network, self._network.head
+        x = network.norm(hidden).to(network.dtype)
+        if not isinstance(head, PackedLinear):
+            return head(x).float()
+        weight, rounding = head.weight.tensor, head.activation_format
+        return linear(x, weight, head.bias, activation_format=rounding, out_dtype=torch.float32)
 
     def run(
         self, hidden: Tensor, tokens: Tokens, wanted: Tensor | None, chosen: Tensor | None

@@ -1,6 +1,6 @@
 """What `generate` asks of a decoder."""
 
-import os
+import itertools
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -24,4 +24,5 @@ class Runner(Protocol):
 
 def shared_length(history: list[int], prompts: list[list[int]]) -> int:
     """How much of the cache serves again. The last token is always run, for its logits."""
-    return len(os.path.commonprefix([history, prompts[0][:-1]])) if len(prompts) == 1 else 0  # type: ignore[arg-type,type-var]
+    pairs = zip(history, prompts[0][:-1] if len(prompts) == 1 else (), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

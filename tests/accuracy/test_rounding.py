@@ -1,0 +1,80 @@
+"""The solvers against plain float64 versions."""
+
+import itertools
+
+import numpy as np
+import oracle
+import pytest
+import torch
+
+import microscale as mx
+from microscale.accuracy.rounding import gptq, nearest, weighted_search
+from microscale.accuracy.statistics import Moments
+from microscale.formats import FORMATS
+
+CALIBRATED = [*oracle.MX, "nvfp4"]
+
+
+def correlated(rows, width):
+    mixing = torch.randn(width, width, generator=torch.Generator().manual_seed(1))
+    return (torch.randn(rows, width) * torch.logspace(0, -2, width)) @ mixing
+
+
+@pytest.mark.parametrize("format", oracle.MX)
+def test_nearest(format):
+    ladder = oracle.magnitudes(format)
+    values = np.concatenate([(ladder[:-1] + ladder[1:]) / 2, ladder * 1.01, [1e30]])
+    values = torch.from_numpy(np.append(values, -values)).float()
+    expected = oracle.nearest_elements(format, values.double().numpy())
+    assert nearest(values, FORMATS[format].element).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e3m2"])
+def test_weighted_search_picks_the_best_neighbour(format):
+    weights, importance = torch.randn(2, 9, 64), torch.rand(2, 64) ** 8
+    found = mx.dequantize(weighted_search(weights, importance, FORMATS[format])).double()
+    floors = mx.quantize(weights, format, "floor").scales
+    for e, n, b in itertools.product(range(2), range(9), range(2)):
+        span = slice(32 * b, 32 * b + 32)
+        block, cost = weights[e, n, span].double().numpy(), importance[e, span].numpy()
+        scales = [2.0 ** (int(floors[e, n, b]) - 127 + step) for step in (-1, 0, 1)]
+        errors = [
+            cost @ (oracle.nearest_elements(format, block / s) * s - block) ** 2 for s in scales
+        ]
+        assert cost @ (found[e, n, span].numpy() - block) ** 2 == pytest.approx(min(errors), 1e-5)
+
+
+def test_gptq_is_the_published_algorithm():
+    weights, x = torch.randn(24, 96), correlated(4000, 96)
+    hessian = Moments(x).add(x).hessian()
+    q = gptq(weights[None], hessian[None], FORMATS["mxfp4"])[0]
+
+    scales, order = 2.0 ** (q.scales.double() - 127), hessian.diagonal().argsort(descending=True)
+    moved, expected, inverse = weights.double(), torch.zeros(24, 96), hessian.double().inverse()
+    for k in order.tolist():  # optimal brain surgeon, a column at a time
+        scale = scales[:, k // 32]
+        rounded = torch.from_numpy(oracle.nearest_elements("mxfp4", (moved[:, k] / scale).numpy()))
+        expected[:, k] = rounded * scale
+        moved -= ((moved[:, k] - expected[:, k]) / inverse[k, k])[:, None] * inverse[k]
+        inverse -= inverse[:, k, None] * inverse[k] / inverse[k, k]
+    assert (mx.dequantize(q) == expected).all(1).sum() >= 23  # a near tie may turn one row
+
+
+@pytest.mark.parametrize("format", CALIBRATED)
+def test_gptq_lowers_the_error_on_other_inputs(format):
+    weights, seen, unseen = torch.randn(40, 75), correlated(3000, 75), correlated(500, 75)
+    weights[0], weights[1], weights[2] = 0, weights[1] * 1e-40, weights[2] * 1e-3
+    q = gptq(weights[None], Moments(seen).add(seen).hessian()[None], FORMATS[format])[0]
+    errors = [
+        (unseen @ (mx.dequantize(found) - weights).T).norm()
+        for found in (q, mx.quantize(weights, format, "search"))
+    ]
+    assert errors[0] < 0.75 * errors[1] and not mx.dequantize(q)[0].any()
+
+
+@pytest.mark.parametrize("format", CALIBRATED)
+def test_without_tokens_gptq_is_no_worse_than_search(format):
+    weights = torch.randn(40, 96)
+    q = gptq(weights[None], Moments(weights).add(weights[:0]).hessian()[None], FORMATS[format])[0]
+    ours, searched = (mx.dequantize(found) for found in (q, mx.quantize(weights, format, "search")))
+    assert ((ours - weights).norm(dim=1) <= 1.00001 * (searched - weights).norm(dim=1)).all()

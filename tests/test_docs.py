@@ -18,7 +18,16 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/checkpoints.md",
+        "docs/accuracy.md",
+        "docs/generation.md",
+    ],
+)
 @pytest.mark.filterwarnings("ignore:stock transformers")
 def test_python_examples(page, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -91,6 +91,11 @@ using ExpertsArgument =
 void experts_block(const StreamArgument& stream, const ExpertsArgument& experts, Buffer chosen,
                    int64_t threads);
 
+// The first half of that, for experts that are on other ranks: float32 inputs, ids and shares.
+void route_block(const StreamArgument& stream, const NormArgument& norm,
+                 const RouterArgument& router, Buffer normed, Buffer chosen, Buffer shares,
+                 int64_t threads);
+
 // Before the layers: float32 rows of a table in panels.
 void embed(const TensorArgument& table, Buffer ids, Buffer out);
 // After them.
@@ -109,6 +114,7 @@ void for_each_function(Define define) {
   define("attention_block", attention_block);
   define("mlp_block", mlp_block);
   define("experts_block", experts_block);
+  define("route_block", route_block);
   define("embed", embed);
   define("head_block", head_block);
 }

@@ -11,6 +11,7 @@ from .accuracy.text import Text
 from .checkpoints.checkpoint import no_stages
 from .checkpoints.loading import check_options, fill, open_checkpoint
 from .checkpoints.saving import checkpoint_of
+from .checkpoints.spreading import fill_spread
 from .models.packing import check_packable, pack_model
 from .models.recipe import RecipeLike, to_recipe
 
@@ -26,6 +27,7 @@ def load(
     activation_format: str | None = None,
     method: str = "nearest",
     calibration: Text | None = None,
+    expert_parallel: Any = None,
     mxfp6_proposal: bool = False,
 ) -> Any:
     """A transformers causal language model whose weights stay packed.
@@ -41,13 +43,18 @@ def load(
         activation_format: Replaces the recipe's own, or the one that the model was saved with.
         method: "nearest", "search" or "gptq".
         calibration: For those last two: the text itself, a Path to it, or token ids.
+        expert_parallel: A process group, each of whose ranks then holds a share of the experts.
         mxfp6_proposal: Reads GGUF's type ids 40 and 41 as the closed MXFP6 proposal meant them.
     """
     checked = check_options(recipe, activation_format, device, dtype)
     check_method(method, checked, calibration)
+    if expert_parallel is not None and (method == "gptq" or calibration is not None):
+        raise ValueError("every rank would calibrate; quantize and save the model first")
     source = open_checkpoint(name_or_path, dtype, mxfp6_proposal)
     if checked is not None:
         source = rounded(source, checked, method, calibration, None, device, no_stages)
+    if expert_parallel is not None:
+        return fill_spread(source, activation_format, device, expert_parallel)
     return fill(source, activation_format, device)
 
 

@@ -193,7 +193,7 @@ class Calibration:
         def rounding(name: str) -> Rounding:
             if name in self.formats:
                 return functools.partial(self._round, self.formats[name])
-            return self._searched.tensors[name].read()  # type: ignore[no-any-return]
+            return self._searched.tensors[name].read()
 
         weights = [self._weights(name) for name in names]
         *packed, output = calibrate_experts(

@@ -30,6 +30,7 @@ _COLUMNS = {
     "tokens_per_s": ("tokens/s", ".1f"),
     "megabytes": ("memory, MB", ",.0f"),
     "microseconds": ("µs", ",.1f"),
+    "kilobytes": ("kB sent", ",.0f"),
     "gb_per_s": ("GB/s", ".1f"),
     "gop_per_s": ("GOP/s", ".0f"),
     "tflops": ("TFLOPS", ".3f"),
@@ -75,6 +76,10 @@ def to_json(tables: Iterable[Table], device: torch.device, **more: Any) -> str:
     return json.dumps(
         {**machine(device), **more, "tables": [vars(table) for table in tables]}, indent=1
     )
+
+
+def from_json(text: str) -> list[Table]:
+    return [Table(**table) for table in json.loads(text)["tables"]]
 
 
 def print_table(table: Table) -> None:

@@ -16,6 +16,7 @@ from ..tensor import QuantizedTensor
 from .record import Record
 
 Values = Tensor | QuantizedTensor
+WHOLE = slice(None)
 _TRIM_WEIGHTS = 1 << 29
 
 # Called with the number of weights done so far, and their total.
@@ -39,7 +40,8 @@ class Stored:
     shape: tuple[int, ...]
     format: str  # one of FORMATS, or else the name of a dtype such as "bfloat16"
     nbytes: int  # in its container
-    read: Callable[[], Any]  # gives Values
+    # Gives Values. For a stack of experts it also takes a slice, and then reads only those.
+    read: Callable[..., Any]
 
     @property
     def is_packed(self) -> bool:

@@ -29,6 +29,15 @@ class OpenFile:
             done += length
         return torch.from_numpy(data) if count else torch.empty(0, dtype=torch.uint8, device="cpu")
 
+    def read_part(
+        self, offset: int, nbytes: int, shape: tuple[int, ...], part: slice
+    ) -> tuple[Tensor, tuple[int, ...]]:
+        """The bytes and the shape of a run along a tensor's first axis."""
+        if part == slice(None):
+            return self.read(offset, nbytes), shape
+        run, each = range(shape[0])[part], nbytes // shape[0]
+        return self.read(offset + run.start * each, len(run) * each), (len(run), *shape[1:])
+
 
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:

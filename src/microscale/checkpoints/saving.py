@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..models.distributed import DistributedExperts
 from ..models.layers import from_moe_order, owner_of
 from ..models.modules import PackedExperts, PackedLinear, PackedWeight
 from ..models.packing import origin_of
@@ -70,6 +71,8 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
             f"model is a {type(model).__name__}, but must be a transformers causal language "
             "model; adapters are saved by their own save_pretrained"
         )
+    if any(isinstance(module, DistributedExperts) for module in model.modules()):
+        raise ValueError("this rank holds only some of the experts; use the model's checkpoint")
     source = model.config.name_or_path or ""
     label = source or "the model"
     generation = getattr(model, "generation_config", None)

@@ -43,8 +43,8 @@ def plan_for(source: Checkpoint, recipe: Recipe) -> Plan:
 def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) -> Checkpoint:
     """With each weight of the recipe rounded to nearest, on `device`."""
 
-    def read(name: str, format: str) -> QuantizedTensor:
-        values = to_quantize(source.skeleton, name, source.tensors[name].read().to(device))
+    def read(name: str, format: str, *part: slice) -> QuantizedTensor:
+        values = to_quantize(source.skeleton, name, source.tensors[name].read(*part).to(device))
         return quantize(values, format, recipe.scale_rule)
 
     plan, tensors = plan_for(source, recipe), dict(source.tensors)
@@ -56,6 +56,20 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
     origin = describe_origin(recipe, plan) if plan else source.record.origin
     rounding = recipe.activation_format or source.record.activation_format
     return dataclasses.replace(source, tensors=tensors, record=Record(origin, rounding))
+
+
+def with_experts(source: Checkpoint, own: range) -> Checkpoint:
+    """Reads only these experts of each layer."""
+
+    def narrowed(name: str, stored: Stored) -> Stored:
+        if not is_experts(owner_of(source.skeleton, name)[0]):
+            return stored
+        read = functools.partial(stored.read, slice(own.start, own.stop))
+        nbytes = stored.nbytes * len(own) // stored.shape[0]
+        return Stored((len(own), *stored.shape[1:]), stored.format, nbytes, read)
+
+    tensors = {name: narrowed(name, stored) for name, stored in source.tensors.items()}
+    return dataclasses.replace(source, tensors=tensors)
 
 
 def expanded(source: Checkpoint, name: str, q: QuantizedTensor, dtype: torch.dtype) -> Tensor:

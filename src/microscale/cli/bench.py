@@ -17,6 +17,7 @@ class Benchmark(enum.StrEnum):
     linear = "linear"
     grouped = "grouped"
     moe = "moe"
+    dispatch = "dispatch"
     generate = "generate"
 
 
@@ -67,6 +68,10 @@ def bench(
         results = generate.run(
             model or generate.DEFAULT_MODEL, recipe or [], rounding, where, quick
         )
+    elif benchmark is Benchmark.dispatch:
+        from ..bench import dispatch
+
+        results = dispatch.run(device, quick)
     elif where.type == "cpu":
         module = importlib.import_module(f"..bench.{benchmark}", __package__)
         results = (module.run_published if published else module.run)(quick)
@@ -81,7 +86,7 @@ def bench(
         tables.append(table)
         if not as_json:
             report.print_table(table)
-    if as_json:
+    if as_json and tables:  # under torchrun, only the first rank has any
         print(report.to_json(tables, where))
     if plot:
         job, nbytes = timing.read_job()
@@ -89,6 +94,6 @@ def bench(
 
 
 def _check_plot(plot: Path, benchmark: Benchmark, device: str) -> None:
-    if benchmark in (Benchmark.codec, Benchmark.generate) or device != "cpu":
+    if benchmark not in ("linear", "grouped", "moe") or device != "cpu":
         raise ValueError("--plot draws the roofline of linear, grouped or moe on the cpu only")
     check_plot(plot)

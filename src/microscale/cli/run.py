@@ -1,5 +1,7 @@
 """`microscale run`."""
 
+import contextlib
+import functools
 import sys
 from typing import Annotated
 
@@ -28,19 +30,27 @@ def run(
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
     device: options.Device = "cpu",
+    expert_parallel: Annotated[
+        bool, typer.Option("--expert-parallel", help="Under torchrun, share the experts out.")
+    ] = False,
     mxfp6_proposal: options.Proposal = False,
 ) -> None:
     """Answer a prompt, or chat in the terminal."""
     if prompt is not None and not prompt.strip():
         raise ValueError("the prompt is empty; give some text to answer")
+    if prompt is None and expert_parallel:
+        raise ValueError("--expert-parallel needs a prompt, since only one rank could hear a chat")
 
     import torch
 
     from ..checkpoints.loading import check_options, fill, open_checkpoint
+    from ..checkpoints.spreading import fill_spread
     from ..checkpoints.transforms import quantized
+    from ..models.distributed import serve_other_ranks
     from ..models.generation import check_prompts, decoder_in_use
     from ..models.sampling import Sampling
     from ..models.summary import headline
+    from ..parallel.launch import process_group
     from .chat import Conversation, chat, encode
     from .progress import progress_bar, quiet_libraries
 
@@ -52,16 +62,26 @@ def run(
     if prompt is not None:
         prompt_ids = encode(tokenizer, [{"role": "user", "content": prompt}])
         check_prompts([prompt_ids], source.skeleton.config)
-    source = quantized(source, checked, device) if checked else source
-    with progress_bar(f"Loading {model}") as progress:
-        loaded = fill(source, activation_format, device, progress)
 
-    if seed is not None:
-        torch.manual_seed(seed)
-    conversation = Conversation(loaded, tokenizer, max_new_tokens, sampling)
-    facts = f"{headline(loaded)}; decoder: {decoder_in_use(loaded)}"
-    if prompt is None:
-        print(facts, file=sys.stderr)
-        chat(conversation)
-    else:
-        print(facts, conversation.answer(prompt), sep="\n", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        where, load = torch.device(device), fill
+        if expert_parallel:
+            where = stack.enter_context(process_group(device))
+            load = functools.partial(fill_spread, group=torch.distributed.group.WORLD)
+        source = quantized(source, checked, where) if checked else source
+        with progress_bar(f"Loading {model}") as progress:
+            loaded = load(source, activation_format, where, progress=progress)
+        if seed is not None:
+            torch.manual_seed(seed)
+
+        facts = f"{headline(loaded)}; decoder: {decoder_in_use(loaded)}"
+        if expert_parallel and torch.distributed.get_rank() > 0:  # the first rank has the prompt
+            print(facts, file=sys.stderr)
+            serve_other_ranks(loaded)
+            return
+        conversation = Conversation(loaded, tokenizer, max_new_tokens, sampling)
+        if prompt is None:
+            print(facts, file=sys.stderr)
+            chat(conversation)
+        else:
+            print(facts, conversation.answer(prompt), sep="\n", file=sys.stderr)

@@ -13,6 +13,7 @@ from .decoding.fallback import TransformersRunner
 from .decoding.lean import LeanRunner, replays_graphs, runs_natively
 from .decoding.network import describe, why_not_lean
 from .decoding.runner import Output, Runner
+from .distributed import serve_other_ranks
 from .sampling import Sampling
 
 # More prompts than this take turns, which bounds the cache.
@@ -105,7 +106,22 @@ class Decoder:
         stop_token_ids: Sequence[int] | None = None,
         seed: int | None = None,
     ) -> Iterator[Token]:
-        """`generate`, a token at a time."""
+        """`generate`, a token at a time. With experts on other ranks, it ends when they all do."""
+        try:
+            yield from self._stream(prompt_ids, max_new_tokens, sampling, stop_token_ids, seed)
+        except (ValueError, TypeError):
+            serve_other_ranks(self._model)  # one rank's bad prompt does not strand the others
+            raise
+        serve_other_ranks(self._model)
+
+    def _stream(
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        sampling: Sampling,
+        stop_token_ids: Sequence[int] | None,
+        seed: int | None,
+    ) -> Iterator[Token]:
         prompts = check_prompts(prompt_ids, self._model.config)
         if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
             raise ValueError(

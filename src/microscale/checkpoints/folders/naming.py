@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...formats import FORMATS
 from ...models.layers import is_experts, owner_of
-from ..checkpoint import Stored, Values, listed
+from ..checkpoint import WHOLE, Stored, Values, listed
 from ..values import concatenate, stack
 
 # Buffers that older checkpoints stored, and that are computed from the configuration.
@@ -147,7 +147,9 @@ class Naming:
         def stored(target: str, shape: torch.Size) -> Stored:
             first = tensors[parts[0][0]]
             nbytes = first.nbytes * shape.numel() // max(first.count, 1)
-            return Stored(tuple(shape), first.format, nbytes, lambda: convert(False)[target])
+            return Stored(
+                tuple(shape), first.format, nbytes, lambda part=WHOLE: convert(False)[target][part]
+            )
 
         return {target: stored(target, hollow.shape) for target, hollow in convert(True).items()}
 
@@ -173,6 +175,10 @@ def _stacked(name: str, keys: list[list[str]], left: dict[str, Stored], source: 
         parts = [part.read() for part in experts[index]]
         return concatenate(parts, 0) if len(parts) > 1 else parts[0]
 
+    def read(part: slice = WHOLE) -> Values:
+        run = range(len(experts))[part]
+        return stack(len(run), lambda index: read_expert(run[index]))
+
     nbytes = sum(part.nbytes for expert in experts for part in expert)
     shape = (len(keys), rows * len(keys[0]), columns)
-    return Stored(shape, format, nbytes, lambda: stack(len(experts), read_expert))
+    return Stored(shape, format, nbytes, read)

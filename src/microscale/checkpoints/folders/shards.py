@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..checkpoint import Stored, listed
+from ..checkpoint import WHOLE, Stored, listed
 from ..raw_files import OpenFile, cut_short, refuse_lfs_pointer
 from .files import Folder, read_json
 
@@ -73,10 +73,11 @@ def _stored(file: OpenFile, start: int, entry: dict[str, Any]) -> Stored:
     shape, (first, end) = tuple(entry["shape"]), entry["data_offsets"]
     dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
 
-    def read() -> Tensor:
+    def read(part: slice = WHOLE) -> Tensor:
         if entry["dtype"] not in _DTYPES:
             raise ValueError(f"{file.path} has a tensor of {dtype}, which microscale cannot read")
-        return file.read(start + first, end - first).view(getattr(torch, dtype)).view(shape)
+        data, own_shape = file.read_part(start + first, end - first, shape, part)
+        return data.view(getattr(torch, dtype)).view(own_shape)
 
     return Stored(shape, dtype, end - first, read)
 

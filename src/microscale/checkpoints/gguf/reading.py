@@ -13,7 +13,7 @@ import torch
 from ...formats import FORMATS
 from ...models.layers import packed_shape
 from ...tensor import QuantizedTensor
-from ..checkpoint import Checkpoint, Stored, Values, listed
+from ..checkpoint import WHOLE, Checkpoint, Stored, Values, listed
 from ..record import Record
 from ..skeleton import build_skeleton, check_layer_count, fitted, slots_of
 from ..values import are_powers_of_two, as_mxint8, repack
@@ -117,14 +117,15 @@ def stored_tensors(
 
 
 def _plain(info: TensorInfo) -> Stored:
-    def read() -> Values:
-        return blocks.decode(info.read(), info.kind, info.shape)
+    def read(part: slice = WHOLE) -> Values:
+        data, shape = info.file.read_part(info.offset, info.nbytes, info.shape, part)
+        return blocks.decode(data, info.kind, shape)
 
     return Stored(info.shape, info.kind.format or info.kind.name, info.nbytes, read)
 
 
 def _changed(stored: Stored, format: str, change: Any) -> Stored:
-    return dataclasses.replace(stored, format=format, read=lambda: change(stored.read()))
+    return dataclasses.replace(stored, format=format, read=lambda *part: change(stored.read(*part)))
 
 
 def _is_mxint8(info: TensorInfo) -> bool:
@@ -143,13 +144,12 @@ def _with_global_scale(stored: Stored, scale: TensorInfo, key: str, source: str)
     if scale.kind.format != "float32" or scale.shape not in (matrices, (1,)):
         raise ValueError(f"{key} is {scale.kind.name} {list(scale.shape)} in {source}")
 
-    def scaled(q: QuantizedTensor) -> QuantizedTensor:
-        whole = scale.read().view(torch.float32).view(-1, *[1] * (len(q.shape) - 1))
+    def read(part: slice = WHOLE) -> QuantizedTensor:
+        q, factors = stored.read(part), scale.read().view(torch.float32)
+        whole = factors.expand(matrices or 1)[part].reshape(-1, *[1] * (len(q.shape) - 1))
         return QuantizedTensor(q.format, q.codes, q.scales, q.shape, whole)
 
-    return dataclasses.replace(
-        _changed(stored, "nvfp4", scaled), nbytes=stored.nbytes + scale.nbytes
-    )
+    return dataclasses.replace(stored, read=read, nbytes=stored.nbytes + scale.nbytes)
 
 
 def _build(
@@ -227,9 +227,9 @@ def _joined(
         if piece.format != first.format:
             raise ValueError(f"{listed(pieces)} differ in type in {source}; microscale needs one")
 
-    def read() -> Values:
+    def read(*part: slice) -> Values:
         return arrangement.to_model(
-            architecture, skeleton, name, [p.read() for p in pieces.values()]
+            architecture, skeleton, name, [p.read(*part) for p in pieces.values()]
         )
 
     return Stored(whole, first.format, sum(piece.nbytes for piece in pieces.values()), read)

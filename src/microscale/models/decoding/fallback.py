@@ -21,6 +21,7 @@ class TransformersRunner:
         if self._cache_name not in accepted.parameters:
             raise ValueError(f"{type(model).__name__} takes no key-value cache; use its generate()")
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted.parameters else {}
+        self._cache: Any = None
         self._history: list[int] = []  # the tokens in the cache, if it has one sequence
 
         # Recurrent layers take a whole prompt or one token, and LongRoPE looks at its length.

@@ -22,11 +22,9 @@ def runs_natively(network: Network) -> bool:
 
 
 def replays_graphs(network: Network) -> bool:
-    """transformers' own experts may read their counts back, which a graph cannot."""
+    """Other experts than ours on one rank may read their counts back, which a graph cannot."""
     blocks = [block for _, block in network.layers if isinstance(block, Routed)]
-    return network.device.type == "cuda" and all(
-        isinstance(b.experts, PackedExperts) for b in blocks
-    )
+    return network.device.type == "cuda" and all(type(b.experts) is PackedExperts for b in blocks)
 
 
 class LeanRunner:
@@ -39,7 +37,8 @@ class LeanRunner:
         self._use_slots(1)
 
     def _use_slots(self, count: int) -> None:
-        self._cache, self._replayed = Cache(self._network, count, self._is_native), None
+        self._cache = Cache(self._network, count, self._is_native)
+        self._replayed: Replayed | None = None
         self._layers = PortableLayers(self._network, self._cache)
         if self._is_native:
             from .native import NativeLayers
@@ -63,9 +62,9 @@ class LeanRunner:
 
         logits, chosen = [], []
         for runs in _chunks([(s[0], known, len(prompt) - known) for prompt, s in slots_of.items()]):
-            found, experts = self._prefill(prompts, runs)
+            found, picked = self._prefill(prompts, runs)
             logits.append(found)
-            chosen.append(experts)
+            chosen.append(picked)
         for first, *others in slots_of.values():
             if others:
                 self._cache.copy(first, others)
@@ -82,7 +81,7 @@ class LeanRunner:
     def _prefill(
         self, prompts: list[list[int]], runs: list[tuple[int, int, int]]
     ) -> Sequence[Tensor]:
-        ids, slots, positions, reaches, wanted = [], [], [], [], []
+        ids, slots, positions, reaches, wanted = (list[int]() for _ in range(5))
         for slot, start, rows in runs:
             ids += prompts[slot][start : start + rows]
             slots += [slot] * rows

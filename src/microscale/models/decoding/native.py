@@ -9,6 +9,7 @@ from ...backends import backend_for, cpu
 from ...backends.cpu import native
 from ...backends.cpu.panels import Panels
 from ...formats import get_format
+from ..distributed import DistributedExperts
 from ..modules import PackedExperts, PackedLinear, PackedWeight
 from .cache import Cache, Tokens
 from .network import Attention, Mlp, Network, Norm, Routed
@@ -50,10 +51,10 @@ class NativeLayers(PortableLayers):
 
     def __init__(self, network: Network, cache: Cache) -> None:
         super().__init__(network, cache)
-        rounding = _products(network)[0].activation_format
+        rounding: Any = _products(network)[0].activation_format
         self._rounding = get_format(rounding).name if rounding else ""
-        self._attention = [self._attention_argument(block) for block, _ in network.layers]
-        self._feed_forward = [self._feed_forward_argument(block) for _, block in network.layers]
+        self._attentions = [self._attention_argument(block) for block, _ in network.layers]
+        self._feed_forwards = [self._feed_forward_argument(block) for _, block in network.layers]
         self._caches: list[Any] = []
         table, head = network.embedding.weight, network.head
         self._table = _matrix(table, None)[0] if _is_prepared(table) else None
@@ -88,26 +89,44 @@ class NativeLayers(PortableLayers):
     def run(
         self, hidden: Tensor, tokens: Tokens, wanted: Tensor | None, chosen: Tensor | None
     ) -> Tensor:
-        core, threads, last = native.core, torch.get_num_threads(), len(self._attention) - 1
+        core, threads, last = native.core, torch.get_num_threads(), len(self._attentions) - 1
         stream = self._stream(hidden)
         places = tuple(map(native.held, (tokens.slots, tokens.positions, tokens.rotations)))
         unwanted, routed = None, 0
         for index, (_, block) in enumerate(self._network.layers):
             core.attention_block(
-                stream, self._attention[index], self._caches[index], places, threads
+                stream, self._attentions[index], self._caches[index], places, threads
             )
             if index == last and wanted is not None and chosen is None:
                 hidden, wanted, unwanted = hidden[wanted], None, None  # nothing reads the others
                 stream = self._stream(hidden)
             if isinstance(block, Mlp):
-                core.mlp_block(stream, self._feed_forward[index], threads)
+                core.mlp_block(stream, self._feed_forwards[index], threads)
+                continue
+            if isinstance(block.experts, DistributedExperts):
+                picked = self._run_elsewhere(stream, hidden, index, block.experts)
+                if chosen is not None:
+                    chosen[routed], routed = picked, routed + 1
                 continue
             if chosen is None and unwanted is None:
                 unwanted = native.held(tokens.slots.new_empty(len(hidden), block.top_k))
             ids = unwanted if chosen is None else native.buffer(chosen[routed])
-            core.experts_block(stream, self._feed_forward[index], ids, threads)
+            core.experts_block(stream, self._feed_forwards[index], ids, threads)
             routed += 1
         return hidden if wanted is None else hidden[wanted]
+
+    def _run_elsewhere(
+        self, stream: Any, hidden: Tensor, index: int, experts: DistributedExperts
+    ) -> Tensor:
+        """Takes the very steps of `experts_block`, and returns the chosen experts."""
+        norm, router, *_ = self._feed_forwards[index]
+        normed, shares = torch.empty_like(hidden), hidden.new_empty(len(hidden), router[1])
+        ids = torch.empty_like(shares, dtype=torch.int64)
+        outputs = map(native.buffer, (normed, ids, shares))
+        native.core.route_block(stream, norm, router, *outputs, torch.get_num_threads())
+        x = normed if self._rounding else normed.to(self._network.dtype)
+        hidden.add_(experts.sums(x, ids, shares), alpha=self._network.block_gain)
+        return ids
 
     def _stream(self, hidden: Tensor) -> tuple[Any, ...]:
         return native.held(hidden), len(hidden), float(self._network.block_gain), self._rounding

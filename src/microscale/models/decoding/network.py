@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..distributed import DistributedExperts
 from ..modules import PackedLinear
 
 NO_WINDOW = 1 << 40
@@ -127,7 +128,12 @@ def why_not_lean(model: Any) -> str | None:
     if registry["_global_forward_hooks"] or registry["_global_forward_pre_hooks"]:
         return "hooks are attached"
     ordinary = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Tanh, nn.ReLU, nn.Sigmoid)
-    families = (home, "transformers.activations", PackedLinear.__module__)
+    families = (
+        home,
+        "transformers.activations",
+        PackedLinear.__module__,
+        DistributedExperts.__module__,
+    )
     for name, module in model.named_modules():
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         if "forward" in vars(module) or not all(map(_only_records, hooks)):

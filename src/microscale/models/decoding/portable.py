@@ -98,11 +98,11 @@ def _attend_runs(
     for slot, start, rows in tokens.runs or ():
         own, end = slice(first, first + rows), start + rows
         mask = _visible(tokens.positions[own], end, block.window)
-        seen = (part[slot, None, :, :end] for part in (keys, values))
+        seen = keys[slot, None, :, :end], values[slot, None, :, :end]
         queries = q[own].flatten(1, 2).transpose(0, 1)[None]
         result = scaled_dot_product_attention(
             queries, *seen, mask, scale=block.scale, enable_gqa=True
-        )  # type: ignore[call-overload]
+        )
         results.append(result[0].transpose(0, 1))
         first += rows
     return torch.cat(results)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ....formats import FORMATS
 from ....tensor import QuantizedTensor
-from ...checkpoint import Stored
+from ...checkpoint import WHOLE, Stored
 from ...record import Record
 
 E8M0_DTYPES = ("uint8", "float8_e8m0fnu")
@@ -66,13 +66,13 @@ class Parts:
                 f"{self.source}, which do not make {format} of shape {list(shape)}"
             )
 
-        def read() -> QuantizedTensor:
-            stream = codes.read().view(torch.uint8).flatten(len(shape) - 1)
-            factors = scales.read()
+        def read(part: slice = WHOLE) -> QuantizedTensor:
+            stream = codes.read(part).view(torch.uint8).flatten(len(shape) - 1)
+            factors = scales.read(part)
             factors = factors.float() if record.scale == "float32" else factors.view(torch.uint8)
-            whole = global_scale.read() if global_scale else None
+            whole = global_scale.read(part) if global_scale else None
             try:
-                return QuantizedTensor(format, stream, factors, shape, whole)
+                return QuantizedTensor(format, stream, factors, (len(stream), *shape[1:]), whole)
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{key} is misshapen in {self.source}: {error}") from None
 
@@ -84,4 +84,4 @@ class Parts:
 
 
 def changed(part: Stored, change: Callable[[Tensor], Any]) -> Stored:
-    return dataclasses.replace(part, read=lambda: change(part.read()))
+    return dataclasses.replace(part, read=lambda *run: change(part.read(*run)))

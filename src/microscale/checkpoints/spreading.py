@@ -1,0 +1,44 @@
+"""Loads a model with its experts spread over the ranks of a process group."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..models.distributed import DistributedExperts
+from ..models.modules import PackedExperts
+from ..parallel import ExpertParallel
+from .checkpoint import Checkpoint, Progress, no_progress
+from .loading import fill
+from .transforms import with_experts
+
+
+def fill_spread(
+    source: Checkpoint,
+    activation_format: str | None,
+    device: torch.device | str,
+    group: Any,
+    progress: Progress = no_progress,
+) -> Any:
+    """As `fill`. Tokens travel in the format that the experts would round them to, if any."""
+    stacks = [source.tensors[name] for name, w in source.packable.items() if w.kind == "experts"]
+    if not stacks or not all(stored.is_packed for stored in stacks):
+        raise ValueError(
+            f"expert parallelism needs packed experts, which {source.name} lacks; "
+            "a recipe such as mxfp4_moe packs them"
+        )
+    counts, ranks = {stored.shape[0] for stored in stacks}, dist.get_world_size(group)
+    top_k = getattr(source.skeleton.config.get_text_config(), "num_experts_per_tok", None)
+    if len(counts) > 1 or not isinstance(top_k, int):
+        raise ValueError(f"the layers of {source.name} do not all route alike")
+    if min(counts) < ranks:
+        raise ValueError(f"{source.name} has {min(counts)} experts, too few for {ranks} ranks")
+
+    rounding = activation_format or source.record.activation_format
+    exchange = ExpertParallel(min(counts), rounding, group)
+    model = fill(with_experts(source, exchange.local_experts), activation_format, device, progress)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, PackedExperts):
+            model.set_submodule(name, DistributedExperts(module, exchange, top_k, name).eval())
+    dist.barrier(group)  # under the group's own, longer timeout, since ranks load at their own pace
+    return model

@@ -1,0 +1,61 @@
+"""A model's experts, spread over the ranks of a process group."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.interface import Experts
+from ..ops.experts import run_experts
+from ..parallel.calls import Call
+from ..parallel.exchange import ExpertParallel
+from .modules import PackedExperts
+
+
+class DistributedExperts(PackedExperts):
+    """Holds this rank's experts. Every rank's forward pass must come through here together."""
+
+    def __init__(
+        self, local: PackedExperts, exchange: ExpertParallel, top_k: int, name: str
+    ) -> None:
+        biases = local.gate_up_proj_bias, local.down_proj_bias
+        super().__init__(
+            local.gate_up_proj, local.down_proj, *biases, local.gate, local.activation_format
+        )
+        self._exchange, self._top_k, self._name = exchange, top_k, name
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self.sums(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+    def sums(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """In float32."""
+        sums = self._call(x, ids, weights, is_idle=False)
+        assert sums is not None
+        return sums
+
+    def serve(self) -> bool:
+        """Takes part with no tokens. Returns False if no rank had any either."""
+        down = self.down_proj
+        x = torch.empty(0, down.shape[1], dtype=down.dtype, device=down.device)
+        ids = x.new_empty(0, self._top_k, dtype=torch.int64)
+        return self._call(x, ids, ids.float(), is_idle=True) is not None
+
+    def _call(self, x: Tensor, ids: Tensor, weights: Tensor, is_idle: bool) -> Tensor | None:
+        call = Call("a layer of experts", is_idle)
+        call.settings["layer"] = self._name[-100:]
+        return self._exchange._run_experts(call, x, ids, weights, self._run_own)
+
+    def _run_own(self, x: Any, ids: Tensor, weights: Tensor) -> Tensor:
+        stacks = self.gate_up_proj.tensor, self.down_proj.tensor
+        experts = Experts(*stacks, self.gate_up_proj_bias, self.down_proj_bias, self.gate)
+        return run_experts(
+            x, experts, ids, weights, self.activation_format, out_dtype=torch.float32
+        )
+
+
+@torch.inference_mode()
+def serve_other_ranks(model: nn.Module) -> None:
+    """Runs this rank's experts for the others' forward passes, until every rank is here."""
+    layers = [module for module in model.modules() if isinstance(module, DistributedExperts)]
+    while layers and all(layer.serve() for layer in layers):
+        pass

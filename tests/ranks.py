@@ -1,0 +1,69 @@
+"""Real processes, joined by gloo over loopback. They are kept, since importing is slow."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+
+import cloudpickle
+
+
+def serve(connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    while True:
+        function, rank, ranks, store = cloudpickle.loads(connection.recv_bytes())
+        try:
+            dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+            torch.manual_seed(0)
+            reply = function(rank), None
+        except BaseException:
+            reply = None, traceback.format_exc()
+        connection.send_bytes(cloudpickle.dumps(reply))
+        connection.recv_bytes()  # until every rank is done, so that none sees another leave
+        dist.destroy_process_group()
+
+
+class Ranks:
+    def __init__(self):
+        self.workers = []
+
+    def __call__(self, count, function, is_last_use=False):
+        """Calls function(rank) on each rank. One that dies gives None."""
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["microscale.verbs", "transformers.modeling_utils"])
+        while len(self.workers) < count:
+            ours, theirs = context.Pipe()
+            self.workers.append((context.Process(target=serve, args=[theirs], daemon=True), ours))
+            self.workers[-1][0].start()
+            theirs.close()
+        used, replies = [connection for _, connection in self.workers[:count]], []
+        with tempfile.TemporaryDirectory() as folder:
+            for rank, connection in enumerate(used):
+                connection.send_bytes(cloudpickle.dumps((function, rank, count, f"{folder}/store")))
+            for connection in used:
+                try:
+                    has_answered = connection.poll(120)
+                    replies.append(
+                        cloudpickle.loads(connection.recv_bytes())
+                        if has_answered
+                        else (None, "it hangs")
+                    )
+                except EOFError:
+                    replies.append((None, None if is_last_use else "it died"))
+            failures = [failure for _, failure in replies if failure]
+            if failures or is_last_use:
+                self.close()
+            else:
+                for connection in used:
+                    connection.send_bytes(b"")
+        assert not failures, "\n".join(failures)
+        return [result for result, _ in replies]
+
+    def close(self):
+        for process, _ in self.workers:
+            process.kill()
+        self.workers = []

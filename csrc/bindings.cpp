@@ -68,6 +68,7 @@ void define(nb::module_& module, const char* name, Result (*function)(Arguments.
 }  // namespace
 
 NB_MODULE(_core, module) {
+  nb::set_leak_warnings(false);  // a decoder may well be alive when the interpreter ends
   nb::class_<Held>(module, "Held");
   module.def("hold", [](Array array) { return Held{array}; }, nb::arg().noconvert());
   module.def("available_isas", microscale::available_isas);

@@ -14,10 +14,11 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import CompressedTensorsConfig, QuantizationConfigMixin
 
-from .checkpoints.folders.files import Folder
+from .checkpoints.checkpoint import no_progress
+from .checkpoints.folders.files import TOKENIZER_FILES, Folder
 from .checkpoints.folders.reading import open_folder
 from .checkpoints.loading import fill
-from .checkpoints.saving import save
+from .checkpoints.saving import check_target, checkpoint_of, write
 from .checkpoints.transforms import quantized
 from .formats import get_activation_format
 from .models.layers import owner_of
@@ -108,11 +109,14 @@ class _Quantizer(HfQuantizer):
 
 
 def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
-    """Replaces a model that is there, as transformers' own does."""
+    """Replaces a model that is there, and leaves a tokenizer alone, as transformers' own does."""
     if options.get("push_to_hub"):
         raise ValueError("microscale does not upload; save the folder, then use `hf upload`")
     if options.get("is_main_process", True):
-        save(model, save_directory, force=True)
+        source, path = checkpoint_of(model), check_target(save_directory, True, False)
+        if any(any(path.glob(pattern)) for pattern in TOKENIZER_FILES):
+            source = dataclasses.replace(source, vocabulary=None)
+        write(source, path, True, False, no_progress)
 
 
 class _CompressedTensors:

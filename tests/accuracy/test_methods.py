@@ -71,6 +71,7 @@ def test_the_command_writes_an_ordinary_checkpoint(command, original, tmp_path):
     expected = mx.load("original", "mxfp4_moe", method="gptq", calibration=tmp_path / "text.txt")
     assert_same_weights(mx.load("a.gguf"), expected)
     assert json.loads(command("inspect", "a.gguf", "--json")[1])["method"] == "gptq"
+    assert "gptq needs the original" in command("quantize", "a.gguf", *arguments[2:], "-o", "c")[2]
     assert "the model writes some" in command(*arguments, "-o", "b", "--calibration-tokens", 128)[2]
 
 
@@ -143,6 +144,11 @@ def test_max_kl(command, original, tmp_path):
     [
         ([], "give a --recipe"),
         (["--max-size", "big"], "such as 900MB"),
+        (["--recipe", "mxfp4", "--calibration-tokens", "9"], "is for gptq"),
+        (
+            ["--recipe", "mxfp4", "--method", "gptq", "--calibration", "original"],
+            "a folder or a pipe",
+        ),
         (["--max-kl", "0"], "positive"),
         (["--recipe", "mxfp4", "--method", "awq"], "nearest, search, gptq"),
         (["--recipe", "mxfp4", "--calibration", "text.txt"], "methods search and gptq"),

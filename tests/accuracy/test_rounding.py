@@ -9,7 +9,7 @@ import torch
 
 import microscale as mx
 from microscale.accuracy.rounding import gptq, nearest, weighted_search
-from microscale.accuracy.statistics import Moments
+from microscale.accuracy.statistics import Fit, Moments
 from microscale.formats import FORMATS
 
 CALIBRATED = [*oracle.MX, "nvfp4"]
@@ -78,3 +78,15 @@ def test_without_tokens_gptq_is_no_worse_than_search(format):
     q = gptq(weights[None], Moments(weights).add(weights[:0]).hessian()[None], FORMATS[format])[0]
     ours, searched = (mx.dequantize(found) for found in (q, mx.quantize(weights, format, "search")))
     assert ((ours - weights).norm(dim=1) <= 1.00001 * (searched - weights).norm(dim=1)).all()
+
+
+def test_a_fit_finds_a_small_change_and_ignores_a_silent_input():
+    weights, x = torch.randn(24, 64), torch.randn(20_000, 64)
+    wanted = 0.02 * torch.randn(24, 64)
+
+    def change(inputs, shortfall):
+        return Fit(weights, FORMATS["mxfp4"]).add(inputs, shortfall).change(Moments(x).add(inputs))
+
+    assert (change(x, x @ wanted.T) - wanted).norm() < 0.1 * wanted.norm()
+    assert change(1e-5 * x, x @ wanted.T).norm() < 0.2 * wanted.norm()
+    assert change(x, 100 * x @ wanted.T).norm() < 0.05 * weights.norm()

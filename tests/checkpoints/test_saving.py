@@ -25,9 +25,10 @@ from tiny_models import (
 )
 
 import microscale as mx
+from microscale.checkpoints import raw_files
 from microscale.checkpoints.folders import shards
 
-pytestmark = pytest.mark.filterwarnings("ignore:stock transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:vLLM")
 
 
 def settings_of(folder):
@@ -223,9 +224,12 @@ def test_nothing_is_replaced_without_force(tmp_path, small, name):
 
 def test_force_takes_the_old_shards_and_leaves_other_files(tmp_path, small):
     blocky("llama").save_pretrained(tmp_path, max_shard_size="100kB")
-    (tmp_path / "notes.txt").write_text("mine")
-    mx.save(small, tmp_path, force=True)
-    names = {"config.json", "generation_config.json", "model.safetensors", "notes.txt"}
+    mine = {"notes.txt", "token_counts.json", "vocab.py", "classifier.model"}
+    for name in mine:
+        (tmp_path / name).write_text("mine")
+    mx.save(small, tmp_path, tokenizer=trained_tokenizer(), force=True)
+    names = {"config.json", "generation_config.json", "model.safetensors", *mine}
+    names |= {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
     assert {path.name for path in tmp_path.iterdir()} == names
     assert_same_weights(mx.load(tmp_path), small)
 
@@ -265,3 +269,37 @@ def test_a_killed_writer_leaves_no_model_and_the_next_cleans_up(tmp_path, small)
     with warnings.catch_warnings(action="error"):
         mx.save(small, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_named_chat_templates_pass_through_every_container(tmp_path, small):
+    tokenizer = trained_tokenizer()
+    tokenizer.chat_template = {"default": "a", "tool_use": "b"}
+    mx.save(small, tmp_path / "a", tokenizer=tokenizer)
+    for source, target in [("a", "b.gguf"), ("b.gguf", "c"), ("c", "a")]:
+        mx.save(mx.load(tmp_path / source), tmp_path / target, force=True)
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "a").chat_template
+        == tokenizer.chat_template
+    )
+
+
+def test_values_that_gguf_holds_as_float32_are_not_rounded_on_loading(tmp_path):
+    model = mx.quantize_model(blocky("llama").bfloat16(), "fp8_b128")
+    mx.save(model, tmp_path / "a.gguf", tokenizer=trained_tokenizer())
+    torch.testing.assert_close(
+        values_of(mx.load(tmp_path / "a.gguf"))[0], values_of(model)[0], rtol=0, atol=0
+    )
+
+
+def test_nvfp4_linear_layers_warn_of_vllm(tmp_path):
+    with pytest.warns(match="vLLM takes one NVFP4 global scale"):
+        mx.save(mx.quantize_model(blocky("llama"), "nvfp4"), tmp_path)
+
+
+def test_loading_in_inference_mode_and_from_mapped_files(tmp_path, small, monkeypatch):
+    monkeypatch.setattr(raw_files, "_SMALLEST_MAPPED", 1)
+    mx.save(small, tmp_path)
+    with torch.inference_mode():
+        loaded = mx.load(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"")  # the model must not lean on its file
+    assert torch.equal(logits(loaded), logits(small))

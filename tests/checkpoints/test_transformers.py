@@ -13,7 +13,15 @@ from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
-from tiny_models import assert_same_weights, blocky, logits, twin, values_of
+from tiny_models import (
+    assert_same_weights,
+    blocky,
+    logits,
+    sentencepiece_tokenizer,
+    trained_tokenizer,
+    twin,
+    values_of,
+)
 
 import microscale as mx
 import microscale.hf
@@ -114,7 +122,10 @@ def test_quantizing_while_loading(tmp_path, architecture):
     torch.testing.assert_close(logits(model), logits(expected), rtol=0, atol=1e-4)
     prompt = torch.tensor([[5, 6, 7]])
     assert torch.equal(*(m.generate(prompt, max_new_tokens=4) for m in (model, expected)))
+    trained_tokenizer().save_pretrained(tmp_path / "original")
+    sentencepiece_tokenizer().save_pretrained(tmp_path / "packed")
     copy.deepcopy(model).save_pretrained(tmp_path / "packed")
+    assert "<0x41>" in (tmp_path / "packed/tokenizer.json").read_text()
     assert_same_weights(mx.load(tmp_path / "packed"), model)
 
 

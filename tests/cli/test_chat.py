@@ -48,7 +48,7 @@ def test_ctrl_c_ends_it_cleanly(folder):
         run.stdout.read(10)
         run.send_signal(signal.SIGINT)
         _, err = run.communicate()
-    assert run.returncode == 130 and b"Traceback" not in err
+    assert run.returncode == 130 and b"Traceback" not in err and b"leaked" not in err
 
 
 def test_bench_generate(command, tmp_path):

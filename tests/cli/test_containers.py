@@ -54,6 +54,8 @@ def test_inspect(command, original):
     reads = {name: verdict["reads"] for name, verdict in facts["engines"].items()}
     assert reads == {"microscale": True, "llama.cpp": False}
     assert "mxint8 as Q8_0" in command("inspect", "a.gguf")[1]
+    mx.save(mx.load("original", mx.Recipe(None, "mxfp4", overrides={"*.v_proj": "mxfp8"})), "b")
+    assert json.loads(command("inspect", "b", "--json")[1])["engines"]["vLLM"]["reads"] is False
     assert "unquantized" in command("inspect", "original")[1]
 
 

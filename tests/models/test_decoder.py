@@ -164,7 +164,7 @@ def test_a_conversation_keeps_its_cache(architecture, rows_seen):
 def test_replayed_steps_pad_their_rows(monkeypatch):
     """Without a GPU, a stand-in replays by calling again. The real capture has never run."""
     captures = []
-    monkeypatch.setattr(graphs, "capture", lambda run: captures.append(run()) or run)
+    monkeypatch.setattr(graphs, "capture", lambda run, device: captures.append(run()) or run)
     monkeypatch.setattr(lean, "replays_graphs", lambda network: True)
     _, expected = pair("mixtral")
     assert_decodes_like(runner_for(expected), expected)
@@ -195,3 +195,48 @@ def test_whatever_is_attached_goes_through_transformers():
     model.model.layers[1].mlp.up_proj = torch.nn.Sequential(projection, torch.nn.Tanh())
     assert "up_proj is a Sequential" in mx.summary(model)
     assert "does not cover gpt_oss" in mx.summary(tiny("gpt_oss"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer.mlp.gate, "top_k", 4),
+        lambda layer: setattr(layer.mlp.gate, "norm_topk_prob", True),
+        lambda layer: setattr(layer, "mlp", torch.nn.Linear(96, 96)),
+    ],
+)
+def test_a_changed_model_computes_what_it_now_says(change):
+    model, _ = pair("qwen3_moe")
+    change(model.model.layers[0])
+    assert_decodes_like(Decoder(model)._runner, model, steps=2)
+
+
+def test_a_forward_that_is_replaced_on_the_class(monkeypatch):
+    model, _ = pair("llama")
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x)
+    assert "LlamaRMSNorm.forward is replaced" in decoder_in_use(model)
+
+
+def test_under_autocast():
+    model = tiny("mixtral", initializer_range=0.02)
+    plain = mx.generate(model, [LONG], 1).logprobs[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert mx.generate(model, [LONG], 2).logprobs[0][:1] == pytest.approx(plain, abs=0.02)
+
+
+def test_a_model_with_state_in_its_modules():
+    model = tiny("recurrent_gemma", num_hidden_layers=3, lru_width=96, attention_window_size=16)
+    prompts = [[5, 6, 7], [5, 6, 7], [8, 9, 10]]
+    stops = mx.generate(model, prompts[2:], 1).token_ids[0]
+    together = mx.generate(model, prompts, 4, stop_token_ids=stops)
+    for prompt, logprobs in zip(prompts, together.logprobs, strict=True):
+        alone = mx.generate(model, [prompt], 4, stop_token_ids=stops)
+        assert logprobs == pytest.approx(alone.logprobs[0], abs=1e-4)
+
+
+def test_a_conversation_that_crosses_longropes_switch():
+    model, _ = pair("llama", rope_parameters={"rope_type": "longrope"} | LONGROPE | SHORT)
+    decoder = Decoder(model)
+    for prompt in (LONG[:12], LONG):
+        (token,) = decoder.stream([prompt], 1, Sampling())
+        assert [token.logprob] == pytest.approx(mx.generate(model, [prompt], 1).logprobs[0])

@@ -259,3 +259,27 @@ def test_a_stalled_rank(on_ranks, phase):
             ep.dispatch(x, ids)
 
     on_ranks(2, run, is_last_use=True)
+
+
+@pytest.mark.parametrize("capacity", [None, 6])
+def test_the_ranks_must_combine_the_same_dispatch(on_ranks, capacity):
+    def run(rank):
+        x, ids, weights = inputs(rank, 6)
+        both = [ExpertParallel(EXPERTS, capacity=capacity) for _ in range(2)]
+        routed = [ep.dispatch(x, ids) for ep in both][rank]
+        with pytest.raises(ValueError, match="dispatch to combine"):
+            both[rank].combine(routed.tokens, routed, weights)
+
+    on_ranks(2, run)
+
+
+def test_with_a_capacity_moe_flags_bad_ids(on_ranks):
+    def run(rank):
+        ep, (x, ids, weights) = ExpertParallel(EXPERTS, capacity=6), inputs(rank, 6)
+        flags = []
+        for shift in (99 * rank, 0):
+            ep.moe(x, *(own(ep, stack) for stack in stacks()), ids + shift, weights)
+            flags.append(bool(ep.invalid))
+        return flags
+
+    assert on_ranks(2, run) == [[True, False]] * 2

@@ -68,8 +68,13 @@ def test_ranks_with_their_own_prompts(
         if rank == 1:
             with pytest.raises(ValueError, match="prompt 0 is empty"):
                 mx.generate(part, [[]])
+            with pytest.raises(ValueError, match="temperature"):
+                mx.generate(part, [[4]], temperature=-1)
         else:
-            assert mx.generate(part, [[4]], 2).token_ids == mx.generate(whole, [[4]], 2).token_ids
+            for _ in range(2):
+                assert (
+                    mx.generate(part, [[4]], 2).token_ids == mx.generate(whole, [[4]], 2).token_ids
+                )
 
     on_ranks(3, run)
 

@@ -23,7 +23,7 @@ from ..tensor import QuantizedTensor
 from .experts import Rounding, Routed, calibrate_experts
 from .layerwise import Layerwise, replacing_forward
 from .rounding import gptq, weighted_search
-from .statistics import Moments
+from .statistics import Fit, Moments
 
 
 class _Stop(Exception):
@@ -150,7 +150,8 @@ class Calibration:
             if original is None:
                 raise _Stop
 
-        moments, cross = Moments(self._weights(names[0])), torch.zeros_like(self._weights(names[0]))
+        moments = Moments(self._weights(names[0]))
+        fit = Fit(self._weights(names[0]), self.formats[names[0]])
         with _watching(module, take):
             for batch in walk.batches(len(self._hidden)):
                 with contextlib.suppress(_Stop):
@@ -158,13 +159,13 @@ class Calibration:
                 x = inputs.pop()
                 moments.add(x)
                 if original is not None and gain:
-                    cross += (original[batch] - output).flatten(0, 1).T @ x / gain
+                    fit.add(x, (original[batch] - output).flatten(0, 1) / gain)
 
         hessians = moments.hessian()[None]
         for name in names:
             weights = self._weights(name)
             if original is not None:
-                weights = weights + moments.correction(cross)
+                weights = weights + fit.change(moments)
             self._keep(name, self._round(self.formats[name], weights[None], hessians)[0])
 
     def _round_experts(
@@ -187,8 +188,8 @@ class Calibration:
         routed = Routed(*(torch.cat(parts) for parts in zip(*calls, strict=True)))
         calls.clear()
         target = None
-        if gain and self._original is not None:
-            target = (self._original - self._hidden).flatten(0, 1) / gain
+        if gain and self._original is not None and names[1] in self.formats:
+            target = (self._original - self._hidden).flatten(0, 1) / gain, self.formats[names[1]]
 
         def rounding(name: str) -> Rounding:
             if name in self.formats:

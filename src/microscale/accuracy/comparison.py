@@ -117,9 +117,9 @@ def run_comparison(
     with Reference(source, windows, count, options.device, stage("The original")) as reference:
         for candidate, checkpoint in zip(candidates, sources, strict=True):
             name = _name(candidate)
-            loaded = fill(
-                fresh(checkpoint, torch.float32), options.activation_format, options.device
-            )
+            is_packed = any(stored.is_packed for stored in checkpoint.tensors.values())
+            rounding = options.activation_format if is_packed else None
+            loaded = fill(fresh(checkpoint, torch.float32), rounding, options.device)
             results.append(
                 Comparison(
                     name,

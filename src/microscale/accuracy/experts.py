@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from ..backends.reference.products import apply_gate
 from ..checkpoints.values import stack
+from ..formats import Format
 from ..models.layers import find_gate, to_moe_order
 from ..ops.codec import dequantize
 from ..ops.products import linear
 from ..tensor import QuantizedTensor
-from .statistics import Moments
+from .statistics import Fit, Moments
 
 # Rounds a stack of weights given their Hessians; or is the whole stack, rounded already.
 Rounding = Callable[[Tensor, Tensor], QuantizedTensor] | QuantizedTensor
@@ -32,11 +33,11 @@ def calibrate_experts(
     routed: Routed,
     weights: Sequence[Tensor],
     roundings: Sequence[Rounding],
-    target: Tensor | None,
+    target: tuple[Tensor, Format] | None,
 ) -> tuple[QuantizedTensor, QuantizedTensor, Tensor]:
     """Gives gate_up, down, and their output [T, H]. `weights` and `roundings` are in that order.
 
-    Where there is a `target` for the output, `down` is fitted to it first.
+    Where there is a `target` for the output, `down` is fitted to it first, for that format.
     """
     (gate_up, down), x, gate = weights, routed.x, find_gate(module)
     assert gate is not None
@@ -67,15 +68,15 @@ def calibrate_experts(
         return total
 
     shortfall = None
-    if target is not None and not isinstance(roundings[1], QuantizedTensor):
-        shortfall, down = target - output_of(down.__getitem__), down.clone()
+    if target is not None:
+        shortfall, down = target[0] - output_of(down.__getitem__), down.clone()
 
     def second_hessian(e: int) -> Tensor:
         """Fits this expert too. They take turns, or each of a token's would mend the same error."""
         h = inner[e].float()
         moments = Moments(h).add(h)
-        if shortfall is not None:
-            change = moments.correction(shortfall[tokens[e]].T @ h)
+        if target is not None and shortfall is not None:
+            change = Fit(down[e], target[1]).add(h, shortfall[tokens[e]]).change(moments)
             shortfall.index_add_(0, tokens[e], h @ change.T, alpha=-1)
             down[e] += change
         return moments.hessian()

@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from ..checkpoints.checkpoint import Checkpoint, Stages
-from ..checkpoints.transforms import quantized
+from ..checkpoints.transforms import plan_for, quantized
 from ..formats import get_format
 from ..models.plan import for_method
 from ..models.recipe import Recipe
@@ -46,6 +46,8 @@ def rounded(
     stages: Stages,
 ) -> Checkpoint:
     """Its tensors must be read once each, and a layer is worked out when the first of its is."""
+    if method != "nearest" and not plan_for(source, recipe):
+        raise ValueError(f"{source.name} is quantized already; {method} needs the original")
     result = quantized(source, for_method(recipe, method), device)
     origin, tensors = dict(result.record.origin), dict(result.tensors)
     if method != "nearest":

@@ -1,11 +1,17 @@
 """What calibration learns of a weight's inputs, and how far it trusts that."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from ..formats import Format
+from ..ops.codec import dequantize, quantize
+
 _STRIP = 256
 _LEAST_DAMPING = 0.03  # as a share of the mean of the Hessian's diagonal
-_FIT_CAUTION = 6  # a fit follows noise more readily than rounding does
+_LARGEST_FIT = 0.4  # of the size of the rounding error
+_FIT_CAUTION = 4  # a fit follows noise more readily than rounding does
 
 
 class Moments:
@@ -24,6 +30,11 @@ class Moments:
         self._squared_energy += float(energies.square().sum())
         return self
 
+    @property
+    def mean_energy(self) -> float:
+        """The mean of the diagonal of xᵀx."""
+        return self._energy / len(self._lower)
+
     def hessian(self, caution: float = 1.0) -> Tensor:
         """xᵀx over the mean of its diagonal, damped so that it holds on other text too.
 
@@ -39,11 +50,35 @@ class Moments:
         effective_rows = self._energy**2 / self._squared_energy
         damping = _LEAST_DAMPING + caution * width / effective_rows
         whole = self._lower.tril() + self._lower.tril(-1).T
-        return whole * (width / self._energy) + damping * identity
+        return whole / self.mean_energy + damping * identity
 
-    def correction(self, cross: Tensor) -> Tensor:
-        """The change of weights [N, K] that explains a shortfall r, by ridge regression on rᵀx."""
-        if self._energy == 0:
-            return torch.zeros_like(cross)
-        factor = torch.linalg.cholesky(self.hessian(_FIT_CAUTION))
-        return torch.cholesky_solve(cross.T * (len(factor) / self._energy), factor).T
+
+class Fit:
+    """Ridge regression of what a projection's output falls short by, on its inputs."""
+
+    def __init__(self, weights: Tensor, format: Format) -> None:
+        self._cross, self._squares, self._count = torch.zeros_like(weights), 0.0, 0
+        rounded = dequantize(quantize(weights, format.name))
+        self._rounding_error = float(rounded.sub_(weights).square_().mean())
+
+    def add(self, x: Tensor, shortfall: Tensor) -> "Fit":
+        self._cross.addmm_(shortfall.T, x)
+        self._squares += float(shortfall.norm(dim=1).square().sum())
+        self._count += shortfall.numel()
+        return self
+
+    def change(self, moments: Moments) -> Tensor:
+        """For the weights. It is kept well under their rounding error.
+
+        Otherwise an expert that is nearly silent on this text would explain the shortfall with
+        huge weights, and ruin the text on which it speaks up.
+        """
+        if moments.mean_energy == 0 or self._rounding_error == 0:
+            return torch.zeros_like(self._cross)
+        damped = moments.hessian(_FIT_CAUTION).double() * moments.mean_energy
+        damped.diagonal().add_(self._squares / self._count / self._rounding_error)
+        change = torch.cholesky_solve(
+            self._cross.T.double(), torch.linalg.cholesky(damped)
+        ).T.float()
+        size = math.sqrt(float(change.square().mean()) / self._rounding_error)
+        return change / max(size / _LARGEST_FIT, 1)

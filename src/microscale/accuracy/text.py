@@ -36,6 +36,8 @@ def check_text(text: Text | None, max_tokens: int | None = None) -> None:
     """Finds a caller's mistakes before a model is opened."""
     if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
         raise ValueError(f"the number of tokens is {max_tokens!r}, but must be positive")
+    if isinstance(text, list | tuple) and any(isinstance(item, str) for item in text):
+        raise TypeError("the text is a list of strings; join them into one")
     if isinstance(text, str | os.PathLike) and not any(piece.strip() for piece in _pieces(text)):
         raise ValueError(f"{_describe(text)} is empty; give some text")
 
@@ -102,6 +104,8 @@ def _pieces(text: str | os.PathLike[str]) -> Iterator[str]:
 def _open(text: str | os.PathLike[str]) -> TextIO:
     if isinstance(text, str):
         return io.StringIO(text, newline=None)
+    if Path(text).exists() and not Path(text).is_file():  # it is read more than once
+        raise ValueError(f"{text} is a folder or a pipe; put the text in a file")
     return Path(text).open(encoding="utf-8-sig")
 
 

@@ -1,5 +1,6 @@
 """Which other engines read a checkpoint. docs/checkpoints.md says which of these were run."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -42,6 +43,15 @@ def stock_transformers(method: str | None, source: Checkpoint) -> Verdict:
     return Verdict(True, "needs the compressed-tensors package, and expands the weights")
 
 
+def _splits_a_fused_group(source: Checkpoint) -> bool:
+    formats: dict[str, set[str]] = {}
+    for name in source.packable:
+        group = re.sub(r"\.[kv]_proj\.", ".q_proj.", name).replace(".up_proj.", ".gate_proj.")
+        group = group.replace(".experts.down_proj", ".experts.gate_up_proj")
+        formats.setdefault(group, set()).add(source.tensors[name].format)
+    return any(len(found) > 1 for found in formats.values())
+
+
 def serving_engines(method: str | None, source: Checkpoint) -> dict[str, Verdict]:
     """From reading their sources; neither has been run."""
     experts = _formats(source, "experts")
@@ -50,11 +60,16 @@ def serving_engines(method: str | None, source: Checkpoint) -> dict[str, Verdict
         return dict.fromkeys(("vLLM", "SGLang"), Verdict(False, "does not know this layout"))
     vllm = sglang = Verdict(True, "should, by its sources; not run")
     if method == "compressed-tensors":
+        if _splits_a_fused_group(source):
+            vllm = sglang = Verdict(False, "needs one format for the matrices that it fuses")
+        elif "nvfp4" in _formats(source, "linear") and source.record.origin:
+            note = "takes one NVFP4 global scale for q, k and v, and so computes wrong values here"
+            vllm, sglang = Verdict(False, note, is_risky=True), Verdict(None, "may do the same")
         if "mxfp6_e2m3" in experts:
             vllm = Verdict(False, "has MXFP6 for linear layers only")
         if "mxfp6_e2m3" in formats:
             sglang = Verdict(False, "has no MXFP6")
-        elif formats & {"mxfp8_e4m3", "mxint8", "int8_g32"}:
+        elif sglang.reads and formats & {"mxfp8_e4m3", "mxint8", "int8_g32"}:
             sglang = Verdict(None, "shows no sign of these 8-bit formats in its sources")
     return {"vLLM": vllm, "SGLang": sglang}
 

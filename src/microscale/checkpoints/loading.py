@@ -74,7 +74,7 @@ def fill(
         slot, names = slots[name]
         dtype = wide_dtype(model, name, slot)
         if isinstance(values, Tensor):
-            assign(model, names, slot, values.to(device, dtype).contiguous())
+            assign(model, names, slot, values.to(device, dtype, copy=True).contiguous())
         elif name in stays_packed:
             packer.add(source.packable[name], values.to(device))
         else:
@@ -108,7 +108,8 @@ def compute_buffers(skeleton: Any, device: torch.device | str) -> None:
         assign(skeleton, [name], buffer, torch.zeros_like(buffer, device=device))
     for module in skeleton.modules():
         vars(module).pop("_is_hf_initialized", None)
-    skeleton.initialize_weights()  # fills those buffers in, and costs nothing on meta parameters
+    with torch.inference_mode():  # the skeleton may have been built in that mode
+        skeleton.initialize_weights()  # fills those in, and costs nothing on meta parameters
 
 
 def assign(model: nn.Module, names: list[str], slot: Tensor, values: Tensor) -> None:

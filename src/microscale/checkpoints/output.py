@@ -49,17 +49,20 @@ def new_folder(path: Path, force: bool, replaced: Sequence[str]) -> Iterator[Pat
         draft, old = staging / "draft", staging / "old"
         draft.mkdir()
         yield draft
-        _flush(list(draft.iterdir()))
+        files = [file for file in draft.rglob("*") if file.is_file()]
+        _flush(files)
         check_output(path, force)
         if not path.exists():
             draft.rename(path)
             return
         old.mkdir()
-        stale = [f for f in _contents(path) if f.is_file() and any(map(f.match, replaced))]
-        for file in sorted(stale, key=lambda file: file.name != "config.json"):
-            file.rename(old / file.name)
-        for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
-            file.replace(path / file.name)
+        stale = {file for pattern in replaced for file in path.glob(pattern) if not file.is_dir()}
+        for index, file in enumerate(sorted(stale, key=lambda file: file.name != "config.json")):
+            file.rename(old / str(index))
+        for file in sorted(files, key=lambda file: file.name == "config.json"):
+            target = path / file.relative_to(draft)
+            target.parent.mkdir(exist_ok=True)
+            file.replace(target)
 
 
 @contextlib.contextmanager

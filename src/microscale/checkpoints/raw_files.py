@@ -1,13 +1,14 @@
 """Reading bytes from a model's files, and what to say of a damaged one."""
 
+import mmap
 import os
 import weakref
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
+_SMALLEST_MAPPED = 16 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -19,15 +20,18 @@ class OpenFile:
         weakref.finalize(self, os.close, self.descriptor)
 
     def read(self, offset: int, count: int) -> Tensor:
-        # Not mapped, or every page that was read would stay in the process's memory. NumPy puts
-        # large arrays on huge pages, which fill several times faster than small ones.
-        data, done = np.empty(count, np.uint8), 0
-        while done < count:
-            length = os.preadv(self.descriptor, [data[done:].data], offset + done)
-            if length == 0:
-                raise ValueError(cut_short(self.path, offset + count, at_least=True))
-            done += length
-        return torch.from_numpy(data) if count else torch.empty(0, dtype=torch.uint8, device="cpu")
+        """Large runs are mapped, and leave memory with their tensor. So copy what is to be kept."""
+        if offset + count > os.fstat(self.descriptor).st_size:
+            raise ValueError(cut_short(self.path, offset + count, at_least=True))
+        if count == 0:
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(
+            self.descriptor, skipped + count, access=mmap.ACCESS_COPY, offset=offset - skipped
+        )
+        data = torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+        # Each mapping holds a descriptor, and a file may put a tensor at any address.
+        return data if count >= _SMALLEST_MAPPED and offset % 8 == 0 else data.clone()
 
     def read_part(
         self, offset: int, nbytes: int, shape: tuple[int, ...], part: slice

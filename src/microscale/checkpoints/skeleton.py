@@ -65,7 +65,10 @@ def fitted(skeleton: Any, tensors: dict[str, Stored], source: str) -> dict[str, 
     """One tensor for each slot, in the skeleton's order. Every other case is an error."""
     slots = slots_of(skeleton)
     if missing := [first for first, (_, names) in slots.items() if not tensors.keys() & names]:
-        raise ValueError(f"{source} lacks {listed(missing)}; download the model again")
+        raise ValueError(
+            f"{source} lacks {listed(missing)}, which a {type(skeleton).__name__} needs; "
+            "download the model again if it is one"
+        )
     result = {}
     for first, (slot, names) in slots.items():
         kept, *copies = [name for name in names if name in tensors]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -43,6 +44,11 @@ def quantize(
     if recipe is None and not has_budget:
         raise ValueError("give a --recipe such as mxfp4_moe, or a budget: --max-size or --max-kl")
 
+    if calibration_tokens and method != "gptq" and (method != "search" or not calibration):
+        raise ValueError("--calibration-tokens is for gptq, and for search with --calibration")
+    if Path(model).exists() and Path(output).exists() and Path(model).samefile(output):
+        raise ValueError(f"{output} exists already, and is the original; even --force keeps that")
+
     from ..accuracy import budget, methods, text
     from ..checkpoints.loading import check_options, open_checkpoint
     from ..checkpoints.output import is_gguf
@@ -72,6 +78,8 @@ def quantize(
         )
         report = write(result, path, force, packed, stages("Quantizing"))
     print(f"{output}: {report}")
+    if not has_budget and toml.exists() and to_toml(checked) != toml.read_text("utf-8", "replace"):
+        warnings.warn(f"{toml} is left from before, and may not describe this model", stacklevel=1)
     if has_budget:
         toml.write_text(to_toml(checked), encoding="utf-8")
         print(

@@ -164,6 +164,8 @@ class Buffer:
                 )
             else:
                 parts = _deepep_parts(x, use_fp8, round_scale, use_ue8m0)
+        if call.problem and any(exchange._agreed for exchange in self._exchanges.values()):
+            raise call.problem  # the other ranks no longer listen before they send
         kind = [(part.dtype, part.shape[1]) for part in parts]
         exchange = self._exchange(num_experts, None if self._is_ascend else most, *kind)
 
@@ -217,7 +219,8 @@ class Buffer:
     ) -> tuple[Tensor, EventOverlap, Callable[[], None] | None]:
         routed = handle.routed.wait()
         outputs = x[: int(routed.counts.sum())] if self._is_ascend else x
-        arriving = handle.exchange.start_combine(outputs, routed, topk_weights)
+        weights = topk_weights.masked_fill(topk_idx < 0, 0)
+        arriving = handle.exchange.start_combine(outputs, routed, weights)
         result = x.new_empty(len(topk_idx), x.shape[-1]) if out is None else out
         pending = arriving._then(lambda total: result[: len(total)].copy_(total))
         return result, *_ending(pending, async_finish, return_recv_hook)

@@ -1,5 +1,7 @@
 """A model's experts, spread over the ranks of a process group."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -59,3 +61,13 @@ def serve_other_ranks(model: nn.Module) -> None:
     layers = [module for module in model.modules() if isinstance(module, DistributedExperts)]
     while layers and all(layer.serve() for layer in layers):
         pass
+
+
+@contextlib.contextmanager
+def serving_after_a_mistake(model: nn.Module) -> Iterator[None]:
+    """One rank's bad argument does not strand the others."""
+    try:
+        yield
+    except (ValueError, TypeError):
+        serve_other_ranks(model)
+        raise

@@ -13,7 +13,7 @@ from .decoding.fallback import TransformersRunner
 from .decoding.lean import LeanRunner, replays_graphs, runs_natively
 from .decoding.network import describe, why_not_lean
 from .decoding.runner import Output, Runner
-from .distributed import serve_other_ranks
+from .distributed import serve_other_ranks, serving_after_a_mistake
 from .sampling import Sampling
 
 # More prompts than this take turns, which bounds the cache.
@@ -65,7 +65,8 @@ def generate(
         top_p: And of those, among the fewest that hold this share of the probability.
         routed_experts: Also returns the experts that were chosen, if the model has any.
     """
-    prompt_ids, sampling = list(prompt_ids), Sampling(temperature, top_k, top_p)
+    with serving_after_a_mistake(model):
+        prompt_ids, sampling = list(prompt_ids), Sampling(temperature, top_k, top_p)
     result = Generation([[] for _ in prompt_ids], [[] for _ in prompt_ids])
     experts: list[list[Tensor]] = [[] for _ in prompt_ids]
     decoder = Decoder(model, routed_experts)
@@ -107,11 +108,8 @@ class Decoder:
         seed: int | None = None,
     ) -> Iterator[Token]:
         """`generate`, a token at a time. With experts on other ranks, it ends when they all do."""
-        try:
+        with serving_after_a_mistake(self._model):
             yield from self._stream(prompt_ids, max_new_tokens, sampling, stop_token_ids, seed)
-        except (ValueError, TypeError):
-            serve_other_ranks(self._model)  # one rank's bad prompt does not strand the others
-            raise
         serve_other_ranks(self._model)
 
     def _stream(
@@ -157,11 +155,12 @@ def _sample(
     count: int,
     generator: torch.Generator | None,
 ) -> tuple[list[int], list[float]]:
-    draws = None
+    draws, logits = None, output.logits
+    logits = logits.cpu() if logits.is_mps else logits  # which has no float64
     if sampling.temperature:  # for finished sequences too, so that none changes another's luck
         draws = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu")
-        draws = draws[live].to(output.logits.device)
-    return sampling(output.logits, draws)
+        draws = draws[live].to(logits.device)
+    return sampling(logits, draws)
 
 
 def context_of(config: Any) -> float:

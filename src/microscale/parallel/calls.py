@@ -21,6 +21,7 @@ class Call:
     def __init__(self, name: str, is_idle: bool = False) -> None:
         self.name, self.is_idle = name, is_idle
         self.settings: dict[str, Any] = {"call": name}
+        self.passing: dict[str, Any] = {}  # to agree on too, but changing from call to call
         self.problem: Exception | None = None
 
     @contextlib.contextmanager

@@ -83,7 +83,8 @@ class ExpertParallel:
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} is {value!r}, but must be an integer from 1 up")
         self._wire, self._format = Wire(group, timeout), get_activation_format(format)
-        self._experts, self._capacity, self._dispatches = num_experts, capacity, 0
+        self._experts, self._capacity = num_experts, capacity
+        self._invalid: Tensor | bool = False
         each, over = divmod(num_experts, self._wire.ranks)
         self._firsts = [rank * each + min(rank, over) for rank in range(self._wire.ranks + 1)]
         self._owners: dict[torch.device, Tensor] = {}
@@ -93,6 +94,11 @@ class ExpertParallel:
     def local_experts(self) -> range:
         """The ids of this rank's experts."""
         return range(*self._firsts[self._wire.rank : self._wire.rank + 2])
+
+    @property
+    def invalid(self) -> Tensor:
+        """With a capacity: whether any rank gave an id out of range in the last `moe`."""
+        return torch.as_tensor(self._invalid)
 
     def dispatch(self, x: Tensor | QuantizedTensor, expert_ids: Tensor) -> Routed:
         """Sends x [T, H] to the experts [T, k]; an id of -1 is skipped."""
@@ -116,8 +122,7 @@ class ExpertParallel:
     ) -> Pending[Routed]:
         """`tokens` comes as a list of the parts. `outs` are bytes for them, with a spare row."""
         message, route, arriving, _ = self._send(call, parts, ids)
-        self._dispatches += 1
-        number, experts, count = self._dispatches, len(self.local_experts), len(parts)
+        number, experts, count = self._wire.next_number(), len(self.local_experts), len(parts)
         rooms: Sequence[Tensor | None] = outs or [None] * count
 
         def arrange(rows: Tensor) -> Routed:
@@ -164,7 +169,7 @@ class ExpertParallel:
                 "width of the outputs": outputs.shape[-1],
                 "dtype": str(outputs.dtype),
             }
-            call.settings |= {} if self._capacity else {"dispatch to combine": routed._number}
+            call.passing["dispatch to combine"] = routed._number
         self._agree(call, getattr(outputs, "device", None))
 
         message = Message([self._padded(expert_weights.float(), 0)], self._wire.buffers)
@@ -227,8 +232,7 @@ class ExpertParallel:
             return None
         rows = arriving.wait()
         *tokens, shares, given = (message.part(rows, index) for index in range(len(parts) + 1))
-        if self._capacity and _is_host(given.device) and self._any_invalid(given):
-            raise ValueError(f"some rank's expert_ids are outside -1 to {self._experts - 1}")
+        self._invalid = self._any_invalid(given) if self._capacity else False
         sums = run(rebuild(tokens), self._localize(given.long()), shares)
         return self._send_back(sums, route, torch.float32).wait()
 
@@ -273,11 +277,11 @@ class ExpertParallel:
         self, call: Call, device: torch.device | None, counts: list[int] | None = None
     ) -> list[int]:
         """With a capacity, a GPU agrees once. A later mistake raises only where it is made."""
-        if self._capacity is None or device is None or _is_host(device):
-            return self._wire.agree(call.settings, call.problem, counts)
         if call.name not in self._agreed:
-            self._wire.agree(call.settings, call.problem, counts)
-            self._agreed[call.name], self._wire.reads_back = call.settings, False
+            heard = self._wire.agree(call.settings | call.passing, call.problem, counts)
+            if self._capacity is not None and device is not None and not _is_host(device):
+                self._agreed[call.name], self._wire.reads_back = call.settings, False
+            return heard
         if call.problem is not None:
             raise call.problem
         if call.settings != self._agreed[call.name]:

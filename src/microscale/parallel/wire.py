@@ -5,10 +5,12 @@ before a payload, every rank hears every other's settings, counts and mistakes.
 """
 
 import datetime
+import itertools
 import json
 import math
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,6 +22,7 @@ from .buffers import Buffers
 Result = TypeVar("Result")
 Other = TypeVar("Other")
 
+_COUNTERS: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 _NOTE_BYTES = 504
 _LONGEST_PROBLEM = 240
 
@@ -55,6 +58,7 @@ class Wire:
         if self.rank < 0:
             raise ValueError("this process is not in the group")
         self.bytes_sent = 0  # of payloads, to other ranks
+        self.reads_back = True  # whether the host may wait for the device
         self._failure: str | None = None
 
     @property
@@ -62,6 +66,10 @@ class Wire:
         """One that the group can send from."""
         kinds = [device.type for device in (self.group or dist.group.WORLD)._device_types]  # type: ignore[union-attr]
         return torch.empty(0, device="cpu" if "cpu" in kinds or not kinds else kinds[0]).device
+
+    def next_number(self) -> int:
+        """The same on every rank, and new for each call on this group."""
+        return next(_COUNTERS.setdefault(self.group or dist.group.WORLD, itertools.count(1)))
 
     def agree(
         self, settings: dict[str, Any], problem: Exception | None, counts: list[int] | None = None
@@ -116,8 +124,6 @@ class Wire:
                 raise ExchangeError(self._failure) from error
 
         return Pending(finish)
-
-    reads_back = True  # whether the host may wait for the device
 
 
 def _disagreement(notes: list[dict[str, Any]]) -> str:

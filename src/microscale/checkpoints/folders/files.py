@@ -16,10 +16,16 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..raw_files import refuse_lfs_pointer
 
-_TOKENIZER_TEXTS = ("*token*.json", "vocab.*", "merges.txt", "chat_template.*")
-_TEXT_FILES = ("*config.json", *_TOKENIZER_TEXTS)
-_BINARY_FILES = ("*.model",)
-TOKENIZER_FILES = (*_TOKENIZER_TEXTS, *_BINARY_FILES)
+# By name, since these are copied into an output, and replaced there.
+_VOCABULARY_TEXTS = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
+_BINARY_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model")
+TOKENIZER_FILES = (
+    *_VOCABULARY_TEXTS,
+    *_BINARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 
 
 class Folder:
@@ -32,7 +38,7 @@ class Folder:
         if self.path.is_file():
             raise ValueError(f"{self.name} is a file, but not a .gguf; give the model's folder")
         if not self._is_local:
-            patterns = [*_TEXT_FILES, *_BINARY_FILES, "*.index.json"]
+            patterns = [*CONFIG_FILES, *TOKENIZER_FILES, "*.index.json"]
             with self._reporting_hub_errors(), disable_progress_bars():
                 self.path = Path(
                     huggingface_hub.snapshot_download(self.name, allow_patterns=patterns)
@@ -75,7 +81,7 @@ class Folder:
                 f"{self.name} has the model_type {model_type!r}, which "
                 "transformers does not know; upgrade it, since a model's own code is never run"
             )
-        with self._clean_copy(["*config.json"]) as clean:
+        with self._clean_copy(CONFIG_FILES) as clean:
             config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
             has_own = (clean / "generation_config.json").is_file()
             return config, GenerationConfig.from_pretrained(clean) if has_own else None
@@ -84,17 +90,19 @@ class Folder:
         return read_json(self.path / "config.json")
 
     def vocabulary(self) -> "FolderVocabulary | None":
-        has_one = self._matching(["tokenizer.json", "vocab.*", *_BINARY_FILES])
+        has_one = self._matching([*_VOCABULARY_TEXTS, *_BINARY_FILES])
         return FolderVocabulary(self) if has_one else None
 
     def _copy(self, patterns: Sequence[str], target: Path) -> None:
         """Text loses its byte-order mark and CRLF on the way, which transformers trips over."""
         for file in self._matching(patterns):
-            if any(map(file.match, _BINARY_FILES)):
+            copy = target / file.relative_to(self.path)
+            copy.parent.mkdir(exist_ok=True)
+            if file.name in _BINARY_FILES:
                 refuse_lfs_pointer(file)
-                shutil.copyfile(file, target / file.name)
+                shutil.copyfile(file, copy)
             else:
-                (target / file.name).write_text(read_text(file), encoding="utf-8", newline="\n")
+                copy.write_text(read_text(file), encoding="utf-8", newline="\n")
 
     @contextlib.contextmanager
     def _clean_copy(self, patterns: Sequence[str]) -> Iterator[Path]:
@@ -121,12 +129,13 @@ class FolderVocabulary:
     def load(self) -> Any:
         from transformers import AutoTokenizer
 
-        with self.folder._clean_copy([*_TEXT_FILES, *_BINARY_FILES]) as clean:
+        with self.folder._clean_copy([*CONFIG_FILES, *TOKENIZER_FILES]) as clean:
             return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
 
     def save(self, folder: Path) -> None:
-        for file in self.folder._matching(["*token*.json"]):
-            read_json(file)  # a damaged one is not passed on
+        for file in self.folder._matching(TOKENIZER_FILES):
+            if file.suffix == ".json":
+                read_json(file)  # a damaged one is not passed on
         self.folder._copy(TOKENIZER_FILES, folder)
 
 

@@ -12,20 +12,18 @@ from ...formats import FORMATS
 from ...models.summary import size_text
 from ...tensor import QuantizedTensor
 from ..checkpoint import Checkpoint, Progress, Values
-from ..engines import stock_transformers
+from ..engines import serving_engines, stock_transformers
 from ..output import flushing_early, new_folder, reporting_write_errors
 from ..skeleton import wide_dtype
 from ..values import check_values, exact_floats, is_exact_in, survives_as_floats, take
-from .files import TOKENIZER_FILES
+from .files import CONFIG_FILES, TOKENIZER_FILES
 from .layouts import compressed_tensors, native
 from .naming import Naming
 from .shards import SHARD_FILES, ShardWriter
 
-_CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
-
 
 def write_folder(source: Checkpoint, path: Path, force: bool, progress: Progress) -> str:
-    replaced = [*_CONFIG_FILES, *SHARD_FILES, *(TOKENIZER_FILES if source.vocabulary else ())]
+    replaced = [*CONFIG_FILES, *SHARD_FILES, *(TOKENIZER_FILES if source.vocabulary else ())]
     encoder = _Encoder(source)
     with new_folder(path, force, replaced) as draft, flushing_early() as flush:
         shards = ShardWriter(draft, flush)
@@ -50,6 +48,8 @@ def write_folder(source: Checkpoint, path: Path, force: bool, progress: Progress
             "`import microscale.hf`",
             stacklevel=4,
         )
+    if (served := serving_engines(encoder.method, source)["vLLM"]).is_risky:
+        warnings.warn(f"vLLM {served.note}", stacklevel=4)
     return f"{size_text(shards.nbytes)}, layout: {encoder.method or 'unquantized'}"
 
 

@@ -51,6 +51,8 @@ def write_gguf(
             flush(draft)
 
         source.each(progress, write_tensor)
+        if encoder.has_widened:  # or loading would round those values again
+            extras["config"]["dtype"] = "float32"
         record = source.record.to_json(encoder.formats) | extras | {"types": encoder.types}
         writer.add_string(RECORD_KEY, json.dumps(record))
         writer.add_string(RECIPE_KEY, _recipe_name(source))
@@ -178,6 +180,10 @@ class _Encoder:
         self._stream.add(key, shape, kind, data)
         self.counts[kind] += torch.Size(shape).numel()
         return kind
+
+    @property
+    def has_widened(self) -> bool:
+        return any(kind == "F32" for _, kind in self._growth)
 
     def costs(self) -> list[str]:
         """What it took to keep every value in the types that llama.cpp has."""

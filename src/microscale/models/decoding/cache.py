@@ -86,6 +86,10 @@ class Rotations:
         pairs = zip(positions, reaches, strict=True)
         return [position + self._length * (reach <= self._switch) for position, reach in pairs]
 
+    def differ(self, length: int, other: int) -> bool:
+        """Whether sequences of these lengths turn the same position differently."""
+        return self._switch is not None and (length > self._switch) != (other > self._switch)
+
     def __getitem__(self, rows: Tensor) -> Tensor:
         return self._table.index_select(0, rows)
 

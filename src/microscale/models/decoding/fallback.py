@@ -27,9 +27,11 @@ class TransformersRunner:
         # Recurrent layers take a whole prompt or one token, and LongRoPE looks at its length.
         config = model.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
+        # Such a model may keep state in its modules, where its rows cannot be copied or dropped.
+        self._keeps_rows = getattr(model, "_is_stateful", False) or hasattr(model, "_setup_cache")
         self._takes_parts = (
             kinds <= {"full_attention", "sliding_attention"}
-            and not getattr(model, "_is_stateful", False)
+            and not self._keeps_rows
             and "longrope" not in str(getattr(config, "rope_parameters", ""))
         )
 
@@ -40,9 +42,10 @@ class TransformersRunner:
         # Not every kind of cache can be cut back, so it serves only if all of it does.
         if not history or known < len(history) or self._records or not self._takes_parts:
             self._cache, known = DynamicCache(config=self._model.config), 0
-        places = {prompt: i for i, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        keys = [(i * self._keeps_rows, *prompt) for i, prompt in enumerate(prompts)]
+        places = {key: i for i, key in enumerate(dict.fromkeys(keys))}
         longest = max(map(len, prompts))
-        padded = [[-1] * (longest - len(prompt)) + list(prompt) for prompt in places]
+        padded = [[-1] * (longest - len(prompt)) + prompt for _, *prompt in places]
         ids = torch.tensor(padded, device=self._model.device)
 
         size = max(PREFILL_TOKENS // len(ids), 16) if self._takes_parts else longest
@@ -52,7 +55,7 @@ class TransformersRunner:
             logits, experts = self._forward(ids[:, first : first + size].clamp(min=0))
             chosen += [] if experts is None else [experts]
 
-        order = [places[tuple(prompt)] for prompt in prompts]
+        order = [places[key] for key in keys]
         self._select(order)
         self._sequences = list(range(len(prompts)))
         self._history = list(prompts[0]) if len(prompts) == 1 else []
@@ -65,12 +68,17 @@ class TransformersRunner:
 
     def step(self, sequences: list[int], ids: list[int]) -> Output:
         history, self._history = self._history, []  # in case the step is interrupted
-        self._select([self._sequences.index(sequence) for sequence in sequences])
-        self._sequences = list(sequences)
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        logits, experts = self._forward(torch.tensor(ids, device=self._model.device)[:, None])
+        if not self._keeps_rows:
+            self._select([self._sequences.index(sequence) for sequence in sequences])
+            self._sequences = list(sequences)
+        given = dict(zip(sequences, ids, strict=True))
+        live = [row for row, sequence in enumerate(self._sequences) if sequence in given]
+        column = [[given.get(sequence, -1)] for sequence in self._sequences]
+        tokens = torch.tensor(column, device=self._model.device)
+        self._mask = torch.cat([self._mask, (tokens >= 0).long()], 1)
+        logits, experts = self._forward(tokens.clamp(min=0))
         self._history = history + ids if history else []
-        return Output(logits, None if experts is None else list(experts))
+        return Output(logits[live], None if experts is None else list(experts[live]))
 
     def _select(self, rows: list[int]) -> None:
         if rows != list(range(len(self._mask))):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...backends import backend_for, reference
 from ..modules import PackedExperts
 from .cache import Cache, Rotations, Tokens
 from .graphs import Replayed
@@ -22,9 +23,13 @@ def runs_natively(network: Network) -> bool:
 
 
 def replays_graphs(network: Network) -> bool:
-    """Other experts than ours on one rank may read their counts back, which a graph cannot."""
+    """Only the Triton kernels, with experts on one rank, never read their counts back."""
     blocks = [block for _, block in network.layers if isinstance(block, Routed)]
-    return network.device.type == "cuda" and all(type(b.experts) is PackedExperts for b in blocks)
+    return (
+        network.device.type == "cuda"
+        and all(type(block.experts) is PackedExperts for block in blocks)
+        and backend_for(network.device) is not reference
+    )
 
 
 class LeanRunner:
@@ -34,6 +39,7 @@ class LeanRunner:
         self._routed = [block for _, block in network.layers if isinstance(block, Routed)]
         self._records = records_experts and bool(self._routed)
         self._history: list[int] = []  # the tokens in the cache, if it has one sequence
+        self._first_length = 0  # of the prompt that the oldest of those came in
         self._use_slots(1)
 
     def _use_slots(self, count: int) -> None:
@@ -46,12 +52,20 @@ class LeanRunner:
             self._layers = NativeLayers(self._network, self._cache)
 
     def _reserve(self, positions: int) -> None:
-        if self._cache.reserve(positions):
-            self._layers.cache_moved()
-            self._replayed = Replayed(self._graph_step) if self._has_graphs else None
+        try:
+            if self._cache.reserve(positions):
+                self._layers.cache_moved()
+                self._replayed = Replayed(self._graph_step) if self._has_graphs else None
+        except BaseException:  # such as Ctrl-C in a chat, with only some layers moved
+            self._history = []
+            self._use_slots(self._cache.slots)
+            raise
 
     def start(self, prompts: list[list[int]]) -> Output:
         known = shared_length(self._history, prompts) * (not self._records)
+        if known and self._rotations.differ(self._first_length, len(prompts[0])):
+            known = 0
+        self._first_length = self._first_length if known else len(prompts[0])
         if len(prompts) != self._cache.slots:
             self._use_slots(len(prompts))
         self._cache.lengths, self._history = [known] * len(prompts), self._history[:known]

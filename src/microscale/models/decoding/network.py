@@ -19,8 +19,6 @@ class Description:
 
     feed_forward: str = "mlp"
     router: str = "gate"
-    # Whether the chosen experts' shares are made to add up to 1.
-    renormalizes: Callable[[Any], bool] = lambda config: True
     # How many positions a token sees, from the configuration and the attention module.
     window: Callable[[Any, Any], int | None] = lambda config, attention: None
     settings: dict[str, str] = field(default_factory=dict)  # Network's fields, to the config's
@@ -34,17 +32,13 @@ def _by_model(config: Any, attention: Any) -> int | None:
     return config.sliding_window
 
 
-def _as_configured(config: Any) -> bool:
-    return config.norm_topk_prob
-
-
 DESCRIPTIONS = {
     "llama": Description(),
     "qwen2": Description(window=_by_layer),
     "qwen3": Description(window=_by_layer),
-    "qwen3_moe": Description(renormalizes=_as_configured, window=_by_model),
+    "qwen3_moe": Description(window=_by_model),
     "mixtral": Description(window=_by_model),
-    "olmoe": Description(renormalizes=_as_configured, settings={"clip": "clip_qkv"}),
+    "olmoe": Description(settings={"clip": "clip_qkv"}),
     "granitemoe": Description(
         "block_sparse_moe",
         "router",
@@ -140,13 +134,21 @@ def why_not_lean(model: Any) -> str | None:
             return "hooks are attached"
         if type(module) not in ordinary and not type(module).__module__.startswith(families):
             return f"{name} is a {type(module).__name__}"
+        if not str(type(module).forward.__module__).startswith(
+            ("torch.", "transformers.", *families)
+        ):
+            return f"{type(module).__name__}.forward is replaced"
     if len({(p.device, p.dtype) for p in model.parameters()}) > 1:
         return "its weights differ in device or dtype"
     if model.config.rope_parameters.get("partial_rotary_factor", 1) != 1:
         return "it rotates only a part of each head"
     if not getattr(model.config, "is_causal", True):
         return "its attention is not causal"
-    return None
+    try:
+        blocks = [block for _, block in describe(model).layers if isinstance(block, Routed)]
+    except AttributeError:
+        return "some of its modules are replaced"
+    return "its layers differ in top_k" if len({block.top_k for block in blocks}) > 1 else None
 
 
 def _only_records(hook: Any) -> bool:
@@ -158,7 +160,7 @@ def describe(model: Any) -> Network:
     config, body = model.config, model.model
     description = DESCRIPTIONS[config.model_type]
     layers = [
-        (_attention(layer, description, config), _feed_forward(layer, description, config))
+        (_attention(layer, description, config), _feed_forward(layer, description))
         for layer in body.layers[: config.num_hidden_layers]
     ]
     first = body.layers[0].self_attn
@@ -191,9 +193,10 @@ def _attention(layer: Any, description: Description, config: Any) -> Attention:
     )
 
 
-def _feed_forward(layer: Any, description: Description, config: Any) -> Mlp | Routed:
+def _feed_forward(layer: Any, description: Description) -> Mlp | Routed:
     own, norm = getattr(layer, description.feed_forward), _norm(layer.post_attention_layernorm)
     if not hasattr(own, "experts"):
         return Mlp(norm, (own.gate_proj, own.up_proj, own.down_proj), own.act_fn)
-    router, renormalizes = getattr(own, description.router), bool(description.renormalizes(config))
+    router = getattr(own, description.router)
+    renormalizes = bool(getattr(router, "norm_topk_prob", True))
     return Routed(norm, router.weight.detach(), router.top_k, renormalizes, own.experts)

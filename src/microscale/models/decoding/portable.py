@@ -61,7 +61,7 @@ class PortableLayers:
         q, k = (_rotated(part, tokens.rotations).to(network.dtype) for part in (q, k))
         keys, values = cache
         keys[tokens.slots, :, tokens.positions] = k
-        values[tokens.slots, :, tokens.positions] = v
+        values[tokens.slots, :, tokens.positions] = v.to(values.dtype)  # autocast may differ
 
         q = q.unflatten(1, (network.key_heads, -1))  # [rows, key heads, group, size]
         attend = _attend_runs if tokens.runs else _attend_singles

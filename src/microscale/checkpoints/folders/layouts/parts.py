@@ -70,7 +70,7 @@ class Parts:
             stream = codes.read(part).view(torch.uint8).flatten(len(shape) - 1)
             factors = scales.read(part)
             factors = factors.float() if record.scale == "float32" else factors.view(torch.uint8)
-            whole = global_scale.read(part) if global_scale else None
+            whole = global_scale.read(part).clone() if global_scale else None
             try:
                 return QuantizedTensor(format, stream, factors, (len(stream), *shape[1:]), whole)
             except (ValueError, TypeError) as error:

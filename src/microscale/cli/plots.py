@@ -20,16 +20,15 @@ def check_plot(plot: Path) -> None:
 def plot_size_against_kl(results: "list[Comparison]", title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
     for result in results:
-        point = (result.bytes / 1e6, result.kl)
-        axes.errorbar(*point, result.kl_standard_error, fmt="o", capsize=3)
-        label = Path(result.name).name.removesuffix(".toml")
-        axes.annotate(label, point, (7, -3), textcoords="offset points", parse_math=False)
+        label = Path(result.name).name.removesuffix(".toml").replace("$", r"\$")
+        point = (result.bytes / 1e6, result.kl, result.kl_standard_error)
+        axes.errorbar(*point, fmt="o", capsize=3, label=f" {label}")  # a leading _ would hide it
+    axes.legend()
     axes.set_title(title, parse_math=False)
     axes.set(xlabel="size in memory, MB", ylabel="mean KL from the original")
     axes.set_yscale("log" if all(result.kl > 0 for result in results) else "linear")
-    axes.margins(x=0.22)
     axes.grid(True, which="both", alpha=0.25)
     figure.savefig(path, dpi=110)

@@ -127,7 +127,12 @@ class ExpertParallel:
 
         def arrange(rows: Tensor) -> Routed:
             given = message.part(rows, count).long()
-            invalid, local = self._any_invalid(given), self._localize(given)
+            local = self._localize(given)
+            invalid = (
+                self._any_invalid(given)
+                if self._capacity
+                else given.new_zeros((), dtype=torch.bool)
+            )
             if self._capacity is None:
                 chosen, places, ends = by_expert(local, experts)
                 tokens = [message.part(rows, i, chosen, out) for i, out in enumerate(rooms)]
@@ -261,7 +266,10 @@ class ExpertParallel:
             call.settings |= {"number of experts": self._experts, "capacity": self._capacity}
             call.settings |= {"k": ids.shape[1], "parts of a token": message.describe()}
         told = [_IDLE] * wire.ranks if call.is_idle else counts
-        heard = self._agree(call, getattr(ids, "device", None), told)
+        rows: list[Tensor] = []  # packed while the agreement is on its way
+        heard = self._agree(
+            call, getattr(ids, "device", None), told, lambda: rows.append(message.pack(order))
+        )
         assert counts is not None
         route = Route(len(ids), order, counts, [max(count, 0) for count in heard])
         if all(count == _IDLE for count in heard):
@@ -269,16 +277,20 @@ class ExpertParallel:
         return (
             message,
             route,
-            routes.send(wire, f"sending the tokens of {call.name}", message, route),
+            wire.all_to_all(f"sending the tokens of {call.name}", rows[0], counts, route.received),
             False,
         )
 
     def _agree(
-        self, call: Call, device: torch.device | None, counts: list[int] | None = None
+        self,
+        call: Call,
+        device: torch.device | None,
+        counts: list[int] | None = None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> list[int]:
         """With a capacity, a GPU agrees once. A later mistake raises only where it is made."""
         if call.name not in self._agreed:
-            heard = self._wire.agree(call.settings | call.passing, call.problem, counts)
+            heard = self._wire.agree(call.settings | call.passing, call.problem, counts, meanwhile)
             if self._capacity is not None and device is not None and not _is_host(device):
                 self._agreed[call.name], self._wire.reads_back = call.settings, False
             return heard
@@ -286,6 +298,7 @@ class ExpertParallel:
             raise call.problem
         if call.settings != self._agreed[call.name]:
             raise ValueError(f"with a capacity, {call.name} keeps to {self._agreed[call.name]}")
+        meanwhile()
         return counts or []
 
     def _send_back(self, sums: Tensor, route: Route, dtype: torch.dtype) -> Pending[Tensor]:

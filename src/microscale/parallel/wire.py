@@ -72,7 +72,11 @@ class Wire:
         return next(_COUNTERS.setdefault(self.group or dist.group.WORLD, itertools.count(1)))
 
     def agree(
-        self, settings: dict[str, Any], problem: Exception | None, counts: list[int] | None = None
+        self,
+        settings: dict[str, Any],
+        problem: Exception | None,
+        counts: list[int] | None = None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> list[int]:
         """Sends each rank its count, and returns theirs. Raises on every rank, or on none."""
         note = settings
@@ -85,7 +89,10 @@ class Wire:
         sent = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).to(self.device)
         received = torch.empty_like(sent)
         phase = f"agreeing on the sizes for {settings['call']}"
-        self._start(phase, dist.all_to_all_single, received, sent).wait()
+        pending = self._start(phase, dist.all_to_all_single, received, sent)
+        if problem is None:
+            meanwhile()
+        pending.wait()
 
         data, size = received.cpu().numpy().tobytes(), 8 + _NOTE_BYTES
         rows = [data[first : first + size] for first in range(0, len(data), size)]

@@ -36,7 +36,7 @@ def test_run(command, folder):
         (["run", "FOLDER", "w1", "--recipe", "mxfp3"], "mxfp4"),
         (["run", "FOLDER", "w1 " * 70], "context of 64"),
         (["run", "FOLDER", " "], "prompt is empty"),
-        (["run", "FOLDER"], "Missing argument"),
+        (["run"], "Missing argument"),
         (["run", "FOLDER", "w1", "--max-new-tokens", "0"], "max-new-tokens"),
         (["bench", "speed"], "linear"),
         (["bench", "moe", "--published"], "no published sweep"),
@@ -66,7 +66,7 @@ def test_a_model_that_cannot_be_found():
 
 def test_check_passes_and_can_fail(command, monkeypatch):
     status, out, _ = command("check")
-    assert status == 0 and out.count("ok in 11 formats") == 5
+    assert status == 0 and out.count("ok in 12 formats") == 5
 
     multiply = cpu.multiply
 

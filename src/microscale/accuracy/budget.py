@@ -4,7 +4,6 @@ import dataclasses
 import glob
 import itertools
 import math
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -81,8 +80,6 @@ class Budget:
     ) -> Choice:
         if max_bytes is not None:
             self._check_size(max_bytes)
-        if text is None:
-            warnings.warn("no calibration text is given, so the model writes some", stacklevel=2)
         ids = gathered(self._source, text, _TOKENS, self._device, stages)
         if len(ids) < 2:
             raise ValueError(

@@ -17,33 +17,25 @@ from ..checkpoints.loading import check_options, fill, is_gguf_file, open_checkp
 from ..checkpoints.saving import checkpoint_of
 from ..checkpoints.transforms import expanded, fresh, quantized
 from ..models.generation import Decoder
-from ..models.layers import is_experts, owner_of, to_moe_order
+from ..models.layers import in_packed_order
 from ..models.modules import PackedWeight
 from ..models.recipe import Recipe, RecipeLike, is_recipe_name, to_recipe
 from ..models.sampling import Sampling
 from ..ops.codec import dequantize
 from . import text as texts
-from .reference import Reference
+from .reference import Distance, Reference
 
 _SAMPLED_TOKENS = 4096
 _TIMED_TOKENS = 24
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
-    """One model's figures. KL is in nats, from the original's distribution of each next token."""
+class Comparison(Distance):
+    """One model's figures."""
 
     name: str
     bytes: int
     bits_per_weight: float
-    tokens: int
-    kl: float
-    kl_standard_error: float
-    kl_p99: float
-    perplexity: float
-    original_perplexity: float
-    same_top_token: float
-    routing_changed: float | None  # None without experts
     tokens_per_second: float | None  # of decoding one sequence
     layer_sqnr: dict[str, float] | None  # in dB, for each weight that differs from the original's
 
@@ -120,11 +112,13 @@ def run_comparison(
             is_packed = any(stored.is_packed for stored in checkpoint.tensors.values())
             rounding = options.activation_format if is_packed else None
             loaded = fill(fresh(checkpoint, torch.float32), rounding, options.device)
+            nbytes, bits = _size(checkpoint, loaded)
             results.append(
                 Comparison(
-                    name,
-                    *_size(checkpoint, loaded),
-                    **reference.measure(loaded, stage(name))._asdict(),
+                    **dataclasses.asdict(reference.measure(loaded, stage(name))),
+                    name=name,
+                    bytes=nbytes,
+                    bits_per_weight=bits,
                     tokens_per_second=_decoding_speed(loaded, reference.last_ids),
                     layer_sqnr=_layer_sqnr(source, loaded) if options.layers else None,
                 )
@@ -189,13 +183,10 @@ def _layer_sqnr(source: Checkpoint, loaded: nn.Module) -> dict[str, float]:
     result = {}
     for name, packed in loaded.named_modules():
         if isinstance(packed, PackedWeight) and name in source.tensors:
-            values, (module, attribute) = (
-                source.tensors[name].read(),
-                owner_of(source.skeleton, name),
-            )
+            values = source.tensors[name].read()
             if not isinstance(values, Tensor):
                 values = expanded(source, name, values, torch.float32)
-            values = to_moe_order(values, module, attribute) if is_experts(module) else values
+            values = in_packed_order(source.skeleton, name, values)
             if values.shape == packed.shape:
                 noise = dequantize(packed.tensor).cpu().sub_(values).norm(dim=-1).double().norm()
                 if noise > 0:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 
 import torch
 
@@ -53,8 +52,6 @@ def rounded(
     if method != "nearest":
         origin["method"] = method
     if calibration is not None or method == "gptq":
-        if calibration is None:
-            warnings.warn("no calibration text is given, so the model writes some", stacklevel=3)
         ids = texts.gathered(source, calibration, max_tokens or _DEFAULT_TOKENS, device, stages)
         origin["calibration_tokens"] = ids.numel()
         layers = Calibration(source, result, recipe, method == "gptq", ids, device)

@@ -4,8 +4,9 @@ import itertools
 import math
 import tempfile
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from safetensors.torch import load, save
@@ -20,7 +21,10 @@ _PART_TOKENS = 8192  # every layer is read once for each part of the text
 _RUN = 128  # neighbouring tokens are alike, so the standard error is that of runs' means
 
 
-class Distance(NamedTuple):
+@dataclass(frozen=True)
+class Distance:
+    """KL is in nats, from the original's distribution of each next token."""
+
     tokens: int
     kl: float
     kl_standard_error: float
@@ -28,7 +32,7 @@ class Distance(NamedTuple):
     perplexity: float
     original_perplexity: float
     same_top_token: float
-    routing_changed: float | None
+    routing_changed: float | None  # None without experts
 
 
 class Reference:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.checkpoint import Checkpoint, Progress
-from ..models.layers import is_experts, owner_of, to_moe_order
+from ..models.layers import in_packed_order
 from ..models.packing import to_quantize
 from .layerwise import Layerwise
 
@@ -61,7 +61,6 @@ def visit_sensitivities(
                 for total, part in zip(fisher, found, strict=True):
                     total.addcmul_(part, part, value=0.5 / ids.numel())
             for name, weight, total in zip(own, weights, fisher, strict=True):
-                module, attribute = owner_of(walk.model, name)
-                total = to_moe_order(total, module, attribute) if is_experts(module) else total
+                total = in_packed_order(walk.model, name, total)
                 visit(name, to_quantize(walk.model, name, weight.detach()), total)
         progress(count + 3 * (count - index), 4 * count)

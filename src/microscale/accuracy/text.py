@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,7 +15,7 @@ from torch import Tensor
 from ..checkpoints.checkpoint import Checkpoint, Progress, Stages
 from ..checkpoints.loading import fill
 from ..checkpoints.transforms import fresh, quantized
-from ..models.generation import Decoder
+from ..models.generation import Decoder, context_of
 from ..models.recipe import Recipe
 from ..models.sampling import Sampling
 
@@ -28,8 +29,7 @@ _SAMPLED_TOGETHER = 32
 
 
 def window_length(source: Checkpoint) -> int:
-    config = source.skeleton.config.get_text_config()
-    return min(WINDOW, getattr(config, "max_position_embeddings", None) or WINDOW)
+    return int(min(WINDOW, context_of(source.skeleton.config)))
 
 
 def check_text(text: Text | None, max_tokens: int | None = None) -> None:
@@ -114,6 +114,7 @@ def gathered(
 ) -> Tensor:
     """Up to that many tokens as [windows, length], from the text or else sampled."""
     if text is None:
+        warnings.warn("no calibration text is given, so the model writes some", stacklevel=4)
         return sampled(source, tokens, device, stages("Sampling text"))
     return torch.stack(list(windows(source, text, tokens)))
 

@@ -57,6 +57,12 @@ def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     return model.get_submodule(module), attribute
 
 
+def in_packed_order(model: nn.Module, name: str, values: Tensor) -> Tensor:
+    """Values shaped like the parameter `name`, arranged as its packed module wants them."""
+    module, attribute = owner_of(model, name)
+    return to_moe_order(values, module, attribute) if is_experts(module) else values
+
+
 def packed_shape(model: nn.Module, name: str) -> tuple[int, ...]:
     """The shape that the parameter `name` has once it is packed."""
     module, attribute = owner_of(model, name)

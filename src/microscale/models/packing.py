@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..ops.codec import quantize
 from ..tensor import QuantizedTensor
-from .layers import Weight, find_gate, is_experts, owner_of, to_moe_order
+from .layers import Weight, find_gate, in_packed_order, is_experts, to_moe_order
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 from .plan import describe_origin, for_method, make_plan
 from .recipe import Recipe
@@ -56,8 +56,7 @@ def to_quantize(model: nn.Module, name: str, values: Tensor) -> Tensor:
     if values.is_meta:
         raise ValueError(f"{name} is on the meta device; microscale.load packs while it loads")
     check_finite(name, values)
-    module, attribute = owner_of(model, name)
-    return to_moe_order(values, module, attribute) if is_experts(module) else values
+    return in_packed_order(model, name, values)
 
 
 def check_finite(name: str, values: Tensor) -> None:

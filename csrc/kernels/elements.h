@@ -24,6 +24,22 @@ inline U32 to_codes(const Element& element, F32 value) {
   return view<uint32_t>(code | (negative & (1 << (element.bits - 1))));
 }
 
+// Up to this factor a subnormal bfloat16 rounds to zero, as it does when taken for a normal one.
+inline constexpr float kLargestHalfWidthFactor = 0x1p124f;
+
+// The codes of 32 finite values times a power of two, in 16-bit lanes: half of to_codes's work,
+// for the commonest case.
+inline U16 bfloat16_to_e2m1(U16 values, float factor) {
+  const auto bits = [](float v) { return int16_t(as_bits(v) >> 16); };
+  const auto all = [](int v) { return splat(int16_t(v)); };
+  const auto scaled = view<int16_t>(values & 0x7FFF) + int16_t(bits(factor) - bits(1));
+  const auto x = min(scaled, all(bits(6)));
+  const auto normal = (x + (x >> 6 & 1) + int16_t(31 - bits(0.5f))) >> 6;  // ties to even
+  const auto small = where_less(all(bits(0.25f)), x, all(1), all(0));
+  const auto code = where_less(x, all(bits(0.75f)), small, max(normal, all(2)));
+  return view<uint16_t>(code) | (values >> 12 & 8);
+}
+
 inline F32 from_codes(const Element& element, U32 codes) {
   const float step = power_of_two(element.min_exponent - element.mantissa_bits);
   if (element.is_integer) return convert<float>(view<int32_t>(codes << 24) >> 24) * step;

@@ -9,6 +9,10 @@ namespace microscale::MICROSCALE_ISA {
 template <Dtype kDtype>
 inline uint32_t amax_bits(const void* x, int64_t first, int count) {
   I32 largest{};
+  if (kDtype == Dtype::kBfloat16 && count == 2 * kLanes) {  // two to a lane
+    const I32 pairs = load<int32_t>(static_cast<const uint16_t*>(x) + first) & 0x7FFF7FFF;
+    return uint32_t(largest_lane(max(pairs, pairs << 16))) & 0xFFFF0000;
+  }
   for (int i = 0; i < count; i += kLanes) {
     largest = max(largest, magnitude_bits(load_floats<kDtype>(x, first + i)));
   }
@@ -63,7 +67,7 @@ class Encoder {
 
       // Scales first: each is a long chain of dependent steps, and this way the chains overlap.
       Scaling scalings[kRun / kBlock];
-      bool finite[kRun / kBlock];
+      bool finite[kRun / kBlock], is_plain = true;
       for (int b = 0; b < count / kBlock; ++b) {
         const int64_t at = first + b * kBlock;
         uint32_t amax = 0;
@@ -73,6 +77,18 @@ class Encoder {
         uint8_t* scale = scales + at / kBlock * size_of(kScale);
         finite[b] = amax < kInfinityBits;
         scalings[b] = finite[b] ? choose_scale(as_float(amax), at, scale) : write_nan(scale);
+        is_plain &= finite[b] && scalings[b].factor <= kLargestHalfWidthFactor;
+      }
+
+      if (kHasHalfWidthPath && is_plain) {
+        for (int b = 0; b < count / kBlock; ++b) {
+          const int64_t at = first + b * kBlock;
+          prefetch(x_, (at + 4 * kRun) * size_of(kDtype));
+          const U16 values = load<uint16_t>(static_cast<const uint16_t*>(x_) + at);
+          const U32 pairs = view<uint32_t>(bfloat16_to_e2m1(values, scalings[b].factor));
+          narrow_to_bytes(codes + at / 2, (pairs | pairs >> 12) & 255);
+        }
+        continue;
       }
 
       for (int r = 0; r < rows(); ++r) {
@@ -96,6 +112,8 @@ class Encoder {
   static constexpr Element kElement = kFormats[kFormat].element;
   static constexpr Scale kScale = kFormats[kFormat].scale;
   static constexpr int kBlock = kFormats[kFormat].block;
+  static constexpr bool kHasHalfWidthPath =
+      kDtype == Dtype::kBfloat16 && kElement.bits == 4 && kScale == Scale::kE8M0;
 
   int rows() const { return kFormats[kFormat].block_rows == 1 ? 1 : blocks_.rows; }
 

@@ -101,6 +101,9 @@ void embed(const TensorArgument& table, Buffer ids, Buffer out);
 // After them.
 void head_block(const StreamArgument& stream, const NormArgument& norm, const MatrixArgument& head,
                 Buffer logits, int64_t threads);
+// Likewise, for a head that is not packed and has no bias.
+void plain_head_block(const StreamArgument& stream, const NormArgument& norm, Buffer head,
+                      Buffer logits, int64_t threads);
 
 // Calls define(name, function) for each function that takes buffers.
 template <class Define>
@@ -117,6 +120,7 @@ void for_each_function(Define define) {
   define("route_block", route_block);
   define("embed", embed);
   define("head_block", head_block);
+  define("plain_head_block", plain_head_block);
 }
 
 }  // namespace microscale

@@ -40,7 +40,7 @@ TensorArgument route_rows(const Block& block, const RouterArgument& argument, co
   float* const logits = scratch.take<float>(checked_size({block.rows, experts}));
   return block.normed([&](int64_t row, const float* normed) {
     float* const own = logits + row * experts;
-    block.table.dot_rows(normed, router.data, router.dtype, experts, block.width, own);
+    block.table.dot_rows({normed, 1, router.data, router.dtype, experts, block.width, own, 0});
     route(own, experts, top_k, std::get<2>(argument),
           static_cast<int64_t*>(chosen.data) + row * top_k, shares + row * top_k);
     if (copy) std::copy_n(normed, block.width, copy + row * block.width);

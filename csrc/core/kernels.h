@@ -128,6 +128,17 @@ struct Blocks {
   float global_scale;
 };
 
+// A product with a matrix that is not packed: out[t][r] = x[t] * matrix[r].
+struct Dots {
+  const float* x;
+  int64_t tokens;
+  const void* matrix;
+  Dtype dtype;
+  int64_t rows, columns;
+  float* out;
+  int64_t out_stride;
+};
+
 enum class Activation : uint8_t { kSilu, kGelu, kClampedSwiglu };
 
 struct Gate {
@@ -164,8 +175,7 @@ struct Kernels {
                    float* out);
   // Turns each pair (x[i], x[i + half]).
   void (*rotate)(const float* cosines, const float* sines, int64_t half, float* x);
-  void (*dot_rows)(const float* x, const void* matrix, Dtype, int64_t rows, int64_t columns,
-                   float* out);
+  void (*dot_rows)(const Dots&);
   void (*attend)(const Attention&);
 
   ProductKernels products[kFormatCount];  // by the weights' format

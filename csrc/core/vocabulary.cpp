@@ -32,4 +32,25 @@ void head_block(const StreamArgument& stream, const NormArgument& norm, const Ma
   block.project(block.normed(), only, static_cast<float*>(logits.data));
 }
 
+void plain_head_block(const StreamArgument& stream, const NormArgument& norm, Buffer head,
+                      Buffer logits, int64_t threads) {
+  const Block block(stream, norm, threads);
+  require(block.width > 0 && block.activation_format.empty(), "a plain head takes exact inputs");
+  const int64_t width = block.width, words = head.size / width;
+  check_floats(head, words * width, "head");
+  check_buffer(logits, Dtype::kFloat32, checked_size({block.rows, words}), "logits");
+  const Buffer normed = std::get<2>(block.normed());
+  thread_local Scratch scratch;
+  float* const x = scratch.take<float>(normed.size);
+  block.table.to_floats(normed.data, normed.dtype, normed.size, x);
+
+  constexpr int64_t kTaskRows = 32;  // which stay in L2 while every token goes by
+  parallel_for(block.threads, ceil_div(words, kTaskRows), [&](int64_t task, int) {
+    const int64_t first = task * kTaskRows;
+    block.table.dot_rows({x, block.rows, element_at(head, first * width), head.dtype,
+                          std::min(kTaskRows, words - first), width,
+                          static_cast<float*>(logits.data) + first, words});
+  });
+}
+
 }  // namespace microscale

@@ -9,12 +9,19 @@ namespace microscale::MICROSCALE_ISA {
 
 // Halves are folded onto each other, so every instruction set adds in one order.
 inline float sum_of_lanes(F32 v) {
-  float lanes[kLanes];
-  store(lanes, v);
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
-  }
-  return lanes[0];
+  using Eight = float __attribute__((vector_size(32)));
+  using Four = float __attribute__((vector_size(16)));
+  struct {
+    Eight low, high;
+  } sixteen;
+  struct {
+    Four low, high;
+  } eight;
+  store(&sixteen, v);
+  const Eight folded = sixteen.low + sixteen.high;
+  std::memcpy(&eight, &folded, sizeof(folded));
+  const Four four = eight.low + eight.high;
+  return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
 MICROSCALE_KERNEL inline void rms_norm(const float* x, const void* weight, Dtype dtype,
@@ -43,30 +50,51 @@ MICROSCALE_KERNEL inline void rotate(const float* cosines, const float* sines, i
   }
 }
 
-MICROSCALE_KERNEL inline void dot_rows(const float* x, const void* matrix, Dtype dtype,
-                                       int64_t rows, int64_t columns, float* out) {
-  constexpr int kRows = 4;  // enough sums at once to hide the latency of multiply-add
-  with_dtype(dtype, [&](auto type) {
-    for (int64_t first = 0; first < rows; first += kRows) {
-      const char* row[kRows];
-      unroll<kRows>([&](int r) {
-        const int64_t index = lesser<int64_t>(first + r, rows - 1);
-        row[r] = static_cast<const char*>(matrix) + index * columns * size_of(type());
-      });
-      F32 sums[kRows] = {};
-      const auto add = [&](int64_t i, int64_t end) {
-        const F32 v = load_until(x, i, end);
-        unroll<kRows>([&](int r) {
-          prefetch(row[r], uint64_t((i + kRows * columns) * size_of(type())));
-          sums[r] = multiply_add(load_until<type()>(row[r], i, end), v, sums[r]);
-        });
-      };
-      int64_t i = 0;
-      for (; i + kLanes <= columns; i += kLanes) add(i, i + kLanes);
-      if (i < columns) add(i, columns);
-      unroll<kRows>([&](int r) {
-        if (first + r < rows) out[first + r] = sum_of_lanes(sums[r]);
-      });
+// kRows rows of the matrix from `first` on, by kTokens rows of x from `token` on.
+template <Dtype kDtype, int kRows, int kTokens>
+MICROSCALE_KERNEL void dot_tile(const Dots& dots, int64_t first, int64_t token) {
+  const int64_t columns = dots.columns;
+  const float* x = dots.x + token * columns;
+  const char* row[kRows];
+  unroll<kRows>([&](int r) {
+    const int64_t index = lesser<int64_t>(first + r, dots.rows - 1);
+    row[r] = static_cast<const char*>(dots.matrix) + index * columns * size_of(kDtype);
+  });
+  F32 sums[kTokens][kRows] = {};
+  const auto add = [&](int64_t i, int64_t end) {
+    F32 weights[kRows];
+    unroll<kRows>([&](int r) {
+      prefetch(row[r], uint64_t((i + kRows * columns) * size_of(kDtype)));
+      weights[r] = load_until<kDtype>(row[r], i, end);
+    });
+    unroll<kTokens>([&](int t) {
+      const F32 v = load_until(x + t * columns, i, end);
+      unroll<kRows>([&](int r) { sums[t][r] = multiply_add(weights[r], v, sums[t][r]); });
+    });
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= columns; i += kLanes) add(i, i + kLanes);
+  if (i < columns) add(i, columns);
+  unroll<kTokens * kRows>([&](int at) {
+    const int t = at / kRows, r = at % kRows;
+    if (first + r < dots.rows)
+      dots.out[(token + t) * dots.out_stride + first + r] = sum_of_lanes(sums[t][r]);
+  });
+}
+
+// Every sum is added in one order, whatever tile it is in.
+inline void dot_rows(const Dots& dots) {
+  // Four sums at once hide the latency of multiply-add; more are as the registers allow.
+  constexpr int kRows = kParts == 1 ? 4 : 1, kTokens = 4;
+  with_dtype(dots.dtype, [&](auto type) {
+    int64_t token = 0;
+    for (; token + kTokens <= dots.tokens; token += kTokens) {
+      for (int64_t first = 0; first < dots.rows; first += kRows)
+        dot_tile<type(), kRows, kTokens>(dots, first, token);
+    }
+    for (; token < dots.tokens; ++token) {
+      for (int64_t first = 0; first < dots.rows; first += 4)
+        dot_tile<type(), 4, 1>(dots, first, token);
     }
   });
 }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 # top_p is mostly reached within this many tokens, which spares sorting the whole vocabulary.
 _LIKELY = 1024
+_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,15 @@ class Sampling:
         ids = None
         if self.top_k is not None or self.top_p < 1:
             weights, ids = self._truncate(weights)
-        ends = weights.cumsum(-1, dtype=torch.float64)
-        place = torch.searchsorted(ends, (1 - draws[:, None]) * ends[:, -1:])  # never a zero weight
-        place.clamp_(max=ends.shape[-1] - 1)  # a NaN sends it past the end
+        # First a group of tokens, and then one of it, which spares a running sum of them all.
+        count = weights.shape[-1]
+        padded = (
+            torch.nn.functional.pad(weights, (0, -count % _GROUP)) if count % _GROUP else weights
+        )
+        groups = padded.unflatten(1, (-1, _GROUP))
+        group, share = _locate(groups.sum(-1), 1 - draws[:, None])
+        place, _ = _locate(groups[torch.arange(len(groups)), group[:, 0]], share)
+        place = (place + group * _GROUP).clamp_(max=count - 1)
         return place if ids is None else ids.gather(-1, place)
 
     def _truncate(self, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,6 +64,18 @@ class Sampling:
         if self.top_p < 1:
             top = top.masked_fill((top.cumsum(-1) - top >= enough) & (enough > 0), 0)
         return top, ids
+
+
+def _locate(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight in which `share` of their sum is reached, and at what share of that weight.
+
+    Both shares are above 0 and at most 1, so a weight of zero is never chosen.
+    """
+    edges = torch.nn.functional.pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    goal = share * edges[:, -1:]
+    after = torch.searchsorted(edges, goal).clamp_(1, weights.shape[-1])  # a NaN sends it outside
+    start, end = edges.gather(-1, after - 1), edges.gather(-1, after)
+    return after - 1, (goal - start) / (end - start)
 
 
 def _argmax(logits: Tensor) -> Tensor:

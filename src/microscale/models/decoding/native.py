@@ -46,7 +46,7 @@ def can_run(network: Network) -> bool:
 class NativeLayers(PortableLayers):
     """csrc/core/api.h describes the arguments, which are made once.
 
-    Embeddings and a head that are not packed stay with PyTorch.
+    Embeddings that are not packed stay with PyTorch, as does an unusual head.
     """
 
     def __init__(self, network: Network, cache: Cache) -> None:
@@ -58,9 +58,12 @@ class NativeLayers(PortableLayers):
         self._caches: list[Any] = []
         table, head = network.embedding.weight, network.head
         self._table = _matrix(table, None)[0] if _is_prepared(table) else None
-        self._head = None
+        self._head: tuple[Any, str, Any] | None = None  # the block, its rounding and its matrix
         if _is_prepared(head.weight) and head.activation_format == rounding:
-            self._head = _norm(network.norm), _matrix(head.weight, head.bias)
+            self._head = native.core.head_block, self._rounding, _matrix(head.weight, head.bias)
+        elif type(head) is nn.Linear and head.bias is None and head.weight.is_contiguous():
+            self._head = native.core.plain_head_block, "", native.held(head.weight)
+        self._last_norm = _norm(network.norm)
 
     def embed(self, ids: Tensor) -> Tensor:
         if self._table is None:
@@ -72,11 +75,10 @@ class NativeLayers(PortableLayers):
     def head(self, hidden: Tensor) -> Tensor:
         if self._head is None:
             return super().head(hidden)
-        logits, threads = (
-            hidden.new_empty(len(hidden), self._network.head.out_features),
-            torch.get_num_threads(),
-        )
-        native.core.head_block(self._stream(hidden), *self._head, native.buffer(logits), threads)
+        block, rounding, matrix = self._head
+        logits = hidden.new_empty(len(hidden), self._network.head.out_features)
+        stream = (*self._stream(hidden)[:-1], rounding)
+        block(stream, self._last_norm, matrix, native.buffer(logits), torch.get_num_threads())
         return logits
 
     def cache_moved(self) -> None:

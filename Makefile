@@ -33,10 +33,14 @@ demo: install
 test: install
 	"$(BIN)/pytest" -q
 
-# Our GGUF files in the real llama.cpp, which takes about ten minutes to compile, once.
+# Our GGUF files in the real llama.cpp, which takes about ten minutes to compile, once; and our
+# plug-in in the real verl, which pins an older transformers and so comes without its own list.
+VERL := verl==0.9.1 tensordict==0.10.0 ray pyvers orjson codetiming msgpack protobuf zipp \
+	hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 importlib_metadata
 test-peers: install
 	"$(BIN)/python" -m pip install --quiet llama-cpp-python
-	"$(BIN)/pytest" -q tests/peers
+	test -d build/verl || "$(BIN)/pip" install -q --no-deps -t build/verl $(VERL)
+	PYTHONPATH=build/verl "$(BIN)/pytest" -q tests/peers
 
 # The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
 # under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.

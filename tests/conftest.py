@@ -7,9 +7,11 @@ import sys
 import warnings
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from ranks import Ranks
 from remote_core import RemoteCore
 
 import microscale as mx
@@ -146,6 +148,19 @@ def kernels(request, servers):
 @pytest.fixture
 def variant(request, servers):
     yield from select(request.param, servers)
+
+
+@pytest.fixture(scope="session")
+def workers():
+    ranks = Ranks()
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture
+def on_ranks(workers, request):
+    cloudpickle.register_pickle_by_value(sys.modules[request.module.__name__])
+    return workers
 
 
 @pytest.fixture

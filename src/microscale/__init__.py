@@ -1,8 +1,8 @@
 """Microscaling number formats for mixture-of-experts models in PyTorch.
 
 The names in `__all__` are the public interface, together with those of `microscale.hf`,
-`microscale.parallel` and `microscale.compat`. Each loads what it needs on first use, so importing
-this package does not import torch.
+`microscale.parallel`, `microscale.rollout` and `microscale.compat`. Each loads what it needs on
+first use, so importing this package does not import torch.
 """
 
 import importlib

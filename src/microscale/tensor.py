@@ -118,6 +118,28 @@ class QuantizedTensor:
         self._codes, self._scales, self._global_scale = codes, scales, global_scale
         return self
 
+    def _with_storage(
+        self, codes: Tensor, scales: Tensor, layout: Layout | None
+    ) -> "QuantizedTensor":
+        """The same values, which these codes and scales hold in `layout`."""
+        result = self._of(self._format, self._shape, codes, scales, self._global_scale, layout)
+        result._lost_gradient = self._lost_gradient
+        return result
+
+    def _copied_over(self, old: "QuantizedTensor") -> "QuantizedTensor":
+        """A copy, in `old`'s memory wherever that is arranged alike."""
+
+        def copied(part: Tensor, spare: Tensor) -> Tensor:
+            alike = (part.shape, part.stride(), part.dtype) == (
+                spare.shape,
+                spare.stride(),
+                spare.dtype,
+            )
+            return spare.copy_(part) if alike else part.clone()
+
+        codes, scales = copied(self._codes, old._codes), copied(self._scales, old._scales)
+        return self._with_storage(codes, scales, self._layout)
+
     @property
     def format(self) -> str:
         """The format's full name, such as "mxfp8_e4m3"."""

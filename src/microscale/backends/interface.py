@@ -63,7 +63,8 @@ class Backend(Protocol):
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> Tensor: ...
 
-    def prepare(self, q: QuantizedTensor) -> QuantizedTensor: ...
+    def prepare(self, q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
+        """`over` is a prepared tensor of the same format and shape, whose memory this reuses."""
 
     def multiply(
         self,

@@ -2,8 +2,6 @@
 
 import functools
 import importlib.util
-import math
-import mmap
 import pydoc_data.topics
 import subprocess
 import sys
@@ -21,6 +19,7 @@ from ..models.decoding.fallback import TransformersRunner
 from ..models.generation import Decoder, context_of, decoder_in_use
 from ..models.recipe import to_recipe
 from ..models.sampling import Sampling
+from .memory import growth_in_megabytes
 from .report import Table
 from .timing import Job, race
 
@@ -108,16 +107,20 @@ class _Entry(NamedTuple):
 
 
 def run(
-    name: str, recipes: Sequence[str], rounding: str | None, device: torch.device, quick: bool
+    name: str | None,
+    recipes: Sequence[str],
+    rounding: str | None,
+    device: torch.device,
+    quick: bool,
 ) -> Iterator[Table]:
+    name = name or DEFAULT_MODEL
     source = open_checkpoint(name)
     if not recipes and not any(stored.is_packed for stored in source.tensors.values()):
         recipes = ["mxfp4_moe" if source.has_experts else "mxint8"]
     sizes = _Sizes(16, 32, 4, 1, 0) if quick else _Sizes(256, 2048, 32, 8, 12)
     if context_of(source.skeleton.config) < sizes.context + (16 if quick else _MOST_STEPS):
         raise ValueError(f"{name} has too short a context for this benchmark; try --quick")
-    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:30_000]
-    text = source.tokenizer()(prose, verbose=False)["input_ids"]
+    text = sample_text(source.tokenizer())
     table = Table(f"Generating with {name}")
     with tempfile.TemporaryDirectory() as scratch:
         entries = _entries(
@@ -181,12 +184,9 @@ def _entries(
     entries = []
 
     def add(name: str, weights: str, make: Callable[[], _Engine]) -> None:
-        before = _resident_megabytes()
-        engine = make()
-        engine.prompt(text[: sizes.prompt // 8])()
-        grown = _resident_megabytes() - before
-        is_known = device.type == "cpu" and not math.isnan(grown)
-        entries.append(_Entry(name, weights, engine, grown if is_known else None))
+        made = functools.cache(make)
+        grown = growth_in_megabytes(lambda: made().prompt(text[: sizes.prompt // 8])())
+        entries.append(_Entry(name, weights, made(), grown if device.type == "cpu" else None))
 
     def load(recipe: str | None) -> _Ours:
         own = fresh(source, None)
@@ -221,7 +221,7 @@ def _entries(
     return entries
 
 
-def _resident_megabytes() -> float:
-    """NaN where there is no /proc."""
-    pages = Path("/proc/self/statm")
-    return int(pages.read_text().split()[1]) * mmap.PAGESIZE / 1e6 if pages.exists() else math.nan
+def sample_text(tokenizer: Any) -> list[int]:
+    """Some thousands of tokens of English that every Python has."""
+    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:30_000]
+    return tokenizer(prose, verbose=False)["input_ids"]

@@ -19,6 +19,7 @@ class Benchmark(enum.StrEnum):
     moe = "moe"
     dispatch = "dispatch"
     generate = "generate"
+    rollout = "rollout"
 
 
 def bench(
@@ -38,20 +39,21 @@ def bench(
         bool, typer.Option("--quick", help="Small sizes, to try the command; not figures to quote.")
     ] = False,
     model: Annotated[
-        str | None, typer.Option(help="For generate; Granite 3.1 1B-A400M by default.")
+        str | None, typer.Option(help="For generate and rollout, in place of their own.")
     ] = None,
     recipe: Annotated[
-        list[str] | None, typer.Option(help="For generate, repeatable; llama.cpp runs the first.")
+        list[str] | None, typer.Option(help="For those two, repeatable; llama.cpp runs the first.")
     ] = None,
     activation_format: Annotated[
-        str, typer.Option(help="For generate; 'none' keeps activations exact.")
-    ] = "mxint8",
+        str | None,
+        typer.Option(help="For those two: mxint8 in generate, and in rollout 'none', for exact."),
+    ] = None,
 ) -> None:
     """Measure error and speed, beside PyTorch and, where installed, llama.cpp and torchao."""
     if published and benchmark not in (Benchmark.linear, Benchmark.grouped):
         raise ValueError(f"{benchmark} has no published sweep; linear and grouped have")
-    if (model or recipe) and benchmark is not Benchmark.generate:
-        raise ValueError("--model and --recipe are for `bench generate`")
+    if (model or recipe) and benchmark not in (Benchmark.generate, Benchmark.rollout):
+        raise ValueError("--model and --recipe are for `bench generate` and `bench rollout`")
     if plot:
         _check_plot(plot, benchmark, device)
 
@@ -61,19 +63,14 @@ def bench(
 
     quiet_libraries()
     where = kernel_device(device)
-    if benchmark is Benchmark.generate:
-        from ..bench import generate
-
-        rounding = None if activation_format.lower() == "none" else activation_format
-        results = generate.run(
-            model or generate.DEFAULT_MODEL, recipe or [], rounding, where, quick
-        )
+    rounding = activation_format or ("mxint8" if benchmark is Benchmark.generate else "none")
+    module = importlib.import_module(f"..bench.{benchmark}", __package__)
+    if benchmark in (Benchmark.generate, Benchmark.rollout):
+        is_exact = rounding.lower() == "none"
+        results = module.run(model, recipe or [], None if is_exact else rounding, where, quick)
     elif benchmark is Benchmark.dispatch:
-        from ..bench import dispatch
-
-        results = dispatch.run(device, quick)
+        results = module.run(device, quick)
     elif where.type == "cpu":
-        module = importlib.import_module(f"..bench.{benchmark}", __package__)
         results = (module.run_published if published else module.run)(quick)
     else:  # a GPU is quick enough to run the published sweeps always
         from ..bench import gpu

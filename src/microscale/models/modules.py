@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments import FLOAT_DTYPES, check_dtype
+from ..backends import backend_for
 from ..backends.interface import Experts, Gate
 from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
@@ -32,6 +33,13 @@ class PackedWeight(nn.Module):
         # Buffers, so that whatever counts a model's memory sees them.
         self.register_buffer("stored_codes", self.tensor._codes, persistent=False)
         self.register_buffer("stored_scales", self.tensor._scales, persistent=False)
+
+    def overwrite(self, tensor: QuantizedTensor) -> None:
+        """Takes new values of the same format and shape, into the memory of the old ones."""
+        prepared = backend_for(self.device).prepare(tensor.to(self.device), self.tensor)
+        if prepared.global_scale is not None:
+            prepared._global_scale = prepared.global_scale.clone()
+        self._hold(prepared)
 
     @property
     def shape(self) -> torch.Size:

@@ -42,22 +42,23 @@ class Panels:
 LAYOUTS = [Panels(ordinary, small) for ordinary in (True, False) for small in (True, False)]
 
 
-def prepare(q: QuantizedTensor) -> QuantizedTensor:
+def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
     if isinstance(q._layout, Panels):
-        return q
+        return q if over is None else q._copied_over(over)
     source = with_byte_scales(q._public())
     format, (*stack, rows, columns) = source._format, q.shape
     panels = (rows + _PANEL_ROWS - 1) // _PANEL_ROWS
-    codes = _allocate((*stack, panels, _PANEL_ROWS * source._codes.shape[-1]))
-    scales = source._scales.new_empty(*stack, panels, _PANEL_ROWS * format.blocks(columns))
+    byte_scales = format != q._format
+    if over is not None and over._layout in (Panels(True, byte_scales), Panels(False, byte_scales)):
+        codes, scales = over._codes, over._scales
+    else:
+        codes = _allocate((*stack, panels, _PANEL_ROWS * source._codes.shape[-1]))
+        scales = source._scales.new_empty(*stack, panels, _PANEL_ROWS * format.blocks(columns))
 
     target = QuantizedTensor._of(format, q.shape, codes, scales, q.global_scale)
     threads = torch.get_num_threads()
     ordinary = native.core.pack_panels(native.argument(source), native.argument(target), threads)
-    layout = Panels(ordinary, byte_scales=format != q._format)
-    prepared = QuantizedTensor._of(q._format, q.shape, codes, scales, q.global_scale, layout)
-    prepared._lost_gradient = q._lost_gradient
-    return prepared
+    return q._with_storage(codes, scales, Panels(ordinary, byte_scales))
 
 
 def _allocate(shape: tuple[int, ...]) -> Tensor:

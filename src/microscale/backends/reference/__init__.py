@@ -13,5 +13,5 @@ def describe(device: torch.device) -> str:
     return "reference (plain PyTorch)"
 
 
-def prepare(q: QuantizedTensor) -> QuantizedTensor:
-    return q
+def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
+    return q if over is None else q._public()._copied_over(over)

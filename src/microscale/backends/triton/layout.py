@@ -51,7 +51,9 @@ class Rows:
 LAYOUTS = [Rows(halves, small) for halves in (True, False) for small in (True, False)]
 
 
-def prepare(q: QuantizedTensor) -> QuantizedTensor:
+def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
+    if over is not None:
+        return prepare(q)._copied_over(over)
     if isinstance(q._layout, Rows):
         return q
     source = with_byte_scales(q._public())
@@ -61,10 +63,7 @@ def prepare(q: QuantizedTensor) -> QuantizedTensor:
     halves = bits < 8 and source._format.block >= 32 and not public_order
     codes = _rearrange(source.codes, bits, to_halves=True) if halves else source.codes.contiguous()
     scales = source.scales.mT.contiguous().mT
-    layout = Rows(halves, byte_scales=source._format != q._format)
-    prepared = QuantizedTensor._of(q._format, q.shape, codes, scales, q.global_scale, layout)
-    prepared._lost_gradient = q._lost_gradient
-    return prepared
+    return q._with_storage(codes, scales, Rows(halves, byte_scales=source._format != q._format))
 
 
 def _rearrange(codes: Tensor, bits: int, to_halves: bool) -> Tensor:

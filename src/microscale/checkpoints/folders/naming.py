@@ -3,7 +3,7 @@
 import copy
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ...formats import FORMATS
 from ...models.layers import is_experts, owner_of
 from ..checkpoint import WHOLE, Stored, Values, listed
-from ..values import concatenate, stack
+from ..values import concatenate, stack, take
 
 # Buffers that older checkpoints stored, and that are computed from the configuration.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"\.position_ids$")
@@ -21,7 +21,16 @@ _SPELLINGS = (
     {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
     {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)},
 )
-_EXPERT_KEY = re.compile(r"(?P<experts>.+)\.\d+\.(?P<matrix>\w+)\.weight")
+_EXPERT_KEY = re.compile(r"(?P<experts>.+)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
+
+
+class Place(NamedTuple):
+    """One of a model's tensors, or one expert's matrix in a stack."""
+
+    name: str
+    expert: int | None = None
+    matrix: int = 0  # which of the expert's matrices: the gate's is 0, and up's is 1
+    matrices: int = 1
 
 
 class Naming:
@@ -81,6 +90,22 @@ class Naming:
         count = len(self._slots[name])
         return [[f"{experts}.{e}.{matrix}.weight" for matrix in matrices] for e in range(count)]
 
+    def place(self, key: str) -> Place | None:
+        """Where the model keeps what a folder or a trainer calls `key`, if anywhere."""
+        if key in self._slots:
+            return Place(key)
+        if (match := _EXPERT_KEY.fullmatch(key)) and (found := self._stack_of(match)):
+            (name, matrices), expert = found, int(match["expert"])
+            place = Place(name, expert, matrices.index(match["matrix"]), len(matrices))
+            return place if expert < len(self._slots[name]) else None
+        name, pattern = self._in_model(key)
+        return Place(name) if name in self._slots and pattern is None else None
+
+    def matrices(self, name: str, values: Values) -> list[tuple[str, Any]]:
+        """The tensor under its key, or each expert's matrices under theirs."""
+        keys = self.expert_keys(name, always=not isinstance(values, Tensor))
+        return [(self.key(name), values)] if keys is None else split_stack(values, keys)
+
     def to_model(self, tensors: dict[str, Stored], source: str) -> dict[str, Stored]:
         """A folder's tensors under the model's names. One that has no place is an error."""
         ignored = [*_OBSOLETE, *(self._skeleton._keys_to_ignore_on_load_unexpected or ())]
@@ -108,15 +133,21 @@ class Naming:
 
     def _find_stack(self, key: str, most: int) -> tuple[str, list[list[str]]] | None:
         """If `key` is one expert's matrix: the stack's name, and every key of that stack."""
-        match = _EXPERT_KEY.fullmatch(key)
-        for spelling in _SPELLINGS if match else ():
+        if not (match := _EXPERT_KEY.fullmatch(key)) or not (found := self._stack_of(match)):
+            return None
+        name, matrices = found
+        if len(self._slots[name]) > max(most, 4096):
+            raise ValueError(f"{name} claims more experts than there are tensors")
+        return name, self._keys(name, match["experts"], matrices)
+
+    def _stack_of(self, match: re.Match[str]) -> tuple[str, tuple[str, ...]] | None:
+        """The stack that an expert's matrix is in, and what each expert's matrices are called."""
+        for spelling in _SPELLINGS:
             for attribute, matrices in spelling.items():
-                if match and match["matrix"] in matrices:
+                if match["matrix"] in matrices:
                     name, _ = self._in_model(f"{match['experts']}.{attribute}")
                     if name in self._slots and self.can_split(name):
-                        if len(self._slots[name]) > max(most, 4096):
-                            raise ValueError(f"{name} claims more experts than there are tensors")
-                        return name, self._keys(name, match["experts"], matrices)
+                        return name, matrices
         return None
 
     def _converted(
@@ -152,6 +183,15 @@ class Naming:
             )
 
         return {target: stored(target, hollow.shape) for target, hollow in convert(True).items()}
+
+
+def split_stack(values: Values, keys: list[list[str]]) -> list[tuple[str, Any]]:
+    rows, matrices = values.shape[1] // len(keys[0]), []
+    for index, expert_keys in enumerate(keys):
+        expert = take(values, 0, index)
+        for place, key in enumerate(expert_keys):
+            matrices.append((key, take(expert, 0, slice(place * rows, (place + 1) * rows))))
+    return matrices
 
 
 def _stacked(name: str, keys: list[list[str]], left: dict[str, Stored], source: str) -> Stored:

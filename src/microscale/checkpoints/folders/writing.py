@@ -10,12 +10,11 @@ from torch import Tensor
 
 from ...formats import FORMATS
 from ...models.summary import size_text
-from ...tensor import QuantizedTensor
 from ..checkpoint import Checkpoint, Progress, Values
 from ..engines import serving_engines, stock_transformers
 from ..output import flushing_early, new_folder, reporting_write_errors
 from ..skeleton import wide_dtype
-from ..values import check_values, exact_floats, is_exact_in, survives_as_floats, take
+from ..values import check_values, exact_floats, is_exact_in, survives_as_floats
 from .files import CONFIG_FILES, TOKENIZER_FILES
 from .layouts import compressed_tensors, native
 from .naming import Naming
@@ -95,7 +94,7 @@ class _Encoder:
             dtype = wide_dtype(self._source.skeleton, name, self._slots[name])
             if dtype.itemsize < values.itemsize and is_exact_in(values, dtype):
                 values = values.to(dtype)  # GGUF keeps norms in float32, whatever they were
-            return dict(self._matrices(name, values)), {}
+            return dict(self._naming.matrices(name, values)), {}
         if self.method == "microscale":
             self._recorded[key] = values.format
             return native.encode(key, values), {}
@@ -104,23 +103,11 @@ class _Encoder:
             return {key: exact_floats(values)}, {}
         tensors: dict[str, Tensor] = {}
         notes: dict[str, str] = {}
-        for key, matrix in self._matrices(name, values):
+        for key, matrix in self._naming.matrices(name, values):
             own_tensors, own_notes = compressed_tensors.encode(key, matrix)
             tensors |= own_tensors
             notes |= own_notes
         return tensors, notes
-
-    def _matrices(self, name: str, values: Values) -> list[tuple[str, Any]]:
-        """The tensor under its key, or each expert's matrices under theirs."""
-        keys = self._naming.expert_keys(name, always=isinstance(values, QuantizedTensor))
-        if keys is None:
-            return [(self._naming.key(name), values)]
-        rows, matrices = values.shape[1] // len(keys[0]), []
-        for index, expert_keys in enumerate(keys):
-            expert = take(values, 0, index)
-            for place, key in enumerate(expert_keys):
-                matrices.append((key, take(expert, 0, slice(place * rows, (place + 1) * rows))))
-        return matrices
 
     def settings(self) -> dict[str, Any] | None:
         if self.method is None:

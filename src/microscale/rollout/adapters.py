@@ -1,0 +1,189 @@
+"""Takes a trainer's wrappers off its tensors, and merges peft's LoRA adapters into them."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.checkpoint import Values
+from ..models.packing import check_finite
+from ..tensor import QuantizedTensor
+
+NamedTensors = Iterable[tuple[str, Values]] | Mapping[str, Values]
+
+# Of DistributedDataParallel, torch.compile, FSDP, activation checkpointing and peft.
+_WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.|_fsdp_wrapped_module\.|base_model\.model\.)+"
+    r"|(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+# peft wraps a module once for each of its parameters that has an adapter.
+_BASE = re.compile(r"(?P<module>.+?)(?P<wraps>(\.base_layer)+)\.(?P<attribute>\w+)")
+_FACTOR = re.compile(
+    r"(?P<module>.+?)(?P<wraps>(\.base_layer)*)\.lora_(?P<side>[AB])(\.(?P<adapter>[^.]+))?\.weight"
+)
+_SAVED = re.compile(r"(?P<module>.+)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
+# Settings under which an adapter does not simply add B @ A to its weight.
+_VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "fan_in_fan_out",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "monteclora_config",
+    "trainable_token_indices",
+)
+
+
+def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, Values]]:
+    """Gathering a DTensor is a collective, so every rank must read the whole stream."""
+    for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+            raise TypeError(
+                f"the weights hold a {type(pair).__name__}, but must be (name, tensor) pairs, "
+                "as named_parameters() gives them"
+            )
+        name, values = pair
+        if isinstance(values, Tensor):
+            values = values.detach()
+            values = values.full_tensor() if hasattr(values, "full_tensor") else values
+        elif not isinstance(values, QuantizedTensor):
+            raise TypeError(f"{name} is a {type(values).__name__}, but must be a tensor")
+        if values.device.type == "meta":
+            raise ValueError(f"{name} is on the meta device, so it has no values")
+        yield _WRAPPERS.sub("", name), values
+
+
+def active_adapters(model: Any) -> dict[str, Any] | None:
+    """The configuration of each adapter that a model computes with, if it has any."""
+    if not getattr(model, "peft_config", None):
+        return None
+    layers = [module for module in model.modules() if hasattr(type(module), "merged")]
+    active = {
+        name
+        for layer in layers
+        for name in layer.active_adapters
+        if not layer.disable_adapters and not layer.merged
+    }
+    return {name: config for name, config in model.peft_config.items() if name in active}
+
+
+@dataclass
+class _Wrapped:
+    """What has come so far of a module that has adapters."""
+
+    depth: int = 0
+    bases: dict[str, Tensor] = field(default_factory=dict)
+    # By how deep the adapter is wrapped and its name: "A" and "B".
+    factors: dict[tuple[int, str], dict[str, Tensor]] = field(default_factory=dict)
+
+
+class Merger:
+    """`peft_config` is one LoraConfig, or maps the names of the adapters to merge to theirs."""
+
+    def __init__(self, peft_config: Any, is_transposed: Callable[[str], bool]) -> None:
+        self._given, self._is_transposed = peft_config, is_transposed
+        self._only: str | None = None  # the adapter that a lone LoraConfig is taken to mean
+        self._waiting: dict[str, _Wrapped] = {}
+
+    def merged(self, named: Iterable[tuple[str, Values]]) -> Iterator[tuple[str, Values]]:
+        """A weight waits for its adapters, which follow it at once in peft's order."""
+        for name, values in named:
+            base, factor = _BASE.fullmatch(name), _FACTOR.fullmatch(name)
+            found = factor or base
+            yield from self._release(found["module"] if found else None)
+            if saved := _SAVED.fullmatch(name):
+                if self._config(name, saved["adapter"]) is not None:
+                    yield f"{saved['module']}.{saved['rest']}", values
+            elif base and values.shape[1:] == ():
+                yield f"{base['module']}.{base['attribute']}", values
+            elif found:
+                self._hold(found, values)
+            elif ".lora_" in name:
+                raise ValueError(f"{name} is of an adapter that is not plain LoRA; merge it first")
+            elif ".original_module." not in name:
+                yield name, values
+        yield from self._release(None, is_last=True)
+
+    def _hold(self, found: re.Match[str], values: Values) -> None:
+        name, depth = found[0], found["wraps"].count(".")
+        if not isinstance(values, Tensor):
+            raise ValueError(f"{name} is quantized, so no adapter can be merged into it")
+        wrapped = self._waiting.setdefault(found["module"], _Wrapped())
+        # Copies, since a stream may reuse one buffer for all its tensors.
+        if found.re is _BASE:
+            wrapped.depth, wrapped.bases[found["attribute"]] = depth, values.clone()
+        else:
+            check_finite(name, values)
+            pair = wrapped.factors.setdefault((depth, found["adapter"] or "default"), {})
+            pair[found["side"]] = values.to(torch.float32, copy=True)
+
+    def _release(self, current: str | None, is_last: bool = False) -> Iterator[tuple[str, Tensor]]:
+        for module, wrapped in list(self._waiting.items()):
+            depths = {depth for depth, _ in wrapped.factors}
+            is_whole = wrapped.bases and len(depths) == wrapped.depth
+            is_whole = is_whole and all(len(pair) == 2 for pair in wrapped.factors.values())
+            if is_last and not is_whole:
+                raise ValueError(f"the weights lack a part of {module}: its lora_A, lora_B or base")
+            if is_whole and module != current:
+                for (_, adapter), pair in self._waiting.pop(module).factors.items():
+                    self._merge(module, wrapped.bases, adapter, pair["A"], pair["B"])
+                while wrapped.bases:
+                    attribute, values = wrapped.bases.popitem()
+                    yield f"{module}.{attribute}", values
+
+    def _merge(
+        self, module: str, bases: dict[str, Tensor], adapter: str, a: Tensor, b: Tensor
+    ) -> None:
+        config = self._config(f"{module}.lora_A.{adapter}.weight", adapter)
+        if config is None:
+            return
+        for attribute, base in bases.items():
+            stack = base if base.ndim == 3 else base[None]
+            stack = stack.mT if self._is_transposed(f"{module}.{attribute}") else stack
+            rank, left = divmod(len(a), len(stack))
+            if (a.shape[1:], b.shape, left) == (stack.shape[2:], (stack.shape[1], len(a)), 0):
+                key = module if attribute == "weight" else f"{module}.{attribute}"
+                gain = _alpha(config, key) / (math.sqrt(rank) if config.use_rslora else rank)
+                # A's rows are by expert and then by rank, and B's columns the other way round.
+                downs, ups = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).unbind(2)
+                with torch.autocast(base.device.type, enabled=False):
+                    for matrix, down, up in zip(stack, downs, ups, strict=True):
+                        matrix += (up @ down * gain).to(matrix.device)
+                return
+        raise ValueError(
+            f"{module}.lora_A is {list(a.shape)} and lora_B is {list(b.shape)}, "
+            "which fit none of that module's weights"
+        )
+
+    def _config(self, name: str, adapter: str) -> Any:
+        """None for an adapter that is to be left out."""
+        if self._given is None:
+            raise ValueError(
+                f"{name} is of an adapter, whose scale is not among the tensors; "
+                "pass peft_config=policy.peft_config"
+            )
+        if isinstance(self._given, Mapping):
+            config = self._given.get(adapter)
+        elif self._only in (None, adapter):
+            config, self._only = self._given, adapter
+        else:
+            raise ValueError(f"{name} is of a second adapter; pass peft_config={{name: config}}")
+        if config is not None and not hasattr(config, "lora_alpha"):
+            raise TypeError(f"peft_config holds a {type(config).__name__}, not a LoraConfig")
+        if variants := [setting for setting in _VARIANTS if getattr(config, setting, None)]:
+            raise ValueError(f"{name} is of an adapter with {variants[0]}; merge it first")
+        return config
+
+
+def _alpha(config: Any, key: str) -> float:
+    from peft.utils.other import get_pattern_key
+
+    patterns = config.alpha_pattern or {}
+    return patterns.get(get_pattern_key(list(patterns), key), config.lora_alpha)

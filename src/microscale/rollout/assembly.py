@@ -1,0 +1,61 @@
+"""Whole tensors for the engine, from the pieces that a trainer sends."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.checkpoint import Values, format_of
+from ..checkpoints.values import check_values, concatenate, stack
+from ..tensor import QuantizedTensor
+from .intake import Intake, Piece
+
+
+def whole_tensors(
+    intake: Intake, pieces: Iterator[Piece], device: torch.device
+) -> Iterator[tuple[str, Values]]:
+    """Quantized where the plan says so. A stack's experts are quantized as they come."""
+    matrices: dict[tuple[str, int], dict[int, Piece]] = {}
+    experts: dict[str, dict[int, Values]] = {}
+    for piece in pieces:
+        name, expert, matrix, count = piece.place
+        if expert is None:
+            yield name, _finished(intake, piece, device)
+            continue
+        own = matrices.setdefault((name, expert), {})
+        if len(own) + 1 < count:
+            own[matrix] = piece._replace(values=copy_of(piece.values))
+            continue
+        parts = matrices.pop((name, expert)) | {matrix: piece}
+        joined = _joined([parts[index] for index in range(count)])
+        values = _finished(intake, joined, device)
+        done = experts.setdefault(name, {})
+        done[expert] = copy_of(values) if values is piece.values else values
+        if len(done) == len(intake.slots[name]):
+            yield name, stack(len(done), experts.pop(name).pop)
+
+
+def _finished(intake: Intake, piece: Piece, device: torch.device) -> Values:
+    key, place, values = piece
+    if place.name in intake.formats:
+        return intake.quantized(key, place, values.to(device), intake.recipe.scale_rule)
+    check_values(key, values)
+    return values
+
+
+def _joined(parts: list[Piece]) -> Piece:
+    """An expert's gate and up, as the one matrix that a fresh model would quantize."""
+    first, key = parts[0], " or ".join(part.key for part in parts)
+    if len(parts) == 1:
+        return first
+    if len({isinstance(part.values, Tensor) for part in parts}) > 1:
+        raise ValueError(f"{key} is quantized and the other is not; send them alike")
+    values = concatenate([part.values for part in parts], 0)
+    if format_of(values) != format_of(first.values) and isinstance(values, QuantizedTensor):
+        raise ValueError(f"{key} ends inside a block of {format_of(first.values)}; send floats")
+    return Piece(key, first.place, values)
+
+
+def copy_of(values: Values) -> Values:
+    return values.clone() if isinstance(values, Tensor) else copy.deepcopy(values)

@@ -1,0 +1,219 @@
+"""Engine: a quantized copy of a policy, to sample from."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checkpoints.checkpoint import Checkpoint, Stored, Values, format_of
+from ..checkpoints.loading import check_options, fill, open_checkpoint
+from ..checkpoints.record import Record
+from ..checkpoints.saving import checkpoint_of
+from ..checkpoints.skeleton import build_skeleton
+from ..checkpoints.transforms import fresh, quantized
+from ..models.generation import Generation, generate
+from ..models.layers import owner_of, to_moe_order
+from ..models.modules import PackedExperts, PackedWeight
+from ..models.packing import check_finite
+from ..models.plan import describe_origin
+from ..models.recipe import Recipe, RecipeLike
+from ..tensor import QuantizedTensor
+from .adapters import NamedTensors, active_adapters
+from .assembly import copy_of, whole_tensors
+from .hardware import describe_hardware
+from .intake import Intake, same_values
+
+
+class Engine:
+    """Samples from a quantized copy of a policy, whose weights are replaced in place.
+
+    It says on standard error which kernels it runs on, and keeps that line in `hardware`.
+    Threads may share it: an update and a `generate` take turns.
+
+    Args:
+        name_or_model: What `microscale.load` takes, or the policy itself, which is not changed.
+        recipe: A Recipe, a TOML file of one, or a name.
+        device: None takes the policy's, or the CPU for a name.
+        dtype: For activations and unquantized weights; None takes the policy's.
+        activation_format: Replaces the recipe's own.
+    """
+
+    @torch.inference_mode(False)  # or these weights could not be overwritten outside that mode
+    def __init__(
+        self,
+        name_or_model: str | os.PathLike[str] | nn.Module,
+        recipe: RecipeLike = "mxfp8",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation_format: str | None = None,
+    ) -> None:
+        policy = _find_model(name_or_model)
+        device = device if device is not None else policy.device if policy else "cpu"
+        checked = check_options(recipe, activation_format, device, dtype)
+        if checked is None:
+            raise TypeError("recipe is None, but an Engine needs one, such as 'mxfp8'")
+        self._device = torch.empty(0, device=device).device
+        self.hardware = describe_hardware(self._device)
+        self._policy = weakref.ref(policy) if policy else lambda: None
+
+        if policy is None:
+            source = self._from_checkpoint(open_checkpoint(name_or_model, dtype), checked)  # type: ignore[arg-type]
+        elif any(isinstance(module, PackedWeight) for module in policy.modules()):
+            source = self._from_checkpoint(fresh(checkpoint_of(policy), dtype), checked)
+        else:
+            source = self._from_policy(policy, checked, dtype)
+        self._model = fill(source, None, self._device).requires_grad_(False)
+        self._version, self._lock = 0, threading.RLock()
+        self._fault: str | None = None
+        print(f"microscale rollout: {self.hardware}", file=sys.stderr)
+
+    def _from_checkpoint(self, source: Checkpoint, recipe: Recipe) -> Checkpoint:
+        self._intake = Intake(fresh(source, source.skeleton.dtype).skeleton, recipe)
+        tensors = {}
+        for name, stored in source.tensors.items():
+            if stored.is_packed and name not in self._intake.formats:
+                raise ValueError(f"{name} is {stored.format} already, but the recipe leaves it out")
+            # Updates overwrite packed weights, so those must not be the source's own memory.
+            read = functools.partial(lambda read: copy_of(read()), stored.read)
+            tensors[name] = dataclasses.replace(stored, read=read) if stored.is_packed else stored
+        return quantized(dataclasses.replace(source, tensors=tensors), recipe, self._device)
+
+    def _from_policy(self, policy: Any, recipe: Recipe, dtype: torch.dtype | None) -> Checkpoint:
+        config, name = policy.config, policy.config.name_or_path or "the policy"
+        generation = getattr(policy, "generation_config", None)
+        skeletons = [build_skeleton(config, generation, name, dtype or policy.dtype) for _ in "ab"]
+        intake = self._intake = Intake(skeletons[0], recipe)
+        buffers = (pair for pair in policy.named_buffers() if pair[0] in intake.slots)
+        found: dict[str, Values] = {}
+        for key, values in self._whole(itertools.chain(policy.named_parameters(), buffers), None):
+            first = found.setdefault(intake.first_names[key], values)
+            if first is not values and not same_values(first, values):
+                raise _untied(key, intake)
+        tensors = {
+            key: Stored(tuple(v.shape), format_of(v), v.nbytes, functools.partial(found.pop, key))
+            for key, v in found.items()
+        }
+        record = Record(describe_origin(recipe, intake.plan), recipe.activation_format)
+        return Checkpoint(name, skeletons[1], tensors, record)
+
+    @property
+    def version(self) -> int:
+        """How many whole updates have been applied."""
+        return self._version
+
+    @property
+    def model(self) -> Any:
+        """The packed transformers model. It changes with each update."""
+        with self._lock:
+            if self._fault is not None:
+                raise RuntimeError(
+                    f"the engine holds a mixture of weights, since an update {self._fault}; "
+                    "call update_weights with all of them"
+                )
+            return self._model
+
+    def update_weights(self, named_tensors: NamedTensors, *, peft_config: Any = None) -> int:
+        """Replaces every weight, and returns the new `version`.
+
+        After an error the engine refuses to sample until a whole update has been applied.
+
+        Args:
+            named_tensors: (name, tensor) pairs, such as `policy.named_parameters()`. Experts may
+                be fused or come one by one; tensors may be DTensors, QuantizedTensors, or what
+                `quantize_weights` gives.
+            peft_config: For LoRA adapters among the tensors, which are merged: their LoraConfig,
+                or a mapping to it from the name of each adapter to merge. None takes the active
+                adapters of the policy that the engine was made from.
+        """
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            self._fault, written = "has not finished", set[str]()
+            try:
+                for name, values in self._whole(named_tensors, peft_config):
+                    self._write(name, values, self._intake.first_names[name] in written)
+                    written.add(self._intake.first_names[name])
+                    del values  # before the next one is made
+            except Exception as error:
+                self._fault = f"failed ({error})"
+                raise
+            self._fault, self._version = None, self._version + 1
+            return self._version
+
+    def generate(
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        max_new_tokens: int = 32,
+        temperature: float = 0.0,
+        stop_token_ids: Sequence[int] | None = None,
+        *,
+        seed: int | None = None,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        routed_experts: bool = True,
+    ) -> Generation:
+        """`microscale.generate` on the current weights."""
+        with self._lock:
+            return generate(
+                self.model,
+                prompt_ids,
+                max_new_tokens,
+                temperature,
+                stop_token_ids,
+                seed=seed,
+                top_k=top_k,
+                top_p=top_p,
+                routed_experts=routed_experts,
+            )
+
+    def __repr__(self) -> str:
+        return f"Engine({type(self._model).__name__}, version {self._version}, {self.hardware})"
+
+    def _whole(self, named_tensors: NamedTensors, peft_config: Any) -> Iterator[tuple[str, Values]]:
+        peft_config = active_adapters(self._policy()) if peft_config is None else peft_config
+        pieces = self._intake.pieces(named_tensors, peft_config)
+        return whole_tensors(self._intake, pieces, self._device)
+
+    def _write(self, name: str, values: Values, is_tied_copy: bool) -> None:
+        module, attribute = owner_of(self._model, name)
+        held = getattr(module, attribute)
+        if is_tied_copy:
+            if not same_values(held.tensor if isinstance(held, PackedWeight) else held, values):
+                raise _untied(name, self._intake)
+        elif isinstance(values, QuantizedTensor):
+            held.overwrite(values)
+        else:
+            if isinstance(module, PackedExperts):
+                values = to_moe_order(values, *owner_of(self._intake.skeleton, name))
+            held.copy_(values)
+            if held.dtype == torch.float16 != values.dtype:  # which may overflow
+                check_finite(f"{name}, as float16,", held)
+
+
+def _find_model(name_or_model: Any) -> Any:
+    """The transformers model inside a trainer's wrappers; None for a name."""
+    from transformers import PreTrainedModel
+
+    if isinstance(name_or_model, str | os.PathLike):
+        return None
+    for module in name_or_model.modules() if isinstance(name_or_model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(
+        f"name_or_model is a {type(name_or_model).__name__}, but must be a name, a path or a "
+        "transformers causal language model"
+    )
+
+
+def _untied(name: str, intake: Intake) -> ValueError:
+    tied = [
+        other for other, first in intake.first_names.items() if first == intake.first_names[name]
+    ]
+    return ValueError(f"the configuration ties {' to '.join(tied)}, but they differ")

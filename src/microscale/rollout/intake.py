@@ -1,0 +1,165 @@
+"""Checks a trainer's tensors against the model's configuration, and quantizes them by the plan."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..arguments import FLOAT_DTYPES, check_dtype, check_shape
+from ..checkpoints.checkpoint import Values
+from ..checkpoints.folders.naming import Naming, Place
+from ..checkpoints.skeleton import slots_of
+from ..checkpoints.values import check_scales, check_values
+from ..formats import Format, get_format
+from ..models.layers import in_packed_order, owner_of, packed_shape
+from ..models.plan import make_plan
+from ..models.recipe import Recipe
+from ..ops.codec import quantize
+from ..tensor import QuantizedTensor
+from .adapters import Merger, NamedTensors, unwrapped
+from .targets import CODE_DTYPES, SUFFIXES, decode
+from .ties import warn_of_ties
+
+
+class Piece(NamedTuple):
+    key: str  # what the trainer called it
+    place: Place
+    values: Values  # floats are the trainer's own memory, and may change once the next is read
+
+
+class Intake:
+    """One model's tensors, from its skeleton, and the format that the recipe gives each."""
+
+    def __init__(self, skeleton: Any, recipe: Recipe) -> None:
+        self.skeleton, self.recipe, self.naming = skeleton, recipe, Naming(skeleton)
+        self.plan = make_plan(skeleton, recipe)
+        self.formats = {name: get_format(f) for weight, f in self.plan for name in weight.names}
+        slots = slots_of(skeleton).values()
+        self.slots = {name: slot for slot, names in slots for name in names}
+        self.first_names = {name: names[0] for _, names in slots for name in names}
+        self._place, self._has_looked_for_ties = functools.cache(self.naming.place), False
+
+    def pieces(
+        self, named_tensors: NamedTensors, peft_config: Any, partial: bool = False
+    ) -> Iterator[Piece]:
+        """Unless `partial`, every parameter must come. Buffers need not."""
+        seen: dict[str, set[Place]] = {}
+        parts: dict[str, dict[str, Tensor]] = {}  # of quantized matrices, by key and then suffix
+        for key, values in Merger(peft_config, self._is_transposed).merged(
+            unwrapped(named_tensors)
+        ):
+            key, suffix, place = self._locate(key)
+            if suffix or self._is_codes(place, values):
+                if (joined := self._join(parts, key, suffix, place, values)) is None:
+                    continue
+                values = joined
+            self._check(key, place, values)
+            others = seen.setdefault(place.name, set())
+            if place in others or Place(place.name) in others or (others and place.expert is None):
+                raise ValueError(f"{key} comes twice in the weights")
+            others.add(place)
+            yield Piece(key, place, values)
+        for key in parts:
+            raise ValueError(f"the weights lack the codes or the scales of {key}")
+        if not partial:
+            self._check_whole(seen)
+
+    def quantized(self, key: str, place: Place, values: Values, rule: str | None) -> Any:
+        """A stack comes out in `moe`'s arrangement."""
+        if isinstance(values, QuantizedTensor):
+            return values
+        if values.dtype == torch.float32 and not self._has_looked_for_ties:
+            warn_of_ties(key, values)
+            self._has_looked_for_ties = True
+        if values.ndim == 3:
+            values = in_packed_order(self.skeleton, place.name, values)
+        q = quantize(values, self.formats[place.name].name, rule)
+        check_scales(key, q)
+        return q
+
+    def _locate(self, key: str) -> tuple[str, str, Place]:
+        for suffix in ("", *SUFFIXES):
+            stem = key.removesuffix(suffix)
+            if (not suffix or stem != key) and (place := self._place(stem)):
+                return stem, suffix, place
+        raise ValueError(f"the weights hold {key}, which a {self._kind} has no place for")
+
+    def _is_codes(self, place: Place, values: Values) -> bool:
+        has_format = place.name in self.formats
+        return has_format and isinstance(values, Tensor) and values.dtype in CODE_DTYPES
+
+    def _join(
+        self,
+        parts: dict[str, dict[str, Tensor]],
+        key: str,
+        suffix: str,
+        place: Place,
+        values: Values,
+    ) -> QuantizedTensor | None:
+        own = parts.setdefault(key, {})
+        if suffix in own or not isinstance(values, Tensor):
+            raise ValueError(f"{key}{suffix} comes twice in the weights, or is no plain tensor")
+        own[suffix] = values
+        joined = decode(key, own, self._format(key, place), self._shape(place, is_packed=True))
+        if joined is None:
+            own[suffix] = values.clone()
+        else:
+            del parts[key]
+        return joined
+
+    def _check(self, key: str, place: Place, values: Values) -> None:
+        is_packed = isinstance(values, QuantizedTensor)
+        check_shape(key, values.shape, self._shape(place, is_packed), f"in this {self._kind}")
+        if isinstance(values, QuantizedTensor):
+            if values._format != (format := self._format(key, place)):
+                raise ValueError(f"{key} is {values.format}, but the recipe has {format.name}")
+            check_values(key, values)
+        elif self.slots[place.name].is_floating_point():
+            check_dtype(key, values.dtype, FLOAT_DTYPES)
+
+    def _format(self, key: str, place: Place) -> Format:
+        if place.name not in self.formats:
+            raise ValueError(f"{key} is quantized, but the recipe leaves it in floats")
+        return self.formats[place.name]
+
+    def _shape(self, place: Place, is_packed: bool) -> tuple[int, ...]:
+        whole = tuple(self.slots[place.name].shape)
+        if place.expert is not None:
+            return whole[1] // place.matrices, whole[2]
+        return packed_shape(self.skeleton, place.name) if is_packed else whole
+
+    def _check_whole(self, seen: dict[str, set[Place]]) -> None:
+        arrived = {self.first_names[name] for name in seen}
+        missing = [
+            name
+            for name in dict.fromkeys(self.first_names.values())
+            if name not in arrived and isinstance(self.slots[name], nn.Parameter)
+        ]
+        for name, places in seen.items():
+            if Place(name) not in places:
+                missing += [
+                    key
+                    for expert, keys in enumerate(self.naming.expert_keys(name, always=True) or ())
+                    for matrix, key in enumerate(keys)
+                    if Place(name, expert, matrix, len(keys)) not in places
+                ]
+        if missing:
+            more = f" and {len(missing) - 5} more" * (len(missing) > 5)
+            raise ValueError(f"the weights lack {', '.join(missing[:5])}{more}")
+
+    def _is_transposed(self, key: str) -> bool:
+        module, _ = owner_of(self.skeleton, self._locate(key)[2].name)
+        return bool(getattr(module, "is_transposed", False))
+
+    @property
+    def _kind(self) -> str:
+        return type(self.skeleton).__name__
+
+
+def same_values(one: Values, other: Values) -> bool:
+    if isinstance(one, QuantizedTensor) and isinstance(other, QuantizedTensor):
+        one, other = one._public(), other._public().to(one.device)
+        return torch.equal(one.codes, other.codes) and torch.equal(one.scales, other.scales)
+    return isinstance(one, Tensor) and isinstance(other, Tensor) and one.equal(other.to(one))

@@ -1,0 +1,131 @@
+"""How far the sampler is from the trainer, and the weights that correct for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+Rows = Tensor | Sequence[Sequence[float]]
+
+_BOUND = 20.0  # on a log-ratio before it is exponentiated, as in verl
+
+
+def mismatch(
+    train_logprobs: Rows, rollout_logprobs: Rows, mask: Rows | None = None, *, threshold: float = 2
+) -> dict[str, float]:
+    """verl's off-policy metrics, under its names. docs/rollout.md has the formulas.
+
+    Args:
+        train_logprobs: [sequences, tokens], or a list for each sequence.
+        rollout_logprobs: Of the same tokens, as the sampler gave them.
+        mask: Nonzero at response tokens; what lies elsewhere is never read. None takes all.
+        threshold: Where the importance weights behind the `rollout_is_` metrics are truncated.
+    """
+    _check_bounds(threshold, None)
+    train, rollout, live = _aligned(train_logprobs, rollout_logprobs, mask)
+    if not live.any():
+        raise ValueError("mask leaves no token to compare")
+    kept = live.any(-1).cpu()
+    train, rollout, live = (
+        torch.atleast_2d(t.cpu())[kept.flatten()] for t in (train, rollout, live)
+    )
+    train, rollout, lengths = train.double(), rollout.double(), live.sum(1)
+    by_token, by_sequence = (train - rollout)[live], (train - rollout).sum(1)
+    ratios = by_token.clamp(-_BOUND, _BOUND).exp()
+    weights, gaps = ratios.clamp(max=threshold), -by_sequence / lengths
+
+    figures = {
+        "kl": -by_token.mean(),
+        "k3_kl": (by_token.expm1() - by_token).mean(),
+        "chi2_token": ratios.square().mean() - 1,
+        "chi2_seq": (2 * by_sequence.clamp(-_BOUND, _BOUND)).expm1().mean(),
+        "log_ppl_diff": gaps.mean(),
+        "log_ppl_abs_diff": gaps.abs().mean(),
+        "log_ppl_diff_max": gaps.max(),
+        "log_ppl_diff_min": gaps.min(),
+        "ppl_ratio": gaps.exp().mean(),
+        "rollout_is_mean": weights.mean(),
+        "rollout_is_max": weights.max(),
+        "rollout_is_min": weights.min(),
+        "rollout_is_std": weights.std(correction=0),
+        "rollout_is_ratio_fraction_high": (ratios > threshold).double().mean(),
+        "rollout_is_ratio_fraction_low": (ratios < 1 / threshold).double().mean(),
+        "rollout_is_eff_sample_size": weights.mean().square() / weights.square().mean(),
+    }
+    for side, logprobs in (("training", train), ("rollout", rollout)):
+        surprise = -logprobs.sum(1) / lengths
+        figures |= {f"{side}_log_ppl": surprise.mean(), f"{side}_ppl": surprise.exp().mean()}
+    return {name: value.item() for name, value in figures.items()}
+
+
+def importance_weights(
+    train_logprobs: Rows,
+    rollout_logprobs: Rows,
+    mask: Rows | None = None,
+    *,
+    mode: str = "truncate",
+    level: str = "token",
+    threshold: float = 2,
+    lower: float | None = None,
+) -> Tensor:
+    """float32 factors for each token's loss: zero outside the mask, and with no gradient.
+
+    Args:
+        train_logprobs: As in `mismatch`, like the next two.
+        mode: "truncate" clamps a ratio that is out of bounds, and "mask" gives it zero.
+        level: "token", or "sequence" for the product of a sequence's ratios.
+        threshold: The upper bound.
+        lower: The lower bound, if there is one.
+    """
+    if mode not in ("truncate", "mask") or level not in ("token", "sequence"):
+        raise ValueError(
+            f"mode is {mode!r} and level is {level!r}, but must be 'truncate' or 'mask', "
+            "and 'token' or 'sequence'"
+        )
+    _check_bounds(threshold, lower)
+    train, rollout, live = _aligned(train_logprobs, rollout_logprobs, mask)
+    logs = train - rollout if level == "token" else (train - rollout).sum(-1, keepdim=True)
+    ratios = logs.clamp(-_BOUND, _BOUND).exp()
+    weights = ratios.clamp(lower, threshold)
+    return (weights * (live if mode == "truncate" else live & (weights == ratios))).float()
+
+
+def _check_bounds(threshold: float, lower: float | None) -> None:
+    if not 0 <= (lower or 0) < threshold:
+        raise ValueError(f"threshold is {threshold}, but must be above {lower or 0}, from 0 up")
+
+
+def _aligned(train: Rows, rollout: Rows, mask: Rows | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Both as at least float32, with zeros outside the mask; and the mask as booleans."""
+    given = {"train_logprobs": train, "rollout_logprobs": rollout}
+    padded = {
+        name: _padded(rows) for name, rows in (given | {"mask": mask}).items() if rows is not None
+    }
+    first, _ = padded["train_logprobs"]
+    for name, (values, _) in padded.items():
+        if values.shape != first.shape or values.ndim not in (1, 2):
+            raise ValueError(
+                f"{name} has shape {list(values.shape)}, but all must be one [sequences, tokens]; "
+                f"train_logprobs has {list(first.shape)}"
+            )
+    present = [padded[name][1].to(first.device) for name in given]
+    live = present[0] | present[1] if mask is None else padded["mask"][0].to(first.device) != 0
+    results = []
+    for name, has_value in zip(given, present, strict=True):
+        values = padded[name][0].to(first.device).masked_fill(~live, 0)
+        if (live & ~has_value).any() or not values.isfinite().all():
+            raise ValueError(f"{name} lacks a finite value at a response token")
+        results.append(values.to(torch.promote_types(values.dtype, torch.float32)))
+    return results[0], results[1], live
+
+
+def _padded(rows: Any) -> tuple[Tensor, Tensor]:
+    """The values, and where there are any."""
+    if isinstance(rows, Sequence) and rows and hasattr(rows[0], "__len__"):
+        each = [torch.as_tensor(row, dtype=torch.float64).detach() for row in rows]
+        present = [torch.ones_like(row, dtype=torch.bool) for row in each]
+        return pad_sequence(each, batch_first=True), pad_sequence(present, batch_first=True)
+    values = torch.as_tensor(rows).detach()
+    return values, torch.ones_like(values, dtype=torch.bool)

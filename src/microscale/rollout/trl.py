@@ -1,0 +1,150 @@
+"""TRL's GRPO trainer, sampling from a quantized copy of the policy."""
+
+import time
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor
+
+from ..models.recipe import RecipeLike, to_recipe
+from . import ties, training
+from .engine import Engine
+from .metrics import mismatch
+
+__all__ = ["GRPOTrainer"]
+
+# TRL logs this exactly when it has weighted the loss.
+_PROOF_OF_CORRECTION = "sampling/importance_sampling_ratio/mean"
+_NEUTRAL_SETTINGS = {
+    "use_vllm": (False,),
+    "use_transformers_continuous_batching": (False,),
+    "min_p": (None, 0),
+    "repetition_penalty": (None, 1),
+    "generation_kwargs": (None, {}),
+}
+
+
+class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+    """Takes the arguments of `trl.GRPOTrainer`, and three more.
+
+    GRPOConfig's `vllm_importance_sampling_*` settings govern the correction. Logs gain the
+    metrics of `mismatch`, `sync_seconds` and `sample_seconds`, each under `rollout/`.
+
+    Args:
+        quantization: The sampler's recipe. None leaves sampling to TRL.
+        straight_through: Trains through the sampler's quantizer.
+        dither: Applies `rollout.dither` to the policy, if the sampler is quantized.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,
+        quantization: RecipeLike | None = "mxfp8",
+        straight_through: bool = False,
+        dither: bool = True,
+        **options: Any,
+    ) -> None:
+        recipe = None if quantization is None else to_recipe(quantization)
+        if recipe is None and straight_through:
+            raise ValueError("straight_through needs a recipe; set quantization as well")
+        if recipe is not None:
+            _check_settings(arguments[2] if len(arguments) > 2 else options.get("args"))
+        super().__init__(*arguments, **options)
+        self.engine: Engine | None = None
+        self._synced_step: int | None = None
+        if recipe is None:
+            return
+        if self.rollout_func is not None:
+            raise ValueError("rollout_func would do the sampling; set quantization=None")
+        if dither:
+            ties.dither(self.model)
+        dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
+        self.engine = Engine(self.model, recipe, self.accelerator.device, dtype)
+        if straight_through:
+            training.straight_through(self.model, recipe)
+
+    # Loading a checkpoint changes the weights, though perhaps not the step.
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        self._synced_step = None
+        return super().train(*arguments, **options)
+
+    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
+        self._synced_step = None
+        return super().evaluation_loop(*arguments, **options)
+
+    def _generate_single_turn(
+        self, prompt_ids: list[list[int]], images: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        if self.engine is None:
+            return super()._generate_single_turn(prompt_ids, images, *arguments, **options)
+        if images:
+            raise ValueError("the prompts hold images, but the engine samples from text alone")
+        start = time.perf_counter()
+        if self._synced_step != self.state.global_step:
+            self.engine.update_weights(self.model.named_parameters())
+            self._synced_step = self.state.global_step
+        synced = time.perf_counter()
+        sampled = self.engine.generate(
+            prompt_ids,
+            self.max_completion_length or 1 << 40,
+            self.temperature,
+            self.eos_token_ids,
+            top_k=self.top_k if (self.top_k or 0) > 0 else None,
+            top_p=self.top_p,
+            routed_experts=False,
+        )
+        self._record(sync_seconds=synced - start, sample_seconds=time.perf_counter() - synced)
+        return sampled.token_ids, sampled.logprobs, None
+
+    def _get_per_token_logps_and_entropies(self, *arguments: Any, **options: Any) -> Any:
+        found = super()._get_per_token_logps_and_entropies(*arguments, **options)
+        self._latest_logprobs = found[0].detach()
+        return found
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        if self.engine is None:
+            return super()._compute_loss(model, inputs)
+        # TRL corrects only what it takes vLLM to have sampled.
+        self.use_vllm = True
+        try:
+            loss = super()._compute_loss(model, inputs)
+        finally:
+            self.use_vllm = False
+        if self.vllm_importance_sampling_correction and _PROOF_OF_CORRECTION not in self._current:
+            raise RuntimeError(f"TRL {trl.__version__} skipped importance correction; use 1.20")
+
+        # After the first update on a batch, the old log-probabilities are those that sampled it.
+        train = inputs.get("old_per_token_logps", self._latest_logprobs)
+        mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
+        rows = torch.stack(
+            [t.float() for t in (train, inputs["sampling_per_token_logps"], mask)], 2
+        )
+        rows = self.accelerator.gather(self.accelerator.pad_across_processes(rows, dim=1))
+        if rows[..., 2].any():
+            self._record(**mismatch(*rows.unbind(2)))
+        return loss
+
+    @property
+    def _current(self) -> dict[str, list[float]]:
+        return self._metrics["train" if self.model.training else "eval"]
+
+    def _record(self, **figures: float) -> None:
+        for name, value in figures.items():
+            self._current[f"rollout/{name}"].append(value)
+
+
+def _check_settings(config: Any) -> None:
+    for setting, neutral in _NEUTRAL_SETTINGS.items():
+        if (value := getattr(config, setting, neutral[0])) not in neutral:
+            raise ValueError(
+                f"{setting} is {value!r}, which the quantized sampler cannot honour; "
+                "leave it out, or set quantization=None"
+            )
+    if (
+        getattr(config, "loss_type", None) == "vespo"
+        and config.vllm_importance_sampling_correction
+        and not config.vllm_importance_sampling_mode.startswith("token")
+    ):
+        raise ValueError("the vespo loss needs vllm_importance_sampling_mode='token_truncate'")

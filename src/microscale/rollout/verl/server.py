@@ -1,0 +1,176 @@
+"""The part that verl's agents call: gathers their requests into batches for the workers."""
+
+import asyncio
+import random
+from typing import Any, NamedTuple
+
+import ray
+from verl.workers.rollout.replica import RolloutReplica, TokenOutput
+
+from ...models.generation import Generation, check_prompts
+from ...models.sampling import Sampling
+from .adapter import sample
+
+_GATHERING_SECONDS = 0.02  # a batch starts once no request has come for this long
+
+
+class _Settings(NamedTuple):
+    """What the requests of one batch have in common."""
+
+    sampling: Sampling
+    more_stops: tuple[int, ...]
+    ends: bool  # at the model's own stop tokens
+
+
+class _Request(NamedTuple):
+    prompt: list[int]
+    most_tokens: int
+    wants_logprobs: bool
+    reply: asyncio.Future[Any]
+
+
+class Server:
+    """A Ray actor with no device. `workers` are handles of the actors that hold the engines."""
+
+    def __init__(self, config: Any, hf_config: Any, workers: list[Any], replica_rank: int) -> None:
+        self._config, self._hf_config, self._workers = config, hf_config, workers
+        # Workers may all have one seed, and would then repeat each other's samples.
+        self._seeds = random.Random(f"{config.seed} {replica_rank}")
+        self._waiting: dict[_Settings, list[_Request]] = {}
+        self._serving: asyncio.Task[None] | None = None
+        self._is_paused = self._rejects = False
+
+    async def generate(
+        self, prompt_ids: Any, sampling_params: dict[str, Any], request_id: str, **others: Any
+    ) -> Any:
+        if media := [
+            name for name in ("image_data", "video_data", "audio_data") if others.get(name)
+        ]:
+            raise ValueError(f"the request has {media[0]}, but microscale samples from text alone")
+        settings, request = self._read(prompt_ids, dict(sampling_params))
+        if self._rejects:
+            return _aborted()
+        self._waiting.setdefault(settings, []).append(request)
+        self._serve_soon()
+        return await request.reply
+
+    async def abort_all_requests(self, reject_request: bool = False) -> None:
+        """A batch that has begun is finished. Later requests wait, unless they are rejected."""
+        self._is_paused, self._rejects = True, reject_request
+        while self._waiting:
+            for request in self._waiting.popitem()[1]:
+                _answer(request, _aborted())
+        await self.sleep()
+
+    async def resume_generation(self) -> None:
+        self._is_paused = self._rejects = False
+        self._serve_soon()
+
+    async def sleep(self) -> None:
+        if self._serving is not None:
+            await asyncio.shield(self._serving)
+
+    async def _keep_nothing(self, **options: Any) -> None:
+        """No cache outlives a batch, and the workers' own profiler covers the engines."""
+
+    wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = _keep_nothing
+    start_profile = stop_profile = _keep_nothing
+
+    def _read(self, prompt_ids: Any, params: dict[str, Any]) -> tuple[_Settings, _Request]:
+        """Checks one request alone, so that it cannot fail the others in its batch."""
+        config, (prompt,) = self._config, check_prompts([prompt_ids], self._hf_config)
+        most = min(
+            config.response_length, config.prompt_length + config.response_length - len(prompt)
+        )
+        most = params.pop("max_tokens", params.pop("max_new_tokens", most))
+        if config.max_model_len is not None:
+            if len(prompt) >= config.max_model_len:
+                raise ValueError(f"the prompt's {len(prompt)} tokens fill max_model_len")
+            most = min(most, config.max_model_len - len(prompt))
+        top_k = params.pop("top_k", -1)
+        sampling = Sampling(
+            params.pop("temperature", 1.0), top_k if top_k > 0 else None, params.pop("top_p", 1.0)
+        )
+        stops = tuple(params.pop("stop_token_ids", None) or ())
+        settings = _Settings(sampling, stops, not params.pop("ignore_eos", config.ignore_eos))
+        wants_logprobs = bool(params.pop("logprobs", False))
+        if params.setdefault("repetition_penalty", config.repetition_penalty) == 1:
+            del params["repetition_penalty"]
+        if params:
+            raise ValueError(f"the request sets {params}, which microscale cannot honour")
+        reply = asyncio.get_running_loop().create_future()
+        return settings, _Request(prompt, max(most, 1), wants_logprobs, reply)
+
+    def _serve_soon(self) -> None:
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
+
+    async def _serve(self) -> None:
+        seen = 0
+        while self._waiting and not self._is_paused:
+            count = sum(map(len, self._waiting.values()))
+            if seen != count < self._config.max_num_seqs:
+                seen = count
+                await asyncio.sleep(_GATHERING_SECONDS)
+                continue
+            settings = next(iter(self._waiting))
+            # Equal prompts go to one worker, which takes them in once.
+            requests = sorted(self._waiting.pop(settings), key=lambda request: request.prompt)
+            size = -(-len(requests) // len(self._workers))
+            shares = [requests[first : first + size] for first in range(0, len(requests), size)]
+            pairs = zip(self._workers, shares, strict=False)
+            await asyncio.gather(*(self._run(worker, settings, share) for worker, share in pairs))
+
+    async def _run(self, worker: Any, settings: _Settings, requests: list[_Request]) -> None:
+        try:
+            generation, step = await worker.__ray_call__.remote(
+                sample,
+                [request.prompt for request in requests],
+                settings.more_stops,
+                settings.ends,
+                max_new_tokens=max(request.most_tokens for request in requests),
+                seed=self._seeds.getrandbits(63),
+                routed_experts=self._config.enable_rollout_routing_replay,
+                **vars(settings.sampling),
+            )
+            replies = [_output(generation, row, r, step) for row, r in enumerate(requests)]
+        except Exception as error:
+            replies = [error] * len(requests)
+        for request, reply in zip(requests, replies, strict=True):
+            _answer(request, reply)
+
+
+class Replica(RolloutReplica):  # type: ignore[misc]
+    async def launch_servers(self) -> None:
+        if self.is_reward_model or self.is_teacher_model:
+            raise ValueError("microscale samples from the policy, not a reward or teacher model")
+        server = ray.remote(Server).options(num_cpus=0, max_concurrency=self.max_concurrency)
+        self._server_handle = server.remote(
+            self.config, self.model_config.hf_config, self.workers, self.replica_rank
+        )
+        self.servers = [self._server_handle]
+        # verl's load balancer takes this only as a key. Nothing listens on a port.
+        self._server_address = f"microscale-{self.rollout_mode.value}-{self.replica_rank}"
+        self._server_address += self.name_suffix
+
+
+def _output(generation: Generation, row: int, request: _Request, step: int | None) -> Any:
+    tokens, experts = generation.token_ids[row][: request.most_tokens], generation.routed_experts
+    taken_in = len(request.prompt) + len(tokens) - 1
+    return TokenOutput(
+        token_ids=tokens,
+        log_probs=generation.logprobs[row][: len(tokens)] if request.wants_logprobs else None,
+        routed_experts=experts[row][:taken_in].numpy() if experts else None,
+        stop_reason="completed",
+        extra_fields={"global_steps": step},
+    )
+
+
+def _aborted() -> Any:
+    return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields={"global_steps": None})
+
+
+def _answer(request: _Request, reply: Any) -> None:
+    if not request.reply.done():  # else its caller has given up
+        is_error = isinstance(reply, Exception)
+        (request.reply.set_exception if is_error else request.reply.set_result)(reply)

@@ -1,0 +1,79 @@
+import json
+import runpy
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from datasets import Dataset
+from tiny_models import assert_same_weights, blocky, trained_tokenizer
+from trl import GRPOConfig
+
+from microscale import rollout
+from microscale.rollout.trl import GRPOTrainer
+
+
+def trainer(folder, architecture="llama", settings=None, **options):
+    torch.manual_seed(0)
+    defaults = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 5}
+    defaults |= {"max_steps": 3, "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no"}
+    config = GRPOConfig(folder, use_cpu=True, bf16=False, **defaults | (settings or {}))
+    return GRPOTrainer(
+        blocky(architecture),
+        lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids],
+        config,
+        Dataset.from_dict({"prompt": ["def a", "return", "if not", "12345"] * 2}),
+        processing_class=trained_tokenizer(),
+        **options,
+    )
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_each_step_samples_from_that_steps_weights(architecture, tmp_path):
+    settings = {"temperature": 0.8, "gradient_accumulation_steps": 2, "learning_rate": 1e-2}
+    run = trainer(tmp_path, architecture, settings, quantization="mxfp4", straight_through=True)
+    run.train()
+    assert run.engine.version == len(logged(run, "rollout/sync_seconds")) == 3
+    assert max(logged(run, "rollout/k3_kl")) < 1e-8 < min(logged(run, "grad_norm"))
+
+
+def test_the_correction_weights_the_gradient(tmp_path):
+    def first_gradient(**settings):
+        settings |= {"max_steps": 1, "vllm_importance_sampling_mode": "token_truncate"}
+        run = trainer(tmp_path, settings=settings, quantization="mxfp4")
+        run.train()
+        assert logged(run, "rollout/k3_kl")[0] > 1e-3
+        return logged(run, "grad_norm")[0]
+
+    # Every ratio is above this bound, so every token's weight is the bound itself.
+    corrected = first_gradient(vllm_importance_sampling_clip_max=0.01)
+    plain = first_gradient(vllm_importance_sampling_correction=False)
+    assert corrected == pytest.approx(0.01 * plain, rel=1e-3)
+
+
+def test_adapters_reach_the_sampler(tmp_path):
+    run = trainer(tmp_path, peft_config=peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    start = rollout.Engine(run.model).model
+    run.train()
+    with pytest.raises(AssertionError):
+        assert_same_weights(run.engine.model, start)
+
+
+def test_a_setting_that_the_sampler_would_ignore_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="repetition_penalty"):
+        trainer(tmp_path, settings={"repetition_penalty": 1.2})
+
+
+def test_the_example(tmp_path, capsys):
+    blocky("llama").save_pretrained(tmp_path)
+    trained_tokenizer().save_pretrained(tmp_path)
+    example = runpy.run_path(Path(__file__).parents[2] / "examples/grpo.py")
+    assert example["right_sum"]([" 12.", "1 + 11 = 12", "none"], [12] * 3) == [1, 0, 0]
+    assert example["number_alone"]([" 12.\nNext", " It is 12"]) == [1, 0]
+    example["main"](steps=2, model=str(tmp_path), log=tmp_path / "log.json")
+    assert "mean reward" in capsys.readouterr().out
+    assert len(json.loads((tmp_path / "log.json").read_text())) == 2

@@ -54,6 +54,16 @@ def test_every_tie_and_its_neighbours(backend, format, exponent):
     assert_identical(round_trip(x, format, "floor"), torch.from_numpy(expected).float())
 
 
+@pytest.mark.parametrize("rule", ["floor", "rceil"])
+def test_every_bfloat16_gives_the_bytes_of_its_float32(variant, rule):
+    """bfloat16 has a path of its own. Each value is met at each distance below a block's top."""
+    magnitudes = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16).view(-1, 16)
+    for distance in (0, 1, 2, 3, 4, 5, 9):
+        x = torch.cat([magnitudes, -magnitudes.flip(1)], 1)
+        x[:, 5] = (x[:, 15].float() * 2**distance).clamp(max=torch.finfo(x.dtype).max)
+        assert_same_bytes(mx.quantize(x, "mxfp4", rule), mx.quantize(x.float(), "mxfp4", rule))
+
+
 def test_mxfp4_ties_go_to_even(backend):
     x = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6])
     assert round_trip(x, "mxfp4").tolist() == [0, 1, 1, 2, 2, 4, 4, 6]

@@ -141,10 +141,42 @@ inline F32 multiply_add(F32 a, F32 b, F32 c) {
 // The bits of |v|. As integers they order like the floats, with NaN above infinity.
 inline I32 magnitude_bits(F32 v) { return view<int32_t>(v) & int32_t(kMagnitudeMask); }
 
-inline int32_t largest_lane(I32 v) {
+inline Reg<int32_t> largest_part(I32 v) {
   Reg<int32_t> largest = v.part[0];
   unroll<kParts>([&](int i) { largest = greater(largest, v.part[i]); });
-  return largest_lane(largest);
+  return largest;
+}
+
+inline int32_t largest_lane(I32 v) { return largest_lane(largest_part(v)); }
+
+// Halves each of two registers, by taking the larger of every two neighbouring lanes.
+inline Reg<int32_t> larger_neighbours(Reg<int32_t> a, Reg<int32_t> b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+#ifdef __clang__  // GCC has this builtin only from 12 on
+    return greater(__builtin_shufflevector(a, b, (2 * kLane)...),
+                   __builtin_shufflevector(a, b, (2 * kLane + 1)...));
+#else
+    const Reg<int32_t> even = {(2 * kLane)...};
+    return greater(__builtin_shuffle(a, b, even), __builtin_shuffle(a, b, even + 1));
+#endif
+  }(std::make_integer_sequence<int, kRegisterLanes>{});
+}
+
+template <int kCount, class Make>
+inline Reg<int32_t> fold_vectors(int first, Make make) {
+  if constexpr (kCount == 1) {
+    return largest_part(make(first));
+  } else {
+    return larger_neighbours(fold_vectors<kCount / 2>(first, make),
+                             fold_vectors<kCount / 2>(first + kCount / 2, make));
+  }
+}
+
+// Lane i gets largest_lane(make(i)), for a quarter of the shuffles.
+template <class Make>
+inline I32 largest_lanes(Make make) {
+  return from_parts<int32_t>(
+      [&](int i) { return fold_vectors<kRegisterLanes>(i * kRegisterLanes, make); });
 }
 
 inline U8 lookup(U8 table, U8 index) {

@@ -24,11 +24,9 @@ inline U32 to_codes(const Element& element, F32 value) {
   return view<uint32_t>(code | (negative & (1 << (element.bits - 1))));
 }
 
-// Up to this factor a subnormal bfloat16 rounds to zero, as it does when taken for a normal one.
-inline constexpr float kLargestHalfWidthFactor = 0x1p124f;
-
 // The codes of 32 finite values times a power of two, in 16-bit lanes: half of to_codes's work,
-// for the commonest case.
+// for the commonest case. `factor` is at most 2^124, so that a subnormal bfloat16 rounds to zero,
+// as it does when taken for a normal one.
 inline U16 bfloat16_to_e2m1(U16 values, float factor) {
   const auto bits = [](float v) { return int16_t(as_bits(v) >> 16); };
   const auto all = [](int v) { return splat(int16_t(v)); };

@@ -6,17 +6,41 @@
 
 namespace microscale::MICROSCALE_ISA {
 
+// The largest of these lanes is the bits of the largest magnitude among `count` values.
 template <Dtype kDtype>
-inline uint32_t amax_bits(const void* x, int64_t first, int count) {
-  I32 largest{};
+inline I32 amax_lanes(const void* x, int64_t first, int count) {
   if (kDtype == Dtype::kBfloat16 && count == 2 * kLanes) {  // two to a lane
-    const I32 pairs = load<int32_t>(static_cast<const uint16_t*>(x) + first) & 0x7FFF7FFF;
-    return uint32_t(largest_lane(max(pairs, pairs << 16))) & 0xFFFF0000;
+    const I32 pairs = load<int32_t>(static_cast<const uint16_t*>(x) + first);
+    return max(pairs & 0x7FFF0000, pairs << 16 & 0x7FFF0000);
   }
+  I32 largest{};
   for (int i = 0; i < count; i += kLanes) {
     largest = max(largest, magnitude_bits(load_floats<kDtype>(x, first + i)));
   }
-  return uint32_t(largest_lane(largest));
+  return largest;
+}
+
+template <Dtype kDtype>
+inline uint32_t amax_bits(const void* x, int64_t first, int count) {
+  return uint32_t(largest_lane(amax_lanes<kDtype>(x, first, count)));
+}
+
+// The E8M0 scales of a whole run, a block to a lane, and their inverses. Writes nothing and returns
+// false if a block's amax is not finite, or so small that a float32's exponent field could mislead.
+template <Dtype kDtype>
+MICROSCALE_KERNEL bool usual_scales(const void* x, int64_t first, int32_t carry, int emax,
+                                    uint8_t* scales, float* factors) {
+  constexpr int kBlock = kRun / kLanes;
+  constexpr int32_t kSmallest = 16 << 23, kPastLargest = int32_t(kInfinityBits);
+  const I32 amax =
+      largest_lanes([&](int b) { return amax_lanes<kDtype>(x, first + b * kBlock, kBlock); });
+  const I32 unusual = where_less(amax, splat(kSmallest), splat(kPastLargest), amax);
+  if (largest_lane(unusual) >= kPastLargest) return false;
+  const I32 bytes = min((amax + carry) >> 23, splat(254)) - emax;
+  narrow_to_bytes(scales, view<uint32_t>(bytes));
+  // Byte 254's inverse is subnormal.
+  store(factors, max((splat(254) - bytes) << 23, splat(1 << 22)));
+  return true;
 }
 
 MICROSCALE_KERNEL inline float finite_amax(const void* x, Dtype dtype, int64_t count, int block) {
@@ -67,8 +91,28 @@ class Encoder {
 
       // Scales first: each is a long chain of dependent steps, and this way the chains overlap.
       Scaling scalings[kRun / kBlock];
-      bool finite[kRun / kBlock], is_plain = true;
+      bool finite[kRun / kBlock];
+      float factors[kLanes];
+      const bool is_usual = kScale == Scale::kE8M0 && count == kRun && rule_ != Rule::kSearch &&
+                            usual_scales<kDtype>(x_, first, int32_t(carry_ >> 29), kElement.emax,
+                                                 scales + first / kBlock, factors);
+
+      if (kHasHalfWidthPath && is_usual) {
+        for (int b = 0; b < kRun / kBlock; ++b) {
+          const int64_t at = first + b * kBlock;
+          prefetch(x_, (at + 4 * kRun) * size_of(kDtype));
+          const U16 values = load<uint16_t>(static_cast<const uint16_t*>(x_) + at);
+          const U32 pairs = view<uint32_t>(bfloat16_to_e2m1(values, factors[b]));
+          narrow_to_bytes(codes + at / 2, (pairs | pairs >> 12) & 255);
+        }
+        continue;
+      }
+
       for (int b = 0; b < count / kBlock; ++b) {
+        if (is_usual) {
+          finite[b] = true, scalings[b] = {factors[b], false};
+          continue;
+        }
         const int64_t at = first + b * kBlock;
         uint32_t amax = 0;
         for (int r = 0; r < rows(); ++r) {
@@ -77,18 +121,6 @@ class Encoder {
         uint8_t* scale = scales + at / kBlock * size_of(kScale);
         finite[b] = amax < kInfinityBits;
         scalings[b] = finite[b] ? choose_scale(as_float(amax), at, scale) : write_nan(scale);
-        is_plain &= finite[b] && scalings[b].factor <= kLargestHalfWidthFactor;
-      }
-
-      if (kHasHalfWidthPath && is_plain) {
-        for (int b = 0; b < count / kBlock; ++b) {
-          const int64_t at = first + b * kBlock;
-          prefetch(x_, (at + 4 * kRun) * size_of(kDtype));
-          const U16 values = load<uint16_t>(static_cast<const uint16_t*>(x_) + at);
-          const U32 pairs = view<uint32_t>(bfloat16_to_e2m1(values, scalings[b].factor));
-          narrow_to_bytes(codes + at / 2, (pairs | pairs >> 12) & 255);
-        }
-        continue;
       }
 
       for (int r = 0; r < rows(); ++r) {

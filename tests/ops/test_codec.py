@@ -114,6 +114,21 @@ def test_scale_rules_at_their_thresholds(backend, format, rule):
     assert scales.tolist() == [exact_scale_byte(format, rule, a) for a in amax.tolist()]
 
 
+@pytest.mark.parametrize("format", MX)
+def test_scales_of_long_rows_in_every_binade(variant, format):
+    """Sixteen blocks with no extreme among them have their scales chosen together."""
+    significands = torch.tensor([1, 1.5, 1.75, 1.875, 1.9375, 127 / 64, 255 / 128, 1.3])
+    edges = significands * 2.0 ** torch.arange(-126.0, 128.0)[:, None]
+    amax = torch.cat([edges, edges.nextafter(edges * 2), edges.nextafter(edges / 2), edges], 1)
+    x = torch.rand(*amax.shape, 32).scatter_(2, torch.randint(32, (*amax.shape, 1)), -1)
+    x = (x * amax[..., None]).flatten(1)
+    for rule in ["floor", "ceil", "even", "rceil"]:
+        for values in (x, x.bfloat16(), x[112:140].half()):
+            with mx.use_backend("reference"):
+                expected = mx.quantize(values, format, rule)
+            assert_same_bytes(mx.quantize(values, format, rule), expected)
+
+
 def test_scales_do_not_come_from_log2(backend):
     x = torch.tensor([1024.0]).nextafter(torch.zeros(1))
     assert mx.quantize(x, "mxfp4", "floor").scales.item() == 134

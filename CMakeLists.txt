@@ -33,6 +33,7 @@ add_library(core STATIC
   csrc/core/block.cpp
   csrc/core/codec.cpp
   csrc/core/dispatch.cpp
+  csrc/core/exchange.cpp
   csrc/core/feed_forward_blocks.cpp
   csrc/core/moe.cpp
   csrc/core/multiply.cpp

@@ -105,6 +105,25 @@ void head_block(const StreamArgument& stream, const NormArgument& norm, const Ma
 void plain_head_block(const StreamArgument& stream, const NormArgument& norm, Buffer head,
                       Buffer logits, int64_t threads);
 
+// ---- Expert parallelism: the host's share of a dispatch ---------------------------------------
+
+// Rank r has the experts from firsts[r] up to firsts[r + 1]. `order` gets the tokens that each rank
+// needs, rank by rank, and has room for min(top_k, ranks) of each. `counts` gets how many they are.
+void find_route(Buffer expert_ids, int64_t top_k, Buffer firsts, Buffer order, Buffer counts);
+
+// Some of each row of a matrix of bytes: the matrix, its rows, and the first byte in a row.
+using ColumnsArgument = std::tuple<Buffer, int64_t, int64_t>;
+
+// Row i of `out` gets `bytes` bytes of row picks[i] of `source`.
+void gather_rows(const ColumnsArgument& source, Buffer picks, const ColumnsArgument& out,
+                 int64_t bytes, int64_t threads);
+
+// Each row holds top_k int32 ids. Orders the choices that name one of the experts from `first` on,
+// by expert and then by row. `picks` gets each such choice's row; `places`, every choice's place in
+// that order or -1; `counts` and `ends`, each expert's.
+void sort_choices(const ColumnsArgument& ids, int64_t top_k, int64_t first, Buffer picks,
+                  Buffer places, Buffer counts, Buffer ends);
+
 // Calls define(name, function) for each function that takes buffers.
 template <class Define>
 void for_each_function(Define define) {
@@ -121,6 +140,9 @@ void for_each_function(Define define) {
   define("embed", embed);
   define("head_block", head_block);
   define("plain_head_block", plain_head_block);
+  define("find_route", find_route);
+  define("gather_rows", gather_rows);
+  define("sort_choices", sort_choices);
 }
 
 }  // namespace microscale

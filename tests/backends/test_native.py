@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 import microscale as mx
 from microscale import conformance
 from microscale.backends.cpu import native
+from microscale.parallel.steps import native as steps
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,10 @@ def record_calls(monkeypatch, format):
         mx.moe(
             x, stack, down, torch.randint(2, (4, 2)), torch.ones(4, 2), down_bias=torch.ones(2, 40)
         )
+        steps.find_route(torch.tensor([[0, 3], [-1, 2]]), torch.tensor([0, 2, 4]))
+        rows = torch.tensor([[9, 0, 3], [9, -1, 2]], dtype=torch.int32).view(torch.uint8)
+        steps.sort_choices(rows, slice(4, 12), range(2, 4))
+        steps.gather_rows(rows, slice(1, 9), torch.tensor([1, 0]), rows.clone(), 4)
     return calls
 
 
@@ -85,7 +90,7 @@ def test_damaged_arguments_are_refused_or_harmless(variant, monkeypatch, format)
     chance, refused, calls = random.Random(0), 0, record_calls(monkeypatch, format)
     for name, arguments in calls * 60:
         damaged = damage(convert(arguments, "Tensor", torch.clone), chance)
-        if damaged[-1] > 8:
+        if isinstance(damaged[-1], int) and damaged[-1] > 8:
             continue  # an absurd thread count is merely slow
         try:
             getattr(native.core, name)(*convert(damaged, "Tensor", to_dlpack))

@@ -1,9 +1,10 @@
 import oracle
 import pytest
 import torch
+import torch.distributed as dist
 
 import microscale as mx
-from microscale.compat.deep_ep import Buffer
+from microscale.compat.deep_ep import Buffer, Config
 
 TOKENS, HIDDEN, EXPERTS, TOP_K = 16, 7168, 16, 8
 
@@ -130,3 +131,23 @@ def test_the_normal_calls(on_ranks):
         assert torch.equal(summed, weights * (ids >= 0))
 
     on_ranks(4, run)
+
+
+def test_the_calls_that_size_and_tune_a_buffer(on_ranks):
+    def run(rank):
+        Buffer.set_num_sms(24)
+        configs = [Buffer.get_dispatch_config(2), Buffer.get_combine_config(2), Config(24, 8, 256)]
+        nvl = max(config.get_nvl_buffer_size_hint(2 * HIDDEN, 2) for config in configs)
+        rdma = max(config.get_rdma_buffer_size_hint(2 * HIDDEN, 2) for config in configs)
+        rdma += Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, 2, EXPERTS)
+        buffer = Buffer(dist.group.WORLD, nvl, rdma, True, num_qps_per_rank=8, allow_mnnvl=False)
+        assert (buffer.rank, buffer.group_size, buffer.num_rdma_bytes) == (rank, 2, rdma)
+        buffer.clean_low_latency_buffer(TOKENS, HIDDEN, EXPERTS)
+        x, ids, _ = inputs(rank)
+        with Buffer.capture():
+            counts = buffer.low_latency_dispatch(x, ids, TOKENS, EXPERTS)[1]
+        buffer.destroy()
+        return int(counts.sum()), Buffer.num_sms
+
+    (first, sms), (second, _) = on_ranks(2, run)
+    assert (first + second, sms) == (2 * TOKENS * TOP_K, 24)

@@ -97,7 +97,7 @@ def _measure(device: torch.device, quick: bool) -> Table:
     for (kernel, format), seconds in medians.items():
         nbytes = error = None
         if kernel == "microscale":
-            nbytes = exchanges[format]._wire.bytes_sent / turns / 1e3
+            nbytes = exchanges[format]._courier.wire.bytes_sent / turns / 1e3
             came = exchanges[format].dispatch(x, choices[0]).tokens
             error = sqnr(exact, dequantize(came) if format else came)
         speed = medians["microscale", None] / seconds

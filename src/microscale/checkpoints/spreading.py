@@ -35,10 +35,10 @@ def fill_spread(
         raise ValueError(f"{source.name} has {min(counts)} experts, too few for {ranks} ranks")
 
     rounding = activation_format or source.record.activation_format
-    exchange = ExpertParallel(min(counts), rounding, group)
-    model = fill(with_experts(source, exchange.local_experts), activation_format, device, progress)
+    courier = ExpertParallel(min(counts), rounding, group)._courier
+    model = fill(with_experts(source, courier.shares.own), activation_format, device, progress)
     for name, module in list(model.named_modules()):
         if isinstance(module, PackedExperts):
-            model.set_submodule(name, DistributedExperts(module, exchange, top_k, name).eval())
+            model.set_submodule(name, DistributedExperts(module, courier, top_k, name).eval())
     dist.barrier(group)  # under the group's own, longer timeout, since ranks load at their own pace
     return model

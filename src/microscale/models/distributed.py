@@ -10,21 +10,19 @@ from torch import Tensor, nn
 from ..backends.interface import Experts
 from ..ops.experts import run_experts
 from ..parallel.calls import Call
-from ..parallel.exchange import ExpertParallel
+from ..parallel.courier import Courier
 from .modules import PackedExperts
 
 
 class DistributedExperts(PackedExperts):
     """Holds this rank's experts. Every rank's forward pass must come through here together."""
 
-    def __init__(
-        self, local: PackedExperts, exchange: ExpertParallel, top_k: int, name: str
-    ) -> None:
+    def __init__(self, local: PackedExperts, courier: Courier, top_k: int, name: str) -> None:
         biases = local.gate_up_proj_bias, local.down_proj_bias
         super().__init__(
             local.gate_up_proj, local.down_proj, *biases, local.gate, local.activation_format
         )
-        self._exchange, self._top_k, self._name = exchange, top_k, name
+        self._courier, self._top_k, self._name = courier, top_k, name
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return self.sums(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
@@ -45,7 +43,7 @@ class DistributedExperts(PackedExperts):
     def _call(self, x: Tensor, ids: Tensor, weights: Tensor, is_idle: bool) -> Tensor | None:
         call = Call("a layer of experts", is_idle)
         call.settings["layer"] = self._name[-100:]
-        return self._exchange._run_experts(call, x, ids, weights, self._run_own)
+        return self._courier.run_experts(call, x, ids, weights, self._run_own)
 
     def _run_own(self, x: Any, ids: Tensor, weights: Tensor) -> Tensor:
         stacks = self.gate_up_proj.tensor, self.down_proj.tensor

@@ -1,5 +1,6 @@
 """Memory for messages, which is used again once nothing refers to it."""
 
+import math
 import weakref
 from collections.abc import Sequence
 
@@ -19,7 +20,7 @@ class Buffers:
         self._idle: list[np.ndarray] = []
 
     def bytes(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        size = torch.Size(shape).numel()
+        size = math.prod(shape)
         if device.type != "cpu" or size < _SMALLEST:
             return torch.empty(tuple(shape), dtype=torch.uint8, device=device)
         fitting = [
@@ -28,6 +29,6 @@ class Buffers:
         # With some room to spare, since the next call's traffic will differ a little.
         block = self._idle.pop(min(fitting)[1]) if fitting else np.empty(size + size // 8, np.uint8)
         del self._idle[:-_MOST_IDLE]
-        lent = block[:size]  # the tensor and all its views keep this alive
+        lent = block[:size].reshape(shape)  # the tensor and all its views keep this alive
         weakref.finalize(lent, self._idle.append, block)
-        return torch.from_numpy(lent).view(tuple(shape))
+        return torch.from_numpy(lent)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .buffers import Buffers
+from .steps import steps_for
 
 _ALIGNMENT = 16
 
@@ -15,7 +16,7 @@ def as_bytes(part: Tensor) -> Tensor:
     """[rows, columns] of any dtype, which may be one that PyTorch cannot index."""
     if part.stride(1) != 1 or part.numel() == 0:
         part = part.clone(memory_format=torch.contiguous_format)
-    return part.view(torch.uint8)
+    return _viewed(part, torch.uint8)
 
 
 class Message:
@@ -35,38 +36,48 @@ class Message:
 
     def pack(self, tokens: Tensor) -> Tensor:
         """A row for each of these tokens."""
-        rows = self._buffers.bytes((len(tokens), self.width), tokens.device)
-        rows[:, self._spans[-1].stop :] = 0
+        rows = self._buffers.bytes((tokens.shape[0], self.width), tokens.device)
+        if self._spans[-1].stop < self.width:
+            rows[:, self._spans[-1].stop :] = 0
+        gather = steps_for(rows).gather_rows
         for part, span in zip(self._parts, self._spans, strict=True):
-            torch.index_select(part, 0, tokens, out=rows[:, span])
+            gather(part, slice(0, span.stop - span.start), tokens, rows, span.start)
         self._parts = []  # so that a message on its way holds none of the caller's tensors
         return rows
 
+    def sort_choices(self, rows: Tensor, experts: range) -> tuple[Tensor, ...]:
+        """As in `Steps`, where the last part is the expert ids."""
+        return steps_for(rows).sort_choices(rows, self._spans[-1], experts)
+
     def part(
-        self, rows: Tensor, index: int, chosen: Tensor | None = None, out: Tensor | None = None
+        self, rows: Tensor, index: int, picks: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """One part of the rows that came, or of those `chosen`, as a tensor of its own."""
-        source = rows[:, self._spans[index]]
-        out = self._room(len(source if chosen is None else chosen), source, out)
-        if chosen is None:
-            out.copy_(source)
+        """One part of the rows that came, or of those in `picks`, as a tensor of its own."""
+        span = self._spans[index]
+        out = self._room((rows if picks is None else picks).shape[0], span, rows, out)
+        if picks is None:
+            out.copy_(rows[:, span])
         else:
-            torch.index_select(source, 0, chosen, out=out)
-        return out.view(self._dtypes[index])
+            steps_for(rows).gather_rows(rows, span, picks, out, 0)
+        return _viewed(out, self._dtypes[index])
 
     def scatter(
         self, rows: Tensor, index: int, places: Tensor, count: int, out: Tensor | None
     ) -> Tensor:
         """`count` rows, of which places[r, j] gets row r's part. A place of `count` is nowhere."""
-        source = rows[:, self._spans[index]]
-        out = self._room(count + 1, source, out)
+        span = self._spans[index]
+        out = self._room(count + 1, span, rows, out)
         for column in places.unbind(1):
-            out.index_copy_(0, column, source)
-        return out[:count].view(self._dtypes[index])
+            out.index_copy_(0, column, rows[:, span])
+        return _viewed(out[:count], self._dtypes[index])
 
-    def _room(self, count: int, source: Tensor, out: Tensor | None) -> Tensor:
-        return (
-            self._buffers.bytes((count, source.shape[1]), source.device)
-            if out is None
-            else out[:count]
-        )
+    def _room(self, count: int, span: slice, rows: Tensor, out: Tensor | None) -> Tensor:
+        if out is not None:
+            return out[:count]
+        return self._buffers.bytes((count, span.stop - span.start), rows.device)
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.shape[1] == 0:  # whose strides PyTorch would refuse
+        return tensor.new_empty(tensor.shape, dtype=dtype)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)

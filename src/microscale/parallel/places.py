@@ -4,20 +4,6 @@ import torch
 from torch import Tensor
 
 
-def by_expert(local_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Orders the choices [rows, k] that name a local expert by that expert, and then by row.
-
-    Gives each such choice's row, each choice's place in that order or -1, and each expert's end.
-    """
-    flat = local_ids.flatten()
-    order = flat.argsort(stable=True)
-    ends = (flat + 1).bincount(minlength=experts + 1).cumsum(0)
-    skipped = int(ends[0])
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(flat), device=flat.device))
-    rows = order[skipped:] // max(local_ids.shape[1], 1)
-    return rows, (places - skipped).clamp_(min=-1).view_as(local_ids), ends[1:] - skipped
-
-
 def weighted_sum(outputs: Tensor, places: Tensor, weights: Tensor, reads_back: bool) -> Tensor:
     """For each row, the sum over j of weights[row, j] * outputs[places[row, j]], skipping -1."""
     total = outputs.new_zeros(len(places), outputs.shape[1], dtype=torch.float32)

@@ -17,11 +17,6 @@ class Route:
     received: list[int]
 
 
-def find_order(is_needed: Tensor) -> tuple[Tensor, list[int]]:
-    """From bool [tokens, ranks]: a Route's `order` and `sent`."""
-    return is_needed.T.nonzero()[:, 1], is_needed.sum(0).tolist()
-
-
 def send(wire: Wire, phase: str, message: Message, route: Route) -> Pending[Tensor]:
     """The rows come by source rank, then by token."""
     return wire.all_to_all(phase, message.pack(route.order), route.sent, route.received)

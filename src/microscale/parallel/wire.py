@@ -5,6 +5,7 @@ before a payload, every rank hears every other's settings, counts and mistakes.
 """
 
 import datetime
+import functools
 import itertools
 import json
 import math
@@ -61,7 +62,7 @@ class Wire:
         self.reads_back = True  # whether the host may wait for the device
         self._failure: str | None = None
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         """One that the group can send from."""
         kinds = [device.type for device in (self.group or dist.group.WORLD)._device_types]  # type: ignore[union-attr]

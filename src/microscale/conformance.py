@@ -46,7 +46,8 @@ def cases(device: torch.device) -> list[Case]:
 
 
 def _normal(seed: int, device: torch.device, *shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:

@@ -1,40 +1,12 @@
-"""Layouts that others publish, written here from their descriptions with random bytes."""
+"""Loading the layouts that others publish."""
 
-import json
-
-import numpy as np
-import oracle
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
-from tiny_models import assert_same_logits, assert_same_weights, blocky, tiny, values_of
+from published import publish, write_deepseek, write_gpt_oss, write_nvfp4
+from tiny_models import assert_same_logits, assert_same_weights, tiny, values_of
 
 import microscale as mx
 
 pytestmark = pytest.mark.filterwarnings("ignore:stock transformers")
-
-
-def random_e2m1(*shape):
-    """Packed bytes, the even element low, and their values."""
-    codes = np.random.default_rng(torch.randint(1 << 30, ()).item()).integers(0, 16, shape)
-    values = torch.from_numpy(oracle.element_values("mxfp4", codes)).float()
-    return torch.from_numpy(codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8), values
-
-
-def publish(model, root, settings, encode):
-    """encode(key, tensor) gives None, or the stored tensors and the values that they stand for."""
-    for name in ("plain", "published"):
-        model.save_pretrained(root / name)
-    plain, published = {}, {}
-    for key, tensor in load_file(root / "plain/model.safetensors").items():
-        stored, plain[key] = encode(key, tensor) or ({key: tensor.clone()}, tensor.clone())
-        published |= stored
-    for name, tensors in (("plain", plain), ("published", published)):
-        save_file(
-            {k: v.contiguous() for k, v in tensors.items()}, root / name / "model.safetensors"
-        )
-    path = root / "published/config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))
 
 
 def check(root, formats):
@@ -48,48 +20,13 @@ def check(root, formats):
 
 
 def test_gpt_oss(tmp_path):
-    def encode(key, tensor):
-        if key.endswith(("gate_up_proj", "down_proj")):
-            experts, columns, rows = tensor.shape
-            blocks, values = random_e2m1(experts, rows, columns // 32, 32)
-            scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
-            values = (values * 2.0 ** (scales[..., None] - 127.0)).flatten(2).mT
-            return {f"{key}_blocks": blocks, f"{key}_scales": scales}, values
-
-    # Square, so that a missing transposition would show in no shape.
-    publish(blocky("gpt_oss", intermediate_size=128), tmp_path, {"quant_method": "mxfp4"}, encode)
+    write_gpt_oss(tmp_path)
     check(tmp_path, {"mxfp4"})
 
 
 @pytest.mark.parametrize("layout", ["modelopt", "modelopt beside", "compressed-tensors"])
 def test_nvfp4_experts_keep_a_global_scale_each(tmp_path, layout):
-    def encode(key, tensor):
-        if key.endswith("_proj.weight"):
-            rows, columns = tensor.shape
-            codes, values = random_e2m1(rows, columns)
-            scales = (torch.rand(rows, columns // 16) * 400).to(torch.float8_e4m3fn)
-            inverse = 4000 + 8000 * torch.rand(())
-            values = values * scales.float().repeat_interleave(16, 1) * (1 / inverse)
-            if layout == "compressed-tensors":
-                stored = {f"{key}_packed": codes, f"{key}_global_scale": inverse[None]}
-            else:
-                stored = {key: codes, f"{key}_scale_2": 1 / inverse}
-            activations = {key.replace("weight", "input_scale"): torch.ones(())}
-            return stored | activations | {f"{key}_scale": scales}, values
-
-    weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-    settings = {
-        "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
-        "modelopt beside": None,
-        "compressed-tensors": {
-            "quant_method": layout,
-            "config_groups": {"a": {"weights": weights}},
-        },
-    }[layout]
-    publish(blocky("qwen3_moe"), tmp_path, settings, encode)
-    if settings is None:
-        beside = json.dumps({"quantization": {"quant_algo": "NVFP4"}})
-        (tmp_path / "published/hf_quant_config.json").write_text(beside)
+    write_nvfp4(tmp_path, layout)
     with pytest.warns(match="scales for activations"):
         model = check(tmp_path, {"nvfp4"})
     assert len(model.model.layers[0].mlp.experts.gate_up_proj.tensor.global_scale.unique()) == 8
@@ -97,19 +34,7 @@ def test_nvfp4_experts_keep_a_global_scale_each(tmp_path, layout):
 
 @pytest.mark.parametrize(("inner", "formats"), [(128, set()), (40, {"fp8_g128"})])
 def test_deepseek_block_fp8(tmp_path, inner, formats):
-    def encode(key, tensor):
-        if "_proj" in key:
-            rows, columns = tensor.shape
-            codes = (tensor * 500).clamp(-448, 448).to(torch.float8_e4m3fn)
-            scales = (1 + torch.rand(-(-rows // 128), -(-columns // 128))) / 2000
-            spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
-            return {key: codes, f"{key}_scale_inv": scales}, codes.float() * spread
-
-    sizes = {"hidden_size": 160, "moe_intermediate_size": inner, "num_key_value_heads": 4}
-    experts = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
-    attention = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "v_head_dim": 16}
-    model = tiny("deepseek_v3", first_k_dense_replace=1, **sizes, **experts, **attention)
-    publish(model, tmp_path, {"quant_method": "fp8", "weight_block_size": [128, 128]}, encode)
+    write_deepseek(tmp_path, inner)
     check(tmp_path, {"fp8_b128"} | formats)
 
 

@@ -42,7 +42,7 @@ class Moments:
         are as bad as few. With no rows at all, every direction counts alike.
         """
         width = len(self._lower)
-        identity = torch.eye(width, device=self._lower.device)
+        identity = torch.eye(width, dtype=self._lower.dtype, device=self._lower.device)
         if self._energy == 0:
             return identity
         if not self._lower.isfinite().all():

@@ -18,7 +18,7 @@ from .folders.files import Folder
 from .folders.reading import open_folder
 from .gguf.reading import open_gguf
 from .output import is_gguf
-from .skeleton import slots_of, wide_dtype
+from .skeleton import TRANSFORMERS_LOCK, slots_of, wide_dtype
 from .transforms import expanded
 
 
@@ -108,7 +108,7 @@ def compute_buffers(skeleton: Any, device: torch.device | str) -> None:
         assign(skeleton, [name], buffer, torch.zeros_like(buffer, device=device))
     for module in skeleton.modules():
         vars(module).pop("_is_hf_initialized", None)
-    with torch.inference_mode():  # the skeleton may have been built in that mode
+    with TRANSFORMERS_LOCK, torch.inference_mode():  # it may have been built in that mode
         skeleton.initialize_weights()  # fills those in, and costs nothing on meta parameters
 
 

@@ -2,16 +2,21 @@
 
 import copy
 import re
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..models.layers import packed_shape
+from ..models.layers import is_experts, packed_shape
 from .checkpoint import Stored, listed
 from .values import float_slabs
 
 _FLOATS = ("float64", "float32", "bfloat16", "float16")
+
+# While it builds or initializes a model, transformers changes the process's default dtype and
+# patches torch.nn.init. Two threads at once would put back each other's changes.
+TRANSFORMERS_LOCK = threading.RLock()
 
 
 def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype | None) -> Any:
@@ -27,7 +32,7 @@ def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype
         if "/" in str(getattr(config, key, None)):  # a Hub repository, whose code would be run
             setattr(config, key, None)
     try:
-        with torch.device("meta"):
+        with TRANSFORMERS_LOCK, torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
                 config, dtype=dtype or config.dtype or torch.float32, trust_remote_code=False
             )
@@ -37,7 +42,18 @@ def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype
         ) from error
     if generation is not None:
         model.generation_config = generation
+    _check_routing(model, source)
     return model
+
+
+def _check_routing(model: Any, source: str) -> None:
+    """No tensor's shape depends on this setting, and buffers are sized by it."""
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
+    counts = [len(next(module.parameters())) for module in model.modules() if is_experts(module)]
+    if counts and not isinstance(top_k, list) and top_k not in range(1, max(counts) + 1):
+        raise ValueError(
+            f"{source} has num_experts_per_tok {top_k!r}, but its layers have {max(counts)} experts"
+        )
 
 
 def check_layer_count(layers: Any, tensors: int, source: str) -> None:

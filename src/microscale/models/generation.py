@@ -125,7 +125,7 @@ class Decoder:
             raise ValueError(
                 f"max_new_tokens is {max_new_tokens!r}, but must be an integer from 0 up"
             )
-        stops = _stop_tokens(self._model, stop_token_ids)
+        stops = stop_tokens(self._model, stop_token_ids)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         context = context_of(self._model.config)
         for first in range(0, len(prompts) if max_new_tokens else 0, _MOST_SEQUENCES):
@@ -167,10 +167,14 @@ def context_of(config: Any) -> float:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
-def _stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:
+def stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:
+    name = "the model's eos_token_id" if given is None else "stop_token_ids"
     ids = model.generation_config.eos_token_id if given is None else given
     ids = list(ids) if isinstance(ids, Set) else ids
-    return set() if ids is None else set(torch.as_tensor(ids).flatten().tolist())
+    try:
+        return set() if ids is None else set(torch.as_tensor(ids).flatten().tolist())
+    except (TypeError, RuntimeError, ValueError):
+        raise ValueError(f"{name} is {ids!r}, but must be token ids") from None
 
 
 def check_prompts(prompt_ids: Any, config: Any) -> list[list[int]]:

@@ -81,7 +81,7 @@ def find_gate(experts: nn.Module) -> Gate | None:
         return None
     if getattr(experts, "has_post_expert_norm", False):
         return None
-    steps = torch.logspace(-2, 4, 40, device="cpu")
+    steps = torch.logspace(-2, 4, 40, dtype=torch.float32, device="cpu")
     values = torch.cat([-steps, steps])
     width = experts.get_parameter("gate_up_proj").shape[2 if experts.is_transposed else 1]
     pairs = torch.cartesian_prod(values, values)

@@ -1,6 +1,7 @@
 """Modules that compute from packed weights, in place of a model's own."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -166,16 +167,17 @@ class PackedExperts(nn.Module):
 
 @contextlib.contextmanager
 def recording_routing(root: nn.Module | None) -> Iterator[list[list[Tensor]]]:
-    """For each layer of experts, the ids [T, k] of each call."""
+    """For each layer of experts, the ids [T, k] of each call that this thread makes."""
     modules = [
         m for m in (root.modules() if root else ()) if is_experts(m) or isinstance(m, PackedExperts)
     ]
     calls: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
+    thread = threading.get_ident()
 
-    def record(
-        module: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Tensor]
-    ) -> None:
-        calls[module].append([*arguments, *options.values()][1].int())
+    # Another thread's pass may meet the hook half registered, and so give it no keywords.
+    def record(module: nn.Module, arguments: tuple[Tensor, ...], options: Any = None) -> None:
+        if threading.get_ident() == thread:
+            calls[module].append([*arguments, *options.values()][1].int())
 
     with contextlib.ExitStack() as stack:
         for module in modules:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 # torch comes first, so that the core finds its OpenMP runtime loaded and shares its threads.
+import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
@@ -35,6 +36,9 @@ def current_isa() -> str:
 
 
 select_isa(os.environ.get("MICROSCALE_ISA", "").lower() or core.available_isas()[-1])
+
+# A forked child has none of OpenMP's threads, so PyTorch's operations between ours would hang.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def buffer(tensor: Tensor | None) -> Any:

@@ -66,7 +66,7 @@ def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | Q
         scales = scales.view(torch.float16).float() * _STEPS["int8_g32"]
     elif format.element.bits == 4:
         codes = _to_neighbours(codes.view(-1, format.block // 2))
-    whole = torch.ones(()) if format.has_global_scale else None
+    whole = torch.ones((), dtype=torch.float32) if format.has_global_scale else None
     codes, scales = codes.view(format.codes_shape(shape)), scales.view(format.scales_shape(shape))
     return QuantizedTensor(format.name, codes, scales, shape, whole)
 

@@ -14,7 +14,7 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	-DCMAKE_BUILD_TYPE=Release -DMICROSCALE_WERROR=ON $(3) && \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
-.PHONY: install demo test test-peers test-variants test-triton gpu-check lint strict-build format clean
+.PHONY: install demo test test-peers test-variants test-triton gpu-check lint strict-build dist format clean
 
 install: .venv/installed
 
@@ -31,7 +31,7 @@ demo: install
 		"What is the capital of France?" --recipe mxfp4_moe
 
 test: install
-	"$(BIN)/pytest" -q
+	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --maxprocesses 8
 
 # Our GGUF files in the real llama.cpp, which takes about ten minutes to compile, once; and our
 # plug-in in the real verl, which pins an older transformers and so comes without its own list.
@@ -77,11 +77,16 @@ lint: strict-build
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache --no-logo
 	"$(BIN)/clang-format" --dry-run --Werror $(CXX_SOURCES)
+
+# A source package, and a wheel built from it, in dist/.
+dist: install
+	"$(BIN)/python" -m build
 
 format: install
 	"$(BIN)/ruff" format .
 	"$(BIN)/clang-format" -i $(CXX_SOURCES)
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist

@@ -36,7 +36,7 @@ def additions() -> Dataset:
 def right_sum(completions: list[str], total: list[int], **_: Any) -> list[float]:
     """1 if the first number in the reply is the sum."""
     numbers = [re.search(r"\d+", completion) for completion in completions]
-    return [float(bool(n) and int(n[0]) == t) for n, t in zip(numbers, total, strict=True)]
+    return [float(n is not None and int(n[0]) == t) for n, t in zip(numbers, total, strict=True)]
 
 
 def number_alone(completions: list[str], **_: Any) -> list[float]:

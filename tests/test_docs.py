@@ -26,12 +26,13 @@ def blocks(page, language):
         "docs/checkpoints.md",
         "docs/accuracy.md",
         "docs/generation.md",
+        "docs/rollout.md",
     ],
 )
 @pytest.mark.filterwarnings("ignore:stock transformers")
 def test_python_examples(page, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocky("granitemoe").save_pretrained(tmp_path)
+    blocky("granitemoe").bfloat16().save_pretrained(tmp_path)
     trained_tokenizer().save_pretrained(tmp_path)
     code = "\n".join(blocks(page, "python"))
     exec(code.replace("ibm-granite/granite-3.1-1b-a400m-instruct", str(tmp_path)), {})

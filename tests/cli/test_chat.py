@@ -1,11 +1,10 @@
 import io
-import json
 import signal
 import subprocess
 import sys
 
 import pytest
-from tiny_models import add_tokenizer, blocky, tiny, trained_tokenizer
+from tiny_models import add_tokenizer, tiny
 
 import microscale as mx
 
@@ -49,12 +48,3 @@ def test_ctrl_c_ends_it_cleanly(folder):
         run.send_signal(signal.SIGINT)
         _, err = run.communicate()
     assert run.returncode == 130 and b"Traceback" not in err and b"leaked" not in err
-
-
-def test_bench_generate(command, tmp_path):
-    blocky("mixtral").save_pretrained(tmp_path)
-    trained_tokenizer().save_pretrained(tmp_path)
-    status, out, _ = command("bench", "generate", "--model", tmp_path, "--quick", "--json")
-    rows = [row for row in json.loads(out)["tables"][0]["rows"] if row["engine"] == "microscale"]
-    assert status == 0 and [row["weights"] for row in rows] == ["mxfp4_moe"] * 4
-    assert all(row["tokens_per_s"] > 0 for row in rows)

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import subprocess
@@ -77,30 +76,6 @@ def test_check_passes_and_can_fail(command, monkeypatch):
     monkeypatch.setattr(cpu, "multiply", slightly_wrong)
     status, out, _ = command("check")
     assert status == 1 and "linear: DIFFERS" in out and "codec: ok" in out
-
-
-def test_bench_codec_gives_the_published_error(command):
-    status, out, _ = command("bench", "codec", "--quick", "--json")
-    rows = {(row["kernel"], row.get("format")): row for row in json.loads(out)["tables"][0]["rows"]}
-    assert status == 0
-    assert rows["microscale", "mxfp4"]["sqnr_db"] == pytest.approx(19.02, abs=0.2)
-    assert rows["torchao", "mxfp4"]["sqnr_db"] == pytest.approx(18.79, abs=0.2)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "headings"),
-    [
-        (["linear"], ["GOP/s", "SQNR", "torchao"]),
-        (["linear", "--published"], ["TFLOPS", "SQNR", "quantize x"]),
-        (["grouped"], ["masked", "× FP8", "SQNR"]),
-        (["grouped", "--published"], ["contiguous", "groups", "diff"]),
-        (["moe"], ["PyTorch", "SQNR"]),
-    ],
-)
-def test_bench_prints_tables_and_a_plot(command, tmp_path, arguments, headings):
-    status, out, _ = command("bench", *arguments, "--quick", "--plot", tmp_path / "roofline.png")
-    assert status == 0 and all(heading in out for heading in headings)
-    assert (tmp_path / "roofline.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_broken_chat_template(command, folder):

@@ -127,5 +127,5 @@ def _padded(rows: Any) -> tuple[Tensor, Tensor]:
         each = [torch.as_tensor(row, dtype=torch.float64).detach() for row in rows]
         present = [torch.ones_like(row, dtype=torch.bool) for row in each]
         return pad_sequence(each, batch_first=True), pad_sequence(present, batch_first=True)
-    values = torch.as_tensor(rows).detach()
+    values = rows.detach() if isinstance(rows, Tensor) else torch.tensor(rows, dtype=torch.float64)
     return values, torch.ones_like(values, dtype=torch.bool)

@@ -16,7 +16,7 @@ __all__ = ["GRPOTrainer"]
 
 # TRL logs this exactly when it has weighted the loss.
 _PROOF_OF_CORRECTION = "sampling/importance_sampling_ratio/mean"
-_NEUTRAL_SETTINGS = {
+_NEUTRAL_SETTINGS: dict[str, tuple[Any, ...]] = {
     "use_vllm": (False,),
     "use_transformers_continuous_batching": (False,),
     "min_p": (None, 0),

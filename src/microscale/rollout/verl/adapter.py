@@ -5,12 +5,11 @@ import os
 from collections.abc import AsyncIterable, Iterator
 from typing import Any, ClassVar
 
-import torch
 from verl.utils.device import get_device_name
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.base import BaseRollout
 
-from ...models.generation import Generation
+from ...models.generation import Generation, stop_tokens
 from ..engine import Engine
 
 _MERGE = "set actor_rollout_ref.model.lora.merge=True, so that verl sends whole weights"
@@ -69,8 +68,7 @@ def sample(
     adapter = Adapter.in_this_process
     if adapter is None:
         raise RuntimeError(f"this {type(worker).__name__} holds no microscale rollout")
-    own = adapter.engine.model.generation_config.eos_token_id if ends else None
-    stops = [*more_stops, *([] if own is None else torch.as_tensor(own).flatten().tolist())]
+    stops = [*more_stops, *(stop_tokens(adapter.engine.model, None) if ends else ())]
     return adapter.engine.generate(prompts, stop_token_ids=stops, **options), adapter.global_steps
 
 

@@ -34,7 +34,7 @@ struct Routing {
 };
 
 // Columns to a task of the weighted sum, and the fewest values worth starting the pool for.
-constexpr int64_t kSumColumns = 256, kSerialValues = 1 << 15;
+constexpr int64_t kSumColumns = 256, kSerialSums = 1 << 15;
 
 }  // namespace
 
@@ -100,11 +100,11 @@ void moe(const TensorArgument& x_argument, const std::string& activation_format,
                          totals.data() + choice / top_k * hidden + column);
       }
     };
-    parallel_for(rows * hidden > kSerialValues ? threads : 1, ceil_div(hidden, kSumColumns),
+    parallel_for(rows * hidden > kSerialSums ? threads : 1, ceil_div(hidden, kSumColumns),
                  add_columns);
   });
 
-  parallel_for(out.size > kSerialValues ? threads : 1, x.rows, [&](int64_t token, int) {
+  parallel_for(out.size > kSerialSums ? threads : 1, x.rows, [&](int64_t token, int) {
     table.from_floats(totals.data() + token * hidden, hidden, element_at(out, token * hidden),
                       out.dtype);
   });

@@ -14,10 +14,10 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import CompressedTensorsConfig, QuantizationConfigMixin
 
-from .checkpoints.checkpoint import no_progress
 from .checkpoints.folders.files import TOKENIZER_FILES, Folder
 from .checkpoints.folders.reading import open_folder
 from .checkpoints.loading import fill
+from .checkpoints.progress import no_progress
 from .checkpoints.saving import check_target, checkpoint_of, write
 from .checkpoints.transforms import quantized
 from .formats import get_activation_format

@@ -48,7 +48,8 @@ def check_axes(name: str, shape: Sequence[int], format: Format) -> None:
 class QuantizedTensor:
     """Codes and scales that stand for a float tensor, in blocks along its last axis.
 
-    The constructor wraps and checks; it never quantizes again.
+    The constructor wraps and checks; it never quantizes again. The underscored members are shared
+    by the whole package, and private to it.
 
     Args:
         format: The format's name.

@@ -8,8 +8,8 @@ from torch import nn
 
 from .accuracy.methods import check_method, rounded
 from .accuracy.text import Text
-from .checkpoints.checkpoint import no_stages
 from .checkpoints.loading import check_options, fill, open_checkpoint
+from .checkpoints.progress import no_stages
 from .checkpoints.saving import checkpoint_of
 from .checkpoints.spreading import fill_spread
 from .models.packing import check_packable, pack_model

@@ -10,7 +10,7 @@ from tiny_models import MOE, SAMPLE_TEXT, assert_same_weights, blocky, trained_t
 
 import microscale as mx
 from microscale.accuracy import budget, sensitivity
-from microscale.checkpoints.checkpoint import no_progress
+from microscale.checkpoints.progress import no_progress
 from microscale.checkpoints.saving import checkpoint_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:stock transformers")

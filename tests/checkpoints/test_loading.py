@@ -63,6 +63,12 @@ def test_files_saved_on_windows(tmp_path):
     assert_same_logits(mx.load(tmp_path), model)
 
 
+def test_float64_is_not_quantized(tmp_path):
+    tiny("llama").double().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is float64"):
+        mx.load(tmp_path, "mxfp4")
+
+
 def test_a_file_cut_short(folder):
     path = folder / "model.safetensors"
     whole = path.read_bytes()

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Checkpoint, Stages
+from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import fill
-from ..checkpoints.sizes import Scale
+from ..checkpoints.progress import Stages
+from ..checkpoints.sizes import SizeEstimator
 from ..checkpoints.transforms import fresh, plan_for, quantized
+from ..display import size_text
 from ..formats import get_format
 from ..models.recipe import Recipe
-from ..models.summary import size_text
 from ..ops.codec import dequantize, quantize
 from .layerwise import layer_prefix
 from .reference import Distance, Reference
@@ -53,9 +54,9 @@ class Budget:
     """The weights that `recipe` puts in a format of the ladder are free; the others stay."""
 
     def __init__(
-        self, source: Checkpoint, recipe: Recipe, scale: Scale, device: torch.device | str
+        self, source: Checkpoint, recipe: Recipe, scale: SizeEstimator, device: torch.device | str
     ) -> None:
-        self._source, self._recipe, self._scale, self._device = source, recipe, scale, device
+        self._source, self._recipe, self._sizes, self._device = source, recipe, scale, device
         prefix = layer_prefix(source)
         self._free = [
             weight.names[0]
@@ -116,7 +117,7 @@ class Budget:
             for format in LADDER:
                 q = quantize(values, format, self._recipe.scale_rule)
                 kl = dequantize(q).sub_(values).square_().mul_(cost).sum()
-                options[name][format] = Option(self._scale.exact(q), float(kl))
+                options[name][format] = Option(self._sizes.exact(q), float(kl))
 
         progress = stages("Measuring sensitivity")
         visit_sensitivities(self._source, self._free, ids, self._device, visit, progress)

@@ -20,7 +20,7 @@ from ..models.layers import EXPERT_WEIGHTS, is_experts, owner_of
 from ..models.packing import to_quantize
 from ..models.recipe import Recipe
 from ..tensor import QuantizedTensor
-from .experts import Rounding, Routed, calibrate_experts
+from .experts import ExpertInputs, Rounding, calibrate_experts
 from .layerwise import Layerwise, replacing_forward
 from .rounding import gptq, weighted_search
 from .statistics import Fit, Moments
@@ -185,7 +185,7 @@ class Calibration:
                 without_experts = run(self._hidden[batch])
                 if gain:
                     self._hidden[batch] = without_experts
-        routed = Routed(*(torch.cat(parts) for parts in zip(*calls, strict=True)))
+        routed = ExpertInputs(*(torch.cat(parts) for parts in zip(*calls, strict=True)))
         calls.clear()
         target = None
         if gain and self._original is not None and names[1] in self.formats:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.checkpoint import Checkpoint, Stages, no_stages
+from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import check_options, fill, is_gguf_file, open_checkpoint
+from ..checkpoints.progress import Stages, no_stages
 from ..checkpoints.saving import checkpoint_of
 from ..checkpoints.transforms import expanded, fresh, quantized
 from ..models.generation import Decoder

@@ -22,7 +22,7 @@ Rounding = Callable[[Tensor, Tensor], QuantizedTensor] | QuantizedTensor
 _GROUP_BYTES = 64 << 20
 
 
-class Routed(NamedTuple):
+class ExpertInputs(NamedTuple):
     x: Tensor  # [T, H]
     ids: Tensor  # [T, k]
     weights: Tensor  # [T, k]
@@ -30,7 +30,7 @@ class Routed(NamedTuple):
 
 def calibrate_experts(
     module: nn.Module,
-    routed: Routed,
+    routed: ExpertInputs,
     weights: Sequence[Tensor],
     roundings: Sequence[Rounding],
     target: tuple[Tensor, Format] | None,

@@ -23,7 +23,6 @@ class Layerwise:
     def __init__(self, source: Checkpoint, length: int, device: torch.device | str) -> None:
         self.source, self.device, self._length = fresh(source, torch.float32), device, length
         self.model = self.source.skeleton.eval().requires_grad_(False)
-        self.packable = self.source.packable
         self._slots = slots_of(self.model)
         self._prefix, self.layers = _find_layers(self.model, source.name)
         compute_buffers(self.model, device)

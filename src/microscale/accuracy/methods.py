@@ -5,7 +5,8 @@ import functools
 
 import torch
 
-from ..checkpoints.checkpoint import Checkpoint, Stages
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.progress import Stages
 from ..checkpoints.transforms import plan_for, quantized
 from ..formats import get_format
 from ..models.plan import for_method

@@ -6,14 +6,16 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Checkpoint, Progress
-from ..models.modules import recording_routing
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.progress import Progress
+from ..models.routing import recording_routing
 from .layerwise import Layerwise
 from .text import window_length
 
@@ -104,12 +106,8 @@ class Reference:
             kl=float(kl.mean()),
             kl_standard_error=float(runs.std()) / math.sqrt(len(runs)),
             kl_p99=float(kl.kthvalue(math.ceil(0.99 * len(kl))).values),
-            perplexity=math.exp(_mean(losses)),
-            original_perplexity=math.exp(_mean(original_losses)),
-            same_top_token=_mean(agreements),
-            routing_changed=_mean(changes) if changes else None,
+            perplexity=math.exp(fmean(losses)),
+            original_perplexity=math.exp(fmean(original_losses)),
+            same_top_token=fmean(agreements),
+            routing_changed=fmean(changes) if changes else None,
         )
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)

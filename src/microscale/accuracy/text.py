@@ -12,8 +12,9 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Checkpoint, Progress, Stages
+from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import fill
+from ..checkpoints.progress import Progress, Stages
 from ..checkpoints.transforms import fresh, quantized
 from ..models.generation import Decoder, context_of
 from ..models.recipe import Recipe

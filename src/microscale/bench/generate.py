@@ -128,7 +128,8 @@ def run(
         )
 
         def measure(chosen: list[_Entry], job: Callable[[_Engine], Job]) -> dict[_Entry, float]:
-            times = race([job(entry.engine) for entry in chosen], sizes.seconds)
+            turns = _MOST_STEPS // sizes.steps - 2  # after which a sequence has ended
+            times = race([job(entry.engine) for entry in chosen], sizes.seconds, turns)
             return {entry: 1 / seconds for entry, seconds in zip(chosen, times, strict=True)}
 
         def decoding(length: int, count: int = 1) -> Callable[[_Engine], Job]:

@@ -14,12 +14,13 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
 from torch import Tensor
 
 MISSING = "llama.cpp is left out: `pip install llama-cpp-python` adds it."
 
-_TYPES = {"f32": 0, "q8_0": 8, "q6_k": 14, "i32": 26, "mxfp4": 39, "nvfp4": 40}
+_TYPES = {kind.name.lower(): kind.value for kind in gguf.GGMLQuantizationType}
 
 
 class _InitParams(ctypes.Structure):

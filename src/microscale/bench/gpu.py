@@ -15,11 +15,10 @@ from torch import Tensor
 
 from ..backends.interface import Operand
 from ..backends.triton.products import multiply_with_dot_scaled
-from ..compat.deep_gemm import calc_diff
 from ..formats import FORMATS
 from ..ops.codec import dequantize, prepare, quantize
 from ..ops.experts import moe
-from ..ops.products import grouped_linear, linear, masked_linear
+from ..ops.products import linear
 from .grouped import (
     CAPACITY,
     FP8,
@@ -27,6 +26,7 @@ from .grouped import (
     PUBLISHED_ROWS,
     PUBLISHED_SHAPES,
     RULES,
+    Sweep,
     repeated,
 )
 from .report import Table
@@ -193,38 +193,15 @@ def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> No
     wide = timer.copies(matrix.repeat(groups, 1, 1))
     narrow = [stack.to(torch.float8_e4m3fn) for stack in wide + wide]
     padded = timer.normal(groups, CAPACITY, k, seed=1)
-    packed_padded = quantize(padded, "fp8_g128")
 
     for rows in PUBLISHED_ROWS[:1] if timer.quick else PUBLISHED_ROWS:
-        x = padded[:, :rows].reshape(-1, k).contiguous()
-        packed, exact = quantize(x, "fp8_g128"), x.float() @ matrix.float().T
-        counts = torch.full((groups,), rows, device=timer.device)
-        offsets = counts.cumsum(0)
-        modes = {
-            "contiguous": partial(
-                grouped_linear, packed, offsets=offsets, out=x.new_empty(len(x), n)
-            ),
-            "masked": partial(
-                masked_linear, packed_padded, counts=counts, out=x.new_zeros(groups, CAPACITY, n)
-            ),
-        }
+        sweep = Sweep(matrix, padded, rows)
+        x, exact, offsets = sweep.x, sweep.exact, sweep.offsets
         entries: list[tuple[str, str, str, int, float | None, float | None]] = []
-        for mode, product in modes.items():
+        for mode, product in sweep.products.items():
             for name, copies in stacks.items():
-                result = product(copies[0])
-                diff = calc_diff(
-                    exact, result[:, :rows].reshape(-1, n) if mode == "masked" else result
-                )
-                entries.append(
-                    (
-                        "microscale",
-                        name,
-                        mode,
-                        copies[0].nbytes,
-                        timer.seconds(product, copies),
-                        diff,
-                    )
-                )
+                diff, seconds = sweep.diff(mode, copies[0]), timer.seconds(product, copies)
+                entries.append(("microscale", name, mode, copies[0].nbytes, seconds, diff))
         scales = exact.new_ones(len(x)), exact.new_ones(groups, n)
         for name, call, copies in (
             ("fp8", partial(_torch_fp8, x.to(torch.float8_e4m3fn), scales, offsets.int()), narrow),
@@ -236,7 +213,7 @@ def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> No
         fastest = min(took for _, name, _, _, took, _ in entries if took and name in (FP8, "fp8"))
         for kernel, name, mode, nbytes, took, error in entries:
             if took:
-                speed = timer.speed(nbytes + packed.nbytes + 2 * exact.numel(), took)
+                speed = timer.speed(nbytes + sweep.nbytes, took)
                 table.add(
                     kernel=kernel,
                     weights=name,

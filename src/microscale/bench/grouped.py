@@ -88,6 +88,29 @@ def _against_llama_cpp(
     return table
 
 
+class Sweep:
+    """The first `rows` of each group of `padded`, by a stack of copies of `matrix`."""
+
+    def __init__(self, matrix: Tensor, padded: Tensor, rows: int) -> None:
+        groups, n = len(padded), len(matrix)
+        self.x = x = padded[:, :rows].flatten(0, 1).contiguous()
+        self.exact, self._rows, packed = x.float() @ matrix.float().T, rows, quantize(x, "fp8_g128")
+        self.nbytes = packed.nbytes + 2 * self.exact.numel()  # of activations and results
+        counts, out = torch.full((groups,), rows, device=x.device), x.new_zeros(groups, CAPACITY, n)
+        self.offsets = counts.cumsum(0)
+        self.products = {
+            "contiguous": partial(
+                grouped_linear, packed, offsets=self.offsets, out=x.new_empty(len(x), n)
+            ),
+            "masked": partial(masked_linear, quantize(padded, "fp8_g128"), counts=counts, out=out),
+        }
+
+    def diff(self, mode: str, stack: QuantizedTensor) -> float:
+        result = self.products[mode](stack)
+        live = result[:, : self._rows].flatten(0, 1) if mode == "masked" else result
+        return calc_diff(self.exact, live)
+
+
 def _fp8_table() -> Table:
     return Table(
         "FP8 x FP4 against FP8 x FP8, with activations in fp8_g128; rows are per group",
@@ -101,26 +124,20 @@ def _against_fp8(
     n, k = matrix.shape
     stacks = {name: repeated(quantize(matrix, name, rule), groups) for name, rule in RULES.items()}
     read, read_bytes = read_job()
-    out = torch.zeros(groups, CAPACITY, n, dtype=torch.bfloat16)
+    padded = normal(groups, CAPACITY, k, seed=1)
 
     for rows in row_counts:
-        padded = normal(groups, CAPACITY, k, seed=1)
-        x = padded[:, :rows].reshape(-1, k)
-        exact = x.float() @ matrix.float().T
-        packed, packed_padded = quantize(x, "fp8_g128"), quantize(padded, "fp8_g128")
-        offsets, counts = _offsets(groups, rows), torch.full((groups,), rows)
-
-        products = {}
-        for name, w in stacks.items():
-            products["contiguous", name] = partial(grouped_linear, packed, w, offsets)
-            products["masked", name] = partial(masked_linear, packed_padded, w, counts, out=out)
+        sweep = Sweep(matrix, padded, rows)
+        products = {
+            (mode, name): partial(product, w)
+            for mode, product in sweep.products.items()
+            for name, w in stacks.items()
+        }
         read_time, *times = race([read, *map(Job, products.values())], seconds)
         time_of = dict(zip(products, times, strict=True))
 
-        for (mode, name), time in sorted(time_of.items(), key=lambda item: item[0][0]):
-            result = products[mode, name]()
-            result = result[:, :rows].reshape(-1, n) if mode == "masked" else result
-            nbytes = stacks[name].nbytes + packed.nbytes + result.nbytes
+        for (mode, name), time in time_of.items():
+            nbytes = stacks[name].nbytes + sweep.nbytes
             table.add(
                 weights=name,
                 mode=mode,
@@ -130,8 +147,8 @@ def _against_fp8(
                 k=k,
                 microseconds=time * 1e6,
                 gb_per_s=nbytes / time / 1e9,
-                gop_per_s=2 * len(x) * n * k / time / 1e9,
+                gop_per_s=2 * groups * rows * n * k / time / 1e9,
                 over_read=nbytes / time / (read_bytes / read_time),
-                diff=calc_diff(exact, result),
+                diff=sweep.diff(mode, stacks[name]),
                 over_fp8=time_of[mode, FP8] / time,
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.loading import open_checkpoint
 from ..rollout import Engine, dither
 from ..verbs import load
 from .generate import DEFAULT_MODEL, sample_text
@@ -54,10 +55,8 @@ def _syncing(name: str, recipes: Sequence[str], device: torch.device, quick: boo
 def _sampling(
     name: str, recipes: Sequence[str], rounding: str | None, device: torch.device, quick: bool
 ) -> Table:
-    from transformers import AutoTokenizer
-
     prompts, samples, length, steps = (2, 2, 4, 2) if quick else (4, 8, 32, 64)
-    text = sample_text(AutoTokenizer.from_pretrained(name))
+    text = sample_text(open_checkpoint(name).tokenizer())
     batch = [text[i * length :][:length] for i in range(prompts) for _ in range(samples)]
     policies = {
         dtype: load(name, None, device, getattr(torch, dtype)) for dtype in ("bfloat16", "float32")

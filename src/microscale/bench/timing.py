@@ -27,7 +27,7 @@ def _ballast() -> Tensor:
     return torch.ones(PAST_CACHE_BYTES // 4)
 
 
-def race(jobs: Sequence[Job], seconds: float) -> list[float]:
+def race(jobs: Sequence[Job], seconds: float, most_turns: float = math.inf) -> list[float]:
     """Each job's median time for one repeat, starting from a cold cache.
 
     The jobs take turns in a shuffled order, so that a machine whose speed drifts treats them
@@ -38,7 +38,7 @@ def race(jobs: Sequence[Job], seconds: float) -> list[float]:
         job.run()
     pairs, shuffler = list(zip(jobs, times, strict=True)), random.Random(0)
     deadline = time.perf_counter() + seconds
-    while len(times[0]) < 5 or time.perf_counter() < deadline:
+    while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < most_turns):
         for job, samples in shuffler.sample(pairs, len(pairs)):
             _ballast().amax()
             start = time.perf_counter()

@@ -2,35 +2,24 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from ..display import dtype_name
 from ..formats import FORMATS
 from ..models.layers import Weight, find_layers
 from ..tensor import QuantizedTensor
+from .progress import Progress
 from .record import Record
 
 Values = Tensor | QuantizedTensor
 WHOLE = slice(None)
 _TRIM_WEIGHTS = 1 << 29
-
-# Called with the number of weights done so far, and their total.
-Progress = Callable[[int, int], None]
-# Called with the title of each part of some work.
-Stages = Callable[[str], Progress]
-
-
-def no_progress(done: int, total: int) -> None:
-    pass
-
-
-def no_stages(title: str) -> Progress:
-    return no_progress
 
 
 @dataclass(frozen=True)
@@ -50,6 +39,11 @@ class Stored:
     @property
     def count(self) -> int:
         return torch.Size(self.shape).numel()
+
+    def mapped(self, change: Callable[[Any], Any], format: str | None = None) -> "Stored":
+        """With `change` applied to whatever is read."""
+        read = self.read
+        return replace(self, format=format or self.format, read=lambda *run: change(read(*run)))
 
 
 class Vocabulary(Protocol):
@@ -101,11 +95,3 @@ def _return_free_memory() -> None:
 
 def format_of(values: Values) -> str:
     return values.format if isinstance(values, QuantizedTensor) else dtype_name(values.dtype)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(sorted(names))

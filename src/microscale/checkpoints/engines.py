@@ -1,13 +1,21 @@
 """Which other engines read a checkpoint. docs/checkpoints.md says which of these were run."""
 
-import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..models.layers import EXPERT_WEIGHTS
 from .checkpoint import Checkpoint
 from .folders.naming import Naming
 from .gguf.architectures import ARCHITECTURES
 from .gguf.blocks import FORK_TYPES, TensorType
+
+# Matrices that vLLM and SGLang join into one, which must then have one format and one global scale.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
 
 
 class Verdict(NamedTuple):
@@ -44,12 +52,8 @@ def stock_transformers(method: str | None, source: Checkpoint) -> Verdict:
 
 
 def _splits_a_fused_group(source: Checkpoint) -> bool:
-    formats: dict[str, set[str]] = {}
-    for name in source.packable:
-        group = re.sub(r"\.[kv]_proj\.", ".q_proj.", name).replace(".up_proj.", ".gate_proj.")
-        group = group.replace(".experts.down_proj", ".experts.gate_up_proj")
-        formats.setdefault(group, set()).add(source.tensors[name].format)
-    return any(len(found) > 1 for found in formats.values())
+    groups = (shares_format_with(name, source.packable) for name in source.packable)
+    return any(len({source.tensors[name].format for name in group}) > 1 for group in groups)
 
 
 def serving_engines(method: str | None, source: Checkpoint) -> dict[str, Verdict]:
@@ -86,3 +90,19 @@ def llama_cpp(name: object, tensors: Iterable[str], kinds: Iterable[TensorType])
         note = f"builds such as b9222 ignore NVFP4's global scales in {name}, without an error"
         return Verdict(True, f"{note}; use a recent one", is_risky=True)
     return Verdict(True)
+
+
+def fused_with(name: str, names: Any) -> list[str]:
+    """In order, and with `name` itself."""
+    module, _, attribute = name.rpartition(".")
+    parent, _, own = module.rpartition(".")
+    group = next((group for group in _FUSED if own in group), ())
+    return [n for other in group if (n := f"{parent}.{other}.{attribute}") in names] or [name]
+
+
+def shares_format_with(name: str, names: Any) -> list[str]:
+    """Those that are fused with it; or, of a stack of experts, the layer's two."""
+    module, _, attribute = name.rpartition(".")
+    if attribute in EXPERT_WEIGHTS:
+        return [stack for other in EXPERT_WEIGHTS if (stack := f"{module}.{other}") in names]
+    return fused_with(name, names)

@@ -13,11 +13,12 @@ from ..formats import get_activation_format
 from ..models.layers import EXPERT_WEIGHTS, owner_of
 from ..models.packing import Packer
 from ..models.recipe import Recipe, RecipeLike, to_recipe
-from .checkpoint import Checkpoint, Progress, Values, no_progress
+from .checkpoint import Checkpoint, Values
 from .folders.files import Folder
 from .folders.reading import open_folder
 from .gguf.reading import open_gguf
 from .output import is_gguf
+from .progress import Progress, no_progress
 from .skeleton import TRANSFORMERS_LOCK, slots_of, wide_dtype
 from .transforms import expanded
 

@@ -13,13 +13,14 @@ from ..models.distributed import DistributedExperts
 from ..models.layers import from_moe_order, owner_of
 from ..models.modules import PackedExperts, PackedLinear, PackedWeight
 from ..models.packing import origin_of
-from .checkpoint import Checkpoint, Progress, Stored, Values, Vocabulary, format_of, no_progress
+from .checkpoint import Checkpoint, Stored, Values, Vocabulary, format_of
 from .folders.files import Folder
 from .folders.writing import write_folder
 from .gguf.reading import vocabulary_of_gguf
 from .gguf.writing import write_gguf
 from .loading import is_gguf_file
 from .output import check_output, is_gguf
+from .progress import Progress, no_progress
 from .record import Record
 from .skeleton import build_skeleton, fitted, slots_of
 

@@ -14,7 +14,7 @@ _KEY_BYTES, _CONFIG_BYTES = 300, 4096
 
 
 @dataclass(frozen=True)
-class Scale:
+class SizeEstimator:
     """Errs on the large side."""
 
     is_gguf: bool

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..display import listed
 from ..models.layers import is_experts, packed_shape
-from .checkpoint import Stored, listed
+from .checkpoint import Stored
 from .values import float_slabs
 
-_FLOATS = ("float64", "float32", "bfloat16", "float16")
+_PLAIN_FORMATS = ("float64", "float32", "bfloat16", "float16")
 
 # While it builds or initializes a model, transformers changes the process's default dtype and
 # patches torch.nn.init. Two threads at once would put back each other's changes.
@@ -96,7 +97,11 @@ def fitted(skeleton: Any, tensors: dict[str, Stored], source: str) -> dict[str, 
                     f"{name} has shape {list(stored.shape)} in {source}, "
                     f"but its configuration implies {list(expected)}"
                 )
-            if slot.is_floating_point() and not stored.is_packed and stored.format not in _FLOATS:
+            if (
+                slot.is_floating_point()
+                and not stored.is_packed
+                and stored.format not in _PLAIN_FORMATS
+            ):
                 raise ValueError(f"{name} is torch.{stored.format} in {source}, not plain floats")
         for name in copies:
             if not _are_equal(tensors[name], tensors[kept]):

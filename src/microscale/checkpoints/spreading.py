@@ -5,11 +5,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..formats import get_activation_format
 from ..models.distributed import DistributedExperts
 from ..models.modules import PackedExperts
-from ..parallel import ExpertParallel
-from .checkpoint import Checkpoint, Progress, no_progress
+from ..parallel.courier import Courier
+from ..parallel.wire import Wire
+from .checkpoint import Checkpoint
 from .loading import fill
+from .progress import Progress, no_progress
 from .transforms import with_experts
 
 
@@ -35,7 +38,7 @@ def fill_spread(
         raise ValueError(f"{source.name} has {min(counts)} experts, too few for {ranks} ranks")
 
     rounding = activation_format or source.record.activation_format
-    courier = ExpertParallel(min(counts), rounding, group)._courier
+    courier = Courier(Wire(group), min(counts), get_activation_format(rounding))
     model = fill(with_experts(source, courier.shares.own), activation_format, device, progress)
     for name, module in list(model.named_modules()):
         if isinstance(module, PackedExperts):

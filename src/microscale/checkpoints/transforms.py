@@ -15,9 +15,9 @@ from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize
 from ..tensor import QuantizedTensor
 from .checkpoint import Checkpoint, Stored
+from .exact import is_exact_in
 from .record import Record
 from .skeleton import build_skeleton, wide_dtype
-from .values import is_exact_in
 
 
 def fresh(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
@@ -50,6 +50,10 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
     plan, tensors = plan_for(source, recipe), dict(source.tensors)
     for weight, format in plan:
         name = weight.names[0]
+        if source.tensors[name].format == "float64":
+            raise ValueError(
+                f"{name} is float64, which would round twice; save the model as float32"
+            )
         shape, record = packed_shape(source.skeleton, name), get_format(format)
         reader = functools.partial(read, name, format)
         tensors[name] = Stored(shape, record.name, record.nbytes(shape), reader)
@@ -74,9 +78,7 @@ def with_experts(source: Checkpoint, own: range) -> Checkpoint:
 
 def expanded(source: Checkpoint, name: str, q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     """A packed tensor as the model's own parameter would hold it."""
-    module, attribute = owner_of(source.skeleton, name)
-    values = dequantize(q, dtype)
-    return from_moe_order(values, module, attribute) if is_experts(module) else values
+    return from_moe_order(dequantize(q, dtype), *owner_of(source.skeleton, name))
 
 
 def dequantized(source: Checkpoint) -> Checkpoint:

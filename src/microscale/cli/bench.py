@@ -52,13 +52,16 @@ def bench(
     """Measure error and speed, beside PyTorch and, where installed, llama.cpp and torchao."""
     if published and benchmark not in (Benchmark.linear, Benchmark.grouped):
         raise ValueError(f"{benchmark} has no published sweep; linear and grouped have")
-    if (model or recipe) and benchmark not in (Benchmark.generate, Benchmark.rollout):
-        raise ValueError("--model and --recipe are for `bench generate` and `bench rollout`")
+    if (model or recipe or activation_format) and benchmark not in (
+        Benchmark.generate,
+        Benchmark.rollout,
+    ):
+        raise ValueError("--model, --recipe and --activation-format are for generate and rollout")
     if plot:
         _check_plot(plot, benchmark, device)
 
     from ..backends import kernel_device
-    from ..bench import report, timing
+    from ..bench import report, roofline, timing
     from .progress import quiet_libraries
 
     quiet_libraries()
@@ -87,7 +90,7 @@ def bench(
         print(report.to_json(tables, where))
     if plot:
         job, nbytes = timing.read_job()
-        report.plot_roofline(tables, nbytes / timing.race([job], 0.5)[0] / 1e9, plot)
+        roofline.plot_roofline(tables, nbytes / timing.race([job], 0.5)[0] / 1e9, plot)
 
 
 def _check_plot(plot: Path, benchmark: Benchmark, device: str) -> None:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..display import aligned
 from . import options
 from .plots import check_plot, plot_size_against_kl
-from .tables import aligned
 
 if TYPE_CHECKING:
     from ..accuracy.comparison import Comparison
@@ -52,7 +52,7 @@ def compare(
 
 
 def _table(results: "list[Comparison]") -> str:
-    from ..models.summary import size_text
+    from ..display import size_text
 
     def optional(value: float | None, style: str) -> str:
         return "-" if value is None else format(value, style)

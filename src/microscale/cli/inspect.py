@@ -48,8 +48,7 @@ def _facts(found: "Inspection") -> dict[str, Any]:
 
 
 def _text(path: str, facts: dict[str, Any]) -> str:
-    from ..models.summary import size_text
-    from .tables import aligned
+    from ..display import aligned, size_text
 
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for tensor in facts["tensors"]:

@@ -53,14 +53,14 @@ def quantize(
     from ..checkpoints.loading import check_options, open_checkpoint
     from ..checkpoints.output import is_gguf
     from ..checkpoints.saving import check_target, write
-    from ..checkpoints.sizes import Scale
+    from ..checkpoints.sizes import SizeEstimator
     from ..models.recipe import Recipe, to_recipe, to_toml
     from .progress import progress_stages, quiet_libraries
 
     checked = check_options(recipe, activation_format, device, None)
     text.check_text(calibration)
-    for_method = None if has_budget and method == "nearest" else calibration
-    methods.check_method(method, checked or Recipe(), for_method)
+    method_text = None if has_budget and method == "nearest" else calibration
+    methods.check_method(method, checked or Recipe(), method_text)
     path = check_target(output, force, packed)
     toml = path.with_suffix(".recipe.toml") if is_gguf(path) else path / "recipe.toml"
     if has_budget and toml.exists() and not force:
@@ -71,10 +71,10 @@ def quantize(
     with progress_stages() as stages:
         checked = checked or to_recipe(budget.default_recipe(source), activation_format)
         if has_budget:
-            limits = budget.Budget(source, checked, Scale(is_gguf(path), packed), device)
+            limits = budget.Budget(source, checked, SizeEstimator(is_gguf(path), packed), device)
             checked, distance = limits.choose(calibration, max_bytes, max_kl, stages)
         result = methods.rounded(
-            source, checked, method, for_method, calibration_tokens, device, stages
+            source, checked, method, method_text, calibration_tokens, device, stages
         )
         report = write(result, path, force, packed, stages("Quantizing"))
     print(f"{output}: {report}")

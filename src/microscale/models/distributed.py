@@ -1,14 +1,12 @@
 """A model's experts, spread over the ranks of a process group."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..backends.interface import Experts
-from ..ops.experts import run_experts
 from ..parallel.calls import Call
 from ..parallel.courier import Courier
 from .modules import PackedExperts
@@ -43,14 +41,8 @@ class DistributedExperts(PackedExperts):
     def _call(self, x: Tensor, ids: Tensor, weights: Tensor, is_idle: bool) -> Tensor | None:
         call = Call("a layer of experts", is_idle)
         call.settings["layer"] = self._name[-100:]
-        return self._courier.run_experts(call, x, ids, weights, self._run_own)
-
-    def _run_own(self, x: Any, ids: Tensor, weights: Tensor) -> Tensor:
-        stacks = self.gate_up_proj.tensor, self.down_proj.tensor
-        experts = Experts(*stacks, self.gate_up_proj_bias, self.down_proj_bias, self.gate)
-        return run_experts(
-            x, experts, ids, weights, self.activation_format, out_dtype=torch.float32
-        )
+        run = functools.partial(self.run, out_dtype=torch.float32)
+        return self._courier.run_experts(call, x, ids, weights, run)
 
 
 @torch.inference_mode()

@@ -37,7 +37,12 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def to_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
-    """One of these experts' weights or biases, untransposed and with the gate's rows first."""
+    """One of these experts' weights or biases, untransposed and with the gate's rows first.
+
+    Those of any other module stay as they are.
+    """
+    if not is_experts(experts):
+        return values
     values = values.mT if experts.is_transposed and attribute in EXPERT_WEIGHTS else values
     if experts.is_concatenated or not attribute.startswith("gate_up"):
         return values
@@ -46,6 +51,8 @@ def to_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
 
 def from_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
     """Undoes `to_moe_order`."""
+    if not is_experts(experts):
+        return values
     if not experts.is_concatenated and attribute.startswith("gate_up"):
         values = values.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
     return values.mT if experts.is_transposed and attribute in EXPERT_WEIGHTS else values
@@ -59,8 +66,7 @@ def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 def in_packed_order(model: nn.Module, name: str, values: Tensor) -> Tensor:
     """Values shaped like the parameter `name`, arranged as its packed module wants them."""
-    module, attribute = owner_of(model, name)
-    return to_moe_order(values, module, attribute) if is_experts(module) else values
+    return to_moe_order(values, *owner_of(model, name))
 
 
 def packed_shape(model: nn.Module, name: str) -> tuple[int, ...]:

@@ -1,8 +1,6 @@
 """Modules that compute from packed weights, in place of a model's own."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -15,7 +13,6 @@ from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
 from ..ops.products import linear
 from ..tensor import QuantizedTensor
-from .layers import is_experts
 
 
 class PackedWeight(nn.Module):
@@ -158,28 +155,11 @@ class PackedExperts(nn.Module):
         self.gate, self.activation_format = gate, activation_format
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self.run(hidden_states, top_k_index, top_k_weights)
+
+    def run(
+        self, x: Any, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
         gate_up, down = self.gate_up_proj.tensor, self.down_proj.tensor
         experts = Experts(gate_up, down, self.gate_up_proj_bias, self.down_proj_bias, self.gate)
-        return run_experts(
-            hidden_states, experts, top_k_index, top_k_weights, self.activation_format
-        )
-
-
-@contextlib.contextmanager
-def recording_routing(root: nn.Module | None) -> Iterator[list[list[Tensor]]]:
-    """For each layer of experts, the ids [T, k] of each call that this thread makes."""
-    modules = [
-        m for m in (root.modules() if root else ()) if is_experts(m) or isinstance(m, PackedExperts)
-    ]
-    calls: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
-    thread = threading.get_ident()
-
-    # Another thread's pass may meet the hook half registered, and so give it no keywords.
-    def record(module: nn.Module, arguments: tuple[Tensor, ...], options: Any = None) -> None:
-        if threading.get_ident() == thread:
-            calls[module].append([*arguments, *options.values()][1].int())
-
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
-        yield list(calls.values())
+        return run_experts(x, experts, ids, weights, self.activation_format, out_dtype=out_dtype)

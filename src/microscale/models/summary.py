@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..backends import backend_for
+from ..display import aligned, dtype_name, size_text
 from .generation import decoder_in_use
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 
@@ -24,15 +25,15 @@ def summary(model: nn.Module) -> str:
     for stored in _inventory(model):
         groups.setdefault((stored.kind, stored.format), []).append(stored)
 
-    lines = [f"{'':12}{'format':12}{'tensors':>8}{'weights':>16}{'size':>12}{'bits':>7}"]
+    rows = [["", "format", "tensors", "weights", "size", "bits"]]
     for (kind, format), members in sorted(groups.items()):
         count, nbytes = sum(m.count for m in members), sum(m.nbytes for m in members)
         bits = 8 * nbytes / max(count, 1)
-        lines.append(
-            f"{kind:12}{format:12}{len(members):8}{count:16,}{size_text(nbytes):>12}{bits:7.2f}"
+        rows.append(
+            [kind, format, str(len(members)), f"{count:,}", size_text(nbytes), f"{bits:.2f}"]
         )
     decoder = [f"decoder: {decoder_in_use(model)}"] if hasattr(model, "generate") else []
-    return "\n".join([*lines, headline(model), *decoder])
+    return "\n".join([aligned(rows, left=2), headline(model), *decoder])
 
 
 def headline(model: nn.Module) -> str:
@@ -43,13 +44,6 @@ def headline(model: nn.Module) -> str:
     share = math.floor(1000 * packed / total) / 10  # rounded down, so that 100% means all
     size = size_text(sum(stored.nbytes for stored in inventory))
     return f"{size}, {share:.1f}% of weights packed; kernels: {_kernels(model)}"
-
-
-def size_text(nbytes: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.{2 if unit == 'GB' else 1}f} {unit}"
-    return f"{nbytes} B"
 
 
 def _inventory(model: nn.Module) -> Iterator[_Stored]:
@@ -67,8 +61,7 @@ def _inventory(model: nn.Module) -> Iterator[_Stored]:
                     kind, weight.tensor.format, weight.shape.numel(), weight.tensor.nbytes
                 )
     for parameter in model.parameters():
-        dtype = str(parameter.dtype).removeprefix("torch.")
-        yield _Stored("unpacked", dtype, parameter.numel(), parameter.nbytes)
+        yield _Stored("unpacked", dtype_name(parameter.dtype), parameter.numel(), parameter.nbytes)
 
 
 def _kernels(model: nn.Module) -> str:

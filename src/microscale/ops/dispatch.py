@@ -72,8 +72,8 @@ def _is_recorded() -> bool:
     )
 
 
-def is_routine(x: Any, w: Any, rank: int) -> bool:
-    """Whether this is decoding's call: floats by weights that fit them, on the CPU, unrecorded.
+def is_routine(x: Any, w: Any) -> bool:
+    """Whether this is decoding's call: floats by a matrix that fits them, on the CPU, unrecorded.
 
     Such a call skips the checks that explain what is wrong with the others. Between products the
     interpreter's caches are cold, and those checks add up over a small model's token.
@@ -88,7 +88,7 @@ def is_routine(x: Any, w: Any, rank: int) -> bool:
         and x.dtype in FLOAT_DTYPES
         and x.layout is torch.strided
         and not x.requires_grad
-        and len(w._shape) == rank
+        and len(w._shape) == 2
         and x.ndim > 0
         and x.size(-1) == w._shape[-1]
         and forward_ad._current_level < 0

@@ -51,7 +51,7 @@ def linear(
         out: Receives the result, [..., N].
         out_dtype: By default the dtype of `x`, or bfloat16 if `x` is quantized.
     """
-    if bias is None and out is None and out_dtype in _OUT_DTYPES and is_routine(x, w, rank=2):
+    if bias is None and out is None and out_dtype in _OUT_DTYPES and is_routine(x, w):
         assert isinstance(x, Tensor)
         out = x.new_empty((*x.shape[:-1], w._shape[0]), dtype=out_dtype)
         rounding = get_activation_format(activation_format)

@@ -48,7 +48,7 @@ class Courier:
     """Each method is collective, and first lets every rank hear of the others' mistakes."""
 
     def __init__(
-        self, wire: Wire, experts: int, format: Format | None, capacity: int | None
+        self, wire: Wire, experts: int, format: Format | None, capacity: int | None = None
     ) -> None:
         for name, value in (
             ("num_experts", experts),

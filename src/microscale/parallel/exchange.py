@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..formats import get_activation_format
+from ..ops.checks import output_dtype
 from ..ops.experts import moe
 from ..tensor import QuantizedTensor
 from .calls import Call, encode
@@ -103,4 +104,4 @@ class ExpertParallel:
             check_dtype("out_dtype", out_dtype or torch.float32, FLOAT_DTYPES)
         sums = self._courier.run_experts(call, x, expert_ids, expert_weights, run, rehearses=True)
         assert sums is not None
-        return sums.to(out_dtype or (x.dtype if isinstance(x, Tensor) else torch.bfloat16))
+        return sums.to(output_dtype(x, sums.shape, None, out_dtype))

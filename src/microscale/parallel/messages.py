@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..display import dtype_name
 from .buffers import Buffers
 from .steps import steps_for
 
@@ -31,7 +32,8 @@ class Message:
         """What the ranks must agree on."""
         widths = [span.stop - span.start for span in self._spans]
         return " ".join(
-            f"{str(dtype)[6:]}:{width}" for dtype, width in zip(self._dtypes, widths, strict=True)
+            f"{dtype_name(dtype)}:{width}"
+            for dtype, width in zip(self._dtypes, widths, strict=True)
         )
 
     def pack(self, tokens: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Pending(Generic[Result]):
 
 
 class Wire:
-    def __init__(self, group: Any, timeout: float) -> None:
+    def __init__(self, group: Any, timeout: float = 60.0) -> None:
         if not dist.is_available() or not dist.is_initialized():
             raise ValueError("there is no process group; call torch.distributed.init_process_group")
         if not 0 < timeout < math.inf:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.checkpoint import Values, format_of
-from ..checkpoints.values import check_values, concatenate, stack
+from ..checkpoints.finite import check_values
+from ..checkpoints.values import concatenate, stack
 from ..tensor import QuantizedTensor
 from .intake import Intake, Piece
 

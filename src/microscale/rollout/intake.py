@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ..arguments import FLOAT_DTYPES, check_dtype, check_shape
 from ..checkpoints.checkpoint import Values
+from ..checkpoints.finite import check_scales, check_values
 from ..checkpoints.folders.naming import Naming, Place
 from ..checkpoints.skeleton import slots_of
-from ..checkpoints.values import check_scales, check_values
 from ..formats import Format, get_format
 from ..models.layers import in_packed_order, owner_of, packed_shape
 from ..models.plan import make_plan

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.checkpoint import Values
+from ..checkpoints.engines import fused_with, shares_format_with
+from ..checkpoints.finite import check_values
 from ..checkpoints.folders.naming import Place, split_stack
 from ..checkpoints.skeleton import build_skeleton
-from ..checkpoints.values import check_values, take
+from ..checkpoints.values import take
 from ..models.recipe import RecipeLike, to_recipe
 from ..tensor import QuantizedTensor
 from .adapters import NamedTensors
 from .intake import Intake, Piece
-from .targets import FUSED, TARGETS, Spelling, encode
+from .targets import TARGETS, Spelling, encode
 
 
 def quantize_weights(
@@ -87,7 +89,7 @@ class _Sender:
                 f"{name} has {columns} columns, but {target} needs a multiple of "
                 f"{format.block}{remedy}"
             )
-        for other in _fused_with(name, intake.slots):
+        for other in shares_format_with(name, intake.slots):
             if intake.formats.get(other) != format:
                 raise ValueError(f"{target} joins {name} and {other}; give them one format")
         return known[format.name]
@@ -124,7 +126,7 @@ class _Sender:
     def _group(self, key: str, name: str) -> list[str]:
         if keys := self.expert_keys(name):
             return keys[int(key.split(".")[-3])]
-        return [self.key(other) for other in _fused_with(name, self.intake.slots)]
+        return [self.key(other) for other in fused_with(name, self.intake.slots)]
 
     def _encoded(self, piece: Piece, group: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         spelling, matrices = self.spellings[piece.place.name], list(group.values())
@@ -141,14 +143,6 @@ class _Sender:
             raise ValueError(f"{', '.join(group)} must share one global scale; send them as floats")
         for key, q in zip(group, matrices, strict=True):
             yield from encode(key, q, spelling)
-
-
-def _fused_with(name: str, names: Any) -> list[str]:
-    """In order, and with `name` itself."""
-    module, _, attribute = name.rpartition(".")
-    parent, _, own = module.rpartition(".")
-    group = next((group for group in FUSED if own in group), ())
-    return [n for other in group if (n := f"{parent}.{other}.{attribute}") in names] or [name]
 
 
 def _shares_global_scale(one: Values, other: Values) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..checkpoints.folders.layouts.compressed_tensors import inverse_scale
 from ..formats import Format
 from ..tensor import QuantizedTensor
 
@@ -45,14 +46,6 @@ _GLOBAL = "_global_scale"  # holds the inverse of ours
 SUFFIXES = (_GLOBAL, "_packed", "_scale", "_scale_inv")
 CODE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 
-# Matrices that a receiver joins into one, which must then have one format and one global scale.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
-
 
 def encode(key: str, q: QuantizedTensor, spelling: Spelling) -> list[tuple[str, Tensor]]:
     q = q._public()
@@ -63,9 +56,7 @@ def encode(key: str, q: QuantizedTensor, spelling: Spelling) -> list[tuple[str, 
         scales = torch.nn.functional.pad(scales, (0, scales.shape[1] % 2))
     more = []
     if q.global_scale is not None:
-        inverse = 1 / q.global_scale.flatten()
-        if len(inverse) != 1 or not inverse.isfinite().all():
-            raise ValueError(f"{key} has a global scale that the receiver cannot hold")
+        inverse = inverse_scale(key, q.global_scale)
         scales, more = scales.view(torch.float8_e4m3fn), [(key + _GLOBAL, inverse)]
     parts = [(key + spelling.codes, codes), (key + spelling.scales, scales), *more]
     return [(name, part.contiguous()) for name, part in parts]

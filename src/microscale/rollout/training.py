@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.layers import from_moe_order, is_experts, to_moe_order
+from ..models.layers import from_moe_order, to_moe_order
 from ..models.modules import PackedWeight
 from ..models.plan import make_plan
 from ..models.recipe import RecipeLike, to_recipe
@@ -58,8 +58,6 @@ class _Rounding:
         vars(caller.get_submodule(self._path)).pop(self._attribute, None)
 
     def rounded(self, values: Tensor, owner: nn.Module) -> Tensor:
-        if not is_experts(owner):
-            return dequantize(quantize(values, self._format, self._rule), values.dtype)
         q = quantize(to_moe_order(values, owner, self._attribute), self._format, self._rule)
         return from_moe_order(dequantize(q, values.dtype), owner, self._attribute).contiguous()
 

@@ -4,8 +4,8 @@ import dataclasses
 from typing import NamedTuple
 
 from ...formats import E2M1, E4M3, Format
+from ..gpus import Target
 from .plan import BLOCK_SCALED_TYPES, Path, Tile
-from .runtime import Target
 
 
 class Problem(NamedTuple):

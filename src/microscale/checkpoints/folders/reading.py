@@ -8,9 +8,9 @@ import torch
 
 from ..checkpoint import Checkpoint
 from ..skeleton import build_skeleton, check_layer_count, fitted
+from .assembly import Assembly
 from .files import Folder
 from .layouts import read_layout
-from .naming import Naming
 from .shards import open_shards
 
 
@@ -29,6 +29,6 @@ def open_folder(
         skeleton = build_skeleton(*folder.configs(), folder.name, dtype)
     if contents.method == "mxfp4" and skeleton.config.model_type != "gpt_oss":
         raise ValueError(f"{folder.name} has gpt-oss's layout, but is another kind of model")
-    named = Naming(skeleton).to_model(contents.tensors, folder.name)
+    named = Assembly(skeleton).to_model(contents.tensors, folder.name)
     tensors = fitted(skeleton, named, folder.name)
     return Checkpoint(folder.name, skeleton, tensors, contents.record, folder.vocabulary())

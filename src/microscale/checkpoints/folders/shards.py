@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..checkpoint import WHOLE, Stored, listed
+from ...display import listed
+from ..checkpoint import WHOLE, Stored
 from ..raw_files import OpenFile, cut_short, refuse_lfs_pointer
 from .files import Folder, read_json
 

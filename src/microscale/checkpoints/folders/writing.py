@@ -8,13 +8,15 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ...display import size_text
 from ...formats import FORMATS
-from ...models.summary import size_text
-from ..checkpoint import Checkpoint, Progress, Values
+from ..checkpoint import Checkpoint, Values
 from ..engines import serving_engines, stock_transformers
+from ..exact import exact_floats, is_exact_in, survives_as_floats
+from ..finite import check_values
 from ..output import flushing_early, new_folder, reporting_write_errors
+from ..progress import Progress
 from ..skeleton import wide_dtype
-from ..values import check_values, exact_floats, is_exact_in, survives_as_floats
 from .files import CONFIG_FILES, TOKENIZER_FILES
 from .layouts import compressed_tensors, native
 from .naming import Naming

@@ -22,7 +22,7 @@ def pieces_of(tensor_name: str) -> list[str]:
 def to_file(architecture: Architecture, skeleton: Any, name: str, values: Values) -> list[Values]:
     """One of the model's tensors as its `pieces_of`."""
     module, attribute = owner_of(skeleton, name)
-    if is_experts(module) and isinstance(values, Tensor):
+    if isinstance(values, Tensor):
         values = to_moe_order(values, module, attribute)
     if is_experts(module) and attribute.startswith("gate_up"):
         half = values.shape[1] // 2

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from torch import Tensor
 
-from ..checkpoint import listed
+from ...display import listed
 from ..raw_files import OpenFile, cut_short, refuse_lfs_pointer
 from .blocks import PROPOSAL_TYPES, TYPES, TensorType
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from ...display import listed
 from ...formats import FORMATS
 from ...models.layers import packed_shape
 from ...tensor import QuantizedTensor
-from ..checkpoint import WHOLE, Checkpoint, Stored, Values, listed
+from ..checkpoint import WHOLE, Checkpoint, Stored, Values
+from ..exact import are_powers_of_two, as_mxint8, repack
 from ..record import Record
 from ..skeleton import build_skeleton, check_layer_count, fitted, slots_of
-from ..values import are_powers_of_two, as_mxint8, repack
 from . import arrangement, blocks, settings
 from .architectures import Architecture, for_file
 from .header import Header, TensorInfo, read_header
@@ -101,10 +102,10 @@ def stored_tensors(
         # llama-quantize copies our record, while it gives the tensors other types.
         recorded = record.formats.get(key) if extras["types"].get(key) == info.kind.name else None
         if info.kind is blocks.Q8_0 and recorded in (None, "mxint8") and _is_mxint8(info):
-            stored = _changed(stored, "mxint8", as_mxint8)
+            stored = stored.mapped(as_mxint8, "mxint8")
         elif recorded:
             pack = functools.partial(repack, f"{key} in {source}", format=FORMATS[recorded])
-            stored = _changed(stored, recorded, pack)
+            stored = stored.mapped(pack, recorded)
         scale_key = key.removesuffix("weight") + "scale"
         if stored.format == "nvfp4" and scale_key in header.tensors:
             del left[scale_key]
@@ -122,10 +123,6 @@ def _plain(info: TensorInfo) -> Stored:
         return blocks.decode(data, info.kind, shape)
 
     return Stored(info.shape, info.kind.format or info.kind.name, info.nbytes, read)
-
-
-def _changed(stored: Stored, format: str, change: Any) -> Stored:
-    return dataclasses.replace(stored, format=format, read=lambda *part: change(stored.read(*part)))
 
 
 def _is_mxint8(info: TensorInfo) -> bool:

@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.summary import size_text
+from ...display import dtype_name, size_text
 from ...tensor import QuantizedTensor
-from ..checkpoint import Checkpoint, Progress, Values, dtype_name
+from ..checkpoint import Checkpoint, Values
 from ..engines import llama_cpp
+from ..exact import exact_floats, survives_as_floats
+from ..finite import check_values
 from ..output import flushing_early, new_file, reporting_write_errors
+from ..progress import Progress
 from ..skeleton import slots_of
-from ..values import check_values, exact_floats, survives_as_floats
 from . import arrangement, blocks, settings, tokenizer
 from .architectures import Architecture, for_model
 from .stream import Stream
@@ -25,7 +27,11 @@ from .stream import Stream
 RECORD_KEY, RECIPE_KEY = "microscale.record", "microscale.recipe"
 # In the header, one of the model's tensors takes up to four entries, and four in the record.
 _ROOM_EACH = 512
-_FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "BF16": 32, "MXFP4": 38, "NVFP4": 39}
+_FILE_TYPES = {
+    kind.name.split("_", 1)[1].removesuffix("_MOE"): kind
+    for kind in gguf.LlamaFileType
+    if "_" in kind.name
+}
 
 
 def write_gguf(

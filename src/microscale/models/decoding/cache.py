@@ -8,7 +8,7 @@ from torch import Tensor
 from .network import Network
 
 TILE = 16  # see csrc/core/kernels.h
-_SHORTEST = 256
+_SPARE_POSITIONS = 128
 
 
 class Tokens(NamedTuple):
@@ -43,7 +43,7 @@ class Cache:
         """Returns whether the tensors are new ones."""
         if positions <= self.capacity:
             return False
-        self.capacity = whole_tiles(max(positions + _SHORTEST // 2, 3 * self.capacity // 2))
+        self.capacity = whole_tiles(max(positions + _SPARE_POSITIONS, 3 * self.capacity // 2))
         used = whole_tiles(max(self.lengths))
         for index, old in enumerate(self.layers):
             self.layers[index] = self._new(self.capacity)

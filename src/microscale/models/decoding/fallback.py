@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modules import recording_routing
+from ..routing import recording_routing
 from .runner import PREFILL_TOKENS, Output, shared_length
 
 

@@ -9,7 +9,7 @@ from ...backends import backend_for, reference
 from ..modules import PackedExperts
 from .cache import Cache, Rotations, Tokens
 from .graphs import Replayed
-from .network import Network, Routed
+from .network import ExpertsBlock, Network
 from .portable import PortableLayers
 from .runner import PREFILL_TOKENS, Output, shared_length
 
@@ -24,7 +24,7 @@ def runs_natively(network: Network) -> bool:
 
 def replays_graphs(network: Network) -> bool:
     """Only the Triton kernels, with experts on one rank, never read their counts back."""
-    blocks = [block for _, block in network.layers if isinstance(block, Routed)]
+    blocks = [block for _, block in network.layers if isinstance(block, ExpertsBlock)]
     return (
         network.device.type == "cuda"
         and all(type(block.experts) is PackedExperts for block in blocks)
@@ -36,7 +36,7 @@ class LeanRunner:
     def __init__(self, network: Network, records_experts: bool) -> None:
         self._network, self._rotations = network, Rotations(network)
         self._is_native, self._has_graphs = runs_natively(network), replays_graphs(network)
-        self._routed = [block for _, block in network.layers if isinstance(block, Routed)]
+        self._routed = [block for _, block in network.layers if isinstance(block, ExpertsBlock)]
         self._records = records_experts and bool(self._routed)
         self._history: list[int] = []  # the tokens in the cache, if it has one sequence
         self._first_length = 0  # of the prompt that the oldest of those came in

@@ -12,7 +12,7 @@ from ...formats import get_format
 from ..distributed import DistributedExperts
 from ..modules import PackedExperts, PackedLinear, PackedWeight
 from .cache import Cache, Tokens
-from .network import Attention, Mlp, Network, Norm, Routed
+from .network import Attention, ExpertsBlock, Mlp, Network, Norm
 from .portable import PortableLayers
 
 _GATES = {"silu": "silu", "swish": "silu", "gelu": "gelu"}
@@ -94,13 +94,13 @@ class NativeLayers(PortableLayers):
         core, threads, last = native.core, torch.get_num_threads(), len(self._attentions) - 1
         stream = self._stream(hidden)
         places = tuple(map(native.held, (tokens.slots, tokens.positions, tokens.rotations)))
-        unwanted, routed = None, 0
+        scratch_ids, routed = None, 0
         for index, (_, block) in enumerate(self._network.layers):
             core.attention_block(
                 stream, self._attentions[index], self._caches[index], places, threads
             )
             if index == last and wanted is not None and chosen is None:
-                hidden, wanted, unwanted = hidden[wanted], None, None  # nothing reads the others
+                hidden, wanted, scratch_ids = hidden[wanted], None, None  # nothing reads the others
                 stream = self._stream(hidden)
             if isinstance(block, Mlp):
                 core.mlp_block(stream, self._feed_forwards[index], threads)
@@ -110,9 +110,9 @@ class NativeLayers(PortableLayers):
                 if chosen is not None:
                     chosen[routed], routed = picked, routed + 1
                 continue
-            if chosen is None and unwanted is None:
-                unwanted = native.held(tokens.slots.new_empty(len(hidden), block.top_k))
-            ids = unwanted if chosen is None else native.buffer(chosen[routed])
+            if chosen is None and scratch_ids is None:
+                scratch_ids = native.held(tokens.slots.new_empty(len(hidden), block.top_k))
+            ids = scratch_ids if chosen is None else native.buffer(chosen[routed])
             core.experts_block(stream, self._feed_forwards[index], ids, threads)
             routed += 1
         return hidden if wanted is None else hidden[wanted]
@@ -139,7 +139,7 @@ class NativeLayers(PortableLayers):
         matrices = (_matrix(module.weight, module.bias) for module in block.projections)
         return _norm(block.norm), *matrices, _norm(block.query_norm), _norm(block.key_norm), heads
 
-    def _feed_forward_argument(self, block: Mlp | Routed) -> tuple[Any, ...]:
+    def _feed_forward_argument(self, block: Mlp | ExpertsBlock) -> tuple[Any, ...]:
         if isinstance(block, Mlp):
             matrices = (_matrix(module.weight, module.bias) for module in block.projections)
             return _norm(block.norm), *matrices, (_GATES[self._network.config.hidden_act], 0.0, 0.0)

@@ -77,7 +77,7 @@ class Mlp(NamedTuple):
     activation: nn.Module
 
 
-class Routed(NamedTuple):
+class ExpertsBlock(NamedTuple):
     norm: Norm
     router: Tensor
     top_k: int
@@ -88,7 +88,7 @@ class Routed(NamedTuple):
 @dataclass(frozen=True)
 class Network:
     embedding: nn.Embedding
-    layers: list[tuple[Attention, Mlp | Routed]]
+    layers: list[tuple[Attention, Mlp | ExpertsBlock]]
     norm: Norm
     head: nn.Linear
     rotary: nn.Module
@@ -145,7 +145,7 @@ def why_not_lean(model: Any) -> str | None:
     if not getattr(model.config, "is_causal", True):
         return "its attention is not causal"
     try:
-        blocks = [block for _, block in describe(model).layers if isinstance(block, Routed)]
+        blocks = [block for _, block in describe(model).layers if isinstance(block, ExpertsBlock)]
     except AttributeError:
         return "some of its modules are replaced"
     return "its layers differ in top_k" if len({block.top_k for block in blocks}) > 1 else None
@@ -193,10 +193,10 @@ def _attention(layer: Any, description: Description, config: Any) -> Attention:
     )
 
 
-def _feed_forward(layer: Any, description: Description) -> Mlp | Routed:
+def _feed_forward(layer: Any, description: Description) -> Mlp | ExpertsBlock:
     own, norm = getattr(layer, description.feed_forward), _norm(layer.post_attention_layernorm)
     if not hasattr(own, "experts"):
         return Mlp(norm, (own.gate_proj, own.up_proj, own.down_proj), own.act_fn)
     router = getattr(own, description.router)
     renormalizes = bool(getattr(router, "norm_topk_prob", True))
-    return Routed(norm, router.weight.detach(), router.top_k, renormalizes, own.experts)
+    return ExpertsBlock(norm, router.weight.detach(), router.top_k, renormalizes, own.experts)

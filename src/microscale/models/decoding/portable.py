@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ...ops.products import linear
 from ..modules import PackedLinear
 from .cache import Cache, Tokens
-from .network import Attention, Mlp, Network, Routed
+from .network import Attention, ExpertsBlock, Mlp, Network
 
 
 class PortableLayers:
@@ -108,7 +108,7 @@ def _attend_runs(
     return torch.cat(results)
 
 
-def _route(block: Routed, x: Tensor) -> tuple[Tensor, Tensor]:
+def _route(block: ExpertsBlock, x: Tensor) -> tuple[Tensor, Tensor]:
     logits = torch.nn.functional.linear(x, block.router).float()
     largest, ids = logits.topk(block.top_k)
     shares = largest.softmax(-1) if block.renormalizes else logits.softmax(-1).gather(1, ids)

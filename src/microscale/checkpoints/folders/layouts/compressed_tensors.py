@@ -11,8 +11,8 @@ from torch import Tensor
 from ....backends.reference.scales import scale_values
 from ....formats import FORMATS
 from ....tensor import QuantizedTensor
-from ...values import are_powers_of_two, as_mxint8, repack
-from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts, changed
+from ...exact import are_powers_of_two, as_mxint8, repack
+from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
 
 
 class _Scheme(NamedTuple):
@@ -100,11 +100,11 @@ def _read_weight(parts: Parts, key: str) -> str:
     rows, width = codes.shape
     if codes.format == "int32":
         scales = parts.take(f"{key}_scale", FLOAT_SCALE_DTYPES)
-        scales = changed(scales, lambda stored: stored.float() * _INT8_STEPS)
+        scales = scales.mapped(lambda stored: stored.float() * _INT8_STEPS)
         lengths = parts.take(f"{key}_shape", ["int64", "int32"], axes=1)
         if lengths.count != 2 or lengths.read().tolist() != [rows, 4 * width]:
             raise ValueError(f"{key}_shape does not match {key}_packed in {parts.source}")
-        codes = changed(codes, lambda stored: stored.view(torch.uint8) ^ _INT8_OFFSET)
+        codes = codes.mapped(lambda stored: stored.view(torch.uint8) ^ _INT8_OFFSET)
         parts.put(key, "int8_g32", (rows, 4 * width), codes, scales)
         if are_powers_of_two(scales.read()):
             parts.change(key, "mxint8", as_mxint8)
@@ -114,7 +114,7 @@ def _read_weight(parts: Parts, key: str) -> str:
     if scales.format in E4M3_DTYPES:
         original = parts.notes.get(_ORIGINAL_SCALE + key)
         inverse = parts.take_scalar(f"{key}_global_scale")
-        whole = changed(inverse, functools.partial(_global_scale, original))
+        whole = inverse.mapped(functools.partial(_global_scale, original))
         parts.put(key, "nvfp4", (rows, 2 * width), codes, scales, whole)
         return "nvfp4"
     format = "mxfp6_e2m3" if width == 24 * scales.shape[1] else "mxfp4"
@@ -131,6 +131,13 @@ def _global_scale(original: str | None, inverse: Tensor) -> Tensor:
 # ---- Writing
 
 
+def inverse_scale(key: str, global_scale: Tensor) -> Tensor:
+    inverse = 1 / global_scale.flatten()
+    if len(inverse) != 1 or not inverse.isfinite().all():
+        raise ValueError(f"{key} has a global scale that compressed-tensors cannot hold")
+    return inverse
+
+
 def encode(key: str, q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, str]]:
     """One matrix's tensors, and notes for their shard."""
     if q.format == "mxfp8_e4m3":
@@ -141,10 +148,8 @@ def encode(key: str, q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, s
         scales = (scale_values(scales, q._format) / _INT8_STEPS).bfloat16()
         more = {f"{key}_shape": torch.tensor(q.shape)}
     elif q.global_scale is not None:
-        inverse = 1 / q.global_scale.flatten()
-        if len(inverse) != 1 or not inverse.isfinite().all():
-            raise ValueError(f"{key} has a global scale that compressed-tensors cannot hold")
-        scales, more = scales.view(torch.float8_e4m3fn), {f"{key}_global_scale": inverse}
+        scales = scales.view(torch.float8_e4m3fn)
+        more = {f"{key}_global_scale": inverse_scale(key, q.global_scale)}
         notes = {_ORIGINAL_SCALE + key: repr(q.global_scale.item())}
     return {f"{key}_packed": codes, f"{key}_scale": scales, **more}, notes
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ....formats import FORMATS
 from ....tensor import QuantizedTensor
@@ -43,7 +42,7 @@ class Parts:
         part = self.take(key, ["float32"])
         if part.count != 1:
             raise ValueError(f"{key} has {part.count} values in {self.source}, but must have one")
-        return changed(part, lambda value: value.reshape(()))
+        return part.mapped(lambda value: value.reshape(()))
 
     def put(
         self,
@@ -80,8 +79,4 @@ class Parts:
         self.tensors[key] = Stored(shape, format, nbytes, read)
 
     def change(self, key: str, format: str, change: Callable[[Any], Any]) -> None:
-        self.tensors[key] = dataclasses.replace(changed(self.tensors[key], change), format=format)
-
-
-def changed(part: Stored, change: Callable[[Tensor], Any]) -> Stored:
-    return dataclasses.replace(part, read=lambda *run: change(part.read(*run)))
+        self.tensors[key] = self.tensors[key].mapped(change, format)

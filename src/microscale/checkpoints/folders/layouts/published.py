@@ -5,7 +5,7 @@ import torch
 from ....tensor import QuantizedTensor
 from ...checkpoint import Values
 from ...values import take
-from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts, changed
+from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
 
 
 def read_gpt_oss(parts: Parts) -> None:
@@ -44,5 +44,5 @@ def read_block_fp8(parts: Parts) -> None:
         codes = parts.take(key, E4M3_DTYPES, axes=2)
         scales = parts.take(f"{key}_scale_inv", (*FLOAT_SCALE_DTYPES, *E8M0_DTYPES))
         if scales.format in E8M0_DTYPES:
-            scales = changed(scales, lambda stored: stored.view(torch.float8_e8m0fnu))
+            scales = scales.mapped(lambda stored: stored.view(torch.float8_e8m0fnu))
         parts.put(key, "fp8_b128", codes.shape, codes, scales)

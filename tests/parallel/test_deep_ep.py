@@ -151,3 +151,34 @@ def test_the_calls_that_size_and_tune_a_buffer(on_ranks):
 
     (first, sms), (second, _) = on_ranks(2, run)
     assert (first + second, sms) == (2 * TOKENS * TOP_K, 24)
+
+
+def test_one_ranks_mistake_raises_everywhere(on_ranks):
+    def run(rank):
+        buffer, x, weights = Buffer(None, timeout=5), torch.ones(2, 128), torch.ones(2, 1)
+        ids = torch.tensor([[0], [2]])
+
+        def normal(ids, **changes):
+            *_, per_expert, is_in_rank, _ = buffer.get_dispatch_layout(ids, 4)
+            layout = {"num_tokens_per_expert": per_expert, "is_token_in_rank": is_in_rank}
+            return buffer.dispatch(x, **layout | changes)
+
+        def low_latency(most=2, weights=weights, out=None):
+            came, _, handle, *_ = buffer.low_latency_dispatch(x, ids, most, 4, use_fp8=False)
+            buffer.low_latency_combine(came, ids, weights, handle, out=out)
+
+        came, *_, handle, _ = [normal(ids), normal(ids.flip(0))][rank]
+        wide = torch.ones(2, 2 + rank, dtype=torch.bool)
+        for call, message in [
+            (lambda: buffer.combine(came, handle), "dispatch to combine"),
+            (lambda: normal(ids, is_token_in_rank=wide), "is_token_in_rank has shape"),
+            (lambda: normal(ids) if rank else buffer.dispatch(x, handle), "number of experts"),
+            (lambda: low_latency(most=[2, 2.5][rank]), "capacity is 2.5"),
+            (lambda: low_latency(weights=weights[rank:]), "expert_weights has shape"),
+            (lambda: low_latency(out=x[rank:].clone()), "out has shape"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                call()
+        low_latency()
+
+    on_ranks(2, run)

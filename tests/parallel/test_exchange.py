@@ -221,6 +221,7 @@ def test_mistakes_in_combine_and_moe(on_ranks):
             ),
             (lambda: ep.moe(x, *[local, stacks()][rank], ids, weights), "this rank's 5 experts"),
             (lambda: ep.moe(x, *local, ids, weights, gate=["silu", "relu"][rank]), "unknown gate"),
+            (lambda: ep.moe(x, *local, ids, weights, gate=["silu", "gelu"][rank]), "on the gate"),
         ]
         for call, message in calls:
             with pytest.raises(ValueError, match=message):
@@ -259,8 +260,10 @@ def test_a_stalled_rank(on_ranks, phase):
         with pytest.raises(RuntimeError, match=f"while {phase}: no answer in 1 s"):
             routed = ep.dispatch(x, ids)
             ep.combine(routed.tokens, routed, weights)
-        with pytest.raises(RuntimeError, match="make a new process group"):
-            ep.dispatch(x, ids)
+        for retrying in (ep, ExpertParallel(EXPERTS)):
+            with pytest.raises(RuntimeError, match=r"earlier, .* make a new process group"):
+                retrying.dispatch(x, ids)
+        dist.destroy_process_group()  # which would wait for a collective that is still running
 
     on_ranks(2, run, is_last_use=True)
 

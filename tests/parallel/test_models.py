@@ -79,6 +79,20 @@ def test_ranks_with_their_own_prompts(
     on_ranks(3, run)
 
 
+def test_a_mistake_reaches_a_rank_that_only_serves(on_ranks, tmp_path):
+    blocky("granitemoe").save_pretrained(tmp_path)
+
+    def run(rank):
+        options = {"recipe": "mxfp4_moe", "activation_format": [None, "mxfp8"][rank]}
+        with pytest.raises(TypeError, match="must be a process group"):
+            mx.load(tmp_path, expert_parallel=True, **options)
+        model = mx.load(tmp_path, expert_parallel=dist.group.WORLD, **options)
+        with pytest.raises(ValueError, match="disagree on the format"):
+            mx.generate(model, [[[5]], []][rank])
+
+    on_ranks(2, run)
+
+
 def test_under_torchrun(command, tmp_path):
     mx.save(blocky("granitemoe"), tmp_path, tokenizer=trained_tokenizer())
     arguments = ["run", str(tmp_path), "def", "--recipe", "mxfp4_moe", "--max-new-tokens", "8"]

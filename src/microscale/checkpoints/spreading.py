@@ -30,15 +30,15 @@ def fill_spread(
             f"expert parallelism needs packed experts, which {source.name} lacks; "
             "a recipe such as mxfp4_moe packs them"
         )
-    counts, ranks = {stored.shape[0] for stored in stacks}, dist.get_world_size(group)
+    counts, wire = {stored.shape[0] for stored in stacks}, Wire(group)
     top_k = getattr(source.skeleton.config.get_text_config(), "num_experts_per_tok", None)
     if len(counts) > 1 or not isinstance(top_k, int):
         raise ValueError(f"the layers of {source.name} do not all route alike")
-    if min(counts) < ranks:
-        raise ValueError(f"{source.name} has {min(counts)} experts, too few for {ranks} ranks")
+    if min(counts) < wire.ranks:
+        raise ValueError(f"{source.name} has {min(counts)} experts, too few for {wire.ranks} ranks")
 
     rounding = activation_format or source.record.activation_format
-    courier = Courier(Wire(group), min(counts), get_activation_format(rounding))
+    courier = Courier(wire, min(counts), get_activation_format(rounding))
     model = fill(with_experts(source, courier.shares.own), activation_format, device, progress)
     for name, module in list(model.named_modules()):
         if isinstance(module, PackedExperts):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..parallel.calls import Call
 from ..parallel.courier import Courier
+from ..parallel.wire import all_ranks_know
 from .modules import PackedExperts
 
 
@@ -58,6 +59,7 @@ def serving_after_a_mistake(model: nn.Module) -> Iterator[None]:
     """One rank's bad argument does not strand the others."""
     try:
         yield
-    except (ValueError, TypeError):
-        serve_other_ranks(model)
+    except Exception as error:
+        if not all_ranks_know(error):
+            serve_other_ranks(model)
         raise

@@ -28,7 +28,7 @@ class Routed:
 
     Attributes:
         tokens: [rows, H] for `grouped_linear`; with a capacity, [experts, ranks * capacity, H] for
-            `masked_linear`.
+            `masked_linear`, where the rows past an expert's count may hold anything.
         offsets: Where each local expert's rows end.
         counts: How many rows each has.
         invalid: A bool on the device. With a capacity, it is true on every rank if any rank gave
@@ -41,7 +41,6 @@ class Routed:
     invalid: Tensor
     _route: Route = field(repr=False)
     _places: Tensor = field(repr=False)  # for each choice of each row that came, its row or -1
-    _number: int = field(repr=False)  # of the dispatch
 
 
 class Courier:
@@ -72,14 +71,14 @@ class Courier:
         """`rebuild` makes tokens of their parts. `outs` are bytes for those, with a spare row."""
         message, route, arriving = self._send(call, parts, ids)
         assert arriving is not None
-        number, own = self.wire.next_number(), self.shares.own
+        own = self.shares.own
         rooms: Sequence[Tensor | None] = outs or [None] * len(parts)
 
         def without_gaps(rows: Tensor) -> Routed:
             picks, places, counts, ends = message.sort_choices(rows, own)
             tokens = [message.part(rows, i, picks, out) for i, out in enumerate(rooms)]
             invalid = rows.new_zeros((), dtype=torch.bool)
-            return Routed(rebuild(tokens), ends, counts, invalid, route, places, number)
+            return Routed(rebuild(tokens), ends, counts, invalid, route, places)
 
         def padded(rows: Tensor) -> Routed:
             given = message.part(rows, -1)
@@ -89,19 +88,20 @@ class Courier:
             tokens = [message.scatter(rows, i, targets, size, out) for i, out in enumerate(rooms)]
             tokens = [part.view(len(own), len(rows), part.shape[1]) for part in tokens]
             invalid = self.shares.any_invalid(given)
-            return Routed(rebuild(tokens), counts.cumsum(0), counts, invalid, route, places, number)
+            return Routed(rebuild(tokens), counts.cumsum(0), counts, invalid, route, places)
 
         return arriving._then(padded if self.capacity else without_gaps)
 
-    def combine(self, outputs: Tensor, routed: Routed, weights: Tensor) -> Pending[Tensor]:
-        call = Call("combine")
+    def combine(
+        self, call: Call, outputs: Tensor, routed: Routed, weights: Tensor
+    ) -> Pending[Tensor]:
         with call.noting_mistakes():
             self._check_results(outputs, routed, weights)
             call.settings |= {
                 "width of the outputs": outputs.shape[-1],
                 "dtype": str(outputs.dtype),
             }
-            call.passing["dispatch to combine"] = routed._number
+            call.passing["dispatch to combine"] = routed._route.number
         self._agree(call, getattr(outputs, "device", None))
         route, message = (
             routed._route,
@@ -179,7 +179,7 @@ class Courier:
             call, getattr(ids, "device", None), told, lambda: rows.append(message.pack(order))
         )
         assert counts is not None
-        route = Route(tokens, order, counts, [max(count, 0) for count in heard])
+        route = Route(tokens, order, counts, [max(count, 0) for count in heard], wire.next_number())
         if all(count == _IDLE for count in heard):
             return message, route, None
         phase = f"sending the tokens of {call.name}"

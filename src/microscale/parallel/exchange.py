@@ -72,7 +72,7 @@ class ExpertParallel:
         self, outputs: Tensor, routed: Routed, expert_weights: Tensor
     ) -> Pending[Tensor]:
         """As `combine`, once the ranks have agreed; `.wait()` gives the result."""
-        return self._courier.combine(outputs, routed, expert_weights)
+        return self._courier.combine(Call("combine"), outputs, routed, expert_weights)
 
     def moe(
         self,
@@ -102,6 +102,11 @@ class ExpertParallel:
                         f"{len(self.local_experts)} experts"
                     )
             check_dtype("out_dtype", out_dtype or torch.float32, FLOAT_DTYPES)
+            if options.get("out") is not None:
+                raise TypeError("ExpertParallel.moe takes no out; copy its result")
+            rounding = get_activation_format(options.get("activation_format"))
+            call.settings["gate"] = str(options.get("gate", "silu"))[:20]
+            call.settings["activation_format"] = rounding and rounding.name
         sums = self._courier.run_experts(call, x, expert_ids, expert_weights, run, rehearses=True)
         assert sums is not None
         return sums.to(output_dtype(x, sums.shape, None, out_dtype))

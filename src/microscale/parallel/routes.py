@@ -15,6 +15,7 @@ class Route:
     order: Tensor  # the token of each row that is sent: by rank, then by token
     sent: list[int]  # rows, for each rank
     received: list[int]
+    number: int  # of the dispatch, the same on every rank
 
 
 def send(wire: Wire, phase: str, message: Message, route: Route) -> Pending[Tensor]:

@@ -4,14 +4,14 @@ gloo aborts on a message that is too long, and leaves stale bytes under one that
 before a payload, every rank hears every other's settings, counts and mistakes.
 """
 
+import dataclasses
 import datetime
 import functools
-import itertools
 import json
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -23,13 +23,28 @@ from .buffers import Buffers
 Result = TypeVar("Result")
 Other = TypeVar("Other")
 
-_COUNTERS: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 _NOTE_BYTES = 504
 _LONGEST_PROBLEM = 240
 
 
 class ExchangeError(RuntimeError, OSError):
     """A rank has died or stalled. The process group cannot be used again."""
+
+
+@dataclasses.dataclass
+class _History:
+    """Of one process group, whichever Wires use it."""
+
+    calls: int = 0
+    failure: str | None = None  # after which a late rank would take one message for another
+
+
+_HISTORIES: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+
+
+def all_ranks_know(error: Exception) -> bool:
+    """Whether the other ranks have an error of their own, and so wait for nothing."""
+    return isinstance(error, ExchangeError) or hasattr(error, "_is_on_every_rank")
 
 
 class Pending(Generic[Result]):
@@ -54,23 +69,33 @@ class Wire:
             raise ValueError("there is no process group; call torch.distributed.init_process_group")
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout is {timeout}, but must be a positive number of seconds")
-        self.group, self._timeout, self.buffers = group, timeout, Buffers()
+        if (
+            not isinstance(group, dist.ProcessGroup | None)
+            and group != dist.GroupMember.NON_GROUP_MEMBER
+        ):
+            raise TypeError(
+                f"the group is {group!r}, but must be a process group, such as "
+                "torch.distributed.group.WORLD"
+            )
+        self._group: Any = group or dist.group.WORLD
+        self._timeout, self.buffers = timeout, Buffers()
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this process is not in the group")
         self.bytes_sent = 0  # of payloads, to other ranks
         self.reads_back = True  # whether the host may wait for the device
-        self._failure: str | None = None
+        self._history = _HISTORIES.setdefault(self._group, _History())
 
     @functools.cached_property
     def device(self) -> torch.device:
         """One that the group can send from."""
-        kinds = [device.type for device in (self.group or dist.group.WORLD)._device_types]  # type: ignore[union-attr]
+        kinds = [device.type for device in self._group._device_types]
         return torch.empty(0, device="cpu" if "cpu" in kinds or not kinds else kinds[0]).device
 
     def next_number(self) -> int:
         """The same on every rank, and new for each call on this group."""
-        return next(_COUNTERS.setdefault(self.group or dist.group.WORLD, itertools.count(1)))
+        self._history.calls += 1
+        return self._history.calls
 
     def agree(
         self,
@@ -84,23 +109,22 @@ class Wire:
         if problem is not None:
             note = {"problem": str(problem).encode("ascii", "replace")[:_LONGEST_PROBLEM].decode()}
         text = json.dumps(note).encode().ljust(_NOTE_BYTES)
-        rows = [
-            count.to_bytes(8, "little", signed=True) + text for count in counts or [0] * self.ranks
-        ]
+        told = counts if counts and problem is None else [0] * self.ranks
+        rows = [count.to_bytes(8, "little", signed=True) + text for count in told]
         sent = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).to(self.device)
         received = torch.empty_like(sent)
         phase = f"agreeing on the sizes for {settings['call']}"
-        pending = self._start(phase, dist.all_to_all_single, received, sent)
+        pending = self._start(phase, received, sent, [], [])
         if problem is None:
             meanwhile()
         pending.wait()
 
         data, size = received.cpu().numpy().tobytes(), 8 + _NOTE_BYTES
         rows = [data[first : first + size] for first in range(0, len(data), size)]
-        if problem is not None:
-            raise problem
-        if any(row[8:] != text for row in rows):
-            raise ValueError(_disagreement([json.loads(row[8:]) for row in rows]))
+        if problem is not None or any(row[8:] != text for row in rows):
+            error = problem or ValueError(_disagreement([json.loads(row[8:]) for row in rows]))
+            vars(error)["_is_on_every_rank"] = True
+            raise error
         return [int.from_bytes(row[:8], "little", signed=True) for row in rows]
 
     def all_to_all(
@@ -110,26 +134,36 @@ class Wire:
         data = rows.contiguous().view(torch.uint8)
         out = self.buffers.bytes((sum(received), data.shape[1]), rows.device)
         self.bytes_sent += (sum(sent) - sent[self.rank]) * data.shape[1]
-        pending = self._start(phase, dist.all_to_all_single, out, data, received, sent)
+        pending = self._start(phase, out, data, received, sent)
         return pending._then(lambda _: out.view(rows.dtype))
 
-    def _start(self, phase: str, collective: Callable[..., Any], *arguments: Any) -> Pending[None]:
-        if self._failure:
-            raise ExchangeError(f"{self._failure}, earlier; make a new process group")
-        work = collective(*arguments, group=self.group, async_op=True)
+    def _start(
+        self, phase: str, out: Tensor, data: Tensor, received: list[int], sent: list[int]
+    ) -> Pending[None]:
+        history, timeout = self._history, datetime.timedelta(seconds=self._timeout)
+        if history.failure:
+            raise ExchangeError(f"earlier, {history.failure}")
+        # Without a wait on the host, only the stream waits, under the group's own timeout.
+        host_waits, options = (
+            self.reads_back or not out.is_cuda,
+            dist.distributed_c10d.AllToAllOptions(),
+        )
+        if host_waits:  # the collective itself must end too, or this process could not exit
+            options.timeout = timeout
+        # PyTorch renamed this method within the releases that we support.
+        collective = getattr(self._group, "all_to_all_single", None) or self._group.alltoall_base
+        start, work = time.monotonic(), collective(out, data, received, sent, options)
 
         def finish() -> None:
-            start = time.monotonic()
             try:
-                if self.reads_back or not arguments[0].is_cuda:
-                    work.wait(datetime.timedelta(seconds=self._timeout))
-                else:
-                    work.wait()  # only the stream waits, under the group's own timeout
+                work.wait(timeout) if host_waits else work.wait()
             except RuntimeError as error:
-                is_late = time.monotonic() - start >= 0.99 * self._timeout
+                is_late = time.monotonic() - start >= 0.9 * self._timeout
                 cause = f"no answer in {self._timeout:g} s" if is_late else "a rank is gone"
-                self._failure = f"rank {self.rank} failed while {phase}: {cause}"
-                raise ExchangeError(self._failure) from error
+                history.failure = (
+                    f"rank {self.rank} failed while {phase}: {cause}; make a new process group"
+                )
+                raise ExchangeError(history.failure) from error
 
         return Pending(finish)
 
@@ -138,10 +172,11 @@ def _disagreement(notes: list[dict[str, Any]]) -> str:
     for rank, note in enumerate(notes):
         if "problem" in note:
             return f"on rank {rank}: {note['problem']}"
+    keys = [key for note in notes for key in note]
     key, rank = next(
-        (k, r) for k in notes[0] for r, n in enumerate(notes) if n.get(k) != notes[0][k]
+        (k, r) for k in keys for r, note in enumerate(notes) if note.get(k) != notes[0].get(k)
     )
     return (
-        f"the ranks disagree on the {key}: rank 0 has {notes[0][key]}, "
+        f"the ranks disagree on the {key}: rank 0 has {notes[0].get(key)}, "
         f"and rank {rank} has {notes[rank].get(key)}"
     )

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...parallel.calls import Call
+from ...arguments import check_shape
+from ...parallel.calls import Call, check_floats, check_weights
 from ...parallel.courier import Courier, Routed
 from ...parallel.wire import Pending
 from .base import BufferBase
@@ -50,10 +51,12 @@ class LowLatencyCalls(BufferBase):
                 )
             else:
                 parts = deepep_parts(x, use_fp8, round_scale, use_ue8m0)
+            kind = [(part.dtype, part.shape[1]) for part in parts]
+            courier = self._courier(num_experts, None if self._is_ascend else most, *kind)
         if call.problem and any(courier.agreed for courier in self._couriers.values()):
             raise call.problem  # the other ranks no longer listen before they send
-        kind = [(part.dtype, part.shape[1]) for part in parts]
-        courier = self._courier(num_experts, None if self._is_ascend else most, *kind)
+        if call.problem:
+            self._wire.agree(call.settings, call.problem)  # which raises on every rank
 
         # The results are handed out before the tokens come, so these are filled in place.
         local = len(courier.shares.own)
@@ -103,10 +106,17 @@ class LowLatencyCalls(BufferBase):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Callable[[], None] | None]:
-        routed = handle.routed.wait()
-        outputs = x[: int(routed.counts.sum())] if self._is_ascend else x
-        weights = topk_weights.masked_fill(topk_idx < 0, 0)
-        arriving = handle.courier.combine(outputs, routed, weights)
+        routed, call, outputs, weights = handle.routed.wait(), Call("combine"), x, topk_weights
+        with call.noting_mistakes():
+            check_weights(topk_weights, topk_idx.shape, topk_idx.device)
+            weights = topk_weights.masked_fill(topk_idx < 0, 0)
+            outputs = x[: int(routed.counts.sum())] if self._is_ascend else x
+            if out is not None:  # as in DeepEP, it may have rows to spare
+                check_floats("out", out)
+                check_shape(
+                    "out", out[: len(weights)].shape, (len(weights), x.shape[-1]), "at least"
+                )
+        arriving = handle.courier.combine(call, outputs, routed, weights)
         result = x.new_empty(len(topk_idx), x.shape[-1]) if out is None else out
         pending = arriving._then(lambda total: result[: len(total)].copy_(total))
         return result, *ending(pending, async_finish, return_recv_hook)

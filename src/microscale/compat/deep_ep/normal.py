@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...arguments import check_shape
 from ...parallel import routes
 from ...parallel.calls import Call
 from ...parallel.courier import Courier
@@ -61,6 +62,8 @@ class NormalCalls(BufferBase):
             else:
                 courier = self._courier(len(num_tokens_per_expert))
                 call.settings["number of experts"] = len(num_tokens_per_expert)
+                shape = (len(is_token_in_rank), self.group_size)
+                check_shape("is_token_in_rank", is_token_in_rank.shape, shape, "for this group")
                 order, sent = find_order(
                     is_token_in_rank if topk_idx is None else courier.shares.ranks_needing(topk_idx)
                 )
@@ -72,7 +75,7 @@ class NormalCalls(BufferBase):
             call.settings["parts of a token"] = message.describe()
         heard = self._wire.agree(call.settings, call.problem, sent)
         assert sent is not None
-        route = routes.Route(tokens, order, sent, heard)
+        route = routes.Route(tokens, order, sent, heard, self._wire.next_number())
         rows = routes.send(self._wire, "sending the tokens of dispatch", message, route).wait()
         came = [message.part(rows, index) for index in range(len(parts + extras))]
         received = tuple(came[: len(parts)]) if isinstance(x, tuple) else came[0]
@@ -118,16 +121,8 @@ class NormalCalls(BufferBase):
                     f"x and topk_weights must have the {sum(handle.received)} rows that came"
                 )
             call.settings["parts of a token"] = Message(parts, self._wire.buffers).describe()
-        # Each rank hears what it is about to get, and all must learn if that is not what it sent.
-        heard = self._wire.agree(
-            call.settings, call.problem, None if call.problem else handle.received
-        )
-        mismatch = (
-            None
-            if heard == handle.sent
-            else ValueError("the ranks' handles are of different dispatches")
-        )
-        self._wire.agree(call.settings, mismatch)
+            call.settings["dispatch to combine"] = handle.number
+        self._wire.agree(call.settings, call.problem)
 
         arriving = [
             routes.send_back(self._wire, "sending results back", part, handle) for part in parts

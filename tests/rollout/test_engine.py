@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import re
@@ -141,6 +142,52 @@ def test_adapters_are_merged_as_peft_merges_them(architecture, settings):
     # The order of a product's sum may move a rare weight by one place.
     expected = logits(twin(policy.merge_and_unload(), "mxint8", "mxint8"))
     assert (logits(engine.model) - expected).abs().max() < 0.02 < (before - expected).abs().mean()
+
+
+@pytest.mark.parametrize("state", ["active", "merged", "disabled"])
+def test_the_policy_says_which_adapters_count(state):
+    base, settings = tiny("qwen3"), {"target_modules": ["v_proj"], "init_lora_weights": False}
+    engine = rollout.Engine(copy.deepcopy(base), "mxint8")
+    policy = peft.get_peft_model(base, peft.LoraConfig(modules_to_save=["lm_head"], **settings))
+    policy.add_adapter("idle", peft.LoraConfig(**settings))
+    torch.nn.init.normal_(base.lm_head.modules_to_save["default"].weight, std=0.15)
+    if state == "merged":
+        policy.merge_adapter()
+    with policy.disable_adapter() if state == "disabled" else contextlib.nullcontext():
+        engine.update_weights(through_one_buffer(policy.named_parameters()), peft_config=policy)
+        assert (logits(engine.model) - logits(policy)).abs().mean() < 0.1
+
+
+def test_an_adapter_that_is_misnamed_or_rescaled():
+    config = peft.LoraConfig(target_modules=["v_proj"])
+    policy = peft.get_peft_model(tiny("llama"), config)
+    engine = rollout.Engine(policy)
+    with pytest.raises(ValueError, match="lack the adapter 'defualt'"):
+        engine.update_weights(policy.named_parameters(), peft_config={"defualt": config})
+    policy.model.model.layers[1].self_attn.v_proj.set_scale("default", 0.25)
+    with pytest.raises(ValueError, match="rescaled"):
+        engine.update_weights(policy.named_parameters())
+
+
+def test_stored_buffers_follow_the_policy(tmp_path):
+    experts = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+    sizes = {"moe_intermediate_size": 32, "q_lora_rank": 32, "num_key_value_heads": 4}
+    policy = tiny("deepseek_v3", first_k_dense_replace=1, **experts, **sizes)
+    policy.save_pretrained(tmp_path)
+    engine, before = rollout.Engine(policy), logits(rollout.Engine(policy).model)
+    policy.model.layers[1].mlp.gate.e_score_correction_bias.normal_()
+    engine.update_weights(policy.named_parameters())
+    assert torch.equal(logits(engine.model), logits(rollout.Engine(policy).model))
+    assert not torch.equal(logits(engine.model), before)
+    with pytest.warns(match="lack buffers such as .*e_score_correction_bias"):
+        rollout.Engine(tmp_path).update_weights(policy.named_parameters())
+
+
+def test_a_tied_head_that_differs_only_in_its_global_scale():
+    weights = (policy := tiny("llama")).state_dict()
+    weights["lm_head.weight"] = 2 * weights["lm_head.weight"]
+    with pytest.raises(ValueError, match="but they differ"):
+        rollout.Engine(policy, mx.Recipe(embeddings="nvfp4")).update_weights(weights)
 
 
 def test_an_adapter_that_is_no_plain_sum_is_refused():

@@ -94,6 +94,12 @@ def test_tensors_are_read_only_as_they_are_asked_for():
     assert len(read) == 2
 
 
+def test_a_layers_experts_need_one_format():
+    recipe = mx.Recipe(experts="mxfp4", overrides={"*.down_proj": "mxfp8"})
+    with pytest.raises(ValueError, match="give them one format"):
+        rollout.quantize_weights([], blocky("qwen3_moe").config, recipe)
+
+
 def test_a_part_of_the_model_must_be_declared():
     model = blocky("llama")
     bucket = list(model.named_parameters())[:2]

@@ -39,6 +39,7 @@ def test_each_step_samples_from_that_steps_weights(architecture, tmp_path):
     run.train()
     assert run.engine.version == len(logged(run, "rollout/sync_seconds")) == 3
     assert max(logged(run, "rollout/k3_kl")) < 1e-8 < min(logged(run, "grad_norm"))
+    assert not any(module._forward_pre_hooks for module in run.model.modules())
 
 
 def test_the_correction_weights_the_gradient(tmp_path):
@@ -50,7 +51,8 @@ def test_the_correction_weights_the_gradient(tmp_path):
         return logged(run, "grad_norm")[0]
 
     # Every ratio is above this bound, so every token's weight is the bound itself.
-    corrected = first_gradient(vllm_importance_sampling_clip_max=0.01)
+    with pytest.warns(match="discards most of the gradient"):
+        corrected = first_gradient(vllm_importance_sampling_clip_max=0.01)
     plain = first_gradient(vllm_importance_sampling_correction=False)
     assert corrected == pytest.approx(0.01 * plain, rel=1e-3)
 

@@ -1,5 +1,6 @@
 """Takes a trainer's wrappers off its tensors, and merges peft's LoRA adapters into them."""
 
+import copy
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -26,6 +27,7 @@ _FACTOR = re.compile(
     r"(?P<module>.+?)(?P<wraps>(\.base_layer)*)\.lora_(?P<side>[AB])(\.(?P<adapter>[^.]+))?\.weight"
 )
 _SAVED = re.compile(r"(?P<module>.+)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
+_MERGED = object()  # in place of the configuration of an adapter that is in its weights already
 # Settings under which an adapter does not simply add B @ A to its weight.
 _VARIANTS = (
     "use_dora",
@@ -60,18 +62,20 @@ def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, Values]]:
         yield _WRAPPERS.sub("", name), values
 
 
-def active_adapters(model: Any) -> dict[str, Any] | None:
+def _active_adapters(model: Any) -> dict[str, Any] | None:
     """The configuration of each adapter that a model computes with, if it has any."""
     if not getattr(model, "peft_config", None):
         return None
-    layers = [module for module in model.modules() if hasattr(type(module), "merged")]
-    active = {
-        name
-        for layer in layers
-        for name in layer.active_adapters
-        if not layer.disable_adapters and not layer.merged
-    }
-    return {name: config for name, config in model.peft_config.items() if name in active}
+    active = {}
+    for layer in model.modules():
+        if hasattr(type(layer), "merged") and not layer.disable_adapters:
+            for name in layer.active_adapters:
+                active[name] = _MERGED if layer.merged else model.peft_config[name]
+                if name in getattr(layer, "scaling", ()) and not layer.merged:
+                    alpha, rank = layer.lora_alpha[name], layer.r[name]
+                    if layer.scaling[name] not in (alpha / rank, alpha / math.sqrt(rank)):
+                        raise ValueError(f"the adapter {name} has been rescaled; merge it first")
+    return active
 
 
 @dataclass
@@ -85,22 +89,28 @@ class _Wrapped:
 
 
 class Merger:
-    """`peft_config` is one LoraConfig, or maps the names of the adapters to merge to theirs."""
+    """`peft_config` is a model, one LoraConfig, or maps the adapters to merge to theirs."""
 
     def __init__(self, peft_config: Any, is_transposed: Callable[[str], bool]) -> None:
-        self._given, self._is_transposed = peft_config, is_transposed
+        is_model = isinstance(peft_config, torch.nn.Module)
+        self._given: Any = _active_adapters(peft_config) if is_model else peft_config
+        self._is_transposed, self._met = is_transposed, set[str]()
         self._only: str | None = None  # the adapter that a lone LoraConfig is taken to mean
         self._waiting: dict[str, _Wrapped] = {}
 
     def merged(self, named: Iterable[tuple[str, Values]]) -> Iterator[tuple[str, Values]]:
         """A weight waits for its adapters, which follow it at once in peft's order."""
+        originals: dict[str, Values] = {}  # which count unless an adapter has its own copy
+        replaced = set()
         for name, values in named:
             base, factor = _BASE.fullmatch(name), _FACTOR.fullmatch(name)
             found = factor or base
             yield from self._release(found["module"] if found else None)
             if saved := _SAVED.fullmatch(name):
                 if self._config(name, saved["adapter"]) is not None:
-                    yield f"{saved['module']}.{saved['rest']}", values
+                    replaced.add(key := f"{saved['module']}.{saved['rest']}")
+                    originals.pop(key, None)
+                    yield key, values
             elif base and values.shape[1:] == ():
                 yield f"{base['module']}.{base['attribute']}", values
             elif found:
@@ -109,7 +119,17 @@ class Merger:
                 raise ValueError(f"{name} is of an adapter that is not plain LoRA; merge it first")
             elif ".original_module." not in name:
                 yield name, values
+            elif (key := name.replace(".original_module.", ".")) not in replaced:
+                originals[key] = copy.deepcopy(values)
         yield from self._release(None, is_last=True)
+        yield from originals.items()
+
+    def check_whole(self) -> None:
+        """Weights with no adapters at all are taken to be merged already."""
+        if self._met and isinstance(self._given, Mapping):
+            for adapter in self._given.keys() - self._met:
+                met = ", ".join(sorted(self._met))
+                raise ValueError(f"the weights lack the adapter {adapter!r}; they have {met}")
 
     def _hold(self, found: re.Match[str], values: Values) -> None:
         name, depth = found[0], found["wraps"].count(".")
@@ -130,7 +150,10 @@ class Merger:
             is_whole = wrapped.bases and len(depths) == wrapped.depth
             is_whole = is_whole and all(len(pair) == 2 for pair in wrapped.factors.values())
             if is_last and not is_whole:
-                raise ValueError(f"the weights lack a part of {module}: its lora_A, lora_B or base")
+                raise ValueError(
+                    f"the weights lack a part of {module}: its lora_A, its lora_B, or its base, "
+                    "which must not be tied to another layer"
+                )
             if is_whole and module != current:
                 for (_, adapter), pair in self._waiting.pop(module).factors.items():
                     self._merge(module, wrapped.bases, adapter, pair["A"], pair["B"])
@@ -142,7 +165,7 @@ class Merger:
         self, module: str, bases: dict[str, Tensor], adapter: str, a: Tensor, b: Tensor
     ) -> None:
         config = self._config(f"{module}.lora_A.{adapter}.weight", adapter)
-        if config is None:
+        if config is None or config is _MERGED:
             return
         for attribute, base in bases.items():
             stack = base if base.ndim == 3 else base[None]
@@ -164,10 +187,11 @@ class Merger:
 
     def _config(self, name: str, adapter: str) -> Any:
         """None for an adapter that is to be left out."""
+        self._met.add(adapter)
         if self._given is None:
             raise ValueError(
                 f"{name} is of an adapter, whose scale is not among the tensors; "
-                "pass peft_config=policy.peft_config"
+                "pass peft_config=policy"
             )
         if isinstance(self._given, Mapping):
             config = self._given.get(adapter)
@@ -175,7 +199,7 @@ class Merger:
             config, self._only = self._given, adapter
         else:
             raise ValueError(f"{name} is of a second adapter; pass peft_config={{name: config}}")
-        if config is not None and not hasattr(config, "lora_alpha"):
+        if config not in (None, _MERGED) and not hasattr(config, "lora_alpha"):
             raise TypeError(f"peft_config holds a {type(config).__name__}, not a LoraConfig")
         if variants := [setting for setting in _VARIANTS if getattr(config, setting, None)]:
             raise ValueError(f"{name} is of an adapter with {variants[0]}; merge it first")

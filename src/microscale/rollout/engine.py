@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import sys
 import threading
@@ -26,7 +25,7 @@ from ..models.packing import check_finite
 from ..models.plan import describe_origin
 from ..models.recipe import Recipe, RecipeLike
 from ..tensor import QuantizedTensor
-from .adapters import NamedTensors, active_adapters
+from .adapters import NamedTensors
 from .assembly import copy_of, whole_tensors
 from .hardware import describe_hardware
 from .intake import Intake, same_values
@@ -92,9 +91,8 @@ class Engine:
         generation = getattr(policy, "generation_config", None)
         skeletons = [build_skeleton(config, generation, name, dtype or policy.dtype) for _ in "ab"]
         intake = self._intake = Intake(skeletons[0], recipe)
-        buffers = (pair for pair in policy.named_buffers() if pair[0] in intake.slots)
         found: dict[str, Values] = {}
-        for key, values in self._whole(itertools.chain(policy.named_parameters(), buffers), None):
+        for key, values in self._whole(policy.named_parameters(), None):
             first = found.setdefault(intake.first_names[key], values)
             if first is not values and not same_values(first, values):
                 raise _untied(key, intake)
@@ -130,9 +128,10 @@ class Engine:
             named_tensors: (name, tensor) pairs, such as `policy.named_parameters()`. Experts may
                 be fused or come one by one; tensors may be DTensors, QuantizedTensors, or what
                 `quantize_weights` gives.
-            peft_config: For LoRA adapters among the tensors, which are merged: their LoraConfig,
-                or a mapping to it from the name of each adapter to merge. None takes the active
-                adapters of the policy that the engine was made from.
+            peft_config: For LoRA adapters among the tensors: the policy, whose active ones are
+                merged; or a LoraConfig, or a mapping to one from the name of each adapter to merge.
+                None takes the policy that the engine was made from, which also gives any buffers
+                that are not among the tensors.
         """
         with self._lock, torch.inference_mode(False), torch.no_grad():
             self._fault, written = "has not finished", set[str]()
@@ -177,8 +176,10 @@ class Engine:
         return f"Engine({type(self._model).__name__}, version {self._version}, {self.hardware})"
 
     def _whole(self, named_tensors: NamedTensors, peft_config: Any) -> Iterator[tuple[str, Values]]:
-        peft_config = active_adapters(self._policy()) if peft_config is None else peft_config
-        pieces = self._intake.pieces(named_tensors, peft_config)
+        policy = self._policy()
+        buffers = () if policy is None else policy.named_buffers()
+        peft_config = policy if peft_config is None else peft_config
+        pieces = self._intake.pieces(named_tensors, peft_config, buffers=buffers)
         return whole_tensors(self._intake, pieces, self._device)
 
     def _write(self, name: str, values: Values, is_tied_copy: bool) -> None:
@@ -216,4 +217,7 @@ def _untied(name: str, intake: Intake) -> ValueError:
     tied = [
         other for other, first in intake.first_names.items() if first == intake.first_names[name]
     ]
-    return ValueError(f"the configuration ties {' to '.join(tied)}, but they differ")
+    return ValueError(
+        f"the configuration ties {' to '.join(tied)}, but they differ; "
+        "set tie_word_embeddings to False to train them apart"
+    )

@@ -1,6 +1,8 @@
 """Checks a trainer's tensors against the model's configuration, and quantizes them by the plan."""
 
 import functools
+import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -42,14 +44,18 @@ class Intake:
         self._place, self._has_looked_for_ties = functools.cache(self.naming.place), False
 
     def pieces(
-        self, named_tensors: NamedTensors, peft_config: Any, partial: bool = False
+        self,
+        named_tensors: NamedTensors,
+        peft_config: Any,
+        partial: bool = False,
+        buffers: NamedTensors = (),
     ) -> Iterator[Piece]:
-        """Unless `partial`, every parameter must come. Buffers need not."""
+        """Unless `partial`, every parameter must come. `buffers` stand in for any that do not."""
         seen: dict[str, set[Place]] = {}
         parts: dict[str, dict[str, Tensor]] = {}  # of quantized matrices, by key and then suffix
-        for key, values in Merger(peft_config, self._is_transposed).merged(
-            unwrapped(named_tensors)
-        ):
+        spare = (pair for pair in unwrapped(buffers) if pair[0] in self.slots.keys() - seen.keys())
+        merger = Merger(peft_config, self._is_transposed)
+        for key, values in itertools.chain(merger.merged(unwrapped(named_tensors)), spare):
             key, suffix, place = self._locate(key)
             if suffix or self._is_codes(place, values):
                 if (joined := self._join(parts, key, suffix, place, values)) is None:
@@ -64,6 +70,7 @@ class Intake:
         for key in parts:
             raise ValueError(f"the weights lack the codes or the scales of {key}")
         if not partial:
+            merger.check_whole()
             self._check_whole(seen)
 
     def quantized(self, key: str, place: Place, values: Values, rule: str | None) -> Any:
@@ -132,11 +139,8 @@ class Intake:
 
     def _check_whole(self, seen: dict[str, set[Place]]) -> None:
         arrived = {self.first_names[name] for name in seen}
-        missing = [
-            name
-            for name in dict.fromkeys(self.first_names.values())
-            if name not in arrived and isinstance(self.slots[name], nn.Parameter)
-        ]
+        absent = [name for name in dict.fromkeys(self.first_names.values()) if name not in arrived]
+        missing = [name for name in absent if isinstance(self.slots[name], nn.Parameter)]
         for name, places in seen.items():
             if Place(name) not in places:
                 missing += [
@@ -148,6 +152,12 @@ class Intake:
         if missing:
             more = f" and {len(missing) - 5} more" * (len(missing) > 5)
             raise ValueError(f"the weights lack {', '.join(missing[:5])}{more}")
+        if absent:
+            warnings.warn(
+                f"the weights lack buffers such as {absent[0]}, which keep their old values; "
+                "send state_dict() in place of named_parameters()",
+                stacklevel=1,
+            )
 
     def _is_transposed(self, key: str) -> bool:
         module, _ = owner_of(self.skeleton, self._locate(key)[2].name)
@@ -161,5 +171,6 @@ class Intake:
 def same_values(one: Values, other: Values) -> bool:
     if isinstance(one, QuantizedTensor) and isinstance(other, QuantizedTensor):
         one, other = one._public(), other._public().to(one.device)
-        return torch.equal(one.codes, other.codes) and torch.equal(one.scales, other.scales)
+        pairs = zip(*((q.codes, q.scales, q.global_scale) for q in (one, other)), strict=True)
+        return all(a is b or (a is not None and b is not None and a.equal(b)) for a, b in pairs)
     return isinstance(one, Tensor) and isinstance(other, Tensor) and one.equal(other.to(one))

@@ -94,7 +94,7 @@ def importance_weights(
 
 def _check_bounds(threshold: float, lower: float | None) -> None:
     if not 0 <= (lower or 0) < threshold:
-        raise ValueError(f"threshold is {threshold}, but must be above {lower or 0}, from 0 up")
+        raise ValueError(f"lower is {lower} and threshold is {threshold}, but must rise from 0")
 
 
 def _aligned(train: Rows, rollout: Rows, mask: Rows | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -39,8 +39,8 @@ def quantize_weights(
         config: The model's transformers configuration, which decides what is quantized.
         recipe: A Recipe, a TOML file of one, or a name.
         target: "vllm", "sglang" or "ascend".
-        peft_config: For LoRA adapters among the tensors, which are merged: their LoraConfig, or
-            a mapping to it from the name of each adapter to merge.
+        peft_config: For LoRA adapters among the tensors: the policy, whose active ones are merged;
+            or a LoraConfig, or a mapping to one from the name of each adapter to merge.
         partial: Allows a part of the model, such as one bucket.
     """
     sender = _Sender(config, recipe, target)

@@ -1,6 +1,9 @@
 """TRL's GRPO trainer, sampling from a quantized copy of the policy."""
 
+import contextlib
 import time
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,7 +32,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Takes the arguments of `trl.GRPOTrainer`, and three more.
 
     GRPOConfig's `vllm_importance_sampling_*` settings govern the correction. Logs gain the
-    metrics of `mismatch`, `sync_seconds` and `sample_seconds`, each under `rollout/`.
+    distances of `mismatch`, `sync_seconds` and `sample_seconds`, each under `rollout/`.
 
     Args:
         quantization: The sampler's recipe. None leaves sampling to TRL.
@@ -53,6 +56,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         self.engine: Engine | None = None
         self._synced_step: int | None = None
+        self._rounding = recipe if straight_through else None
         if recipe is None:
             return
         if self.rollout_func is not None:
@@ -61,18 +65,30 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             ties.dither(self.model)
         dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
         self.engine = Engine(self.model, recipe, self.accelerator.device, dtype)
-        if straight_through:
-            training.straight_through(self.model, recipe)
-
-    # Loading a checkpoint changes the weights, though perhaps not the step.
+        with self._running():
+            pass  # which refuses a model that cannot be trained so
 
     def train(self, *arguments: Any, **options: Any) -> Any:
-        self._synced_step = None
-        return super().train(*arguments, **options)
+        with self._running():
+            return super().train(*arguments, **options)
 
     def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
-        self._synced_step = None
-        return super().evaluation_loop(*arguments, **options)
+        with self._running():
+            return super().evaluation_loop(*arguments, **options)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        self._synced_step = None  # loading a checkpoint changes the weights, but perhaps no step
+        rounding, self._rounding = self._rounding, None  # an evaluation may be inside the training
+        try:
+            with (
+                training.straight_through(self.model, rounding)
+                if rounding
+                else contextlib.ExitStack()
+            ):
+                yield
+        finally:
+            self._rounding = rounding
 
     def _generate_single_turn(
         self, prompt_ids: list[list[int]], images: Any, *arguments: Any, **options: Any
@@ -114,6 +130,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             self.use_vllm = False
         if self.vllm_importance_sampling_correction and _PROOF_OF_CORRECTION not in self._current:
             raise RuntimeError(f"TRL {trl.__version__} skipped importance correction; use 1.20")
+        if (
+            self.vllm_importance_sampling_correction
+            and self._current[_PROOF_OF_CORRECTION][-1] < 0.5
+        ):
+            warnings.warn(
+                "importance correction discards most of the gradient, as the sequence modes do on "
+                "long completions; set vllm_importance_sampling_mode='token_truncate'",
+                stacklevel=1,
+            )
 
         # After the first update on a batch, the old log-probabilities are those that sampled it.
         train = inputs.get("old_per_token_logps", self._latest_logprobs)
@@ -123,7 +148,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         )
         rows = self.accelerator.gather(self.accelerator.pad_across_processes(rows, dim=1))
         if rows[..., 2].any():
-            self._record(**mismatch(*rows.unbind(2)))
+            # TRL logs the weights that it really applies.
+            figures = mismatch(*rows.unbind(2))
+            self._record(**{k: v for k, v in figures.items() if not k.startswith("rollout_is_")})
         return loss
 
     @property

@@ -49,9 +49,8 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(device: torch.device) -> Backend:
     name = _chosen.get()
-    if name is None and (
-        device is CPU or device == CPU
-    ):  # the usual case, and quicker than reading device.type
+    # The usual case comes first, and comparing is quicker than reading device.type.
+    if name is None and (device is CPU or device == CPU):
         return _load("cpu")
     if name == "reference" or device.type == "meta":
         return _load("reference")

@@ -55,7 +55,10 @@ class Experts(NamedTuple):
 
 
 class Backend(Protocol):
-    """Products write into a contiguous `out` that shares no memory with their inputs."""
+    """Products write into a contiguous `out` that shares no memory with their inputs.
+
+    One with kernels of its own also has `runs_on(device)`, and lists its `LAYOUTS`.
+    """
 
     def describe(self, device: torch.device) -> str: ...
 

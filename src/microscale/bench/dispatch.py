@@ -90,10 +90,8 @@ def _measure(device: torch.device, quick: bool) -> Table:
 
     title = f"Dispatch of {tokens} tokens of {hidden}, top-{top_k} of {experts}, on {ranks} ranks"
     table = Table(title, ["Times include quantizing. Bytes are one rank's, to the others."])
-    exact, medians = (
-        _plain(x, choices[0], experts, True),
-        {k: statistics.median(t) for k, t in times.items()},
-    )
+    exact = _plain(x, choices[0], experts, by_expert=True)
+    medians = {key: statistics.median(seconds) for key, seconds in times.items()}
     for (kernel, format), seconds in medians.items():
         nbytes = error = None
         if kernel == "microscale":

@@ -126,11 +126,8 @@ def _linear(device: torch.device, quick: bool) -> Iterator[Table]:
 
     for rows in (2,) if quick else (1, 16, 64, 128, 256, 512, 1024):
         x = timer.normal(rows, size, seed=1)
-        narrow, exact, out = (
-            quantize(x, "mxfp8"),
-            x.float() @ matrix.float().T,
-            x.new_empty(rows, size),
-        )
+        narrow, exact = quantize(x, "mxfp8"), x.float() @ matrix.float().T
+        out = x.new_empty(rows, size)
         bf16 = timer.seconds(partial(torch.nn.functional.linear, x), dense)
         entries: list[tuple[str, str, str, int, float | None, float | None]] = [
             ("PyTorch", "bf16", "bf16", matrix.nbytes, bf16, None)

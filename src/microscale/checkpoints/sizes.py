@@ -31,10 +31,8 @@ class SizeEstimator:
         stored, weight = source.tensors[name], source.packable.get(name)
         if not stored.is_packed:
             return 4 * stored.count if self.is_gguf and weight is None else stored.nbytes
-        format, is_table = (
-            FORMATS[stored.format],
-            weight is not None and weight.kind == "embeddings",
-        )
+        format = FORMATS[stored.format]
+        is_table = weight is not None and weight.kind == "embeddings"
         as_floats = (2 if format.scale == "e8m0" else 4) * stored.count
         if self.is_gguf:
             kind = blocks.type_for(format.name, stored.shape[-1], self.packed)

@@ -103,10 +103,8 @@ class Courier:
             }
             call.passing["dispatch to combine"] = routed._route.number
         self._agree(call, getattr(outputs, "device", None))
-        route, message = (
-            routed._route,
-            Message([self._padded(weights.float(), 0)], self.wire.buffers),
-        )
+        route = routed._route
+        message = Message([self._padded(weights.float(), 0)], self.wire.buffers)
         came = message.part(routes.send(self.wire, "sending weights", message, route).wait(), 0)
         sums = weighted_sum(outputs.flatten(0, -2), routed._places, came, self.wire.reads_back)
         return self._send_back(sums.to(outputs.dtype), route, outputs.dtype)

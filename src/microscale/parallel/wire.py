@@ -144,10 +144,8 @@ class Wire:
         if history.failure:
             raise ExchangeError(f"earlier, {history.failure}")
         # Without a wait on the host, only the stream waits, under the group's own timeout.
-        host_waits, options = (
-            self.reads_back or not out.is_cuda,
-            dist.distributed_c10d.AllToAllOptions(),
-        )
+        host_waits = self.reads_back or not out.is_cuda
+        options = dist.distributed_c10d.AllToAllOptions()
         if host_waits:  # the collective itself must end too, or this process could not exit
             options.timeout = timeout
         # PyTorch renamed this method within the releases that we support.

@@ -124,10 +124,8 @@ def _multiply(
     path = path or choose_path(target, x_format, w._format, halves, depth)
     if path == "wide" and isinstance(x, QuantizedTensor):
         # An MX value is a bfloat16; a float32 scale fills more bits.
-        x, x_format = (
-            dequantize(x, torch.bfloat16 if x._format.scale == "e8m0" else torch.float32),
-            None,
-        )
+        x = dequantize(x, torch.bfloat16 if x._format.scale == "e8m0" else torch.float32)
+        x_format = None
     x_parts: tuple[Tensor, Tensor | None]
     if isinstance(x, Tensor):
         x_parts, terms = (x.resolve_neg().contiguous(), None), _TERMS[x.dtype]

@@ -241,10 +241,8 @@ class GgufVocabulary:
         steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] * rule.splits_digits
         steps += [pre_tokenizers.Split(Regex(rule.pattern), "isolated")] if rule.pattern else []
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rule.pattern))
-        backend.pre_tokenizer, backend.decoder = (
-            pre_tokenizers.Sequence(steps),
-            decoders.ByteLevel(),
-        )
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        backend.decoder = decoders.ByteLevel()
         if rule.composes:
             backend.normalizer = normalizers.NFC()
         return backend

@@ -37,11 +37,8 @@ class BufferBase:
     ) -> None:
         if layout not in ("deepep", "ascend"):
             raise ValueError(f"layout is {layout!r}, but must be 'deepep' or 'ascend'")
-        self._wire, self._timeout, self._is_ascend = (
-            Wire(group, timeout),
-            timeout,
-            layout == "ascend",
-        )
+        self._wire, self._timeout = Wire(group, timeout), timeout
+        self._is_ascend = layout == "ascend"
         self.group, self.rank, self.group_size = group, self._wire.rank, self._wire.ranks
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode

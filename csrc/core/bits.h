@@ -59,13 +59,18 @@ static inline void pack_codes(int bits, const uint8_t* __restrict codes, int cou
   } else if (bits == 4) {
     for (int i = 0; i < count / 2; ++i) stream[i] = uint8_t(codes[2 * i] | codes[2 * i + 1] << 4);
   } else {
-    for (int i = 0; i < count / 8; ++i) {
-      uint64_t word = read<uint64_t>(codes + 8 * i);
-      word = (word & 0x003F003F003F003F) | (word >> 2 & 0x0FC00FC00FC00FC0);
-      word = (word & 0x00000FFF00000FFF) | (word >> 4 & 0x00FFF00000FFF000);
-      word = (word & 0xFFFFFF) | (word >> 32 << 24);
-      write(stream + 6 * i, uint32_t(word));
-      write(stream + 6 * i + 4, uint16_t(word >> 32));
+    // The arithmetic has a loop of its own, since the compiler vectorizes no store of six bytes.
+    constexpr int kWords = 64;
+    uint64_t words[kWords];
+    for (int first = 0; first < count / 8; first += kWords) {
+      const int length = count / 8 - first < kWords ? count / 8 - first : kWords;
+      for (int i = 0; i < length; ++i) {
+        uint64_t word = read<uint64_t>(codes + 8 * (first + i));
+        word = (word & 0x003F003F003F003F) | (word >> 2 & 0x0FC00FC00FC00FC0);
+        word = (word & 0x00000FFF00000FFF) | (word >> 4 & 0x00FFF00000FFF000);
+        words[i] = (word & 0xFFFFFF) | (word >> 32 << 24);
+      }
+      for (int i = 0; i < length; ++i) std::memcpy(stream + 6 * (first + i), words + i, 6);
     }
   }
 }
@@ -82,8 +87,11 @@ static inline void unpack_codes(int bits, const uint8_t* __restrict stream, int 
     }
   } else {
     for (int i = 0; i < count / 8; ++i) {
-      uint64_t word = read<uint32_t>(stream + 6 * i) & 0xFFFFFF;
-      word |= uint64_t(read<uint32_t>(stream + 6 * i + 2) >> 8) << 32;
+      std::memcpy(codes + 8 * i, stream + 6 * i, 6);
+    }
+    for (int i = 0; i < count / 8; ++i) {
+      uint64_t word = read<uint64_t>(codes + 8 * i);
+      word = (word & 0xFFFFFF) | (word << 8 & 0x00FFFFFF00000000);
       word = (word & 0x00000FFF00000FFF) | (word << 4 & 0x0FFF00000FFF0000);
       word = (word & 0x003F003F003F003F) | (word << 2 & 0x3F003F003F003F00);
       write(codes + 8 * i, word);

@@ -60,8 +60,8 @@ struct IntegerChunk {
 // last digit's is zero for a block that needs only the other two.
 inline constexpr int kDigits = 3;
 
-// With few rows, a kernel reads this many runs of its panels at once.
-inline constexpr int kStreams = 4;
+// With few rows, a kernel reads up to this many runs of its panels at once.
+inline constexpr int kMostStreams = 4;
 
 // One thread's piece of a product: some activation rows by a run of panels.
 struct Task {

@@ -28,7 +28,7 @@ int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t talle
       tallest <= kStreamRows
           ? std::min<int64_t>(kStreamBytes / std::max<int64_t>(panel_bytes, 1), kStreamPanels)
           : std::min<int64_t>(total_panels / (kTasksPerThread * threads), kTilePanels);
-  return std::min(round_up(std::max<int64_t>(wanted, 1), kStreams),
+  return std::min(round_up(std::max<int64_t>(wanted, 1), kMostStreams),
                   ceil_div(total_panels, threads));
 }
 

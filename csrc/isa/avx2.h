@@ -11,6 +11,7 @@ inline constexpr bool kFusedMultiplyAdd = true;
 inline constexpr int kRegisterBytes = 32;
 inline constexpr int kFloatTileRows = 6;
 inline constexpr int kIntegerTileRows = 4;
+inline constexpr int kStreams = 4;  // on Zen 3, a fifth faster than one
 
 }  // namespace microscale::avx2
 
@@ -82,8 +83,8 @@ struct Dot {
     return kSigned ? 0 : -kOffset * (first + second);
   }
 
-  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, Reg<int32_t> activations) {
-    const auto x = __m256i(activations);
+  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {
+    const auto x = __m256i(broadcast_bytes(four));
     const __m256i pairs =
         kSigned
             ? _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(__m256i(weights ^ 128), x))

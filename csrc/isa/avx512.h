@@ -14,6 +14,7 @@ inline constexpr bool kFusedMultiplyAdd = true;
 inline constexpr int kRegisterBytes = 64;
 inline constexpr int kFloatTileRows = 12;
 inline constexpr int kIntegerTileRows = 8;
+inline constexpr int kStreams = 2;  // on Zen 4, faster than four
 
 }  // namespace microscale::avx512
 
@@ -78,8 +79,17 @@ template <int kOffset>
 struct Dot {
   static int32_t start(int32_t first, int32_t second) { return -kOffset * (first + second); }
 
-  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, Reg<int32_t> activations) {
-    return Reg<int32_t>(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
+  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {
+#ifdef __AVX512F__
+    // GCC would broadcast with an instruction of its own, which costs Zen 4 a third more time.
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(sums)
+        : "v"(weights), "m"(*static_cast<const int32_t*>(four)));
+    return sums;
+#else
+    const auto x = __m512i(broadcast_bytes(four));
+    return Reg<int32_t>(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), x));
+#endif
   }
 
   static Reg<int32_t> finish(Reg<int32_t> sums) { return sums; }

@@ -12,6 +12,7 @@ inline constexpr bool kFusedMultiplyAdd = true;
 inline constexpr int kRegisterBytes = 16;
 inline constexpr int kFloatTileRows = 5;
 inline constexpr int kIntegerTileRows = 4;
+inline constexpr int kStreams = 4;
 
 }  // namespace microscale::neon
 
@@ -68,9 +69,9 @@ struct Dot {
     return kSigned ? 0 : -kOffset * (first + second);
   }
 
-  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, Reg<int32_t> activations) {
+  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {
     const auto w = int8x16_t(kSigned ? weights ^ 128 : weights);
-    return Reg<int32_t>(vdotq_s32(int32x4_t(sums), w, int8x16_t(activations)));
+    return Reg<int32_t>(vdotq_s32(int32x4_t(sums), w, int8x16_t(broadcast_bytes(four))));
   }
 
   static Reg<int32_t> finish(Reg<int32_t> sums) { return sums; }

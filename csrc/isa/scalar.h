@@ -11,6 +11,8 @@ inline constexpr int kRegisterBytes = 16;
 // How many activation rows a tile takes, so that their sums stay in registers.
 inline constexpr int kFloatTileRows = 3;
 inline constexpr int kIntegerTileRows = 1;
+// With few rows, how many runs of weights a core reads at once. It divides kMostStreams.
+inline constexpr int kStreams = 4;
 
 }  // namespace microscale::scalar
 
@@ -79,16 +81,16 @@ inline void store_halves(Reg<float> v, uint16_t* to) {
 }
 
 // Dot products of up to 32 weights a lane, four at a time. A weight w arrives as the unsigned
-// byte w + kOffset, with |w| < kOffset; activations are any signed bytes. What `add` carries
-// between `start` and `finish` is the instruction set's own affair.
+// byte w + kOffset, with |w| < kOffset; all lanes share four activations, which are any signed
+// bytes. What `add` carries between `start` and `finish` is the instruction set's own affair.
 template <int kOffset>
 struct Dot {
   // From the sums of the activations at k % 4 < 2 and at k % 4 >= 2.
   static int32_t start(int32_t first, int32_t second) { return -kOffset * (first + second); }
 
-  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, Reg<int32_t> activations) {
+  static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {
     // One product fits 16 bits, which the baseline processors multiply fastest.
-    const auto w = Reg<uint16_t>(weights), x = Reg<uint16_t>(activations);
+    const auto w = Reg<uint16_t>(weights), x = Reg<uint16_t>(broadcast_bytes(four));
     const auto even = Reg<int16_t>(w & 255) * (Reg<int16_t>(x << 8) >> 8);
     const auto odd = Reg<int16_t>(w >> 8) * (Reg<int16_t>(x) >> 8);
     const auto both_halves = [](Reg<int16_t> v) {

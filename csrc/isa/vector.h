@@ -220,13 +220,8 @@ inline T* opaque(T* pointer) {
   return pointer;
 }
 
-// Any four bytes, in every lane. Loaded as a float, they never pass through an integer register.
 inline I32 splat_bytes(const void* from) {
-  Reg<float> all = splat(read<float>(from)).part[0];
-#if defined(MICROSCALE_REGISTER_CONSTRAINT)
-  asm("" : MICROSCALE_REGISTER_CONSTRAINT(all));
-#endif
-  return from_parts<int32_t>([&](int) { return all; });
+  return from_parts<int32_t>([all = broadcast_bytes(from)](int) { return all; });
 }
 
 // Keeps the compiler from holding loaded values across this point. It would hoist a loop's

@@ -37,9 +37,9 @@ inline void span_dots(Quads quads, const IntegerChunk* x, uint64_t at, I32 (&dot
   quads([&](int quad, U8 weights) {
     weights = pin(weights);
     unroll<kRows>([&](int r) {
-      const I32 four = splat_bytes(values + r * sizeof(IntegerChunk) + 4 * quad);
+      const char* four = values + r * sizeof(IntegerChunk) + 4 * quad;
       dots[r] = from_parts<int32_t>(
-          [&](int i) { return Dot<kOffset>::add(dots[r].part[i], weights.part[i], four.part[i]); });
+          [&](int i) { return Dot<kOffset>::add(dots[r].part[i], weights.part[i], four); });
       dots[r] = pin(dots[r]);
     });
   });
@@ -83,26 +83,18 @@ inline constexpr int kDepthPerLook = kOffset == 16 ? 16 : 8;
 template <int kOffset, int kSpan, int kRows>
 MICROSCALE_KERNEL void integer_tile(const DecodedIntegers& weights, int count,
                                     const IntegerChunk* x, float* sums, Lookahead lookahead) {
-  I32 dots[kChunk / kSpan][kRows];
+  F32 totals[kRows];
+  unroll<kRows>([&](int r) { totals[r] = load<float>(sums + r * kLanes); });
   for (uint64_t at = 0; at < uint64_t(count); at += kSpan) {
     unroll<kSpan / kDepthPerLook<kOffset>>([&](int) { lookahead.next(); });
     const auto quads = [&](auto each) {
       unroll<kSpan / 4>([&](int quad) { each(quad, load<uint8_t>(weights.quad + at / 4 + quad)); });
     };
-    I32 span[kRows];
-    span_dots<kOffset>(quads, x, at, span);
-    unroll<kRows>([&](int r) { store(&dots[at / kSpan][r], span[r]); });
-  }
-  forget_memory(dots);
-
-  // In a loop of its own, the totals have the registers to themselves.
-  F32 totals[kRows];
-  unroll<kRows>([&](int r) { totals[r] = load<float>(sums + r * kLanes); });
-  for (uint64_t at = 0; at < uint64_t(count); at += kSpan) {
+    I32 dots[kRows];
+    span_dots<kOffset>(quads, x, at, dots);
     const F32 scale = load<float>(&weights.scale[at / kStep]);
     unroll<kRows>([&](int r) {
-      const F32 dot = convert<float>(load<int32_t>(&dots[at / kSpan][r]));
-      totals[r] = pin(add_span(dot, scale, x[r], at, totals[r]));
+      totals[r] = pin(add_span(convert<float>(dots[r]), scale, x[r], at, totals[r]));
     });
   }
   unroll<kRows>([&](int r) { store(sums + r * kLanes, totals[r]); });

@@ -136,11 +136,11 @@ class Panel {
       return lookup(byte_table(entry), codes);
     } else {
       // E2M3's first 16 magnitudes equal their codes, and there the lookup gives zero.
-      const U8 code = codes & 31;
-      const auto excess = [](int i) { return magnitude_in_steps(16 + i) - (16 + i); };
-      const U8 magnitude = code + lookup(byte_table(excess), code - 16);
-      return where_less(view<int8_t>(codes), Vec<int8_t>{}, splat(uint8_t(kOffset)) - magnitude,
-                        magnitude + kOffset);
+      const U8 code = (codes & 31) | kOffset;
+      const auto upper = [](int i) { return kOffset + magnitude_in_steps(16 + i); };
+      const U8 positive = max(code, lookup(byte_table(upper), code - (kOffset + 16)));
+      const U8 negative = splat(uint8_t(2 * kOffset)) - positive;
+      return where_less(view<int8_t>(codes), Vec<int8_t>{}, negative, positive);
     }
   }
 

@@ -17,9 +17,9 @@ inline void clear_sums(const Task& task, int rows) {
 inline void add_to(float* sums, F32 v) { store(sums, load<float>(sums) + v); }
 
 // With few rows the weights go from memory straight to the multiplier, and memory is the limit.
-// One core reads four places at once a fifth faster than it reads one, so the task is cut into
-// four runs of panels, which take turns a span at a time.
-inline constexpr int kStreamAheadBytes = 1024;
+// One core can read several places at once faster than it reads one, so the task is cut into
+// kStreams runs of panels, which take turns a span at a time.
+inline constexpr int kStreamAheadBytes = 4096 / kStreams;
 
 // Calls span(panel, k, stream, sums) for each span, and end_chunk(stream, sums) after each chunk.
 template <int kFormat, class Span, class EndChunk>

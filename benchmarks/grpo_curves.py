@@ -33,7 +33,7 @@ def main(plot: str, *logs: str) -> None:
             print(row)
     left.set(xlabel="step", ylabel=f"reward, mean of {SPAN} steps")
     right.set(xlabel="step", ylabel="k3 mismatch")
-    left.legend(title="sampler")
+    right.legend(*left.get_legend_handles_labels(), title="sampler", loc="center")
     for axes in (left, right):
         axes.grid(alpha=0.25)
     figure.savefig(plot, dpi=100)

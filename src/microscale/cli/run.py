@@ -75,6 +75,8 @@ def run(
             torch.manual_seed(seed)
 
         facts = f"{headline(loaded)}; decoder: {decoder_in_use(loaded)}"
+        if expert_parallel:
+            facts = f"rank {torch.distributed.get_rank()}: {facts}"
         if expert_parallel and torch.distributed.get_rank() > 0:  # the first rank has the prompt
             print(facts, file=sys.stderr)
             serve_other_ranks(loaded)

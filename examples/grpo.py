@@ -22,6 +22,9 @@ from trl import GRPOConfig
 from microscale.rollout.trl import GRPOTrainer
 
 MOST_TOKENS = 6
+# transformers 5.23 renamed this setting.
+IS_RENAMED = hasattr(GRPOConfig, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if IS_RENAMED else "gradient_checkpointing"
 
 
 def additions() -> Dataset:
@@ -65,7 +68,6 @@ def main(
             model_init_kwargs={"dtype": torch.float32},
             bf16=False,
             use_cpu=not torch.cuda.is_available(),
-            activation_checkpointing=False,
             per_device_train_batch_size=16,
             num_generations=4,
             max_completion_length=MOST_TOKENS,
@@ -79,6 +81,7 @@ def main(
             report_to="none",
             disable_tqdm=True,
             reward_weights=[0.5, 0.5],
+            **{CHECKPOINTING: False},
         )
         trainer = GRPOTrainer(
             model,

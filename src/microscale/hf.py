@@ -97,7 +97,7 @@ class _Quantizer(HfQuantizer):
         model.save_pretrained = functools.partial(_save_pretrained, model)
         return model
 
-    def update_weight_conversions(self, weight_conversions: Any, model: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> list[Any]:
         return []
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

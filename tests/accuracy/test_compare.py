@@ -19,9 +19,16 @@ def test_every_figure_against_float64(architecture, monkeypatch):
     model, ids = blocky(architecture), torch.randint(448, (8, 64))
     (result,) = mx.compare(model, ["mxfp4"], ids.flatten().tolist() + [5] * 9, layers=True)
 
-    options = {"output_router_logits": True} if architecture != "qwen3" else {}
     quantized = twin(model, "mxfp4", "mxfp4")
-    outputs = [m(ids, **options) for m in (model, quantized)]
+    outputs, chosen = [], []
+    for each in (model, quantized):
+        chosen.append([])
+        for name, module in each.named_modules():
+            if name.endswith(".experts"):  # whose second argument is each token's experts
+                module.register_forward_pre_hook(
+                    lambda _, args: chosen[-1].extend(args[1].tolist())
+                )
+        outputs.append(each(ids))
     p, q = (output.logits.double().log_softmax(-1) for output in outputs)
     kl = (p.exp() * (p - q)).sum(-1).flatten()
     losses = [-x[:, :-1].gather(2, ids[:, 1:, None]).mean() for x in (p, q)]
@@ -34,8 +41,8 @@ def test_every_figure_against_float64(architecture, monkeypatch):
         "perplexity": losses[1].exp(),
         "same_top_token": (p.argmax(-1) == q.argmax(-1)).double().mean(),
     }
-    if options:
-        first, second = (torch.cat(o.router_logits).topk(2).indices.tolist() for o in outputs)
+    if architecture != "qwen3":
+        first, second = chosen
         changed = sum(len({*a} - {*b}) for a, b in zip(first, second, strict=True))
         expected["routing_changed"] = changed / (2 * len(first))
     for name, value in expected.items():

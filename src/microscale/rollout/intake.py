@@ -53,7 +53,8 @@ class Intake:
         """Unless `partial`, every parameter must come. `buffers` stand in for any that do not."""
         seen: dict[str, set[Place]] = {}
         parts: dict[str, dict[str, Tensor]] = {}  # of quantized matrices, by key and then suffix
-        spare = (pair for pair in unwrapped(buffers) if pair[0] in self.slots.keys() - seen.keys())
+        # Lazy, so that `seen` is whole by the time that it is asked.
+        spare = ((k, v) for k, v in unwrapped(buffers) if k in self.slots and k not in seen)
         merger = Merger(peft_config, self._is_transposed)
         for key, values in itertools.chain(merger.merged(unwrapped(named_tensors)), spare):
             key, suffix, place = self._locate(key)

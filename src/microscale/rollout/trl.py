@@ -81,11 +81,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._synced_step = None  # loading a checkpoint changes the weights, but perhaps no step
         rounding, self._rounding = self._rounding, None  # an evaluation may be inside the training
         try:
-            with (
-                training.straight_through(self.model, rounding)
-                if rounding
-                else contextlib.ExitStack()
-            ):
+            with contextlib.ExitStack() as stack:
+                if rounding:
+                    stack.enter_context(training.straight_through(self.model, rounding))
                 yield
         finally:
             self._rounding = rounding

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 
 import torch
 import transformers
@@ -93,7 +94,7 @@ def assert_same_weights(model, other):
 @torch.no_grad()
 def twin(model, experts=None, linear=None, embeddings=None):
     """Chooses weights by name, which the package never does."""
-    model = copy.deepcopy(model)
+    originals, model = dict(model.named_parameters()), copy.deepcopy(model)
     for name, weight in model.named_parameters():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             format, weight = experts, weight.mT if model.config.model_type == "gpt_oss" else weight
@@ -101,7 +102,12 @@ def twin(model, experts=None, linear=None, embeddings=None):
             format = linear
         else:
             format = embeddings if "embed_tokens" in name or "lm_head" in name else None
-        if format:
+        if format == "nvfp4" and (fused := re.search(r"\.([qkv]|gate|up)_proj\.weight", name)):
+            group = "qkv" if fused[1] in "qkv" else ("gate", "up")
+            others = [originals[name.replace(fused[0], f".{part}_proj.weight")] for part in group]
+            whole = mx.dequantize(mx.quantize(torch.cat([weight, *others]), format))
+            weight.copy_(whole[: len(weight)])
+        elif format:
             weight.copy_(mx.dequantize(mx.quantize(weight, format)))
     return model
 

@@ -106,7 +106,8 @@ def test_the_engine_shares_no_memory_with_the_policy_or_a_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "recipe"), [("vllm", "mxfp8"), ("sglang", "fp8_b128"), ("vllm", "mxfp4")]
+    ("target", "recipe"),
+    [("vllm", "mxfp8"), ("sglang", "fp8_b128"), ("vllm", "mxfp4"), ("sglang", "mxfp4")],
 )
 def test_weights_that_are_quantized_already(target, recipe):
     policy = blocky("mixtral", intermediate_size=128)

@@ -59,6 +59,29 @@ def test_the_stream_has_the_bytes_of_a_saved_checkpoint(tmp_path):
     torch.testing.assert_close(stream, saved, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "format", "codes"),
+    [
+        ("qwen3_moe", "mxfp4", "weight"),
+        ("mixtral", "mxfp4", "weight"),
+        ("qwen2_moe", "mxfp4", "weight"),
+        ("granitemoe", "mxfp4", "weight_packed"),
+        ("qwen3_moe", "nvfp4", "weight_packed"),
+    ],
+)
+def test_sglang_gets_the_names_that_its_experts_register(architecture, format, codes):
+    """Its loaders put `w13_` or `w2_` before a name's last part, and skip what they lack."""
+    model = blocky(architecture)
+    stream = sent(model, format, "sglang")
+    registered = {codes, "weight_scale"} | ({"weight_global_scale"} if format == "nvfp4" else set())
+    assert {name.split(".")[-1] for name in stream if ".experts." in name} == registered
+    linear = [name for name in stream if name.endswith("_proj.weight") and ".experts." not in name]
+    assert not linear and "model.layers.0.self_attn.q_proj.weight_packed" in stream
+    for_vllm = sent(model, format, "vllm")
+    for ours, theirs in zip(stream.values(), for_vllm.values(), strict=True):
+        assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+
+
 def test_block_fp8_and_nvfp4(tmp_path):
     model = blocky("qwen3_moe")
     weight = published(model, tmp_path)[UP]

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.transforms import plan_for
-from ..formats import Format, get_format
+from ..formats import get_format
+from ..models.fusion import scale_groups
 from ..models.layers import EXPERT_WEIGHTS, is_experts, owner_of
 from ..models.packing import to_quantize
 from ..models.recipe import Recipe
@@ -44,7 +45,9 @@ class Calibration:
     ) -> None:
         self._searched, self._is_gptq = searched, is_gptq
         self._walk = walk = Layerwise(source, ids.shape[1], device)
-        planned = {weight.names[0]: get_format(name) for weight, name in plan_for(source, recipe)}
+        plan = plan_for(source, recipe)
+        planned = {weight.names[0]: get_format(name) for weight, name in plan}
+        self._scale_groups = scale_groups(plan)
         self.formats = {n: f for n, f in planned.items() if walk.layer_of(n) is not None}
         # Beside 4 or 6 bits, mxint8's error is too small to be worth the time.
         if any(format.element.bits < 8 for format in self.formats.values()):
@@ -127,10 +130,14 @@ class Calibration:
         gain = float(added.double() @ outputs[0].double() / outputs[0].double().square().sum())
         return gain if (added - gain * outputs[0]).norm() < 1e-3 * added.norm() else None
 
-    def _round(self, format: Format, weights: Tensor, hessians: Tensor) -> QuantizedTensor:
+    def _round(self, name: str, weights: Tensor, hessians: Tensor) -> QuantizedTensor:
+        format, global_scale = self.formats[name], None
+        if name in self._scale_groups:
+            # The layer may hold others of the group rounded already, so it cannot give their amax.
+            global_scale = self._searched.tensors[name].read().global_scale[None]
         if self._is_gptq:
-            return gptq(weights, hessians, format)
-        return weighted_search(weights, hessians.diagonal(dim1=1, dim2=2), format)
+            return gptq(weights, hessians, format, global_scale)
+        return weighted_search(weights, hessians.diagonal(dim1=1, dim2=2), format, global_scale)
 
     def _weights(self, name: str) -> Tensor:
         return to_quantize(self._walk.model, name, self._walk.model.get_parameter(name).detach())
@@ -166,7 +173,7 @@ class Calibration:
             weights = self._weights(name)
             if original is not None:
                 weights = weights + fit.change(moments)
-            self._keep(name, self._round(self.formats[name], weights[None], hessians)[0])
+            self._keep(name, self._round(name, weights[None], hessians)[0])
 
     def _round_experts(
         self, run: Callable[[Tensor], Tensor], module_name: str, gain: float | None
@@ -193,7 +200,7 @@ class Calibration:
 
         def rounding(name: str) -> Rounding:
             if name in self.formats:
-                return functools.partial(self._round, self.formats[name])
+                return functools.partial(self._round, name)
             return self._searched.tensors[name].read()
 
         weights = [self._weights(name) for name in names]

@@ -1,7 +1,7 @@
 """Rounding that knows a matrix's inputs: a weighted search for scales, and GPTQ.
 
 Weights are stacks [E, N, K]. Inside they are transposed, so that one column of all their rows is
-contiguous.
+contiguous. A `global_scale` [E, 1, 1] replaces the one that NVFP4 would take from the weights.
 """
 
 import functools
@@ -34,12 +34,12 @@ def nearest(values: Tensor, element: Element) -> Tensor:
 class _Rounder:
     """Holds a stack's columns [E, K, N], and its scales [E, K / block, N] as they are chosen."""
 
-    def __init__(self, weights: Tensor, format: Format) -> None:
+    def __init__(self, weights: Tensor, format: Format, global_scale: Tensor | None) -> None:
         self.format, self.shape = format, tuple(weights.shape)
         self.padding = format.padded(self.shape[-1]) - self.shape[-1]
         self.columns = pad(weights.float(), (0, self.padding)).mT.contiguous()
-        self.whole = None
-        if format.has_global_scale:
+        self.whole = global_scale
+        if format.has_global_scale and global_scale is None:
             amax = self.columns.abs().amax((1, 2), keepdim=True)
             self.whole = rules.global_scale(amax, format.element, "search")
         blocks = format.blocks(self.shape[-1])
@@ -93,21 +93,25 @@ def _code_table(element: Element, device: torch.device) -> Tensor:
     return to_codes(values.nan_to_num(), element)
 
 
-def weighted_search(weights: Tensor, importance: Tensor, format: Format) -> QuantizedTensor:
+def weighted_search(
+    weights: Tensor, importance: Tensor, format: Format, global_scale: Tensor | None = None
+) -> QuantizedTensor:
     """Rounds to nearest, under the scales with the least error. `importance` is [E, K]."""
-    rounder = _Rounder(weights, format)
+    rounder = _Rounder(weights, format, global_scale)
     rounder.choose_every_scale(pad(importance, (0, rounder.padding)))
     blocks = rounder.columns.unflatten(1, (-1, format.block))
     scaled = blocks * _inverse(rounder.factors(rounder.scales))[:, :, None]
     return rounder.pack(nearest(scaled, format.element).flatten(1, 2))
 
 
-def gptq(weights: Tensor, hessians: Tensor, format: Format) -> QuantizedTensor:
+def gptq(
+    weights: Tensor, hessians: Tensor, format: Format, global_scale: Tensor | None = None
+) -> QuantizedTensor:
     """Rounds a column at a time, and moves the later ones to make up for its error.
 
     `hessians` [E, K, K] are the inputs' second moments, and must be positive definite.
     """
-    rounder = _Rounder(weights, format)
+    rounder = _Rounder(weights, format, global_scale)
     if rounder.padding:
         hessians = pad(hessians, (0, rounder.padding) * 2)
         hessians.diagonal(dim1=1, dim2=2)[:, -rounder.padding :] = 1e-6 * hessians[:, :1, 0]

@@ -1,21 +1,13 @@
 """Which other engines read a checkpoint. docs/checkpoints.md says which of these were run."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..models.layers import EXPERT_WEIGHTS
+from ..models.fusion import shares_format_with
 from .checkpoint import Checkpoint
 from .folders.naming import Naming
 from .gguf.architectures import ARCHITECTURES
 from .gguf.blocks import FORK_TYPES, TensorType
-
-# Matrices that vLLM and SGLang join into one, which must then have one format and one global scale.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
 
 
 class Verdict(NamedTuple):
@@ -90,19 +82,3 @@ def llama_cpp(name: object, tensors: Iterable[str], kinds: Iterable[TensorType])
         note = f"builds such as b9222 ignore NVFP4's global scales in {name}, without an error"
         return Verdict(True, f"{note}; use a recent one", is_risky=True)
     return Verdict(True)
-
-
-def fused_with(name: str, names: Any) -> list[str]:
-    """In order, and with `name` itself."""
-    module, _, attribute = name.rpartition(".")
-    parent, _, own = module.rpartition(".")
-    group = next((group for group in _FUSED if own in group), ())
-    return [n for other in group if (n := f"{parent}.{other}.{attribute}") in names] or [name]
-
-
-def shares_format_with(name: str, names: Any) -> list[str]:
-    """Those that are fused with it; or, of a stack of experts, the layer's two."""
-    module, _, attribute = name.rpartition(".")
-    if attribute in EXPERT_WEIGHTS:
-        return [stack for other in EXPERT_WEIGHTS if (stack := f"{module}.{other}") in names]
-    return fused_with(name, names)

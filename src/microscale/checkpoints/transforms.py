@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..formats import get_format
+from ..models.fusion import shared_amax
 from ..models.layers import from_moe_order, is_experts, owner_of, packed_shape
 from ..models.packing import to_quantize
 from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
-from ..ops.codec import dequantize, quantize
+from ..ops.codec import dequantize, quantize_with_amax
 from ..tensor import QuantizedTensor
 from .checkpoint import Checkpoint, Stored
 from .exact import is_exact_in
@@ -43,11 +44,15 @@ def plan_for(source: Checkpoint, recipe: Recipe) -> Plan:
 def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) -> Checkpoint:
     """With each weight of the recipe rounded to nearest, on `device`."""
 
+    def floats(name: str, *part: slice) -> Tensor:
+        return to_quantize(source.skeleton, name, source.tensors[name].read(*part).to(device))
+
     def read(name: str, format: str, *part: slice) -> QuantizedTensor:
-        values = to_quantize(source.skeleton, name, source.tensors[name].read(*part).to(device))
-        return quantize(values, format, recipe.scale_rule)
+        amax = amax_for(name)  # first, so that this weight is not held while its group is read
+        return quantize_with_amax(floats(name, *part), format, recipe.scale_rule, amax)
 
     plan, tensors = plan_for(source, recipe), dict(source.tensors)
+    amax_for = shared_amax(plan, floats)
     for weight, format in plan:
         name = weight.names[0]
         if source.tensors[name].format == "float64":

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments import FLOAT_DTYPES, check_dtype
-from ..ops.codec import quantize
+from ..ops.codec import quantize_with_amax
 from ..tensor import QuantizedTensor
+from .fusion import shared_amax
 from .layers import Weight, find_gate, in_packed_order, is_experts, to_moe_order
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 from .plan import describe_origin, for_method, make_plan
@@ -39,13 +40,17 @@ def pack_model(
     """A method that calibrates brings its weights through `read`, and their `origin`."""
     recipe = for_method(recipe, method)
     plan, packer = make_plan(model, recipe), Packer(model, recipe.activation_format)
+
+    def floats(name: str) -> Tensor:
+        return to_quantize(model, name, model.get_parameter(name).detach())
+
+    amax = shared_amax(plan, floats)
     for weight, format in plan:
         name = weight.names[0]
-        parameter = model.get_parameter(name).detach()
         if read is None:
-            tensor = quantize(to_quantize(model, name, parameter), format, recipe.scale_rule)
+            tensor = quantize_with_amax(floats(name), format, recipe.scale_rule, amax(name))
         else:
-            tensor = read(name).to(parameter.device)
+            tensor = read(name).to(model.get_parameter(name).device)
         packer.add(weight, tensor)
     packer.install(origin or describe_origin(recipe, plan, method))
 

@@ -1,6 +1,7 @@
 """quantize, dequantize and prepare."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,6 +37,32 @@ def quantize(x: Tensor, format: str, scale_rule: str | None = None) -> Quantized
         q = backend_for(x.device).quantize(x.detach(), record, rule)
     q._lost_gradient = x.requires_grad and torch.is_grad_enabled()
     return q
+
+
+def amax_of(tensors: Iterable[Tensor]) -> Tensor:
+    """The largest magnitude in any of them, in a dtype that holds it. Keeps one at a time."""
+
+    def largest(x: Tensor) -> Tensor:
+        x = x.detach()
+        return torch.maximum(x.amax(), -x.amin()) if x.numel() else x.new_zeros(())
+
+    first, *others = map(largest, tensors)
+    return torch.stack([first, *(other.to(first.device) for other in others)]).amax()
+
+
+def quantize_with_amax(
+    x: Tensor, format: str, scale_rule: str | None, amax: Tensor | None
+) -> QuantizedTensor:
+    """Rounds a matrix under the global scale of a larger one, whose `amax` is given.
+
+    With None, this is `quantize`.
+    """
+    if amax is None:
+        return quantize(x, format, scale_rule)
+    # Kernels find the global scale themselves, so they get one more row that holds `amax`.
+    row = amax.to(x.device).expand(1, x.shape[1])
+    q = quantize(torch.cat([x, row]), format, scale_rule)
+    return QuantizedTensor._of(q._format, x.shape, q.codes[:-1], q.scales[:-1], q.global_scale)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:

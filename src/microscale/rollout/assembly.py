@@ -1,6 +1,7 @@
-"""Whole tensors for the engine, from the pieces that a trainer sends."""
+"""Whole tensors and whole scale groups, from the pieces that a trainer sends."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..checkpoints.checkpoint import Values, format_of
 from ..checkpoints.finite import check_values
 from ..checkpoints.values import concatenate, stack
+from ..ops.codec import amax_of
 from ..tensor import QuantizedTensor
 from .intake import Intake, Piece
 
@@ -19,7 +21,7 @@ def whole_tensors(
     """Quantized where the plan says so. A stack's experts are quantized as they come."""
     matrices: dict[tuple[str, int], dict[int, Piece]] = {}
     experts: dict[str, dict[int, Values]] = {}
-    for piece in pieces:
+    for piece in sharing_scales(intake, pieces, device):
         name, expert, matrix, count = piece.place
         if expert is None:
             yield name, _finished(intake, piece, device)
@@ -35,6 +37,44 @@ def whole_tensors(
         done[expert] = copy_of(values) if values is piece.values else values
         if len(done) == len(intake.slots[name]):
             yield name, stack(len(done), experts.pop(name).pop)
+
+
+def sharing_scales(
+    intake: Intake, pieces: Iterator[Piece], device: torch.device | None = None
+) -> Iterator[Piece]:
+    """Quantizes each scale group once all of it has come. Other pieces pass as they are.
+
+    So does a matrix that comes quantized, which keeps its own global scale.
+    """
+    waiting: dict[frozenset[str], list[Piece]] = {}
+    amaxes: dict[frozenset[str], Tensor | None] = {}  # a tied weight may come again later
+    for piece in pieces:
+        group = intake.scale_groups.get(intake.first_names[piece.place.name])
+        if group is None:
+            yield piece
+            continue
+        members = waiting.setdefault(group, [])
+        if group not in amaxes:
+            if {intake.first_names[member.place.name] for member in (*members, piece)} != group:
+                members.append(piece._replace(values=copy_of(piece.values)))
+                continue
+            amaxes[group] = _amax_of_floats([*members, piece])
+        members.append(piece)
+        while members:
+            key, place, values = members.pop(0)
+            values = values if device is None else values.to(device)
+            values = intake.quantized(key, place, values, intake.recipe.scale_rule, amaxes[group])
+            yield Piece(key, place, values)
+    for key, _, _ in itertools.chain(*waiting.values()):
+        raise ValueError(
+            f"{key} shares its global scale with a matrix that the weights lack; "
+            "send a layer's matrices in one call"
+        )
+
+
+def _amax_of_floats(pieces: list[Piece]) -> Tensor | None:
+    floats = [piece.values for piece in pieces if isinstance(piece.values, Tensor)]
+    return amax_of(floats) if floats else None
 
 
 def _finished(intake: Intake, piece: Piece, device: torch.device) -> Values:

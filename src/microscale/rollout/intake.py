@@ -15,10 +15,11 @@ from ..checkpoints.finite import check_scales, check_values
 from ..checkpoints.folders.naming import Naming, Place
 from ..checkpoints.skeleton import slots_of
 from ..formats import Format, get_format
+from ..models.fusion import scale_groups
 from ..models.layers import in_packed_order, owner_of, packed_shape
 from ..models.plan import make_plan
 from ..models.recipe import Recipe
-from ..ops.codec import quantize
+from ..ops.codec import quantize_with_amax
 from ..tensor import QuantizedTensor
 from .adapters import Merger, NamedTensors, unwrapped
 from .targets import CODE_DTYPES, SUFFIXES, decode
@@ -38,6 +39,7 @@ class Intake:
         self.skeleton, self.recipe, self.naming = skeleton, recipe, Naming(skeleton)
         self.plan = make_plan(skeleton, recipe)
         self.formats = {name: get_format(f) for weight, f in self.plan for name in weight.names}
+        self.scale_groups = scale_groups(self.plan)
         slots = slots_of(skeleton).values()
         self.slots = {name: slot for slot, names in slots for name in names}
         self.first_names = {name: names[0] for _, names in slots for name in names}
@@ -74,7 +76,9 @@ class Intake:
             merger.check_whole()
             self._check_whole(seen)
 
-    def quantized(self, key: str, place: Place, values: Values, rule: str | None) -> Any:
+    def quantized(
+        self, key: str, place: Place, values: Values, rule: str | None, amax: Tensor | None = None
+    ) -> Any:
         """A stack comes out in `moe`'s arrangement."""
         if isinstance(values, QuantizedTensor):
             return values
@@ -83,7 +87,7 @@ class Intake:
             self._has_looked_for_ties = True
         if values.ndim == 3:
             values = in_packed_order(self.skeleton, place.name, values)
-        q = quantize(values, self.formats[place.name].name, rule)
+        q = quantize_with_amax(values, self.formats[place.name].name, rule, amax)
         check_scales(key, q)
         return q
 

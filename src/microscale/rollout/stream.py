@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.checkpoint import Values
-from ..checkpoints.engines import fused_with, shares_format_with
 from ..checkpoints.finite import check_values
 from ..checkpoints.folders.naming import Place, split_stack
 from ..checkpoints.skeleton import build_skeleton
 from ..checkpoints.values import take
+from ..models.fusion import fused_with, shares_format_with
 from ..models.recipe import RecipeLike, to_recipe
 from ..tensor import QuantizedTensor
 from .adapters import NamedTensors
+from .assembly import sharing_scales
 from .intake import Intake, Piece
-from .targets import TARGETS, Spelling, encode
+from .targets import TARGETS, Spelling, encode, for_experts
 
 
 def quantize_weights(
@@ -92,6 +93,8 @@ class _Sender:
         for other in shares_format_with(name, intake.slots):
             if intake.formats.get(other) != format:
                 raise ValueError(f"{target} joins {name} and {other}; give them one format")
+        if kind == "experts":
+            return for_experts(target, format.name, intake.skeleton.config.model_type)
         return known[format.name]
 
     def _expert_keys(self, name: str) -> list[list[str]] | None:
@@ -99,7 +102,7 @@ class _Sender:
 
     def send(self, pieces: Iterator[Piece]) -> Iterator[tuple[str, Tensor]]:
         waiting: dict[str, Values] = {}  # NVFP4 matrices, for the rest of their group
-        for piece in pieces:
+        for piece in sharing_scales(self.intake, pieces):
             name = piece.place.name
             if name not in self.spellings:
                 check_values(piece.key, piece.values)

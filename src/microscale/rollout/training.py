@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.layers import from_moe_order, to_moe_order
+from ..models.fusion import scale_groups
+from ..models.layers import from_moe_order, owner_of, to_moe_order
 from ..models.modules import PackedWeight
 from ..models.plan import make_plan
 from ..models.recipe import RecipeLike, to_recipe
-from ..ops.codec import dequantize, quantize
+from ..ops.codec import amax_of, dequantize, quantize_with_amax
 
 
 def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitStack:
@@ -31,12 +32,16 @@ def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitSta
         raise ValueError("the model's weights are rounded already")
 
     checked, stack = to_recipe(recipe), contextlib.ExitStack()
-    for weight, format in make_plan(model, checked):
+    plan = make_plan(model, checked)
+    groups = scale_groups(plan)
+    for weight, format in plan:
+        group = [owner_of(model, name)[0] for name in sorted(groups.get(weight.names[0], ()))]
         for name, attribute in weight.owners:
             # Fused losses read the head's weight without calling the head.
             callers = ["", name] if weight.kind == "embeddings" else [name]
             for caller in callers:
-                hook = _Rounding(name.removeprefix(caller), attribute, format, checked.scale_rule)
+                path = name.removeprefix(caller)
+                hook = _Rounding(path, attribute, format, checked.scale_rule, group)
                 module = model.get_submodule(caller)
                 stack.enter_context(module.register_forward_pre_hook(hook))
                 stack.enter_context(module.register_forward_hook(hook.undo, always_call=True))
@@ -46,8 +51,11 @@ def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitSta
 class _Rounding:
     """For the length of a call, an attribute hides the parameter of the same name."""
 
-    def __init__(self, path: str, attribute: str, format: str, rule: str | None) -> None:
+    def __init__(
+        self, path: str, attribute: str, format: str, rule: str | None, group: list[nn.Module]
+    ) -> None:
         self._path, self._attribute, self._format, self._rule = path, attribute, format, rule
+        self._group = group  # the linear layers that share this one's global scale
 
     def __call__(self, caller: nn.Module, arguments: Any) -> None:
         owner = caller.get_submodule(self._path)
@@ -58,8 +66,17 @@ class _Rounding:
         vars(caller.get_submodule(self._path)).pop(self._attribute, None)
 
     def rounded(self, values: Tensor, owner: nn.Module) -> Tensor:
-        q = quantize(to_moe_order(values, owner, self._attribute), self._format, self._rule)
+        amax = amax_of(_weight_of(layer, values) for layer in self._group) if self._group else None
+        arranged = to_moe_order(values, owner, self._attribute)
+        q = quantize_with_amax(arranged, self._format, self._rule, amax)
         return from_moe_order(dequantize(q, values.dtype), owner, self._attribute).contiguous()
+
+
+def _weight_of(layer: nn.Module, like: Tensor) -> Tensor:
+    """Where FSDP2 shards each layer apart, the others are not gathered or cast during this call."""
+    weight: Any = layer._parameters["weight"]
+    whole: Tensor = weight.full_tensor().to(like.dtype) if hasattr(weight, "to_local") else weight
+    return whole
 
 
 class _StraightThrough(torch.autograd.Function):

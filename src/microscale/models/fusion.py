@@ -1,0 +1,97 @@
+"""The linear layers that vLLM and SGLang fuse into one GEMM, which has one NVFP4 global scale.
+
+Modules go by their names in transformers.
+"""
+
+import functools
+from collections.abc import Callable, Container, Iterable
+
+from torch import Tensor
+
+from ..formats import get_format
+from ..ops.codec import amax_of
+from .layers import EXPERT_WEIGHTS
+from .plan import Plan
+
+# These are fused wherever they are siblings, so they need one format too.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("q_a_proj", "kv_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+# These are fused only in some architectures, or by one engine. They always share a global scale,
+# since that does no harm where they stay apart, but their formats are free.
+_SOMETIMES_FUSED = (
+    ("q_proj", "g_proj", "r_proj"),  # gated attention, OLMo Hybrid, Inkling
+    ("self_attn.q_proj", "self_attn.gate_proj"),  # Beam
+    ("q_proj", "indexer.q_proj", "indexer.k_proj"),  # MiniMax M3
+    ("q_proj", "b_proj", "a_proj", "g_a_proj", "forget_gate.f_a_proj", "forget_gate.f_proj"),
+    ("g_b_proj", "forget_gate.f_b_proj"),  # with the row above, delta attention
+    ("q_a_proj", "g_proj"),  # gated latent attention
+    ("wk", "weights_proj"),  # DeepSeek V3.2's indexer
+    ("kv_proj", "gate_proj"),  # DeepSeek V4's compressor
+    ("key_proj", "value_proj"),  # with the row below, Qwen4
+    ("input_mix_weight_down", "block_inject_weight"),
+)
+
+
+def _members(name: str, names: Container[str], table: Iterable[tuple[str, ...]]) -> list[str]:
+    """Those of `names` that a row of the table puts with `name`."""
+    module, _, attribute = name.rpartition(".")
+    found = [
+        f"{module.removesuffix(own)}{other}.{attribute}"
+        for row in table
+        for own in row
+        if f".{module}".endswith(f".{own}")
+        for other in row
+    ]
+    return [member for member in dict.fromkeys(found) if member in names]
+
+
+def fused_with(name: str, names: Container[str]) -> list[str]:
+    """In order, and with `name` itself."""
+    return _members(name, names, _FUSED) or [name]
+
+
+def shares_format_with(name: str, names: Container[str]) -> list[str]:
+    """Those that are fused with it; or, of a stack of experts, the layer's two."""
+    module, _, attribute = name.rpartition(".")
+    if attribute in EXPERT_WEIGHTS:
+        return [stack for other in EXPERT_WEIGHTS if (stack := f"{module}.{other}") in names]
+    return fused_with(name, names)
+
+
+def scale_groups(plan: Plan) -> dict[str, frozenset[str]]:
+    """For each weight that shares its global scale, all that do. Tied ones go by their first name.
+
+    An expert's gate and up are one matrix of a stack, and so share theirs already.
+    """
+    first_names = {
+        name: weight.names[0]
+        for weight, format in plan
+        if weight.kind == "linear" and get_format(format).has_global_scale
+        for name in weight.names
+    }
+    groups = {first: frozenset([first]) for first in first_names.values()}
+    for name in first_names:
+        members = _members(name, first_names, _FUSED + _SOMETIMES_FUSED)
+        # A weight in two groups, as a tied one may be, makes one group of them.
+        merged = frozenset[str]().union(*(groups[first_names[member]] for member in members))
+        groups |= dict.fromkeys(merged, merged)
+    return {name: group for name, group in groups.items() if len(group) > 1}
+
+
+def shared_amax(plan: Plan, read: Callable[[str], Tensor]) -> Callable[[str], Tensor | None]:
+    """Gives the amax of a weight's scale group, or None if it is in none.
+
+    The first question about a group reads its weights, one at a time.
+    """
+    groups = scale_groups(plan)
+    of_group = functools.cache(lambda group: amax_of(map(read, sorted(group))))
+    return lambda name: of_group(groups[name]) if name in groups else None

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 
+_MOST_NAMES, _LONGEST_NAME = 5, 200
+
 
 def aligned(rows: list[list[str]], left: int) -> str:
     """The first `left` columns are flush left, and the others flush right. No line wraps."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(
@@ -28,4 +31,13 @@ def dtype_name(dtype: object) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    return ", ".join(sorted(names))
+    """The first few names and a count of the rest, since a checkpoint can have 100,000."""
+    ordered = sorted(names)
+    shown = [n[:_LONGEST_NAME] + "..." * (len(n) > _LONGEST_NAME) for n in ordered[:_MOST_NAMES]]
+    rest = len(ordered) - len(shown)
+    return printable(", ".join(shown)) + (f" and {rest:,} more" if rest else "")
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a name from a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

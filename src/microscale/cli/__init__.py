@@ -10,6 +10,7 @@ from typing import Any
 
 import typer
 
+from ..display import printable
 from .bench import bench
 from .check import check
 from .compare import compare
@@ -17,6 +18,8 @@ from .convert import convert
 from .inspect import inspect
 from .quantize import quantize
 from .run import run
+
+_LONGEST_LINE = 1500
 
 app = typer.Typer(
     help="Microscaling number formats for mixture-of-experts models.",
@@ -28,7 +31,10 @@ for command in (run, quantize, compare, convert, inspect, bench, check):
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"microscale: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    line = " ".join(str(message).split())
+    if len(line) > _LONGEST_LINE:  # the remedy comes last, so the middle goes
+        line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
+    print(f"microscale: {kind}: {printable(line)}", file=sys.stderr)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
@@ -40,7 +46,9 @@ def _tune_process() -> None:
     gc.set_threshold(1_000_000)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors then fill far faster
     atexit.register(gc.freeze)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
+    for number in (signal.SIGTERM, signal.SIGHUP):  # exiting by an exception removes partial output
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def main() -> None:

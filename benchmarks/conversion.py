@@ -18,14 +18,14 @@ def deepen(model: str, target: Path, times: int) -> None:
     """Repeats the layers, a shard for each."""
     from safetensors.torch import save_file
 
-    from microscale.checkpoints.folders.files import Folder, FolderVocabulary
+    from microscale.checkpoints.folders.files import Folder
     from microscale.checkpoints.folders.shards import open_shards
 
     folder = Folder(model)
     tensors, settings = open_shards(folder).tensors, folder.settings()
     layers, weight_map = settings["num_hidden_layers"], {}
     target.mkdir()
-    FolderVocabulary(folder).save(target)
+    folder.vocabulary().save(target)
     for layer in range(-1, layers * times):
         old, new = f".layers.{layer % layers}.", f".layers.{layer}."
         keys = [key for key in tensors if (old in key if layer >= 0 else ".layers." not in key)]

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import CompressedTensorsConfig, QuantizationConfigMixin
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .checkpoints.folders.files import TOKENIZER_FILES, Folder
+from .checkpoints.folders.files import Folder
+from .checkpoints.folders.guards import remove_guard
 from .checkpoints.folders.reading import open_folder
 from .checkpoints.loading import fill
 from .checkpoints.progress import no_progress
-from .checkpoints.saving import check_target, checkpoint_of, write
+from .checkpoints.saving import checkpoint_of, write
+from .checkpoints.target import check_target
 from .checkpoints.transforms import quantized
 from .formats import get_activation_format
 from .models.layers import owner_of
@@ -57,6 +59,11 @@ class _Quantizer(HfQuantizer):
     """Shows transformers an empty model to load, and then fills the real one as `load` does."""
 
     quantization_config: MicroscaleConfig
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one hook that sees the configuration before transformers looks for the weights."""
+        remove_guard(config)
+        return config
 
     def update_device_map(self, device_map: Any) -> Any:
         if isinstance(device_map, str):  # "auto" and its kin
@@ -113,19 +120,21 @@ def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **optio
     if options.get("push_to_hub"):
         raise ValueError("microscale does not upload; save the folder, then use `hf upload`")
     if options.get("is_main_process", True):
-        source, path = checkpoint_of(model), check_target(save_directory, True, False)
-        if any(any(path.glob(pattern)) for pattern in TOKENIZER_FILES):
-            source = dataclasses.replace(source, vocabulary=None)
-        write(source, path, True, False, no_progress)
+        target = check_target(save_directory, force=True, packed=False)
+        write(checkpoint_of(model), dataclasses.replace(target, keeps_tokenizer=True), no_progress)
 
 
-class _CompressedTensors:
-    """Stands where transformers looks up that layout's settings, and takes our own folders."""
+@dataclasses.dataclass(frozen=True)
+class _SharedLayout:
+    """Stands where transformers looks up a layout's settings, and takes our own folders."""
 
-    @staticmethod
-    def from_dict(config_dict: dict[str, Any], *arguments: Any, **options: Any) -> Any:
-        kind: Any = MicroscaleConfig if "microscale" in config_dict else CompressedTensorsConfig
+    stock: Any
+
+    def from_dict(self, config_dict: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        kind = MicroscaleConfig if "microscale" in config_dict else self.stock
         return kind.from_dict(config_dict, *arguments, **options)
 
 
-auto.AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"] = _CompressedTensors
+for _method in ("compressed-tensors", "mxfp4"):
+    _configs: dict[str, Any] = auto.AUTO_QUANTIZATION_CONFIG_MAPPING
+    _configs[_method] = _SharedLayout(_configs[_method])

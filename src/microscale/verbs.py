@@ -8,7 +8,8 @@ from torch import nn
 
 from .accuracy.methods import check_method, rounded
 from .accuracy.text import Text
-from .checkpoints.loading import check_options, fill, open_checkpoint
+from .checkpoints.folders.hub import HubOptions
+from .checkpoints.loading import check_options, fill, open_checkpoint, with_exact_activations
 from .checkpoints.progress import no_stages
 from .checkpoints.saving import checkpoint_of
 from .checkpoints.spreading import fill_spread
@@ -29,6 +30,9 @@ def load(
     calibration: Text | None = None,
     expert_parallel: Any = None,
     mxfp6_proposal: bool = False,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> Any:
     """A transformers causal language model whose weights stay packed.
 
@@ -41,18 +45,26 @@ def load(
         device: Where the model goes.
         dtype: For activations and unpacked weights; None takes the checkpoint's.
         activation_format: Replaces the recipe's own, or the one that the model was saved with.
+            "none" keeps activations exact.
         method: "nearest", "search" or "gptq".
         calibration: For those last two: the text itself, a Path to it, or token ids.
         expert_parallel: A process group, each of whose ranks then holds a share of the experts.
         mxfp6_proposal: Reads GGUF's type ids 40 and 41 as the closed MXFP6 proposal meant them.
+        revision: The branch, tag or commit on the Hub; None takes the main branch.
+        token: For a gated or private model; None takes HF_TOKEN, or that of `hf auth login`.
+        cache_dir: Where downloads are kept; None takes the Hub's usual cache.
     """
+    is_exact = activation_format == "none"
+    activation_format = None if is_exact else activation_format
     checked = check_options(recipe, activation_format, device, dtype)
     check_method(method, checked, calibration)
     if expert_parallel is not None and (method == "gptq" or calibration is not None):
         raise ValueError("every rank would calibrate; quantize and save the model first")
-    source = open_checkpoint(name_or_path, dtype, mxfp6_proposal)
+    hub = HubOptions(revision, token, cache_dir)
+    source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
     if checked is not None:
         source = rounded(source, checked, method, calibration, None, device, no_stages)
+    source = with_exact_activations(source) if is_exact else source
     if expert_parallel is not None:
         return fill_spread(source, activation_format, device, expert_parallel)
     return fill(source, activation_format, device)

@@ -1,4 +1,5 @@
 import json
+import warnings
 import weakref
 
 import pytest
@@ -136,15 +137,35 @@ def test_wrong_tensors(folder, change, message):
         mx.load(folder, "mxfp4")
 
 
-def test_a_stored_copy_of_a_tied_head_must_be_equal(tmp_path):
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_stored_head_counts_though_the_configuration_ties_it(tmp_path, differs):
     model = tiny("llama")
-    model.config.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path / "a")
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    save_file(tensors, tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] += differs * torch.randn(131, 96)
+    save_file(tensors, tmp_path / "a/model.safetensors")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "a")
+    with pytest.warns(match="left untied") if differs else warnings.catch_warnings(action="error"):
+        loaded = mx.load(tmp_path / "a")
+    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) != differs
+    assert_same_logits(loaded, stock)
+    mx.save(loaded, tmp_path / "b")
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "b"), stock)
+
+
+def test_a_tensor_in_two_shards_and_weights_under_another_name(tmp_path):
+    model = tiny("llama")
+    model.save_pretrained(tmp_path, max_shard_size="100kB")
+    first, second, *_ = sorted(tmp_path.glob("*.safetensors"))
+    shared = {key: tensor.clone() for key, tensor in (load_file(first) | load_file(second)).items()}
+    save_file(shared, second)
+    (tmp_path / "model.safetensors.index.json").rename(tmp_path / "own.safetensors.index.json")
+    settings = json.loads((tmp_path / "config.json").read_text())
+    settings["transformers_weights"] = "own.safetensors.index.json"
+    (tmp_path / "config.json").write_text(json.dumps(settings))
     assert_same_logits(mx.load(tmp_path), model)
-    tensors["lm_head.weight"] += 1
-    save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match="tie_word_embeddings"):
+    save_file({key: tensor + 1 for key, tensor in shared.items()}, second)
+    with pytest.raises(ValueError, match="repeats"):
         mx.load(tmp_path)
 
 

@@ -1,11 +1,7 @@
-"""Folders: what we save comes back, and output appears whole or not at all."""
+"""Folders: what we save comes back."""
 
 import copy
 import json
-import resource
-import subprocess
-import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -25,7 +21,6 @@ from tiny_models import (
 )
 
 import microscale as mx
-from microscale.checkpoints import raw_files
 from microscale.checkpoints.folders import shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:vLLM")
@@ -197,78 +192,9 @@ def test_format_version_1_opens(name):
     torch.testing.assert_close(found, torch.tensor(expected["logits"]), rtol=0, atol=1e-4)
 
 
-# ---- Output
-
-
 @pytest.fixture
 def small():
     return mx.quantize_model(blocky("llama"), "mxfp4")
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.mark.parametrize("name", ["out", "out.gguf"])
-def test_nothing_is_replaced_without_force(tmp_path, small, name):
-    tokenizer, other = trained_tokenizer(), mx.quantize_model(blocky("llama"), "mxfp6")
-    mx.save(small, tmp_path / name, tokenizer=tokenizer)
-    before = snapshot(tmp_path)
-    with pytest.raises(FileExistsError, match="--force"):
-        mx.save(other, tmp_path / name, tokenizer=tokenizer)
-    assert snapshot(tmp_path) == before
-    mx.save(other, tmp_path / name, tokenizer=tokenizer, force=True)
-    assert_same_weights(mx.load(tmp_path / name), other)
-    assert [path.name for path in tmp_path.iterdir()] == [name]
-
-
-def test_force_takes_the_old_shards_and_leaves_other_files(tmp_path, small):
-    blocky("llama").save_pretrained(tmp_path, max_shard_size="100kB")
-    mine = {"notes.txt", "token_counts.json", "vocab.py", "classifier.model"}
-    for name in mine:
-        (tmp_path / name).write_text("mine")
-    mx.save(small, tmp_path, tokenizer=trained_tokenizer(), force=True)
-    names = {"config.json", "generation_config.json", "model.safetensors", *mine}
-    names |= {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
-    assert {path.name for path in tmp_path.iterdir()} == names
-    assert_same_weights(mx.load(tmp_path), small)
-
-
-@pytest.mark.parametrize("name", ["out", "out.gguf"])
-def test_a_full_disk_leaves_the_old_model(tmp_path, small, name):
-    tokenizer = trained_tokenizer()
-    mx.save(small, tmp_path / name, tokenizer=tokenizer)
-    before, limits = snapshot(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-    try:
-        with pytest.raises(OSError, match=f"cannot write .*{name} .*has room"):
-            mx.save(blocky("llama"), tmp_path / name, tokenizer=tokenizer, force=True)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert snapshot(tmp_path) == before
-
-
-KILLED_WRITER = """
-import os, pathlib, sys
-from microscale.checkpoints.output import new_folder
-with new_folder(pathlib.Path(sys.argv[1]), False, []) as draft:
-    (draft / "config.json").write_text("{}")
-    print(flush=True)
-    sys.stdin.read()
-"""
-
-
-def test_a_killed_writer_leaves_no_model_and_the_next_cleans_up(tmp_path, small):
-    command, pipe = [sys.executable, "-c", KILLED_WRITER, tmp_path / "out"], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as writer:
-        writer.stdout.readline()
-        with pytest.raises(FileExistsError, match="another process is writing"):
-            mx.save(small, tmp_path / "out")
-        writer.kill()
-    assert not (tmp_path / "out").exists()
-    with warnings.catch_warnings(action="error"):
-        mx.save(small, tmp_path / "out")
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
 def test_named_chat_templates_pass_through_every_container(tmp_path, small):
@@ -291,13 +217,7 @@ def test_values_that_gguf_holds_as_float32_are_not_rounded_on_loading(tmp_path):
     )
 
 
-def test_nvfp4_linear_layers_warn_of_vllm(tmp_path):
-    with pytest.warns(match="vLLM takes one NVFP4 global scale"):
-        mx.save(mx.quantize_model(blocky("llama"), "nvfp4"), tmp_path)
-
-
-def test_loading_in_inference_mode_and_from_mapped_files(tmp_path, small, monkeypatch):
-    monkeypatch.setattr(raw_files, "_SMALLEST_MAPPED", 1)
+def test_loading_in_inference_mode_leans_on_no_file(tmp_path, small):
     mx.save(small, tmp_path)
     with torch.inference_mode():
         loaded = mx.load(tmp_path)

@@ -12,6 +12,7 @@ import transformers
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from published import write_nvfp4
 from safetensors.torch import load_file, save_file
 from tiny_models import (
     assert_same_weights,
@@ -39,6 +40,7 @@ for folder in sys.argv[2:]:
 assert "microscale" not in sys.modules
 torch.save(results, sys.argv[1])
 """
+LLAMA_4 = {"head_dim": 32, "intermediate_size_mlp": 64, "num_local_experts": 4}
 CASES = [
     ("llama", mx.Recipe(None, "mxfp4")),
     ("llama", mx.Recipe(None, "mxfp6", "mxint8")),
@@ -52,14 +54,16 @@ CASES = [
     ("olmoe", mx.Recipe("mxint8", "mxint8")),
     ("granitemoe", mx.Recipe(None, "mxfp4")),
     ("gpt_oss", mx.Recipe(None, "mxint8")),
-    # Stock transformers misreads the rest.
+    ("gpt_oss", mx.Recipe("mxfp4")),
+    # Stock transformers would misread the rest.
+    ("llama4_text", mx.Recipe(None, "mxfp4")),
     ("granitemoe", mx.Recipe("mxfp4", "mxint8", "mxint8")),
     ("olmoe", mx.Recipe(None, "mxfp4")),
     ("mixtral", mx.Recipe("nvfp4")),
     ("mixtral", mx.Recipe("mxfp8")),
     ("mixtral", mx.Recipe("mxfp4", overrides={"*.1.*.down_proj": "mxfp6"})),
     ("mixtral", mx.Recipe("mxfp4", overrides={"*.1.*": None})),
-    ("gpt_oss", mx.Recipe("mxfp4")),
+    ("gpt_oss", mx.Recipe("mxfp4", "mxint8")),
     ("llama", mx.Recipe(None, "mxfp8_e5m2")),
 ]
 
@@ -70,7 +74,9 @@ def saved(tmp_path_factory):
     root, cases = tmp_path_factory.mktemp("saved"), []
     torch.manual_seed(0)
     for index, (architecture, recipe) in enumerate(CASES):
-        model = mx.quantize_model(blocky(architecture).bfloat16(), recipe)
+        sizes = LLAMA_4 if architecture == "llama4_text" else {}
+        with warnings.catch_warnings(action="ignore"):  # of Llama 4's float experts
+            model = mx.quantize_model(blocky(architecture, **sizes).bfloat16(), recipe)
         with warnings.catch_warnings(record=True, action="always") as caught:
             mx.save(model, root / str(index))
         warned = any("stock transformers" in str(warning.message) for warning in caught)
@@ -82,7 +88,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", range(len(CASES)))
-def test_stock_transformers_is_right_just_when_saving_gave_no_warning(saved, case, command):
+def test_stock_transformers_is_right_or_says_what_to_do(saved, case, command):
     folder, model, warned, stock = saved[case]
     plain = folder.with_suffix(".plain")
     assert command("convert", folder, "-o", plain, "--dequantize")[0] == 0
@@ -92,12 +98,9 @@ def test_stock_transformers_is_right_just_when_saving_gave_no_warning(saved, cas
     else:
         is_right = not isinstance(stock, str) and torch.equal(stock, expected)
     assert is_right != warned, stock
+    assert is_right or (isinstance(stock, str) and "import microscale.hf" in stock)
     verdicts = json.loads(command("inspect", folder, "--json")[1])["engines"]
     assert verdicts["transformers"]["reads"] == is_right
-
-
-def test_stock_transformers_stops_at_our_own_layout(saved):
-    assert all(isinstance(stock, str) for *_, stock in saved[-2:])
 
 
 @pytest.mark.parametrize("case", range(len(CASES)))
@@ -177,8 +180,63 @@ def test_what_the_package_writes_loads_packed(tmp_path, preset):
 
     with warnings.catch_warnings(record=True, action="always") as caught:
         values, formats = values_of(mx.load(tmp_path))
-    assert any("left out" in str(w.message) for w in caught) == (preset == "NVFP4")
+    for words in ("left out", "input_activations"):
+        assert any(words in str(w.message) for w in caught) == (preset == "NVFP4")
     assert len(formats) == 14 and {f[:5] for f in formats.values()} == {preset[:5].lower()}
     for name in formats:
         theirs = model.get_parameter(name).float()
         torch.testing.assert_close(values[name], theirs, rtol=2**-7 * ("NV" in preset), atol=0)
+
+
+def settings_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations", "preset"),
+    [("mxfp4", "mxfp4", "MXFP4"), ("mxfp8", "mxfp8", "MXFP8"), ("mxfp6", "mxfp8", "MXFP6A8")],
+)
+def test_input_activations_are_the_packages_own(tmp_path, weights, activations, preset):
+    model = mx.quantize_model(blocky("llama"), weights, activation_format=activations)
+    mx.save(model, tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (ours,) = QuantizationConfig.model_validate(settings_of(tmp_path)).config_groups.values()
+    (theirs,) = QuantizationConfig(config_groups={preset: ["Linear"]}).config_groups.values()
+    unused = {"zp_dtype"}  # symmetric formats have no zero point
+    assert ours.input_activations.model_dump(exclude=unused) == theirs.input_activations.model_dump(
+        exclude=unused
+    )
+
+    group = json.loads(json.dumps(theirs.model_dump())) | {"format": ours.format}
+    settings["quantization_config"]["config_groups"] = {"group_0": group}
+    del settings["quantization_config"]["microscale"]
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert torch.equal(logits(mx.load(tmp_path)), logits(model))
+    for module in model.modules():
+        vars(module)["activation_format"] = None
+    assert torch.equal(logits(mx.load(tmp_path, activation_format="none")), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:stock transformers")
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "granitemoe"])
+def test_sglang_gets_the_keys_that_it_loads_or_an_error(tmp_path, command, architecture):
+    """Its Qwen3-MoE loader skips `weight_packed`, and its GraniteMoE loader needs that."""
+    model = mx.quantize_model(blocky(architecture), "mxfp4")
+    for target in ("vllm", "sglang"):
+        mx.save(model, tmp_path / target, target=target)
+        keys = load_file(tmp_path / target / "model.safetensors").keys()
+        is_plain = (architecture, target) == ("qwen3_moe", "sglang")
+        assert sum(".experts." in key and key.endswith(".weight") for key in keys) == 24 * is_plain
+        is_read = is_plain or architecture == "granitemoe"
+        assert ("linear_fp8_config" in settings_of(tmp_path / target)) != is_read
+        verdicts = json.loads(command("inspect", tmp_path / target, "--json")[1])["engines"]
+        assert (verdicts["SGLang"]["reads"], verdicts["vLLM"]["reads"]) == (is_read, not is_plain)
+        assert_same_weights(mx.load(tmp_path / target), model)
+
+
+def test_unshared_nvfp4_scales_are_not_passed_on_to_engines_that_fuse(tmp_path, command):
+    write_nvfp4(tmp_path, "compressed-tensors")
+    verdicts = json.loads(command("inspect", tmp_path / "published", "--json")[1])["engines"]
+    assert verdicts["vLLM"]["reads"] is False
+    status, out, err = command("convert", tmp_path / "published", "-o", tmp_path / "a")
+    assert status == 0 and "layout: microscale" in out and "another NVFP4 global scale" in err

@@ -1,10 +1,12 @@
 """quantize, convert and inspect."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tiny_models import assert_same_weights, blocky, trained_tokenizer, twin
 
 import microscale as mx
@@ -74,3 +76,36 @@ def test_mistakes(command, original, tmp_path, arguments, message):
     status, out, err = command(*arguments)
     assert (status, out, err.count("\n")) == (1, "", 1) and message in err
     assert [path.name for path in tmp_path.iterdir()] == ["original"]
+
+
+def change_config(**changes):
+    path = Path("original/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int8", "float8_e4m3fn", "auto", 7])
+@pytest.mark.parametrize(
+    "verb", [["run", "a"], ["run", "a", "--recipe", "mxfp4"], ["compare", "mxfp4"]]
+)
+def test_an_odd_dtype_gives_no_traceback(command, original, verb, dtype):
+    change_config(dtype=dtype)
+    limit = "--max-new-tokens" if verb[0] == "run" else "--max-tokens"
+    status, _, err = command(verb[0], "original", *verb[1:], limit, 2)
+    assert status == (dtype != "float64"), err
+
+
+def test_float64_weights_give_no_traceback(command, original):
+    original.double().save_pretrained("original")
+    assert "is float64" in command("run", "original", "a", "--recipe", "mxfp4")[2]
+    assert command("run", "original", "a", "--max-new-tokens", 2)[0] == 0
+
+
+def test_names_from_a_file_are_few_and_cannot_drive_the_terminal(command, original):
+    tensors = {k: v.clone() for k, v in load_file("original/model.safetensors").items()}
+    names = [f"model.layers.0.\x1b]0;title\x07\x9b2J\u202e{i}" for i in range(33_000)]
+    save_file(tensors | {name: torch.ones(1) for name in names}, "original/model.safetensors")
+    status, _, err = command("run", "original", "a")
+    assert status == 1 and "and 32,995 more" in err and len(err) < 600 and err[:-1].isprintable()
+    change_config(model_type="\x1b[2J")
+    out = command("inspect", "original")[1]
+    assert r"\x1b]0;title" in out and out.replace("\n", "").isprintable()

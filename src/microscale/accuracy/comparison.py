@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.folders.hub import HubOptions
 from ..checkpoints.loading import check_options, fill, is_gguf_file, open_checkpoint
 from ..checkpoints.progress import Stages, no_stages
 from ..checkpoints.saving import checkpoint_of
@@ -55,6 +56,9 @@ def compare(
     device: torch.device | str = "cpu",
     activation_format: str | None = None,
     tokenizer: Any = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> list[Comparison]:
     """Measures each candidate against the original, in windows of 512 tokens.
 
@@ -67,8 +71,10 @@ def compare(
         device: Where the work is done.
         activation_format: Replaces each candidate's own.
         tokenizer: For an original in memory that was not loaded beside one.
+        revision, token, cache_dir: For the Hub, as in `load`. The revision is the original's.
     """
-    options = Options(text, max_tokens, layers, device, activation_format)
+    hub = HubOptions(revision, token, cache_dir)
+    options = Options(text, max_tokens, layers, device, activation_format, hub)
     return run_comparison(model, candidates, options, tokenizer, no_stages)
 
 
@@ -78,6 +84,7 @@ class Options(NamedTuple):
     layers: bool
     device: torch.device | str
     activation_format: str | None
+    hub: HubOptions
 
 
 def run_comparison(
@@ -92,9 +99,11 @@ def run_comparison(
     check_options(None, options.activation_format, options.device, None)
     texts.check_text(options.text, options.max_tokens)
     recipes = [_as_recipe(candidate) for candidate in candidates]
-    source = _open(model, tokenizer)
+    source = _open(model, options.hub, tokenizer)
     sources = [
-        quantized(source, recipe, options.device) if recipe else _saved(candidate, source)
+        quantized(source, recipe, options.device)
+        if recipe
+        else _saved(candidate, source, options.hub)
         for candidate, recipe in zip(candidates, recipes, strict=True)
     ]
     if options.text is None:
@@ -128,10 +137,10 @@ def run_comparison(
     return results
 
 
-def _open(model: ModelLike, tokenizer: Any = None) -> Checkpoint:
-    return (
-        checkpoint_of(model, tokenizer) if isinstance(model, nn.Module) else open_checkpoint(model)
-    )
+def _open(model: ModelLike, hub: HubOptions, tokenizer: Any = None) -> Checkpoint:
+    if isinstance(model, nn.Module):
+        return checkpoint_of(model, tokenizer)
+    return open_checkpoint(model, hub=hub)
 
 
 def _as_recipe(candidate: Candidate) -> Recipe | None:
@@ -152,8 +161,8 @@ def _name(candidate: Candidate) -> str:
     return type(candidate).__name__ if isinstance(candidate, nn.Module) else os.fspath(candidate)
 
 
-def _saved(candidate: Any, source: Checkpoint) -> Checkpoint:
-    other = _open(candidate)
+def _saved(candidate: Any, source: Checkpoint, hub: HubOptions) -> Checkpoint:
+    other = _open(candidate, dataclasses.replace(hub, revision=None))
     sizes = [c.skeleton.config.get_text_config().vocab_size for c in (source, other)]
     differs = sizes[0] != sizes[1]
     if not differs and source.vocabulary and other.vocabulary:

@@ -14,7 +14,9 @@ from ..display import dtype_name
 from ..formats import FORMATS
 from ..models.layers import Weight, find_layers
 from ..tensor import QuantizedTensor
+from .carried import Carried
 from .progress import Progress
+from .raw_files import Stamp
 from .record import Record
 
 Values = Tensor | QuantizedTensor
@@ -62,6 +64,9 @@ class Checkpoint:
     tensors: dict[str, Stored]  # by the skeleton's names and in its order; tied ones come once
     record: Record = field(default_factory=Record)
     vocabulary: Vocabulary | None = None
+    carried: Carried = field(default_factory=Carried)
+    stamps: tuple[Stamp, ...] = ()  # of the files that it is read from
+    left_out: str | None = None  # what those files hold that no copy of ours would
 
     @functools.cached_property
     def packable(self) -> dict[str, Weight]:

@@ -1,13 +1,24 @@
 """Which other engines read a checkpoint. docs/checkpoints.md says which of these were run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..models.fusion import shares_format_with
+from ..formats import get_format
+from ..models.fusion import fused_with, shares_format_with
 from .checkpoint import Checkpoint
 from .folders.naming import Naming
 from .gguf.architectures import ARCHITECTURES
 from .gguf.blocks import FORK_TYPES, TensorType
+
+# SGLang's MXFP4 experts register `w13_weight` and `w2_weight`, and most of its loaders skip a
+# `weight_packed` without an error. Its GraniteMoE block alone registers the packed names, and the
+# loaders of the second group take either.
+SGLANG_PACKED_EXPERTS = ("granitemoe", "granitemoeshared", "granitemoe_swa", "granitemoehybrid")
+_SGLANG_TAKES_PACKED_KEYS = (
+    *SGLANG_PACKED_EXPERTS,
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm_moe_dsa"),
+    "qwen3_5_moe_text",
+)
 
 
 class Verdict(NamedTuple):
@@ -22,24 +33,30 @@ def _formats(source: Checkpoint, kind: str) -> set[str | None]:
     return {tensor.format if tensor.is_packed else None for tensor in stored}
 
 
-def stock_transformers(method: str | None, source: Checkpoint) -> Verdict:
+def _stock_transformers(method: str | None, source: Checkpoint, has_plain_keys: bool) -> Verdict:
     if method is None:
         return Verdict(True)
     if method == "microscale":
-        return Verdict(False, "does not know this layout, and stops at its shapes")
+        return Verdict(False, "does not know this layout")
+    if method == "mxfp4":
+        return Verdict(True, "expands the weights, unless it has a GPU with MXFP4 kernels")
     if method != "compressed-tensors":
         return Verdict(None, f"has its own loader for {method}, which may need a GPU")
+    if any(type(module).__name__ == "Llama4TextExperts" for module in source.skeleton.modules()):
+        return Verdict(False, "splits Llama 4's experts in this layout, and leaves them random")
     experts, naming = _formats(source, "experts"), Naming(source.skeleton)
     stacks = [name for name, weight in source.packable.items() if weight.kind == "experts"]
     one_by_one = bool(stacks) and naming.expert_keys(stacks[0], always=False) is not None
     if experts - {None} and not one_by_one:
         return Verdict(False, "leaves this architecture's quantized experts random")
+    if has_plain_keys:
+        return Verdict(False, "does not know SGLang's keys for MXFP4 experts")
     if "nvfp4" in experts:
-        return Verdict(False, "drops the global scale of NVFP4 experts, without an error")
+        return Verdict(False, "drops the global scale of NVFP4 experts")
     if len(experts) > 1 or (one_by_one and None in experts):
         return Verdict(False, "takes every expert to be quantized, and all in one format")
     if "mxfp8_e4m3" in experts:
-        return Verdict(False, "fails on MXFP8 experts")
+        return Verdict(False, "cannot decode MXFP8 experts")
     return Verdict(True, "needs the compressed-tensors package, and expands the weights")
 
 
@@ -48,26 +65,50 @@ def _splits_a_fused_group(source: Checkpoint) -> bool:
     return any(len({source.tensors[name].format for name in group}) > 1 for group in groups)
 
 
-def serving_engines(method: str | None, source: Checkpoint) -> dict[str, Verdict]:
-    """From reading their sources; neither has been run."""
-    experts = _formats(source, "experts")
-    formats = experts | _formats(source, "linear")
+def folder_verdicts(
+    method: str | None, source: Checkpoint, has_plain_keys: bool
+) -> dict[str, Verdict]:
+    """`has_plain_keys` says that MXFP4 experts' codes are under `weight`, as SGLang wants them."""
+    vllm = sglang = Verdict(True, "should, by its sources")
     if method == "microscale":
-        return dict.fromkeys(("vLLM", "SGLang"), Verdict(False, "does not know this layout"))
-    vllm = sglang = Verdict(True, "should, by its sources; not run")
-    if method == "compressed-tensors":
-        if _splits_a_fused_group(source):
-            vllm = sglang = Verdict(False, "needs one format for the matrices that it fuses")
-        elif "nvfp4" in _formats(source, "linear") and source.record.origin:
-            note = "takes one NVFP4 global scale for q, k and v, and so computes wrong values here"
-            vllm, sglang = Verdict(False, note, is_risky=True), Verdict(None, "may do the same")
-        if "mxfp6_e2m3" in experts:
-            vllm = Verdict(False, "has MXFP6 for linear layers only")
-        if "mxfp6_e2m3" in formats:
-            sglang = Verdict(False, "has no MXFP6")
-        elif sglang.reads and formats & {"mxfp8_e4m3", "mxint8", "int8_g32"}:
-            sglang = Verdict(None, "shows no sign of these 8-bit formats in its sources")
-    return {"vLLM": vllm, "SGLang": sglang}
+        vllm = sglang = Verdict(False, "does not know this layout")
+    elif method == "compressed-tensors" and _splits_a_fused_group(source):
+        vllm = sglang = Verdict(False, "needs one format for the matrices that it fuses")
+    elif method == "compressed-tensors":
+        sglang = _sglang(source, has_plain_keys)
+        if has_plain_keys:
+            vllm = Verdict(
+                False, "needs MXFP4 experts under other keys: convert with --target vllm"
+            )
+    stock = _stock_transformers(method, source, has_plain_keys)
+    return {"transformers": stock, "vLLM": vllm, "SGLang": sglang}
+
+
+def _sglang(source: Checkpoint, has_plain_keys: bool) -> Verdict:
+    formats = _formats(source, "experts") | _formats(source, "linear")
+    if "mxfp6_e2m3" in formats:
+        return Verdict(False, "has no MXFP6")
+    if sglang_needs_plain_keys(source) and not has_plain_keys:
+        return Verdict(False, "skips these MXFP4 experts: convert with --target sglang")
+    rounding = source.record.activation_format
+    if "mxfp8_e4m3" in formats and (rounding and get_format(rounding).name) != "mxfp8_e4m3":
+        return Verdict(None, "has MXFP8 weights only with --activation-format mxfp8")
+    if formats & {"mxint8", "int8_g32"}:
+        return Verdict(None, "may lack a kernel for int8 in groups of 32")
+    return Verdict(True, "should, by its sources")
+
+
+def sglang_needs_plain_keys(source: Checkpoint) -> bool:
+    model_type = source.skeleton.config.model_type
+    return "mxfp4" in _formats(source, "experts") and model_type not in _SGLANG_TAKES_PACKED_KEYS
+
+
+def unshared_scale(keys: Iterable[str], global_scales: Mapping[str, float]) -> str | None:
+    """One of these NVFP4 matrices that engines fuse with a matrix of another global scale."""
+    for key in (key for key in keys if key in global_scales):
+        if len({global_scales[other] for other in fused_with(key, global_scales)}) > 1:
+            return key
+    return None
 
 
 def llama_cpp(name: object, tensors: Iterable[str], kinds: Iterable[TensorType]) -> Verdict:

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from . import engines
-from .checkpoint import Stored
+from .checkpoint import Checkpoint, Stored
 from .engines import Verdict
 from .folders.files import Folder
+from .folders.guards import guarded_engines
+from .folders.hub import HubOptions
 from .folders.layouts import read_layout
+from .folders.naming import EXPERT_KEY
 from .folders.reading import open_folder
-from .folders.shards import open_shards
+from .folders.shards import Shards, open_shards
 from .gguf.header import read_header
 from .gguf.reading import open_gguf, read_record, stored_tensors
 from .loading import is_gguf_file
@@ -28,11 +31,14 @@ class Inspection:
     engines: dict[str, Verdict]
 
 
-def inspect(name_or_path: str | os.PathLike[str], mxfp6_proposal: bool) -> Inspection:
+def inspect(
+    name_or_path: str | os.PathLike[str], mxfp6_proposal: bool, hub: HubOptions | None = None
+) -> Inspection:
     """A model that microscale cannot load is listed too, with the reason."""
     if is_gguf_file(name_or_path):
+        (hub or HubOptions()).check_local(os.fspath(name_or_path))
         return _inspect_gguf(Path(name_or_path).expanduser(), mxfp6_proposal)
-    return _inspect_folder(Folder(name_or_path))
+    return _inspect_folder(Folder(name_or_path, hub))
 
 
 def _inspect_gguf(path: Path, mxfp6_proposal: bool) -> Inspection:
@@ -60,12 +66,32 @@ def _inspect_folder(folder: Folder) -> Inspection:
         tensors, record = contents.tensors, contents.record
         container = f"folder, {contents.method or 'unquantized'}"
         source = open_folder(folder, None)
-        verdicts = {
-            "microscale": Verdict(True),
-            "transformers": engines.stock_transformers(contents.method, source),
-            **engines.serving_engines(contents.method, source),
-        }
+        verdicts = {"microscale": Verdict(True)} | _other_engines(
+            contents.method, source, shards, guarded_engines(folder.settings())
+        )
     except ValueError as error:
         verdicts = {"microscale": Verdict(False, f"refuses it: {error}")}
     verdicts["llama.cpp"] = Verdict(False, "needs GGUF, which `microscale convert` writes")
     return Inspection(container, folder.settings().get("model_type"), record, tensors, {}, verdicts)
+
+
+def _other_engines(
+    method: str | None, source: Checkpoint, shards: Shards, guarded: set[str]
+) -> dict[str, Verdict]:
+    has_plain_keys = any(
+        EXPERT_KEY.fullmatch(key) and stored.format == "uint8"
+        for key, stored in shards.tensors.items()
+    )
+    verdicts = engines.folder_verdicts(method, source, has_plain_keys)
+    scales = {
+        key.removesuffix("_global_scale"): stored.read().item()
+        for key, stored in shards.tensors.items()
+        if method == "compressed-tensors" and key.endswith(".weight_global_scale")
+    }
+    if key := engines.unshared_scale(scales, scales):
+        note = f"fuses {key} with a matrix of another NVFP4 global scale, and misreads them"
+        verdicts["vLLM"] = verdicts["SGLang"] = Verdict(False, note, is_risky=True)
+    for engine in guarded:
+        note = verdicts[engine].note if verdicts[engine].reads is False else "may misread it"
+        verdicts[engine] = Verdict(False, f"{note}; config.json makes it raise an error")
+    return verdicts

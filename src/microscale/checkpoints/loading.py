@@ -1,5 +1,6 @@
 """Opens any container, and fills a transformers model from it tensor by tensor."""
 
+import dataclasses
 import os
 import warnings
 from pathlib import Path
@@ -12,10 +13,14 @@ from ..arguments import FLOAT_DTYPES, check_dtype
 from ..formats import get_activation_format
 from ..models.layers import EXPERT_WEIGHTS, owner_of
 from ..models.packing import Packer
+from ..models.plan import make_plan
 from ..models.recipe import Recipe, RecipeLike, to_recipe
-from .checkpoint import Checkpoint, Values
+from .carried import Carried
+from .checkpoint import Checkpoint, Values, Vocabulary
 from .folders.files import Folder
+from .folders.hub import HubOptions
 from .folders.reading import open_folder
+from .gguf.architectures import for_model
 from .gguf.reading import open_gguf
 from .output import is_gguf
 from .progress import Progress, no_progress
@@ -42,14 +47,34 @@ def check_options(
     return None if recipe is None else to_recipe(recipe, activation_format)
 
 
+def with_exact_activations(source: Checkpoint) -> Checkpoint:
+    """For activation_format="none", which sets aside the one that the model was saved with."""
+    record = dataclasses.replace(source.record, activation_format=None)
+    return dataclasses.replace(source, record=record)
+
+
 def open_checkpoint(
     name_or_path: str | os.PathLike[str],
     dtype: torch.dtype | None = None,
     mxfp6_proposal: bool = False,
+    hub: HubOptions | None = None,
+    recipe: Recipe | None = None,
+    to_gguf: bool = False,
 ) -> Checkpoint:
+    """`recipe` and `to_gguf` say what will follow, so that a refusal comes before the download."""
+
+    def check_use(skeleton: Any) -> None:
+        if to_gguf:
+            for_model(skeleton.config.model_type, os.fspath(name_or_path))
+        if recipe is not None:
+            with warnings.catch_warnings(action="ignore"):  # they come again, with the work
+                make_plan(skeleton, recipe)
+
+    hub = hub or HubOptions()
     if is_gguf_file(name_or_path):
+        hub.check_local(os.fspath(name_or_path))
         return open_gguf(Path(name_or_path).expanduser(), dtype, mxfp6_proposal)
-    return open_folder(Folder(name_or_path), dtype)
+    return open_folder(Folder(name_or_path, hub), dtype, before_download=check_use)
 
 
 def is_gguf_file(name_or_path: str | os.PathLike[str]) -> bool:
@@ -67,6 +92,11 @@ def fill(
     stays_packed = _find_packed(source)
     if activation_format is not None and not stays_packed:
         raise ValueError("activation_format applies to packed weights; give a recipe as well")
+    if stays_packed and source.skeleton.config.dtype == torch.float64:
+        raise ValueError(
+            f"{source.name} is float64, which packed layers do not compute in; load it with "
+            "dtype=torch.float32, or save it as float32"
+        )
     model, slots = source.skeleton, slots_of(source.skeleton)
     packer = Packer(model, activation_format or source.record.activation_format)
     compute_buffers(model, device)
@@ -83,7 +113,13 @@ def fill(
 
     source.each(progress, place)
     packer.install(source.record.origin)
+    vars(model)["_microscale_loaded_with"] = source.vocabulary, source.carried
     return model.eval()
+
+
+def loaded_with(model: nn.Module) -> tuple[Vocabulary | None, Carried | None]:
+    """What came with a model that `fill` made, as it was then."""
+    return vars(model).get("_microscale_loaded_with", (None, None))
 
 
 def _find_packed(source: Checkpoint) -> set[str]:

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import filelock
 
+from .raw_files import SourceChangedError
+from .swap import NEW, settle, swap_in
+
 _STAGING_SUFFIX = ".microscale-partial"
 
 
@@ -18,9 +21,21 @@ def is_gguf(path: str | os.PathLike[str]) -> bool:
 
 def check_output(path: Path, force: bool) -> None:
     """Finds a caller's mistakes before any work."""
-    if path.exists() and path.is_dir() == is_gguf(path):
+    nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+    if not nearest.exists():
+        raise FileNotFoundError(
+            f"{nearest} is a link to {nearest.readlink()}, which does not exist; "
+            "remove the link, or choose another name"
+        )
+    if nearest != path and not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file, so {path} cannot be inside it")
+    if path.exists() and not (path.is_file() if is_gguf(path) else path.is_dir()):
         kind = "a folder, not a GGUF file" if path.is_dir() else "a file, not a folder"
+        kind = kind if path.is_dir() or path.is_file() else "a device or a pipe"
         raise FileExistsError(f"{path} is {kind}; choose another name")
+    home = nearest if nearest.is_dir() else nearest.parent
+    if not os.access(home, os.W_OK | os.X_OK):
+        raise PermissionError(f"cannot write in {home}; choose another place")
     if not force and (path.is_file() or (path.is_dir() and _contents(path))):
         raise FileExistsError(
             f"{path} exists already; choose another name, or replace it with --force (force=True)"
@@ -29,47 +44,48 @@ def check_output(path: Path, force: bool) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path, force: bool) -> Iterator[Path]:
-    """Gives the place to write, in a folder that may hold scratch files too."""
-    with _staging(path, path.parent, force) as staging:
-        draft = staging / "draft"
+    """Gives the place to write. Files that are put beside it go beside `path`, at the same time.
+
+    The folder above theirs is for scratch files.
+    """
+    with _staging(path, path.parent, force) as work:
+        draft = work / NEW / path.name
         yield draft
-        _flush([draft])
+        files = _flush(work / NEW)
         check_output(path, force)
-        draft.replace(path)
+        if files == [draft]:
+            draft.replace(path)
+        else:
+            swap_in(path.parent, work, [])
 
 
 @contextlib.contextmanager
 def new_folder(path: Path, force: bool, replaced: Sequence[str]) -> Iterator[Path]:
-    """Gives the folder to fill.
-
-    Of a folder that is there already, only the files that match the patterns `replaced` go. Its
-    config.json leaves first and the new one comes last, so no mixture of the two can be loaded.
-    """
-    with _staging(path, path if path.is_dir() else path.parent, force) as staging:
-        draft, old = staging / "draft", staging / "old"
-        draft.mkdir()
-        yield draft
-        files = [file for file in draft.rglob("*") if file.is_file()]
-        _flush(files)
+    """Gives the folder to fill. In one that exists, only the files that match `replaced` go."""
+    with _staging(path, path if path.is_dir() else path.parent, force) as work:
+        yield work / NEW
+        _flush(work / NEW)
         check_output(path, force)
         if not path.exists():
-            draft.rename(path)
-            return
-        old.mkdir()
-        stale = {file for pattern in replaced for file in path.glob(pattern) if not file.is_dir()}
-        for index, file in enumerate(sorted(stale, key=lambda file: file.name != "config.json")):
-            file.rename(old / str(index))
-        for file in sorted(files, key=lambda file: file.name == "config.json"):
-            target = path / file.relative_to(draft)
-            target.parent.mkdir(exist_ok=True)
-            file.replace(target)
+            (work / NEW).rename(path)
+        elif work.parent.parent == path:
+            swap_in(path, work, [file.relative_to(path) for file in matching(path, replaced)])
+        else:
+            raise FileExistsError(f"{path} appeared while it was being written; run this again")
+
+
+def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """The files in `folder` that these glob patterns name. Hidden ones are never a model's."""
+    files = {file for pattern in patterns for file in folder.glob(pattern)}
+    return sorted(file for file in files if file.is_file() and not file.name.startswith("."))
 
 
 @contextlib.contextmanager
 def _staging(path: Path, parent: Path, force: bool) -> Iterator[Path]:
-    """A hidden folder on the output's file system. What a killed run left there is removed."""
+    """A hidden folder on the output's file system. What a killed run left there is cleared up."""
     check_output(path, force)
-    staging = parent / f".{path.absolute().name}{_STAGING_SUFFIX}"
+    name = os.fsdecode(os.fsencode(path.absolute().name)[:200])  # a name may have 255 bytes
+    staging = parent / f".{name}{_STAGING_SUFFIX}"
     staging.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(staging / "lock", timeout=0)
     try:
@@ -78,12 +94,26 @@ def _staging(path: Path, parent: Path, force: bool) -> Iterator[Path]:
         raise FileExistsError(f"another process is writing {path}; wait for it") from None
     work = staging / "work"
     try:
-        shutil.rmtree(work, ignore_errors=True)
-        work.mkdir()
+        _clear(parent, work)
+        check_output(path, force)
+        (work / NEW).mkdir(parents=True)
         yield work
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        lock.release()
+        try:
+            _clear(parent, work)  # if this fails, the model may still be in there, so it stays
+            shutil.rmtree(staging, ignore_errors=True)
+        finally:
+            lock.release()
+
+
+def _clear(folder: Path, work: Path) -> None:
+    """The rename comes first, since a half-removed swap would look like one to undo."""
+    trash = work.with_name("trash")
+    shutil.rmtree(trash, ignore_errors=True)
+    if work.exists():
+        settle(folder, work)
+        work.rename(trash)
+        shutil.rmtree(trash, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -93,6 +123,8 @@ def reporting_write_errors(path: Path, *kinds: type[Exception]) -> Iterator[None
     try:
         yield
     except caught as error:
+        if isinstance(error, SourceChangedError):
+            raise
         reason = getattr(error, "strerror", None) or error
         raise OSError(f"cannot write {path} ({reason}); check that its disk has room") from error
 
@@ -101,11 +133,13 @@ def _contents(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if not entry.name.endswith(_STAGING_SUFFIX)]
 
 
-def _flush(files: list[Path]) -> None:
-    """Without this, a power cut could leave the new names on empty files."""
+def _flush(folder: Path) -> list[Path]:
+    """Without this, a power cut could leave the new names on empty files. Returns the files."""
+    files = [file for file in folder.rglob("*") if file.is_file()]
     for file in files:
         with file.open("r+b") as opened:
             os.fsync(opened.fileno())
+    return files
 
 
 @contextlib.contextmanager

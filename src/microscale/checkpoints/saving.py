@@ -13,16 +13,19 @@ from ..models.distributed import DistributedExperts
 from ..models.layers import from_moe_order, owner_of
 from ..models.modules import PackedExperts, PackedLinear, PackedWeight
 from ..models.packing import origin_of
+from .carried import Carried
 from .checkpoint import Checkpoint, Stored, Values, Vocabulary, format_of
 from .folders.files import Folder
+from .folders.hub import HubOptions
+from .folders.naming import Naming
 from .folders.writing import write_folder
 from .gguf.reading import vocabulary_of_gguf
 from .gguf.writing import write_gguf
-from .loading import is_gguf_file
-from .output import check_output, is_gguf
+from .loading import is_gguf_file, loaded_with
 from .progress import Progress, no_progress
 from .record import Record
 from .skeleton import build_skeleton, fitted, slots_of
+from .target import Target, check_target
 
 
 def save(
@@ -32,6 +35,7 @@ def save(
     tokenizer: Any = None,
     force: bool = False,
     packed: bool = False,
+    target: str = "vllm",
 ) -> None:
     """Writes a model with every value as it is. The output appears whole or not at all.
 
@@ -41,27 +45,28 @@ def save(
         tokenizer: A transformers tokenizer; None takes the one that the model was loaded beside.
         force: Replaces a model that is there already.
         packed: GGUF only: true MXFP6 and MXFP8 blocks, which stock llama.cpp cannot read.
+        target: Folders only: "vllm" or "sglang", which want different keys for MXFP4 experts.
     """
-    path = check_target(folder, force, packed)
-    write(checkpoint_of(model, tokenizer), path, force, packed, no_progress)
+    output = check_target(folder, force, packed, target)
+    write(checkpoint_of(model, tokenizer), output, no_progress)
 
 
-def check_target(target: str | os.PathLike[str], force: bool, packed: bool) -> Path:
-    """Finds a caller's mistakes before any work."""
-    if not os.fspath(target):
-        raise ValueError("the output's name is empty; name a folder, or a file ending in .gguf")
-    path = Path(target).expanduser()
-    if packed and not is_gguf(path):
-        raise ValueError(f"packed blocks are a choice for GGUF, but {path} does not end in .gguf")
-    check_output(path, force)
-    return path
-
-
-def write(source: Checkpoint, path: Path, force: bool, packed: bool, progress: Progress) -> str:
+def write(source: Checkpoint, target: Target, progress: Progress) -> str:
     """Returns a line that says what was written."""
-    if is_gguf(path):
-        return write_gguf(source, path, force, packed, progress)
-    return write_folder(source, path, force, progress)
+    carried = source.carried
+    if carried.lost:
+        warnings.warn(
+            f"{carried.lost} are not saved, since the model or its files have changed or moved "
+            f"since {source.name} was loaded",
+            stacklevel=3,
+        )
+    if not target.is_gguf:
+        return write_folder(source, target, progress)
+    if carried.tensors:
+        warnings.warn(
+            f"GGUF has no place for {carried.describe()}; a folder would keep them", stacklevel=3
+        )
+    return write_gguf(source, target, progress)
 
 
 def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
@@ -92,8 +97,26 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
         tensors |= {name: _stored(model, skeleton, name) for name in holders.values()}
     products = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
     record = Record(origin_of(model), products[0].activation_format if products else None)
-    vocabulary = _GivenTokenizer(tokenizer) if tokenizer is not None else _find_vocabulary(source)
-    return Checkpoint(label, skeleton, fitted(skeleton, tensors, label), record, vocabulary)
+    vocabulary, carried = loaded_with(model)
+    if tokenizer is not None:
+        vocabulary = _GivenTokenizer(tokenizer)
+    elif vocabulary is None:
+        vocabulary, found = _find_beside(model.config)
+        carried = carried or found
+    tensors = fitted(skeleton, tensors, label)
+    return Checkpoint(
+        label, skeleton, tensors, record, vocabulary, _still_fitting(carried, skeleton)
+    )
+
+
+def _still_fitting(carried: Carried | None, skeleton: Any) -> Carried:
+    """Without its tensors, if their files were overwritten or the model has grown into them."""
+    if carried is None or not carried.tensors:
+        return carried or Carried()
+    naming = Naming(skeleton)
+    is_stale = any(file.was_written() for file in carried.files)
+    is_stale = is_stale or any(map(naming.place, carried.tensors))
+    return carried.without_tensors() if is_stale else carried
 
 
 def _stored(model: nn.Module, skeleton: nn.Module, name: str) -> Stored:
@@ -123,13 +146,18 @@ class _GivenTokenizer:
         self.tokenizer.save_pretrained(folder)
 
 
-def _find_vocabulary(source: str) -> Vocabulary | None:
+def _find_beside(config: Any) -> tuple[Vocabulary | None, Carried | None]:
+    """The tokenizer and image processor of a model that transformers loaded."""
+    source = config.name_or_path
     if not source:
-        return None
+        return None, None
     try:
         if is_gguf_file(source):
-            return vocabulary_of_gguf(Path(source))
-        return Folder(source).vocabulary()
+            return vocabulary_of_gguf(Path(source).expanduser()), None
+        commit = None if Path(source).exists() else getattr(config, "_commit_hash", None)
+        folder = Folder(source, HubOptions(commit))
     except FileNotFoundError:
         warnings.warn(f"no tokenizer is saved, since {source} is gone; pass one", stacklevel=4)
-        return None
+        return None, None
+    is_whole = folder.settings().get("model_type") == config.model_type
+    return folder.vocabulary(), Carried(texts=folder.texts) if is_whole else None

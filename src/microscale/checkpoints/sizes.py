@@ -7,6 +7,7 @@ from pathlib import Path
 from ..formats import FORMATS
 from ..tensor import QuantizedTensor
 from .checkpoint import Checkpoint
+from .folders.texts import PROCESSOR_FILES
 from .gguf import blocks
 
 # Bounds on what one stored tensor adds to the headers and the index, and the configuration.
@@ -49,6 +50,9 @@ class SizeEstimator:
         for stored in source.tensors.values():
             matrices = stored.shape[0] if len(stored.shape) == 3 and not self.is_gguf else 1
             total += 3 * _KEY_BYTES * matrices
+        if not self.is_gguf:
+            total += sum(s.nbytes + 2 * _KEY_BYTES for s in source.carried.tensors.values())
+            total += source.carried.texts.nbytes(PROCESSOR_FILES) if source.carried.texts else 0
         if source.vocabulary is not None:
             with tempfile.TemporaryDirectory() as name:
                 source.vocabulary.save(Path(name))

@@ -3,17 +3,19 @@
 import copy
 import re
 import threading
+import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..display import listed
-from ..models.layers import is_experts, packed_shape
+from ..models.layers import is_experts, owner_of, packed_shape
 from .checkpoint import Stored
 from .values import float_slabs
 
 _PLAIN_FORMATS = ("float64", "float32", "bfloat16", "float16")
+USUAL_LAYERS = 256  # so many are quick to build, whatever the files hold
 
 # While it builds or initializes a model, transformers changes the process's default dtype and
 # patches torch.nn.init. Two threads at once would put back each other's changes.
@@ -26,17 +28,19 @@ def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{source} is a {config.model_type}, not a causal language model")
     config = copy.deepcopy(config)
-    for key in ("quantization_config", "_is_quantized"):
-        vars(config).pop(key, None)
+    for key in ("quantization_config", "_is_quantized", "transformers_weights"):
+        for own in (config, config.get_text_config()):
+            vars(own).pop(key, None)
     config.name_or_path = source
     for key in ("_attn_implementation", "_experts_implementation"):
         if "/" in str(getattr(config, key, None)):  # a Hub repository, whose code would be run
             setattr(config, key, None)
+    dtype = dtype or config.dtype or torch.float32
+    if dtype == torch.float64:  # PyTorch has no grouped GEMM for it
+        config._experts_implementation = "eager"
     try:
         with TRANSFORMERS_LOCK, torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=dtype or config.dtype or torch.float32, trust_remote_code=False
-            )
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # a model's constructor can trip over a setting in any way
         raise ValueError(
             f"transformers cannot build {source} from its configuration: {error!r}"
@@ -59,7 +63,7 @@ def _check_routing(model: Any, source: str) -> None:
 
 def check_layer_count(layers: Any, tensors: int, source: str) -> None:
     """Building a skeleton takes time and memory for each layer that a header claims."""
-    if isinstance(layers, int) and layers > max(tensors, 256):
+    if isinstance(layers, int) and layers > max(tensors, USUAL_LAYERS):
         raise ValueError(f"{source} claims {layers:,} layers, but holds only {tensors} tensors")
 
 
@@ -103,14 +107,29 @@ def fitted(skeleton: Any, tensors: dict[str, Stored], source: str) -> dict[str, 
                 and stored.format not in _PLAIN_FORMATS
             ):
                 raise ValueError(f"{name} is torch.{stored.format} in {source}, not plain floats")
-        for name in copies:
-            if not _are_equal(tensors[name], tensors[kept]):
-                raise ValueError(
-                    f"{source} ties {name} to {kept}, but they differ; "
-                    "set tie_word_embeddings to false in its config.json"
-                )
+        if differing := [name for name in copies if not _are_equal(tensors[name], tensors[kept])]:
+            warnings.warn(
+                f"{source} ties {differing[0]} to {kept}, but stores other values for it; "
+                "they are left untied, as transformers leaves them",
+                stacklevel=1,
+            )
+            return fitted(skeleton, _untie(skeleton, tensors), source)
         result[first] = tensors[kept]
     return result
+
+
+def _untie(skeleton: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Gives each name a slot of its own, as the changed configuration would, and a tensor."""
+    for config in (skeleton.config, skeleton.config.get_text_config()):
+        config.tie_word_embeddings = False
+    skeleton.all_tied_weights_keys = {}
+    tensors = dict(tensors)
+    for slot, names in slots_of(skeleton).values():
+        for name in names[1:]:
+            setattr(*owner_of(skeleton, name), nn.Parameter(torch.empty_like(slot)))
+        stored = next(tensors[name] for name in names if name in tensors)
+        tensors |= {name: stored for name in names if name not in tensors}
+    return tensors
 
 
 def _are_equal(one: Stored, other: Stored) -> bool:

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from ..display import dtype_name
 from ..formats import get_format
 from ..models.fusion import shared_amax
 from ..models.layers import from_moe_order, is_experts, owner_of, packed_shape
@@ -15,7 +17,7 @@ from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize_with_amax
 from ..tensor import QuantizedTensor
-from .checkpoint import Checkpoint, Stored
+from .checkpoint import Checkpoint, Stored, Values
 from .exact import is_exact_in
 from .record import Record
 from .skeleton import build_skeleton, wide_dtype
@@ -86,17 +88,31 @@ def expanded(source: Checkpoint, name: str, q: QuantizedTensor, dtype: torch.dty
     return from_moe_order(dequantize(q, dtype), *owner_of(source.skeleton, name))
 
 
-def dequantized(source: Checkpoint) -> Checkpoint:
-    """With every weight in bfloat16, but those that the model itself keeps wider."""
+def dequantized(
+    source: Checkpoint, before_rounding: Callable[[str], None] = lambda loss: None
+) -> Checkpoint:
+    """With every weight in bfloat16, but those that the model itself keeps wider.
+
+    `before_rounding` is told of the first value that this changes, and may raise.
+    """
     skeleton = fresh(source, torch.bfloat16).skeleton
     slots, has_warned = skeleton.state_dict(), False
 
-    def read(name: str) -> Tensor:
+    def check_exact(name: str, values: Values, dtype: torch.dtype) -> None:
         nonlocal has_warned
-        values, dtype = source.tensors[name].read(), wide_dtype(skeleton, name, slots[name])
-        if dtype == torch.bfloat16 and not has_warned and not is_exact_in(values, dtype):
-            warnings.warn(f"bfloat16 rounds some values, the first in {name}", stacklevel=1)
+        if not has_warned and not is_exact_in(values, dtype):
+            loss = f"{dtype_name(dtype)} rounds some values, the first in {name}"
+            before_rounding(loss)
+            warnings.warn(loss, stacklevel=1)
             has_warned = True
+
+    def expand_carried(key: str, q: QuantizedTensor) -> Tensor:
+        check_exact(key, q, torch.bfloat16)
+        return dequantize(q, torch.bfloat16)
+
+    def read(name: str) -> Tensor:
+        values, dtype = source.tensors[name].read(), wide_dtype(skeleton, name, slots[name])
+        check_exact(name, values, dtype)
         if isinstance(values, Tensor):
             return values.to(dtype)
         return expanded(source, name, values, dtype)
@@ -106,4 +122,12 @@ def dequantized(source: Checkpoint) -> Checkpoint:
         for name, slot in slots.items()
         if name in source.tensors
     }
-    return dataclasses.replace(source, skeleton=skeleton, tensors=tensors, record=Record())
+    floats = {
+        key: stored.mapped(functools.partial(expand_carried, key), "bfloat16")
+        for key, stored in source.carried.tensors.items()
+        if stored.is_packed
+    }
+    carried = dataclasses.replace(source.carried, tensors=source.carried.tensors | floats)
+    return dataclasses.replace(
+        source, skeleton=skeleton, tensors=tensors, record=Record(), carried=carried
+    )

@@ -31,16 +31,21 @@ def compare(
     as_json: options.Json = False,
     activation_format: options.ActivationFormat = None,
     device: options.Device = "cpu",
+    revision: options.Revision = None,
+    token: options.Token = None,
+    cache_dir: options.CacheDir = None,
 ) -> None:
     """Measure what each candidate loses against the original."""
     if plot:
         check_plot(plot)
 
     from ..accuracy.comparison import Options, run_comparison
+    from ..checkpoints.folders.hub import HubOptions
     from .progress import progress_stages, quiet_libraries
 
     quiet_libraries()
-    settings = Options(text, max_tokens, layers, device, activation_format)
+    hub = HubOptions(revision, token, cache_dir)
+    settings = Options(text, max_tokens, layers, device, activation_format, hub)
     with progress_stages() as stages:
         results = run_comparison(model, candidates, settings, None, stages)
     if as_json:

@@ -1,5 +1,6 @@
 """`microscale convert`."""
 
+import functools
 from typing import Annotated
 
 import typer
@@ -16,16 +17,26 @@ def convert(
     packed: options.Packed = False,
     force: options.Force = False,
     mxfp6_proposal: options.Proposal = False,
+    target: options.Target = "vllm",
+    revision: options.Revision = None,
+    token: options.Token = None,
+    cache_dir: options.CacheDir = None,
 ) -> None:
     """Move a model to another container, keeping every value."""
+    from ..checkpoints.folders.hub import HubOptions
     from ..checkpoints.loading import open_checkpoint
-    from ..checkpoints.saving import check_target, write
+    from ..checkpoints.saving import write
+    from ..checkpoints.target import check_target, keep_source
     from ..checkpoints.transforms import dequantized
     from .progress import progress_bar, quiet_libraries
 
-    path = check_target(output, force, packed)
+    place = check_target(output, force, packed, target)
     quiet_libraries()
-    model = open_checkpoint(source, None, mxfp6_proposal)
+    hub = HubOptions(revision, token, cache_dir)
+    model = open_checkpoint(source, None, mxfp6_proposal, hub, to_gguf=place.is_gguf)
+    keep_source(place, model, model.left_out)
+    if dequantize:
+        model = dequantized(model, functools.partial(keep_source, place, model))
     with progress_bar("Writing") as bar:
-        report = write(dequantized(model) if dequantize else model, path, force, packed, bar)
+        report = write(model, place, bar)
     print(f"{output}: {report}")

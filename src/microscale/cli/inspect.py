@@ -11,14 +11,20 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    path: options.Model, as_json: options.Json = False, mxfp6_proposal: options.Proposal = False
+    path: options.Model,
+    as_json: options.Json = False,
+    mxfp6_proposal: options.Proposal = False,
+    revision: options.Revision = None,
+    token: options.Token = None,
+    cache_dir: options.CacheDir = None,
 ) -> None:
     """Show a model's tensors, formats and bits per weight, and which engines read it."""
     from ..checkpoints import inspection
+    from ..checkpoints.folders.hub import HubOptions
     from .progress import quiet_libraries
 
     quiet_libraries()
-    facts = _facts(inspection.inspect(path, mxfp6_proposal))
+    facts = _facts(inspection.inspect(path, mxfp6_proposal, HubOptions(revision, token, cache_dir)))
     print(json.dumps(facts, indent=2) if as_json else _text(path, facts))
 
 
@@ -48,7 +54,7 @@ def _facts(found: "Inspection") -> dict[str, Any]:
 
 
 def _text(path: str, facts: dict[str, Any]) -> str:
-    from ..display import aligned, size_text
+    from ..display import aligned, printable, size_text
 
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for tensor in facts["tensors"]:
@@ -67,4 +73,4 @@ def _text(path: str, facts: dict[str, Any]) -> str:
     engines = [[name, answers[v["reads"]], v["note"]] for name, v in facts["engines"].items()]
     title = f"{path}: {facts['architecture']}; {facts['container']}; {facts['weights']:,} weights"
     tables = [aligned(rows, left=3), aligned([["engine", "reads it", ""], *engines], left=3)]
-    return "\n\n".join([title, *tables])
+    return "\n\n".join([printable(title), *tables])

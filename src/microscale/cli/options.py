@@ -25,3 +25,11 @@ Proposal = Annotated[
         "--mxfp6-proposal", help="Read GGUF's type ids 40 and 41 as MXFP6, not upstream's."
     ),
 ]
+Target = Annotated[
+    str, typer.Option(help="vllm or sglang: they want different keys for MXFP4 experts.")
+]
+Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hub.")]
+Token = Annotated[
+    str | None, typer.Option(help="For a gated or private model; HF_TOKEN is the default.")
+]
+CacheDir = Annotated[str | None, typer.Option(help="Where downloads from the Hub are kept.")]

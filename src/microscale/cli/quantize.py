@@ -1,5 +1,6 @@
 """`microscale quantize`."""
 
+import dataclasses
 import math
 import re
 import warnings
@@ -35,6 +36,10 @@ def quantize(
     device: options.Device = "cpu",
     packed: options.Packed = False,
     force: options.Force = False,
+    target: options.Target = "vllm",
+    revision: options.Revision = None,
+    token: options.Token = None,
+    cache_dir: options.CacheDir = None,
 ) -> None:
     """Quantize a model and save it, a tensor or a layer at a time."""
     max_bytes = None if max_size is None else _parse_size(max_size)
@@ -46,14 +51,13 @@ def quantize(
 
     if calibration_tokens and method != "gptq" and (method != "search" or not calibration):
         raise ValueError("--calibration-tokens is for gptq, and for search with --calibration")
-    if Path(model).exists() and Path(output).exists() and Path(model).samefile(output):
-        raise ValueError(f"{output} exists already, and is the original; even --force keeps that")
 
     from ..accuracy import budget, methods, text
+    from ..checkpoints.folders.hub import HubOptions
     from ..checkpoints.loading import check_options, open_checkpoint
-    from ..checkpoints.output import is_gguf
-    from ..checkpoints.saving import check_target, write
+    from ..checkpoints.saving import write
     from ..checkpoints.sizes import SizeEstimator
+    from ..checkpoints.target import check_target, keep_source
     from ..models.recipe import Recipe, to_recipe, to_toml
     from .progress import progress_stages, quiet_libraries
 
@@ -61,27 +65,29 @@ def quantize(
     text.check_text(calibration)
     method_text = None if has_budget and method == "nearest" else calibration
     methods.check_method(method, checked or Recipe(), method_text)
-    path = check_target(output, force, packed)
-    toml = path.with_suffix(".recipe.toml") if is_gguf(path) else path / "recipe.toml"
+    place = check_target(output, force, packed, target)
+    toml = place.recipe_path
     if has_budget and toml.exists() and not force:
         raise FileExistsError(f"{toml} exists already; move it, or replace it with --force")
     quiet_libraries()
-    source = open_checkpoint(model)
+    hub = HubOptions(revision, token, cache_dir)
+    source = open_checkpoint(model, hub=hub, recipe=checked, to_gguf=place.is_gguf)
+    keep_source(place, source, "quantizing cannot be undone")
 
     with progress_stages() as stages:
         checked = checked or to_recipe(budget.default_recipe(source), activation_format)
         if has_budget:
-            limits = budget.Budget(source, checked, SizeEstimator(is_gguf(path), packed), device)
+            limits = budget.Budget(source, checked, SizeEstimator(place.is_gguf, packed), device)
             checked, distance = limits.choose(calibration, max_bytes, max_kl, stages)
+            place = dataclasses.replace(place, recipe=to_toml(checked))
         result = methods.rounded(
             source, checked, method, method_text, calibration_tokens, device, stages
         )
-        report = write(result, path, force, packed, stages("Quantizing"))
+        report = write(result, place, stages("Quantizing"))
     print(f"{output}: {report}")
     if not has_budget and toml.exists() and to_toml(checked) != toml.read_text("utf-8", "replace"):
         warnings.warn(f"{toml} is left from before, and may not describe this model", stacklevel=1)
     if has_budget:
-        toml.write_text(to_toml(checked), encoding="utf-8")
         print(
             f"{toml}: the chosen recipe. Rounded to nearest, it has a KL of {distance.kl:.4f} ± "
             f"{distance.kl_standard_error:.4f} on {distance.tokens:,} other tokens"

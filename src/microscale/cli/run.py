@@ -34,6 +34,9 @@ def run(
         bool, typer.Option("--expert-parallel", help="Under torchrun, share the experts out.")
     ] = False,
     mxfp6_proposal: options.Proposal = False,
+    revision: options.Revision = None,
+    token: options.Token = None,
+    cache_dir: options.CacheDir = None,
 ) -> None:
     """Answer a prompt, or chat in the terminal."""
     if prompt is not None and not prompt.strip():
@@ -43,6 +46,7 @@ def run(
 
     import torch
 
+    from ..checkpoints.folders.hub import HubOptions
     from ..checkpoints.loading import check_options, fill, open_checkpoint
     from ..checkpoints.spreading import fill_spread
     from ..checkpoints.transforms import quantized
@@ -57,7 +61,8 @@ def run(
     sampling = Sampling(temperature, top_k, top_p)
     checked = check_options(recipe, activation_format, device, None)
     quiet_libraries()
-    source = open_checkpoint(model, None, mxfp6_proposal)
+    hub = HubOptions(revision, token, cache_dir)
+    source = open_checkpoint(model, None, mxfp6_proposal, hub, checked)
     tokenizer = source.tokenizer()
     if prompt is not None:
         prompt_ids = encode(tokenizer, [{"role": "user", "content": prompt}])

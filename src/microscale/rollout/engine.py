@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..checkpoints.checkpoint import Checkpoint, Stored, Values, format_of
+from ..checkpoints.folders.hub import HubOptions
 from ..checkpoints.loading import check_options, fill, open_checkpoint
 from ..checkpoints.record import Record
 from ..checkpoints.saving import checkpoint_of
@@ -43,6 +44,7 @@ class Engine:
         device: None takes the policy's, or the CPU for a name.
         dtype: For activations and unquantized weights; None takes the policy's.
         activation_format: Replaces the recipe's own.
+        revision, token, cache_dir: For the Hub, as in `load`.
     """
 
     @torch.inference_mode(False)  # or these weights could not be overwritten outside that mode
@@ -54,6 +56,9 @@ class Engine:
         dtype: torch.dtype | None = None,
         *,
         activation_format: str | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         policy = _find_model(name_or_model)
         device = device if device is not None else policy.device if policy else "cpu"
@@ -65,7 +70,9 @@ class Engine:
         self._policy = weakref.ref(policy) if policy else lambda: None
 
         if policy is None:
-            source = self._from_checkpoint(open_checkpoint(name_or_model, dtype), checked)  # type: ignore[arg-type]
+            hub = HubOptions(revision, token, cache_dir)
+            opened = open_checkpoint(name_or_model, dtype, hub=hub, recipe=checked)  # type: ignore[arg-type]
+            source = self._from_checkpoint(opened, checked)
         elif any(isinstance(module, PackedWeight) for module in policy.modules()):
             source = self._from_checkpoint(fresh(checkpoint_of(policy), dtype), checked)
         else:

@@ -3,6 +3,8 @@
 import copy
 import functools
 import re
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ from ..values import concatenate, stack
 from .naming import EXPERT_KEY, Naming
 
 # Buffers that older checkpoints stored, and that are computed from the configuration.
-_OBSOLETE = (r"rotary_emb\.inv_freq$", r"\.position_ids$")
+_OBSOLETE = (r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.attn\.masked_bias$")
+_LAYER = re.compile(r"(?P<layers>.+?)\.(?P<index>\d{1,9})\.")
 
 
 def _stacked(name: str, keys: list[list[str]], left: dict[str, Stored], source: str) -> Stored:
@@ -49,10 +52,14 @@ def _stacked(name: str, keys: list[list[str]], left: dict[str, Stored], source: 
 
 
 class Assembly(Naming):
-    def to_model(self, tensors: dict[str, Stored], source: str) -> dict[str, Stored]:
-        """A folder's tensors under the model's names. One that has no place is an error."""
-        ignored = [*_OBSOLETE, *(self._skeleton._keys_to_ignore_on_load_unexpected or ())]
-        left, named, unexpected = dict(tensors), {}, []
+    def to_model(
+        self, tensors: dict[str, Stored], settings: dict[str, Any], source: str
+    ) -> tuple[dict[str, Stored], dict[str, Stored]]:
+        """A folder's tensors under the model's names, and by their keys those that it never runs.
+
+        One that the model might need, but has no place for, is an error.
+        """
+        left, named, extra = dict(tensors), {}, {}
         merged: dict[str, list[tuple[str, str]]] = {}
         for key in sorted(tensors, key=self._rules.dot_natural_key):  # experts in numerical order
             if key not in left:
@@ -61,18 +68,67 @@ class Assembly(Naming):
             if (found := self._find_stack(key, len(tensors))) and found[0] not in named:
                 named[found[0]] = _stacked(*found, left, source)
             elif name not in self._slots or name in named:
-                unexpected += [] if any(re.search(p, name) for p in ignored) else [key]
+                extra[key] = name
             elif pattern is None:
                 named[name] = left.pop(key)
             else:
                 merged.setdefault(name, []).append((key, pattern))
-        if unexpected:
-            raise ValueError(
-                f"{source} holds {listed(unexpected)}, which its config.json has no place for"
-            )
+        self._check_unused(extra, settings, source)
         for name, parts in merged.items():
             named |= self._converted(name, parts, tensors, source)
-        return named
+        return named, {key: tensors[key] for key in extra}
+
+    def find_prefixes(self, keys: Iterable[str]) -> tuple[str, str]:
+        """How a text model's keys begin in the model, and in a multimodal model's folder."""
+        own = f"{self._skeleton.base_model_prefix}."
+        for key in keys:
+            name = self._in_model(key)[0]
+            if name in self._slots and name.startswith(own) and key.endswith(name[len(own) :]):
+                return own, key.removesuffix(name[len(own) :])
+        return "", ""
+
+    def _check_unused(self, extra: dict[str, str], settings: dict[str, Any], source: str) -> None:
+        """`extra` has the model's name for each key that fills no slot."""
+        ignored = [*_OBSOLETE, *(self._skeleton._keys_to_ignore_on_load_unexpected or ())]
+        mtp = self._mtp_layers(extra.values(), settings)
+        unknown = {
+            key: name
+            for key, name in extra.items()
+            if not name.startswith(mtp) and not any(re.search(p, name) for p in ignored)
+        }
+        if needed := [key for key, name in unknown.items() if not self._stands_apart(name)]:
+            raise ValueError(
+                f"{source} holds {listed(needed)}, which its config.json has no place for"
+            )
+        if unknown:
+            warnings.warn(
+                f"a {type(self._skeleton).__name__} does not use {listed(unknown)} of {source}",
+                stacklevel=1,
+            )
+
+    def _mtp_layers(self, names: Iterable[str], settings: dict[str, Any]) -> tuple[str, ...]:
+        """The prefixes of multi-token prediction layers, which are numbered after the last one."""
+        text = settings.get("text_config") or settings
+        declared = text.get("num_nextn_predict_layers") or text.get("num_mtp_layers")
+        first = getattr(self._skeleton.config.get_text_config(), "num_hidden_layers", 0)
+        end = first + (declared if isinstance(declared, int) else 0)
+        layers = {
+            match[0]
+            for name in names
+            if (match := _LAYER.match(name)) and int(match["index"]) >= first
+            if int(match["index"]) < end or name[match.end() :].startswith("eh_proj.")
+        }
+        return tuple(layers)
+
+    def _stands_apart(self, name: str) -> bool:
+        """Whether this is in a whole module beside the model, such as a value head.
+
+        A further parameter of one of the model's own modules or layers would change its output.
+        """
+        path, base = name.split("."), self._skeleton.base_model_prefix
+        parents = [self._skeleton, self._skeleton.base_model]
+        path = path[1:] if path[0] == base else path
+        return len(path) > 1 and not any(hasattr(parent, path[0]) for parent in parents)
 
     def _find_stack(self, key: str, most: int) -> tuple[str, list[list[str]]] | None:
         """If `key` is one expert's matrix: the stack's name, and every key of that stack."""

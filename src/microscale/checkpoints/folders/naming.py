@@ -28,12 +28,14 @@ class Place(NamedTuple):
 
 
 class Naming:
-    def __init__(self, skeleton: Any) -> None:
+    def __init__(self, skeleton: Any, prefixes: tuple[str, str] = ("", "")) -> None:
+        """`prefixes` are how keys begin in the model and in the folder, where those differ."""
         from transformers import core_model_loading as rules
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         mapping = get_model_conversion_mapping(skeleton)
         self._skeleton, self._rules, self._slots = skeleton, rules, skeleton.state_dict()
+        self._prefixes = prefixes
         self._renamings = [rule for rule in mapping if isinstance(rule, rules.WeightRenaming)]
         self._converters = [rule for rule in mapping if isinstance(rule, rules.WeightConverter)]
 
@@ -55,7 +57,8 @@ class Naming:
     def _in_file(self, name: str) -> str:
         for rule in self._reversed_renamings:
             name = rule.rename_source_key(name)[0]
-        return name
+        own, stored = self._prefixes
+        return stored + name.removeprefix(own) if name.startswith(own) else name
 
     def key(self, name: str) -> str:
         """The name that the model's publisher would store this tensor under, as it is."""

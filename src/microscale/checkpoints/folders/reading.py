@@ -1,16 +1,19 @@
 """A folder as a Checkpoint."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..skeleton import build_skeleton, check_layer_count, fitted
+from ..carried import Carried
+from ..checkpoint import Checkpoint, Stored
+from ..raw_files import check_one_version
+from ..skeleton import USUAL_LAYERS, build_skeleton, check_layer_count, fitted
 from .assembly import Assembly
 from .files import Folder
-from .layouts import read_layout
+from .layouts import check_layout, read_layout
 from .shards import open_shards
 
 
@@ -19,16 +22,53 @@ def open_folder(
     dtype: torch.dtype | None,
     skeleton: Any = None,
     files: Sequence[Path] | None = None,
+    before_download: Callable[[Any], None] | None = None,
 ) -> Checkpoint:
-    """`skeleton` and `files` are for a caller that has built and found those already."""
-    shards = open_shards(folder, files)
-    contents = read_layout(folder, shards)
-    if skeleton is None:
-        layers = folder.settings().get("num_hidden_layers")
+    """Everything that the configuration can tell is checked before any weight is downloaded.
+
+    `skeleton` and `files` are for a caller that has built and found those already.
+    `before_download` gets the skeleton, for the caller's own checks.
+    """
+    check_layout(folder)
+    settings, shards = folder.settings(), None
+    layers = settings.get("num_hidden_layers")
+    if isinstance(layers, int) and layers > USUAL_LAYERS:
+        shards = open_shards(folder, files)
         check_layer_count(layers, len(shards.tensors), folder.name)
-        skeleton = build_skeleton(*folder.configs(), folder.name, dtype)
+    config, generation = folder.configs()
+    is_own = skeleton is None
+    skeleton = skeleton or build_skeleton(config, generation, folder.name, dtype)
+    if before_download and folder.is_remote:
+        before_download(skeleton)
+
+    shards = shards or open_shards(folder, files)
+    contents = read_layout(folder, shards)
     if contents.method == "mxfp4" and skeleton.config.model_type != "gpt_oss":
         raise ValueError(f"{folder.name} has gpt-oss's layout, but is another kind of model")
-    named = Assembly(skeleton).to_model(contents.tensors, folder.name)
+    if is_own and skeleton.dtype == torch.float64 and not _has_float64(contents.tensors):
+        skeleton = build_skeleton(config, generation, folder.name, torch.float32)
+    assembly = Assembly(skeleton)
+    named, unused = assembly.to_model(contents.tensors, settings, folder.name)
     tensors = fitted(skeleton, named, folder.name)
-    return Checkpoint(folder.name, skeleton, tensors, contents.record, folder.vocabulary())
+
+    carried = Carried(unused, texts=folder.texts, files=tuple(shards.files) if unused else ())
+    if type(config) is not type(skeleton.config):  # the text model of a multimodal one
+        prefixes = assembly.find_prefixes(contents.tensors)
+        whole = dataclasses.replace(carried, outer_config=config, prefixes=prefixes)
+        carried = whole if unused else Carried()
+    left_out = "its config.json names code of its own" if "auto_map" in settings else None
+    check_one_version(folder.stamps)
+    return Checkpoint(
+        folder.name,
+        skeleton,
+        tensors,
+        contents.record,
+        folder.vocabulary(),
+        carried,
+        tuple(folder.stamps),
+        contents.left_out or left_out,
+    )
+
+
+def _has_float64(tensors: dict[str, Stored]) -> bool:
+    return any(stored.format == "float64" for stored in tensors.values())

@@ -16,10 +16,11 @@ from torch import Tensor
 from ...display import listed
 from ..checkpoint import WHOLE, Stored
 from ..raw_files import OpenFile, cut_short, refuse_lfs_pointer
-from .files import Folder, read_json
+from .files import Folder
+from .guards import named_weights
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-SHARD_FILES = (_SINGLE, _INDEX, "model-*-of-*.safetensors")
+_SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_FILES = (_SINGLE, INDEX, "model-*-of-*.safetensors")
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 # A shard is held in memory until it is written.
 _SHARD_BYTES = 200_000_000
@@ -37,7 +38,11 @@ _DTYPES = {
     "I32": "int32",
     "I16": "int16",
     "I8": "int8",
+    "U64": "uint64",
+    "U32": "uint32",
+    "U16": "uint16",
     "U8": "uint8",
+    "C64": "complex64",
     "BOOL": "bool",
 }
 
@@ -46,12 +51,13 @@ _DTYPES = {
 class Shards:
     tensors: dict[str, Stored] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)  # the files' metadata
+    files: list[OpenFile] = field(default_factory=list)
 
 
 def open_shards(folder: Folder, files: Sequence[Path] | None = None) -> Shards:
     shards = Shards()
     for path in files or _find_shards(folder):
-        file = OpenFile(path)
+        file = folder.open(path)
         try:
             with safe_open(path, "pt", backend="pread"):
                 pass  # the library has now checked the header against the file
@@ -60,10 +66,21 @@ def open_shards(folder: Folder, files: Sequence[Path] | None = None) -> Shards:
         start = _header_end(file)
         header = json.loads(file.read(8, start - 8).numpy().tobytes())
         shards.notes |= header.pop("__metadata__", None) or {}
-        if repeated := shards.tensors.keys() & header.keys():
+        tensors = {key: _stored(file, start, entry) for key, entry in header.items()}
+        repeated = shards.tensors.keys() & tensors.keys()
+        # Some shards share a tensor. One that adds nothing is a copy of another, in a wrong place.
+        is_copy = repeated and len(repeated) == len(tensors)
+        if is_copy or not all(_are_same(shards.tensors[key], tensors[key]) for key in repeated):
             raise ValueError(f"{path} repeats {listed(repeated)}; download the model again")
-        shards.tensors |= {key: _stored(file, start, entry) for key, entry in header.items()}
+        shards.tensors |= tensors
+        shards.files.append(file)
     return shards
+
+
+def _are_same(one: Stored, other: Stored) -> bool:
+    if (one.shape, one.format) != (other.shape, other.format):
+        return False
+    return torch.equal(*(stored.read().flatten().view(torch.uint8) for stored in (one, other)))
 
 
 def _header_end(file: OpenFile) -> int:
@@ -110,7 +127,7 @@ class ShardWriter:
             weight_map |= dict.fromkeys(keys, name)
         if count > 1:
             contents = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
-            (self._folder / _INDEX).write_text(json.dumps(contents, indent=2), encoding="utf-8")
+            (self._folder / INDEX).write_text(json.dumps(contents, indent=2), encoding="utf-8")
 
     def _flush(self) -> None:
         path = self._folder / str(len(self._written))
@@ -122,15 +139,19 @@ class ShardWriter:
 
 
 def _find_shards(folder: Folder) -> list[Path]:
-    index = folder.path / _INDEX
-    if (folder.path / _SINGLE).is_file() or not index.is_file():
-        if folder.fetch(_SINGLE).is_file():
-            return [folder.path / _SINGLE]
+    named = named_weights(folder.settings())
+    if named and Path(named).name != named:
+        raise ValueError(f"the config.json of {folder.name} points outside its folder, to {named}")
+    single, index_name = named or _SINGLE, named or INDEX
+    has_index = index_name in folder.texts.contents
+    if not has_index or (not named and (folder.path / single).is_file()):
+        if folder.fetch(single).is_file():
+            return [folder.path / single]
         raise FileNotFoundError(
-            f"{folder.name} has no {_SINGLE} or {_INDEX}; save it as safetensors, "
+            f"{folder.name} has no {named or f'{_SINGLE} or {INDEX}'}; save it as safetensors, "
             "since microscale does not unpickle"
         )
-    weight_map = read_json(index).get("weight_map")
+    index, weight_map = folder.path / index_name, folder.texts.json(index_name).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ValueError(f"{index} has no weight_map; download the model again")
     names = sorted(set(map(str, weight_map.values())))

@@ -1,137 +1,126 @@
-"""A Checkpoint as a folder: plain, in the compressed-tensors layout, or else in our own."""
+"""A Checkpoint as a folder."""
 
 import copy
+import json
 import warnings
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from torch import Tensor
 
 from ...display import size_text
-from ...formats import FORMATS
 from ..checkpoint import Checkpoint, Values
-from ..engines import serving_engines, stock_transformers
-from ..exact import exact_floats, is_exact_in, survives_as_floats
-from ..finite import check_values
-from ..output import flushing_early, new_folder, reporting_write_errors
+from ..engines import Verdict, folder_verdicts, unshared_scale
+from ..output import flushing_early, matching, new_folder, reporting_write_errors
 from ..progress import Progress
-from ..skeleton import wide_dtype
-from .files import CONFIG_FILES, TOKENIZER_FILES
-from .layouts import compressed_tensors, native
-from .naming import Naming
-from .shards import SHARD_FILES, ShardWriter
+from ..raw_files import check_one_version
+from ..target import Target
+from .encoding import Encoded, Encoder, choose_layout
+from .guards import add_guards
+from .shards import ShardWriter
+from .texts import PROCESSOR_FILES, TOKENIZER_FILES
 
 
-def write_folder(source: Checkpoint, path: Path, force: bool, progress: Progress) -> str:
-    replaced = [*CONFIG_FILES, *SHARD_FILES, *(TOKENIZER_FILES if source.vocabulary else ())]
-    encoder = _Encoder(source)
-    with new_folder(path, force, replaced) as draft, flushing_early() as flush:
-        shards = ShardWriter(draft, flush)
+class _UnsharedScaleError(Exception):
+    """Two matrices that engines fuse came with different NVFP4 global scales."""
 
-        def write_tensor(name: str, values: Values) -> None:
-            tensors, notes = encoder.encode(name, values.to("cpu"))
-            with reporting_write_errors(path, SafetensorError):
-                shards.add(tensors, notes)
 
-        if source.vocabulary is not None:
-            with reporting_write_errors(path):
-                source.vocabulary.save(draft)
-        source.each(progress, write_tensor)
-        with reporting_write_errors(path, SafetensorError):
-            shards.finish()
-            _write_configs(source.skeleton, encoder.settings(), draft)
-
-    verdict = stock_transformers(encoder.method, source)
-    if not verdict.reads:
+def write_folder(source: Checkpoint, target: Target, progress: Progress) -> str:
+    try:
+        return _write(source, target, choose_layout(source), progress)
+    except _UnsharedScaleError as found:
         warnings.warn(
-            f"stock transformers {verdict.note}; load {path} with microscale.load, or after "
-            "`import microscale.hf`",
+            f"{found} has another NVFP4 global scale than a matrix that vLLM and SGLang fuse with "
+            "it, so they would misread it, and this folder gets microscale's own layout; quantize "
+            "the original again for one that they read",
             stacklevel=4,
         )
-    if (served := serving_engines(encoder.method, source)["vLLM"]).is_risky:
-        warnings.warn(f"vLLM {served.note}", stacklevel=4)
-    return f"{size_text(shards.nbytes)}, layout: {encoder.method or 'unquantized'}"
+        return _write(source, target, "microscale", progress)
 
 
-def _write_configs(skeleton: Any, quantization: dict[str, Any] | None, folder: Path) -> None:
-    config = copy.deepcopy(skeleton.config)
-    config.architectures = [type(skeleton).__name__]
-    vars(config).pop("auto_map", None)  # it names the model's own code, which is not copied
+def _write(source: Checkpoint, target: Target, method: str | None, progress: Progress) -> str:
+    path, replaced = target.path, target.replaced_patterns()
+    encoder = Encoder(source, method, target.engine)
+    verdicts = folder_verdicts(method, source, encoder.has_plain_keys)
+    loses_tokenizer = TOKENIZER_FILES[0] in replaced and matching(path, TOKENIZER_FILES)
+
+    with new_folder(path, target.force, replaced) as draft, flushing_early() as flush:
+        shards = ShardWriter(draft, flush)
+
+        def add(encoded: Encoded) -> None:
+            new_keys = [key.removesuffix("_global_scale") for key in encoded[0]]
+            if key := unshared_scale(new_keys, encoder.global_scales):
+                raise _UnsharedScaleError(key)
+            with reporting_write_errors(path, SafetensorError):
+                shards.add(*encoded)
+
+        def write_tensor(name: str, values: Values) -> None:
+            add(encoder.encode(name, values.to("cpu")))
+
+        with reporting_write_errors(path):
+            _write_texts(source, target, draft)
+        source.each(progress, write_tensor)
+        for key, stored in source.carried.tensors.items():
+            add(encoder.encode_carried(key, stored.read()))
+        with reporting_write_errors(path, SafetensorError):
+            shards.finish()
+            _write_configs(source, encoder.settings(), verdicts, draft)
+        check_one_version(source.stamps)
+
+    if loses_tokenizer and source.vocabulary is None:
+        warnings.warn(
+            f"{source.name} has no tokenizer, and that of the previous model in {path} went with "
+            "it; copy the right one in",
+            stacklevel=5,
+        )
+    _warn_of_engines(verdicts, target)
+    return f"{size_text(shards.nbytes)}, layout: {method or 'unquantized'}"
+
+
+def _write_texts(source: Checkpoint, target: Target, draft: Path) -> None:
+    def is_kept(patterns: tuple[str, ...]) -> bool:
+        return target.keeps_tokenizer and bool(matching(target.path, patterns))
+
+    if source.vocabulary is not None and not is_kept(TOKENIZER_FILES):
+        source.vocabulary.save(draft)
+    if source.carried.texts is not None and not is_kept(PROCESSOR_FILES):
+        source.carried.texts.save(PROCESSOR_FILES, draft)
+    if target.recipe is not None:
+        (draft / target.recipe_path.name).write_text(target.recipe, encoding="utf-8")
+
+
+def _write_configs(
+    source: Checkpoint,
+    quantization: dict[str, Any] | None,
+    verdicts: dict[str, Verdict],
+    folder: Path,
+) -> None:
+    config = copy.deepcopy(source.skeleton.config)
+    if source.carried.outer_config is None:
+        config.architectures = [type(source.skeleton).__name__]
+    else:
+        text_config, config = config, copy.deepcopy(source.carried.outer_config)
+        config.text_config, config.dtype = text_config, text_config.dtype
+        config.tie_word_embeddings = text_config.tie_word_embeddings
+    settings = json.loads(config.to_json_string())
+    # An auto_map names the model's own code, which is not copied.
+    for key in ("auto_map", "quantization_config", "transformers_weights"):
+        settings.pop(key, None)
     if quantization is not None:
-        config.quantization_config = quantization
-    config.to_json_file(folder / "config.json")
+        settings["quantization_config"] = quantization
+        add_guards(settings, verdicts)
+    text = json.dumps(settings, indent=2, sort_keys=True)
+    (folder / "config.json").write_text(f"{text}\n", encoding="utf-8")
     # Not by save_pretrained, which refuses settings that many published models have.
-    skeleton.generation_config.to_json_file(folder / "generation_config.json")
+    source.skeleton.generation_config.to_json_file(folder / "generation_config.json")
 
 
-class _Encoder:
-    """Turns each of a model's tensors into those that the folder stores."""
-
-    def __init__(self, source: Checkpoint) -> None:
-        self._source, self._naming = source, Naming(source.skeleton)
-        self._slots = source.skeleton.state_dict()
-        self._recorded: dict[str, str] = {}
-        packed = [name for name, stored in source.tensors.items() if stored.is_packed]
-        kinds = {source.packable[name].kind for name in packed if name in source.packable}
-        if not packed:
-            self.method = None
-        elif all(map(self._suits_compressed_tensors, packed)) and kinds != {"embeddings"}:
-            self.method = "compressed-tensors"
-        else:
-            self.method = "microscale"
-
-    def _suits_compressed_tensors(self, name: str) -> bool:
-        stored, weight = self._source.tensors[name], self._source.packable.get(name)
-        if weight is None or (weight.kind == "experts" and not self._naming.can_split(name)):
-            return False
-        if weight.kind == "embeddings":  # the package cannot load these packed
-            return FORMATS[stored.format].scale == "e8m0"
-        return compressed_tensors.can_hold(stored.format, stored.shape[-1])
-
-    def encode(self, name: str, values: Values) -> tuple[dict[str, Tensor], dict[str, str]]:
-        check_values(name, values)
-        key = self._naming.key(name)
-        if isinstance(values, Tensor):
-            dtype = wide_dtype(self._source.skeleton, name, self._slots[name])
-            if dtype.itemsize < values.itemsize and is_exact_in(values, dtype):
-                values = values.to(dtype)  # GGUF keeps norms in float32, whatever they were
-            return dict(self._naming.matrices(name, values)), {}
-        if self.method == "microscale":
-            self._recorded[key] = values.format
-            return native.encode(key, values), {}
-        if self._source.packable[name].kind == "embeddings":
-            self._recorded |= {key: values.format} if survives_as_floats(values) else {}
-            return {key: exact_floats(values)}, {}
-        tensors: dict[str, Tensor] = {}
-        notes: dict[str, str] = {}
-        for key, matrix in self._naming.matrices(name, values):
-            own_tensors, own_notes = compressed_tensors.encode(key, matrix)
-            tensors |= own_tensors
-            notes |= own_notes
-        return tensors, notes
-
-    def settings(self) -> dict[str, Any] | None:
-        if self.method is None:
-            return None
-        record = {"microscale": self._source.record.to_json(self._recorded)}
-        if self.method == "microscale":
-            return {"quant_method": "microscale", **record}
-        linear: dict[str, str] = {}
-        experts: dict[str, str] = {}
-        ignore: list[str] = []
-        for name, slot in self._slots.items():
-            stored, weight = self._source.tensors.get(name), self._source.packable.get(name)
-            modules = self._modules(name) if slot.ndim >= 2 else []
-            if stored and stored.is_packed and weight and weight.kind != "embeddings":
-                group = experts if weight.kind == "experts" else linear
-                group |= dict.fromkeys(modules, stored.format)
-            else:
-                ignore += modules
-        return compressed_tensors.settings(linear, experts, ignore) | record
-
-    def _modules(self, name: str) -> list[str]:
-        """What engines may call the modules that hold this tensor."""
-        if keys := self._naming.expert_keys(name, always=True):
-            return [".*.".join(key.removesuffix(".weight").rsplit(".0.", 1)) for key in keys[0]]
-        return list(dict.fromkeys(n.rpartition(".")[0] for n in (self._naming.key(name), name)))
+def _warn_of_engines(verdicts: dict[str, Verdict], target: Target) -> None:
+    if (stock := verdicts["transformers"]).reads is False:
+        warnings.warn(
+            f"stock transformers {stock.note}, so {target.path} makes it raise an error; load it "
+            "with microscale.load, or after `import microscale.hf`",
+            stacklevel=6,
+        )
+    if target.engine == "sglang" and (sglang := verdicts["SGLang"]).reads is False:
+        warnings.warn(f"SGLang {sglang.note}, so {target.path} makes it raise", stacklevel=6)

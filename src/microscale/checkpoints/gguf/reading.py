@@ -54,7 +54,17 @@ def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Ch
     if left:
         raise ValueError(f"{source} holds {listed(left)}, which its metadata has no place for")
     tensors = fitted(skeleton, tensors, source)
-    return Checkpoint(source, skeleton, tensors, record, _vocabulary(header, source))
+    return Checkpoint(
+        source,
+        skeleton,
+        tensors,
+        record,
+        _vocabulary(header, source),
+        stamps=tuple({info.file.stamp for info in header.tensors.values()}),
+        left_out=None
+        if RECORD_KEY in header.metadata
+        else "its publisher's metadata would be lost",
+    )
 
 
 def vocabulary_of_gguf(path: Path) -> GgufVocabulary | None:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from gguf import TokenType
 
 from ..checkpoint import Vocabulary
-from ..folders.files import read_json
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEADER = r"[^\r\n\p{L}\p{N}]?"
@@ -74,7 +73,7 @@ def to_metadata(
         # Some of transformers' classes put their own rule in place of the one the model learnt.
         vocabulary.save(Path(name))
         if (published := Path(name) / "tokenizer.json").is_file():
-            own = read_json(published)
+            own = json.loads(published.read_bytes())
             description |= {key: own.get(key) for key in ("normalizer", "pre_tokenizer")}
     model, added = description["model"], description["added_tokens"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:

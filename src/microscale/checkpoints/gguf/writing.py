@@ -19,7 +19,9 @@ from ..exact import exact_floats, survives_as_floats
 from ..finite import check_values
 from ..output import flushing_early, new_file, reporting_write_errors
 from ..progress import Progress
+from ..raw_files import check_one_version
 from ..skeleton import slots_of
+from ..target import Target
 from . import arrangement, blocks, settings, tokenizer
 from .architectures import Architecture, for_model
 from .stream import Stream
@@ -34,21 +36,20 @@ _FILE_TYPES = {
 }
 
 
-def write_gguf(
-    source: Checkpoint, path: Path, force: bool, packed: bool, progress: Progress
-) -> str:
+def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
+    path = target.path
     architecture = for_model(source.skeleton.config.model_type, source.name)
     writer = gguf.GGUFWriter(None, architecture.name)
     extras = _add_settings(writer, architecture, source)
     room = len(json.dumps(source.record.to_json({}) | extras)) + _ROOM_EACH * len(source.tensors)
     with (
-        new_file(path, force) as draft,
+        new_file(path, target.force) as draft,
         reporting_write_errors(path),
         draft.open("wb") as file,
         flushing_early() as flush,
     ):
         stream = Stream(writer, file, room)
-        encoder = _Encoder(stream, architecture, source, packed)
+        encoder = _Encoder(stream, architecture, source, target.packed)
         if (factors := settings.rope_factors(architecture, source.skeleton)) is not None:
             encoder.add_floats(settings.ROPE_FACTORS, factors)
 
@@ -64,7 +65,10 @@ def write_gguf(
         writer.add_string(RECIPE_KEY, _recipe_name(source))
         if not any(kind in blocks.FORK_TYPES for kind in encoder.counts):
             writer.add_file_type(_FILE_TYPES[encoder.counts.most_common(1)[0][0].name])
-        stream.finish(draft.with_name("header"))
+        stream.finish(draft.parent.with_name("header"))
+        if target.recipe is not None:
+            draft.with_name(target.recipe_path.name).write_text(target.recipe, encoding="utf-8")
+        check_one_version(source.stamps)
 
     verdict = llama_cpp(architecture.name, writer.tensors[0], encoder.counts)
     if verdict.is_risky:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ....backends.reference.scales import scale_values
-from ....formats import FORMATS
+from ....formats import FORMATS, get_format
 from ....tensor import QuantizedTensor
 from ...exact import are_powers_of_two, as_mxint8, repack
 from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
@@ -28,6 +29,13 @@ _SCHEMES = {
     "mxfp8_e4m3": _Scheme("mxfp8-quantized", "float", "group", "torch.uint8"),
     "nvfp4": _Scheme("nvfp4-pack-quantized", "float", "tensor_group", "torch.float8_e4m3fn"),
     "mxint8": _Scheme("pack-quantized", "int", "group", None),
+}
+# The activations that compressed-tensors' presets pair with each format of weights. They are
+# scaled as they come, so a folder needs no calibrated scales for them.
+_ACTIVATIONS = {
+    "mxfp4": ("mxfp4", "mxfp8_e4m3"),
+    "mxfp6_e2m3": ("mxfp8_e4m3",),
+    "mxfp8_e4m3": ("mxfp8_e4m3",),
 }
 _INT8_STEPS = 64  # the layout's integers are whole, and ours are 64ths
 _INT8_OFFSET = 128  # it stores them unsigned, four to an int32
@@ -48,6 +56,10 @@ def _weights_settings(name: str) -> dict[str, Any]:
         "group_size": format.block,
         "symmetric": True,
     }
+
+
+def _activation_settings(name: str) -> dict[str, Any]:
+    return _weights_settings(name) | {"dynamic": True, "scale_dtype": _SCHEMES[name].scale_dtype}
 
 
 # ---- Reading
@@ -89,14 +101,35 @@ def _declared_formats(parts: Parts) -> set[str]:
     return declared
 
 
+def activation_format(parts: Parts) -> str | None:
+    """What `input_activations` asks for, if one format of ours gives it in every layer."""
+    groups = [group for group in parts.settings["config_groups"].values() if group.get("weights")]
+    asked = [group.get("input_activations") for group in groups]
+    if not any(asked):
+        return None
+    for name in ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"):
+        wanted = _activation_settings(name).items()
+        if all(isinstance(a, dict) and wanted <= ({"symmetric": True} | a).items() for a in asked):
+            return name
+    warnings.warn(
+        f"{parts.source} has input_activations that microscale cannot follow, so activations stay "
+        "exact; give an activation_format to round them",
+        stacklevel=1,
+    )
+    return None
+
+
 def _read_weight(parts: Parts, key: str) -> str:
     """Each scheme has its own dtypes and bytes to a block, so those tell which one this is."""
-    if f"{key}_packed" not in parts.tensors:
+    codes_key = f"{key}_packed"
+    if codes_key not in parts.tensors and key in parts.tensors:
+        codes_key = key if parts.tensors[key].format == "uint8" else codes_key  # SGLang's MXFP4
+    if codes_key not in parts.tensors:
         codes = parts.take(key, E4M3_DTYPES, axes=2)
         parts.put(key, "mxfp8_e4m3", codes.shape, codes, parts.take(f"{key}_scale", E8M0_DTYPES))
         return "mxfp8_e4m3"
 
-    codes = parts.take(f"{key}_packed", ["uint8", "int32"], axes=2)
+    codes = parts.take(codes_key, ["uint8", "int32"], axes=2)
     rows, width = codes.shape
     if codes.format == "int32":
         scales = parts.take(f"{key}_scale", FLOAT_SCALE_DTYPES)
@@ -154,11 +187,14 @@ def encode(key: str, q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, s
     return {f"{key}_packed": codes, f"{key}_scale": scales, **more}, notes
 
 
-def settings(linear: dict[str, str], experts: dict[str, str], ignore: list[str]) -> dict[str, Any]:
-    """The quantization_config, from the formats of modules.
+def settings(
+    linear: dict[str, str], experts: dict[str, str], ignore: list[str], activations: str | None
+) -> dict[str, Any]:
+    """The quantization_config, from the formats of modules and of activations.
 
     An expert's module has * in place of its number.
     """
+    rounding = get_format(activations).name if activations else None
     groups: list[tuple[str, list[str]]] = []
     for place, (format, _) in enumerate(Counter(linear.values()).most_common()):
         named = [module for module, own in linear.items() if own == format]
@@ -180,6 +216,9 @@ def settings(linear: dict[str, str], experts: dict[str, str], ignore: list[str])
                 "format": _SCHEMES[format].name,
                 "weights": _weights_settings(format)
                 | {"dynamic": False, "scale_dtype": _SCHEMES[format].scale_dtype},
+                "input_activations": _activation_settings(rounding)
+                if rounding and rounding in _ACTIVATIONS.get(format, ())
+                else None,
             }
             for index, (format, targets) in enumerate(groups)
         },

@@ -24,6 +24,10 @@ class Parts:
     settings: dict[str, Any]  # the quantization_config
     record: Record
 
+    @property
+    def method(self) -> str:
+        return self.settings["quant_method"]
+
     def stems(self, suffix: str) -> list[str]:
         return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
 

@@ -1,11 +1,22 @@
-"""The layouts of models that others publish, which we read and do not write."""
+"""The layouts of models that others publish. We read them all, and write gpt-oss's."""
 
 import torch
+from torch import Tensor
 
 from ....tensor import QuantizedTensor
 from ...checkpoint import Values
 from ...values import take
 from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
+
+GPT_OSS_SETTINGS = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
 
 
 def read_gpt_oss(parts: Parts) -> None:
@@ -20,6 +31,13 @@ def read_gpt_oss(parts: Parts) -> None:
 
 def _gate_first(q: QuantizedTensor) -> Values:
     return take(q, 1, torch.arange(q.shape[1]).view(-1, 2).T.flatten())
+
+
+def encode_gpt_oss(key: str, q: QuantizedTensor) -> dict[str, Tensor]:
+    rows = torch.arange(q.shape[1])
+    rows = rows.view(2, -1).T.flatten() if key.endswith("gate_up_proj") else rows
+    blocks = q.codes[:, rows].unflatten(-1, (-1, 16))
+    return {f"{key}_blocks": blocks, f"{key}_scales": q.scales[:, rows]}
 
 
 def read_modelopt(parts: Parts) -> None:

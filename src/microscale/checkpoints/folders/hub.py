@@ -1,0 +1,142 @@
+"""Downloads from the Hugging Face Hub, and says why one failed."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_RETRY_SECONDS = (0.5, 2, 8)
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """As transformers' `from_pretrained` takes them."""
+
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | os.PathLike[str] | None = None
+
+    def check_local(self, name: str) -> None:
+        if self.revision not in (None, "main"):
+            raise ValueError(
+                f"{name} is on this machine, so it has no revision {self.revision!r}; "
+                "leave that out, or give the model's name on the Hub"
+            )
+
+
+class Snapshot:
+    """One commit of a repository, in the cache that transformers uses too."""
+
+    def __init__(self, name: str, options: HubOptions) -> None:
+        self._name, self._options = name, options
+        with disable_progress_bars():
+            self.path = self._download("config.json", options.revision).parent
+        self._listing = self._list_files()
+
+    def fetch_small(self, patterns: Sequence[str]) -> None:
+        names = [
+            name for name in self._listing or () if any(fnmatchcase(name, p) for p in patterns)
+        ]
+        with disable_progress_bars(), ThreadPoolExecutor(8) as pool:
+            list(pool.map(self.fetch, names))
+
+    def fetch(self, name: str) -> None:
+        """Downloads this file, if the repository has it."""
+        if not (self.path / name).is_file() and (self._listing is None or name in self._listing):
+            self._download(name, self.path.name)  # the snapshot's folder is named for its commit
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        """The library falls back on the cache. It retries a failed HEAD, but not every GET."""
+        cache_dir = Path(self._options.cache_dir) if self._options.cache_dir else None
+        options: dict[str, Any] = {"revision": revision, "token": self._options.token}
+        download = functools.partial(
+            huggingface_hub.hf_hub_download, self._name, name, cache_dir=cache_dir, **options
+        )
+        try:
+            return Path(_retrying(download, _is_transient))
+        except Exception as error:  # the HTTP client has kinds of its own
+            if isinstance(error, OSError) and error.errno:
+                raise  # such as a full disk
+            raise self._explained(error, name) from error
+
+    def _list_files(self) -> set[str] | None:
+        """None if the Hub cannot say, and the cache has weights: then it is taken as it is."""
+        has_weights = any(self.path.glob("*.safetensors"))
+        options: dict[str, Any] = {"revision": self.path.name, "token": self._options.token}
+        listing = functools.partial(huggingface_hub.list_repo_files, self._name, **options)
+
+        def is_worth_retrying(error: Exception) -> bool:
+            is_lost = not _status(error) and not isinstance(error, errors.OfflineModeIsEnabled)
+            return _is_transient(error) or (is_lost and not has_weights)
+
+        try:
+            return set(_retrying(listing, is_worth_retrying))
+        except Exception as error:
+            if has_weights:
+                return None
+            raise self._explained(error, "its weights") from error
+
+    def _explained(self, error: BaseException, what: str) -> OSError:
+        name, log_in = self._name, "log in with `hf auth login`, or give --token (token=)"
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            error = error.__cause__ or error
+        status = _status(error)
+        if isinstance(error, errors.HFValidationError):
+            message = f"cannot find the model {name!r}: it is neither a folder nor a Hub name"
+        elif isinstance(error, errors.GatedRepoError):
+            message = f"{name} is gated; accept its terms on its Hub page, then {log_in}"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            message = f"{name} has no revision {self._options.revision!r}; check its Hub page"
+        elif isinstance(error, errors.RemoteEntryNotFoundError):
+            message = f"cannot find the model {name}: the Hub has no {what} under that name"
+        elif status in (401, 403, 404):
+            message = (
+                f"cannot find the model {name!r} as a folder or on the Hugging Face Hub (HTTP "
+                f"{status}); check its name and, if it is private, {log_in}"
+            )
+        elif isinstance(error, errors.OfflineModeIsEnabled):
+            message = (
+                f"cannot find the model {name!r}: HF_HUB_OFFLINE is set, and the cache lacks "
+                f"{what}; unset it, or give --cache-dir (cache_dir=)"
+            )
+        elif status == 429:
+            message = (
+                f"the Hub limits the rate of requests (HTTP 429) for {name}; wait, or {log_in}"
+            )
+        elif status is not None:
+            message = f"the Hub answers HTTP {status} for {name}; try again later"
+        else:
+            message = (
+                f"cannot reach the Hub ({type(error).__name__}: {error}), and the cache lacks "
+                f"{what} for {name}; check your connection"
+            )
+        return FileNotFoundError(message)  # one kind for every cause, which callers rely on
+
+
+def _retrying(request: Callable[[], Any], should_retry: Callable[[Exception], bool]) -> Any:
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            if not should_retry(error):
+                raise
+        time.sleep(seconds)
+    return request()
+
+
+def _is_transient(error: Exception) -> bool:
+    return _status(error) in _TRANSIENT_STATUSES
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

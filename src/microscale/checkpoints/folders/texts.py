@@ -1,0 +1,107 @@
+"""A model's small files, read once, so that later changes to its folder cannot mix with them."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from ..raw_files import LFS_POINTER, lfs_pointer_error
+
+# By name, since these are copied into an output, and replaced there.
+_VOCABULARY_TEXTS = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
+_BINARY_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model")
+TOKENIZER_FILES = (
+    *_VOCABULARY_TEXTS,
+    *_BINARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
+
+
+@dataclass(frozen=True)
+class Texts:
+    name: str  # the model's, for messages
+    folder: Path
+    contents: dict[str, bytes]  # by their paths inside the folder
+
+    def matching(self, patterns: Sequence[str]) -> list[str]:
+        return [name for name in self.contents if any(map(PurePath(name).match, patterns))]
+
+    def nbytes(self, patterns: Sequence[str]) -> int:
+        return sum(len(self.contents[name]) for name in self.matching(patterns))
+
+    def text(self, name: str) -> str:
+        """Without a byte-order mark or CRLF, which transformers trips over."""
+        try:
+            return self._bytes(name).decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError:
+            raise ValueError(f"{self.folder / name} is not UTF-8 text; save it as UTF-8") from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self.text(name))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"{self.folder / name} is not valid JSON: {error}") from None
+        if not isinstance(value, dict):
+            kind = type(value).__name__
+            raise ValueError(f"{self.folder / name} must hold a JSON object, but holds a {kind}")
+        return value
+
+    def save(self, patterns: Sequence[str], target: Path) -> None:
+        self._check(patterns)  # a damaged file is not passed on
+        self._copy(patterns, target)
+
+    @contextlib.contextmanager
+    def for_transformers(self, patterns: Sequence[str]) -> Iterator[Path]:
+        """A temporary folder with these files. What transformers raises becomes a ValueError."""
+        with tempfile.TemporaryDirectory() as name:
+            self._copy(patterns, Path(name))
+            try:
+                yield Path(name)
+            except Exception as error:  # transformers and tokenizers raise many kinds
+                self._check(patterns)
+                reason = " ".join(str(error).replace(name, self.name).split())
+                raise ValueError(f"transformers cannot read {self.name}: {reason}") from error
+
+    def vocabulary(self) -> "FolderVocabulary | None":
+        has_one = self.matching([*_VOCABULARY_TEXTS, *_BINARY_FILES])
+        return FolderVocabulary(self) if has_one else None
+
+    def _bytes(self, name: str) -> bytes:
+        if self.contents[name].startswith(LFS_POINTER):
+            raise lfs_pointer_error(self.folder / name)
+        return self.contents[name]
+
+    def _check(self, patterns: Sequence[str]) -> None:
+        for name in self.matching(patterns):
+            if name.endswith(".json"):
+                self.json(name)
+
+    def _copy(self, patterns: Sequence[str], target: Path) -> None:
+        for name in self.matching(patterns):
+            (target / name).parent.mkdir(exist_ok=True)
+            data = self._bytes(name) if name in _BINARY_FILES else self.text(name).encode()
+            (target / name).write_bytes(data)
+
+
+@dataclass(frozen=True)
+class FolderVocabulary:
+    texts: Texts
+
+    def load(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self.texts.for_transformers([*CONFIG_FILES, *TOKENIZER_FILES]) as folder:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    def save(self, folder: Path) -> None:
+        self.texts.save(TOKENIZER_FILES, folder)

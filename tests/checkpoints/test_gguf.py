@@ -8,6 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from gguf_variants import rewrite
 from tiny_models import (
     GGUF_ARCHITECTURES,
     MOE,
@@ -35,26 +36,6 @@ TOKENIZER = trained_tokenizer()
 def save(model, path, **options):
     mx.save(model, path, **{"tokenizer": TOKENIZER} | options)
     return path
-
-
-def rewrite(source, target, change=None, drop=("microscale.",), more=(), **options):
-    """As another program would write it. change(name, data, type) gives a list of the same."""
-    reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents(), **options)
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture", *drop)):
-            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
-    for key, value in dict(more).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        entry = (tensor.name, np.array(tensor.data), tensor.tensor_type)
-        for name, data, kind in change(*entry) if change else [entry]:
-            writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return target
 
 
 def test_published_blocks():
@@ -85,6 +66,26 @@ def test_every_architecture_comes_back(tmp_path, architecture, build):
         stripped = mx.load(rewrite(tmp_path / "ours.gguf", tmp_path / "theirs.gguf"))
         assert_same_weights(stripped, model)
         assert_same_logits(stripped, model)
+
+
+@pytest.mark.filterwarnings("ignore:(vLLM|stock transformers)")
+@pytest.mark.parametrize(
+    ("architecture", "format"),
+    [*((name, "nvfp4") for name in GGUF_ARCHITECTURES), *(("mixtral", f) for f in oracle.ALL)],
+)
+def test_from_a_folder_and_back(tmp_path, command, architecture, format):
+    model = mx.quantize_model(blocky(architecture), format)
+    first, file, last = (tmp_path / name for name in ("first", "a.gguf", "last"))
+    mx.save(model, first, tokenizer=TOKENIZER)
+    for source, target in ((first, file), (file, last)):
+        assert command("convert", source, "-o", target)[0] == 0
+    ours = values_of(model)[0]
+    torch.testing.assert_close(values_of(mx.load(last))[0], ours, rtol=0, atol=0)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+    stored = tensors["blk.1.attn_v.weight"]
+    theirs = gguf.dequantize(stored.data, stored.tensor_type)
+    theirs = theirs * tensors["blk.1.attn_v.scale"].data if format == "nvfp4" else theirs
+    assert np.array_equal(theirs, ours["model.layers.1.self_attn.v_proj.weight"])
 
 
 STOCK_TYPES = {"mxfp4": "MXFP4", "nvfp4": "NVFP4", "mxfp6_e2m3": "Q8_0", "mxint8": "Q8_0"}
@@ -227,6 +228,18 @@ def test_tokenizers_that_gguf_cannot_express_are_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             save(blocky("llama"), tmp_path / "a.gguf", tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "single_word"])
+def test_a_token_that_depends_on_its_neighbours_warns(tmp_path, flag):
+    from tokenizers import AddedToken
+
+    tokenizer = trained_tokenizer()
+    tokenizer.add_tokens([AddedToken("<|end|>", **{flag: True})])
+    with pytest.warns(match=rf"<\|end\|> .*{flag}"):
+        path = save(blocky("llama"), tmp_path / "a.gguf", tokenizer=tokenizer)
+    tokens = gguf.GGUFReader(path).fields["tokenizer.ggml.tokens"].contents()
+    assert tokens.index("<|end|>") == tokenizer.convert_tokens_to_ids("<|end|>")
 
 
 @pytest.mark.parametrize("build", [trained_tokenizer, sentencepiece_tokenizer])

@@ -1,10 +1,12 @@
 """Our GGUF files in the real llama.cpp, and its files here."""
 
 import ctypes
+import json
 
 import llama_cpp
 import pytest
 import torch
+from gguf_variants import ACCEPTED, rewrite
 from tiny_models import (
     GGUF_ARCHITECTURES,
     MOE,
@@ -18,6 +20,8 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 
 import microscale as mx
 from microscale.checkpoints.gguf.header import read_header
+from microscale.checkpoints.gguf.tokenizer import _BY_NAME
+from microscale.checkpoints.loading import open_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp builds")
 TOKENS = list(range(3, 3 + 7 * 40, 7))
@@ -68,6 +72,13 @@ def test_packed_weights_give_the_same_logits(tmp_path, architecture, format):
     assert errors(model, save(model, tmp_path)).median() < 0.035
 
 
+@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_other_writers_files_give_the_same_logits(tmp_path, name):
+    _, path = ACCEPTED[name](tmp_path)
+    assert errors(mx.load(path), path).median() < (0.02 if "oss" in name else 0.002)
+
+
 def test_its_own_mxfp4_moe_runs_here(tmp_path):
     path, options = tmp_path / "b.gguf", llama_cpp.llama_model_quantize_default_params()
     options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_MXFP4_MOE
@@ -84,7 +95,7 @@ def split_by(pattern):
 
 
 def tokenizers():
-    from microscale.checkpoints.gguf.tokenizer import _GPT4O, _LLAMA3, _QWEN2
+    from microscale.checkpoints.gguf.tokenizer import _GPT4O, _LLAMA3, _QWEN2, _TEKKEN
 
     digits = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     return {
@@ -95,6 +106,7 @@ def tokenizers():
         "llama-bpe": lambda: trained_tokenizer(split_by(_LLAMA3), ignore_merges=True),
         "dbrx": lambda: trained_tokenizer(split_by(_LLAMA3)),
         "gpt-4o": lambda: trained_tokenizer(split_by(_GPT4O)),
+        "tekken": lambda: trained_tokenizer(split_by(_TEKKEN), ignore_merges=True),
         "default": sentencepiece_tokenizer,
     }
 
@@ -107,3 +119,20 @@ def test_the_same_token_ids(tmp_path, name):
     peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
     text = SAMPLE_TEXT + "<think></s>"
     assert peer.tokenize(text.encode(), special=True) == tokenizer(text).input_ids
+
+
+def test_every_name_of_a_pre_tokenizer_gives_the_same_token_ids(tmp_path):
+    # Trained without any cuts, so that each rule keeps other merges from happening.
+    uncut = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer = trained_tokenizer(uncut)
+    source = save(blocky("llama"), tmp_path)
+    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    tokens = read_header(source).metadata["tokenizer.ggml.tokens"]
+    tokens[: len(model["vocab"])] = sorted(model["vocab"], key=model["vocab"].get)
+    words = {"tokens": tokens, "merges": [" ".join(pair) for pair in model["merges"]]}
+    for name in _BY_NAME:
+        more = {f"tokenizer.ggml.{key}": value for key, value in (words | {"pre": name}).items()}
+        path = rewrite(source, tmp_path / "b.gguf", drop=("tokenizer.ggml.add_bos",), more=more)
+        theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+        ours = open_checkpoint(path).tokenizer()
+        assert theirs.tokenize(SAMPLE_TEXT.encode()) == ours(SAMPLE_TEXT).input_ids, name

@@ -39,6 +39,7 @@ _LAYER_TENSORS = {
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
     "mlp.experts.down_proj": "ffn_down_exps",
 }
+_QKV_BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias")
 _NAME = re.compile(r"(model\.layers\.(?P<layer>\d+)\.)?(?P<part>.+?)(?P<kind>[._]bias|\.weight|)")
 
 
@@ -48,10 +49,11 @@ class Architecture:
     model_type: str  # transformers'
     own_keys: dict[str, str] = field(default_factory=dict)  # metadata keys, to settings
     implied: dict[str, Any] = field(default_factory=dict)  # settings that llama.cpp builds in
-    # Settings that are true just when the first layer has this tensor.
-    optional: dict[str, str] = field(default_factory=dict)
+    # Settings that are true just when some layer has one of these biases.
+    optional: dict[str, tuple[str, ...]] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)  # exceptions to _LAYER_TENSORS
     pairs_neighbours: bool = False  # whether rotation pairs row 2i with 2i + 1, not i with i + d/2
+    has_rope_factors: bool = False  # whether llama.cpp applies a tensor of them
     needs_output: bool = False  # even where the head is tied
     any_head_size: bool = True  # or only hidden_size / heads
     # The kinds of weights whose NVFP4 global scale llama.cpp's build b9222 leaves out.
@@ -60,6 +62,10 @@ class Architecture:
     @property
     def keys(self) -> dict[str, str]:
         return _COMMON_KEYS | self.own_keys
+
+    def may_lack(self, tensor_name: str) -> bool:
+        """Whether this is a bias that llama.cpp does without."""
+        return tensor_name.endswith(sum(self.optional.values(), _QKV_BIASES))
 
     def tensor_name(self, name: str) -> str:
         """GGUF's name for one of the model's parameters."""
@@ -71,15 +77,16 @@ class Architecture:
         return f"{layer}{table[match['part']]}.{'bias' if 'bias' in match['kind'] else 'weight'}"
 
 
-_ATTENTION_BIAS = {"attention_bias": "attn_q.bias"}
+_ATTENTION_BIAS: dict[str, tuple[str, ...]] = {"attention_bias": (*_QKV_BIASES, "attn_output.bias")}
 ARCHITECTURES = (
     Architecture(
         "llama",
         "llama",
-        optional=_ATTENTION_BIAS | {"mlp_bias": "ffn_up.bias"},
+        optional=_ATTENTION_BIAS | {"mlp_bias": ("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")},
         pairs_neighbours=True,
+        has_rope_factors=True,
     ),
-    Architecture("llama", "mixtral", _EXPERT_KEYS, pairs_neighbours=True),
+    Architecture("llama", "mixtral", _EXPERT_KEYS, pairs_neighbours=True, has_rope_factors=True),
     Architecture(
         "granitemoe",
         "granitemoe",
@@ -92,6 +99,7 @@ ARCHITECTURES = (
         },
         optional=_ATTENTION_BIAS,
         pairs_neighbours=True,
+        has_rope_factors=True,
         once_unscaled=("experts",),
     ),
     Architecture("qwen2", "qwen2", any_head_size=False, once_unscaled=("linear",)),

@@ -1,12 +1,13 @@
 """Where GGUF orders a tensor's rows otherwise than the model does."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...models.layers import from_moe_order, is_experts, owner_of, to_moe_order
-from ..checkpoint import Values
+from ..checkpoint import Stored, Values
 from ..values import concatenate, take
 from .architectures import Architecture
 from .settings import head_size
@@ -17,6 +18,19 @@ def pieces_of(tensor_name: str) -> list[str]:
     if "ffn_gate_up_exps" in tensor_name:
         return [tensor_name.replace("gate_up", half) for half in ("gate", "up")]
     return [tensor_name]
+
+
+def split_qkv(key: str, fused: Stored, config: Any) -> dict[str, Stored]:
+    """The three tensors that the converter's --fuse-qkv has joined; or none, if they do not fit."""
+    kv_heads = config.num_key_value_heads
+    heights = [head_size(config) * n for n in (config.num_attention_heads, kv_heads, kv_heads)]
+    parts, first = {}, 0
+    for letter, rows in zip("qkv", heights, strict=True):
+        part = fused.mapped(functools.partial(take, axis=0, index=slice(first, first + rows)))
+        shape, nbytes = (rows, *fused.shape[1:]), fused.nbytes * rows // sum(heights)
+        parts[key.replace("qkv", letter)] = Stored(shape, fused.format, nbytes, part.read)
+        first += rows
+    return parts if fused.shape[0] == first else {}
 
 
 def to_file(architecture: Architecture, skeleton: Any, name: str, values: Values) -> list[Values]:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,15 @@ from ..checkpoint import WHOLE, Checkpoint, Stored, Values
 from ..exact import are_powers_of_two, as_mxint8, repack
 from ..record import Record
 from ..skeleton import build_skeleton, check_layer_count, fitted, slots_of
-from . import arrangement, blocks, settings
+from . import arrangement, blocks, neutral, rope_factors, settings
 from .architectures import Architecture, for_file
 from .header import Header, TensorInfo, read_header
-from .tokenizer import STOP_KEYS, GgufVocabulary
+from .tokenizer import STOP_KEYS, GgufVocabulary, with_special_ids
 from .writing import RECORD_KEY
 
 _FLOATS = ("float32", "float16", "bfloat16")
+_TABLE, _HEAD = "token_embd.weight", "output.weight"
+_COMPARED_BYTES = 1 << 24
 
 
 def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Checkpoint:
@@ -35,24 +36,40 @@ def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Ch
             f"{source} has tensors in {listed(unread)}; microscale reads MXFP4, NVFP4, Q8_0 and "
             "floats, so start from the original model"
         )
+    if rotated := [key for key in header.metadata if key.startswith("prism.hadamard.")]:
+        raise ValueError(f"{source} sets {rotated[0]}, which microscale cannot map")
     record, extras = read_record(header, source)
-    left = stored_tensors(header, record, extras, source)
+    # llama.cpp uses a stored head whatever our record says, so only an exact copy is tied.
+    is_copy = bool(extras["config"].get("tie_word_embeddings")) and _head_is_a_copy(header)
+    if extras["config"].get("tie_word_embeddings") and not is_copy:
+        extras["types"].pop(_HEAD, None)  # it need not hold the embeddings' format any longer
+    left = neutral.without_unused(stored_tensors(header, record, extras, source))
+    if is_copy:
+        del left[_HEAD]
     skeleton = _build(architecture, header, left, extras, dtype, source)
+    for key in [key for key in left if ".attn_qkv." in key]:
+        parts = arrangement.split_qkv(key, left[key], skeleton.config)
+        if parts and left.keys().isdisjoint(parts):
+            del left[key]
+            left |= parts
 
     tensors, missing = {}, []
-    for first, (_, names) in slots_of(skeleton).items():
+    for first, (slot, names) in slots_of(skeleton).items():
         for name in names:
             whole = architecture.tensor_name(name)
             keys = [whole] if whole in left else arrangement.pieces_of(whole)
             if all(key in left for key in keys):
                 pieces = {key: left.pop(key) for key in keys}
                 tensors[name] = _joined(architecture, skeleton, name, pieces, source)
+            elif architecture.may_lack(whole):
+                zeros = functools.partial(torch.zeros, slot.shape, dtype=torch.float32)
+                tensors[name] = Stored(tuple(slot.shape), "float32", 0, zeros)
             elif name == first:
                 missing += [key for key in keys if key not in left]
     if missing:
         raise ValueError(f"{source} lacks {listed(missing)}; download the model again")
-    if left:
-        raise ValueError(f"{source} holds {listed(left)}, which its metadata has no place for")
+    if extra := [key for key, stored in left.items() if not neutral.is_identity(key, stored)]:
+        raise ValueError(f"{source} holds {listed(extra)}, which its metadata has no place for")
     tensors = fitted(skeleton, tensors, source)
     return Checkpoint(
         source,
@@ -67,6 +84,17 @@ def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Ch
     )
 
 
+def _head_is_a_copy(header: Header) -> bool:
+    head, table = header.tensors.get(_HEAD), header.tensors.get(_TABLE)
+    if head is None or table is None or "output.scale" in header.tensors:
+        return False
+    if (head.kind, head.shape) != (table.kind, table.shape):
+        return False
+    starts = range(0, head.nbytes, _COMPARED_BYTES)
+    runs = [(start, min(_COMPARED_BYTES, head.nbytes - start)) for start in starts]
+    return all(torch.equal(head.read(*run), table.read(*run)) for run in runs)
+
+
 def vocabulary_of_gguf(path: Path) -> GgufVocabulary | None:
     try:
         return _vocabulary(read_header(path), str(path))
@@ -79,7 +107,7 @@ def _under(prefix: str, metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def _vocabulary(header: Header, source: str) -> GgufVocabulary | None:
-    words = _under("tokenizer.ggml.", header.metadata)
+    words = with_special_ids(_under("tokenizer.ggml.", header.metadata))
     template = header.metadata.get("tokenizer.chat_template")
     if named := _under("tokenizer.chat_template.", header.metadata):
         template = named | ({"default": template} if template else {})
@@ -122,9 +150,7 @@ def stored_tensors(
             tensors.pop(scale_key, None)
             stored = _with_global_scale(stored, header.tensors[scale_key], scale_key, source)
         tensors[key] = stored
-    if unused := [key for key in tensors if key.endswith(".input_scale")]:
-        warnings.warn(f"scales for activations, such as {unused[0]}, are left out", stacklevel=1)
-    return {key: stored for key, stored in tensors.items() if key not in unused}
+    return tensors
 
 
 def _plain(info: TensorInfo) -> Stored:
@@ -172,10 +198,10 @@ def _build(
 
     metadata = _under(f"{architecture.name}.", header.metadata)
     check_layer_count(metadata.get("block_count"), len(left), source)
-    if "token_embd.weight" not in left:
-        raise ValueError(f"{source} lacks token_embd.weight; download the model again")
-    metadata.setdefault("vocab_size", left["token_embd.weight"].shape[0])
-    words = _under("tokenizer.ggml.", header.metadata)
+    if _TABLE not in left:
+        raise ValueError(f"{source} lacks {_TABLE}; download the model again")
+    metadata["vocab_size"] = left[_TABLE].shape[0]  # llama.cpp does not go by the key either
+    words = with_special_ids(_under("tokenizer.ggml.", header.metadata))
     stops = [words[key] for key in STOP_KEYS if key in words]
     more = {
         "dtype": _usual_dtype(left),
@@ -183,30 +209,18 @@ def _build(
         "eos_token_id": stops[0] if len(set(stops)) == 1 else stops or None,
         "pad_token_id": words.get("padding_token_id"),
     }
-    factors = None
-    if settings.ROPE_FACTORS in left and left[settings.ROPE_FACTORS].format in _FLOATS:
-        factors = left.pop(settings.ROPE_FACTORS).read().float()
-        more["rope_parameters"] = settings.llama3_rope(metadata, factors)
-    more |= extras["config"]
-    # A tied head that had to be written out, and has since changed type, is a head of its own.
-    head, table = left.get("output.weight"), left["token_embd.weight"]
-    is_copy = head is not None and architecture.needs_output and head.format == table.format
-    more["tie_word_embeddings"] = head is None or (
-        is_copy and more.get("tie_word_embeddings", False)
-    )
-
-    config = settings.to_config(architecture, metadata, left, more, source)
+    more |= extras["config"] | {"tie_word_embeddings": _HEAD not in left}
+    names = [key.replace("attn_qkv", "attn_q") for key in left]
+    config = settings.to_config(architecture, metadata, names, more, source)
+    factors = left.get(rope_factors.KEY)
+    if factors and factors.format in _FLOATS and not neutral.is_identity(rope_factors.KEY, factors):
+        values = left.pop(rope_factors.KEY).read()
+        config.rope_parameters = rope_factors.to_parameters(architecture, config, values, source)
     try:
         generation = GenerationConfig.from_dict(extras["generation_config"])
     except Exception as error:  # transformers checks settings in many ways
         raise ValueError(f"{source} has a damaged microscale record: {error}") from error
-    skeleton = build_skeleton(config, generation if extras["config"] else None, source, dtype)
-    if factors is not None:
-        fits = factors.shape == (settings.head_size(config) // 2,)
-        own = settings.rope_factors(architecture, skeleton) if fits else None
-        if own is None or not torch.allclose(own, factors, rtol=1e-4):
-            raise ValueError(f"{source} scales its rotations in a way that microscale cannot map")
-    return skeleton
+    return build_skeleton(config, generation if extras["config"] else None, source, dtype)
 
 
 def _usual_dtype(tensors: dict[str, Stored]) -> str:

@@ -28,7 +28,9 @@ class Stream:
     def add(self, name: str, shape: tuple[int, ...], kind: TensorType, data: Tensor) -> None:
         # Signed, since the package would look up the block size of uint8 data by its type id.
         self._writer.add_tensor_info(name, shape, np.dtype(np.int8), data.nbytes, kind.id)  # type: ignore[arg-type]
-        self._file.write(data.contiguous().view(torch.uint8).numpy().data)
+        # A lone value is contiguous at any stride, but can be viewed as bytes only at 1.
+        flat = data.contiguous().as_strided((data.numel(),), (1,))
+        self._file.write(flat.view(torch.uint8).numpy().data)
         self._writer.write_padding(self._file, data.nbytes)
 
     def finish(self, scratch: Path) -> None:

@@ -7,12 +7,14 @@ So the name is chosen by the tokenizer's own rule, never by the model's architec
 import json
 import re
 import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gguf import TokenType
 
+from ...display import listed
 from ..checkpoint import Vocabulary
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -25,6 +27,7 @@ _GPT4O = (
     rf"{_LEADER}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEADER}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
+_TEKKEN = _GPT4O.replace(f"{_CONTRACTION}?", "").replace(r"\p{N}{1,3}", r"\p{N}")
 _SPACE = "\u2581"  # as SentencePiece writes it
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
@@ -43,18 +46,27 @@ _RULES = (
     _Rule("gpt-2"),
     _Rule("olmo", composes=True),
     _Rule("smollm", splits_digits=True),
-    _Rule("refact", splits_digits=True),
-    _Rule("starcoder", splits_digits=True),
     _Rule("qwen2", _QWEN2, composes=True),
     _Rule("qwen2", _QWEN2),
     _Rule("deepseek-r1-qwen", _QWEN2, composes=True),
     _Rule("llama-bpe", _LLAMA3, whole_words=True),
-    _Rule("llama3", _LLAMA3, whole_words=True),
     _Rule("dbrx", _LLAMA3),
-    _Rule("smaug-bpe", _LLAMA3),
     _Rule("gpt-4o", _GPT4O, whole_words=True),
     _Rule("gpt-4o", _GPT4O),
+    _Rule("tekken", _TEKKEN, whole_words=True),
 )
+# Names that are only read, by the rule that llama.cpp gives them.
+_ALIASES = {
+    _Rule("gpt-2"): "phi-2 gigachat a.x-4.0 mellum mpt jais trillion granite-docling exaone4",
+    _Rule("smollm", splits_digits=True): "refact starcoder command-r codeshell exaone minerva-7b",
+    _Rule("qwen2", _QWEN2): "kormo f2llmv2 megrez stablelm2 hunyuan solar-open",
+    _Rule("llama-bpe", _LLAMA3, whole_words=True): "llama3 llama-v3 falcon3 midm-2.0",
+    _Rule("dbrx", _LLAMA3): "smaug-bpe",
+    _Rule("gpt-4o", _GPT4O): "llama4 kanana2",
+    _Rule("tekken", _TEKKEN, whole_words=True): "pixtral",
+}
+_BY_NAME = {name: rule for rule, names in _ALIASES.items() for name in names.split()}
+_BY_NAME |= {rule.name: rule for rule in reversed(_RULES)}
 
 
 # ---- Writing
@@ -79,7 +91,11 @@ def to_metadata(
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise ValueError(f"{refusal}: it is {model['type']}, not byte-level or SentencePiece BPE")
     if odd := [t["content"] for t in added if t["lstrip"] or t["rstrip"] or t["single_word"]]:
-        raise ValueError(f"{refusal}: the token {odd[0]!r} depends on the spaces around it")
+        warnings.warn(
+            f"GGUF cannot mark {listed(odd)} in {source} as lstrip, rstrip or single_word, so the "
+            "text around those tokens may get other ids",
+            stacklevel=1,
+        )
 
     by_id = {index: token for token, index in model["vocab"].items()}
     by_id |= {token["id"]: token["content"] for token in added}
@@ -175,6 +191,18 @@ def _special_tokens(tokenizer: Any, stop_ids: list[int], refusal: str) -> dict[s
 # ---- Reading
 
 
+def with_special_ids(metadata: dict[str, Any]) -> dict[str, Any]:
+    """As in llama.cpp, an id outside the vocabulary is unset, and SentencePiece has defaults."""
+    if not isinstance(tokens := metadata.get("tokens"), list):
+        return metadata
+    defaults = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return (defaults if metadata.get("model") == "llama" else {}) | {
+        key: value
+        for key, value in metadata.items()
+        if not key.endswith("_token_id") or (isinstance(value, int) and 0 <= value < len(tokens))
+    }
+
+
 @dataclass(frozen=True)
 class GgufVocabulary:
     metadata: dict[str, Any]
@@ -186,7 +214,7 @@ class GgufVocabulary:
 
     def load(self) -> Any:
         kind, name = self.metadata.get("model"), self.metadata.get("pre")
-        rule = next((rule for rule in _RULES if rule.name == name), None)
+        rule = _BY_NAME.get(str(name))
         if kind != "llama" and (kind != "gpt2" or rule is None):
             raise ValueError(
                 f"{self.source} has a {kind!r} tokenizer with the pre-tokenizer {name!r}, which "
@@ -203,7 +231,8 @@ class GgufVocabulary:
 
         metadata, tokens = self.metadata, list(self.metadata["tokens"])
         kinds = metadata.get("token_type") or [TokenType.NORMAL] * len(tokens)
-        while tokens and kinds[len(tokens) - 1] == TokenType.UNUSED:
+        last_named = max(metadata.get(f"{key}_token_id", -1) for key in _SPECIAL.values())
+        while len(tokens) - 1 > last_named and kinds[len(tokens) - 1] == TokenType.UNUSED:
             tokens.pop()
         ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
         backend = self._byte_level(ids, rule) if rule else self._sentencepiece(ids, kinds)
@@ -220,7 +249,7 @@ class GgufVocabulary:
             for own, key in _SPECIAL.items()
             if f"{key}_token_id" in metadata
         }
-        adds_bos = rule is None or rule.name in ("llama-bpe", "llama3")  # llama.cpp's defaults
+        adds_bos = rule is None or rule.name in ("llama-bpe", "tekken")  # llama.cpp's defaults
         first = [named["bos_token"]] if metadata.get("add_bos_token", adds_bos) else []
         last = [named["eos_token"]] if metadata.get("add_eos_token") else []
         backend.post_processor = processors.TemplateProcessing(

@@ -22,7 +22,7 @@ from ..progress import Progress
 from ..raw_files import check_one_version
 from ..skeleton import slots_of
 from ..target import Target
-from . import arrangement, blocks, settings, tokenizer
+from . import arrangement, blocks, rope_factors, settings, tokenizer
 from .architectures import Architecture, for_model
 from .stream import Stream
 
@@ -50,8 +50,8 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
     ):
         stream = Stream(writer, file, room)
         encoder = _Encoder(stream, architecture, source, target.packed)
-        if (factors := settings.rope_factors(architecture, source.skeleton)) is not None:
-            encoder.add_floats(settings.ROPE_FACTORS, factors)
+        if (factors := rope_factors.to_tensor(source.skeleton)) is not None:
+            encoder.add_floats(rope_factors.KEY, factors)
 
         def write_tensor(name: str, values: Values) -> None:
             encoder.add(name, values.to("cpu"))

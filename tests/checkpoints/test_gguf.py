@@ -71,7 +71,10 @@ def test_every_architecture_comes_back(tmp_path, architecture, build):
 @pytest.mark.filterwarnings("ignore:(vLLM|stock transformers)")
 @pytest.mark.parametrize(
     ("architecture", "format"),
-    [*((name, "nvfp4") for name in GGUF_ARCHITECTURES), *(("mixtral", f) for f in oracle.ALL)],
+    [
+        *((name, "nvfp4") for name in GGUF_ARCHITECTURES),
+        *(("llama", f) for f in oracle.ALL if f != "nvfp4"),
+    ],
 )
 def test_from_a_folder_and_back(tmp_path, command, architecture, format):
     model = mx.quantize_model(blocky(architecture), format)

@@ -15,7 +15,7 @@ from ..models.layers import from_moe_order, is_experts, owner_of, packed_shape
 from ..models.packing import to_quantize
 from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
-from ..ops.codec import dequantize, quantize_with_amax
+from ..ops.codec import dequantize, quantize, quantize_with_amax
 from ..tensor import QuantizedTensor
 from .checkpoint import Checkpoint, Stored, Values
 from .exact import is_exact_in
@@ -50,8 +50,10 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
         return to_quantize(source.skeleton, name, source.tensors[name].read(*part).to(device))
 
     def read(name: str, format: str, *part: slice) -> QuantizedTensor:
-        amax = amax_for(name)  # first, so that this weight is not held while its group is read
-        return quantize_with_amax(floats(name, *part), format, recipe.scale_rule, amax)
+        # The amax comes first, so that this weight is not held while its group is read.
+        if (amax := amax_for(name)) is None:
+            return quantize(floats(name, *part), format, recipe.scale_rule)
+        return quantize_with_amax(floats(name), format, recipe.scale_rule, amax)
 
     plan, tensors = plan_for(source, recipe), dict(source.tensors)
     amax_for = shared_amax(plan, floats)

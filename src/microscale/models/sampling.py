@@ -29,20 +29,26 @@ class Sampling:
 
     def __call__(self, logits: Tensor, draws: Tensor | None) -> tuple[list[int], list[float]]:
         """Tokens and their log-probabilities. `draws` has a uniform number for each sampled row."""
+        scaled = logits
         if self.temperature not in (0, 1):
             # Shifted first, so that a tiny temperature overflows only toward minus infinity.
-            logits = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
-        everything = logits.log_softmax(-1)
-        ids = _argmax(logits) if draws is None else self._draw(everything.exp(), draws)
+            # The limits keep the divisor within float32.
+            divisor = min(max(self.temperature, 1e-30), 1e30)
+            scaled = (logits - logits.amax(-1, keepdim=True)) / divisor
+        everything = scaled.log_softmax(-1)
+        if draws is None or self.top_k == 1:
+            ids = _argmax(logits)
+        else:
+            ids = self._draw(logits, everything.exp(), draws)
         logprobs = everything.gather(-1, ids).flatten().tolist()
         if not all(map(math.isfinite, logprobs)):
             raise ValueError("the model's logits hold a NaN or an infinity; try a wider dtype")
         return ids.flatten().tolist(), logprobs
 
-    def _draw(self, weights: Tensor, draws: Tensor) -> Tensor:
+    def _draw(self, logits: Tensor, weights: Tensor, draws: Tensor) -> Tensor:
         ids = None
         if self.top_k is not None or self.top_p < 1:
-            weights, ids = self._truncate(weights)
+            weights, ids = self._truncate(logits, weights)
         # First a group of tokens, and then one of it, which spares a running sum of them all.
         count = weights.shape[-1]
         padded = (
@@ -54,15 +60,19 @@ class Sampling:
         place = (place + group * _GROUP).clamp_(max=count - 1)
         return place if ids is None else ids.gather(-1, place)
 
-    def _truncate(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The top_k tokens, and of those the fewest that hold top_p of their probability."""
-        size = weights.shape[-1]
-        top, ids = weights.topk(min(self.top_k or _LIKELY, size))
+    def _truncate(self, logits: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The top_k tokens, and of those the fewest that hold top_p of their probability.
+
+        The logits rank them, since a high temperature rounds their probabilities into ties.
+        """
+        ids = logits.topk(min(self.top_k or _LIKELY, logits.shape[-1])).indices
+        top = weights.gather(-1, ids)
         enough = self.top_p * (top if self.top_k else weights).sum(-1, keepdim=True)
         if self.top_k is None and (top.sum(-1, keepdim=True) < enough).any():
-            top, ids = weights.sort(descending=True)
-        if self.top_p < 1:
-            top = top.masked_fill((top.cumsum(-1) - top >= enough) & (enough > 0), 0)
+            ids = logits.argsort(descending=True)
+            top = weights.gather(-1, ids)
+        if self.top_p < 1:  # the likeliest token always stays
+            top[:, 1:].masked_fill_(top.cumsum(-1)[:, :-1] >= enough, 0)
         return top, ids
 
 

@@ -1,11 +1,14 @@
 """The lean decoder's keys and values, and where a call's tokens go among them."""
 
+import copy
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .network import Network
+from .rope import fixed_length
 
 TILE = 16  # see csrc/core/kernels.h
 _SPARE_POSITIONS = 128
@@ -63,37 +66,45 @@ def whole_tiles(count: int) -> int:
 
 
 class Rotations:
-    """The model's own cosines and sines, whatever its scaling, as a table by position."""
+    """The model's own cosines and sines, whatever its scaling."""
 
     def __init__(self, network: Network) -> None:
-        self._network, self._length = network, 0
-        rope = network.config.rope_parameters
-        # LongRoPE changes its frequencies once a sequence is longer than this.
-        self._switch = (
-            rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
-        )
-        self._table = torch.empty(0)
+        self._network, self._fixed = network, fixed_length(network.rotary.config)
+        self._table = torch.empty(0)  # by position, for sequences up to the fixed length
 
-    def rows(self, positions: list[int], reaches: list[int]) -> list[int]:
-        """`reaches` are the lengths of the tokens' sequences. Makes sure that `table` has these."""
-        if max(reaches) > self._length:
-            config = self._network.config
-            self._length = min(max(2 * max(reaches), 1024), config.max_position_embeddings)
-            lengths = [self._length] + ([] if self._switch is None else [self._switch])
-            self._table = torch.cat([self._compute(length) for length in lengths])
-        if self._switch is None:
-            return positions
-        pairs = zip(positions, reaches, strict=True)
-        return [position + self._length * (reach <= self._switch) for position, reach in pairs]
+    def __call__(self, positions: Tensor, reaches: list[int]) -> Tensor:
+        """`reaches` are the lengths of the tokens' sequences."""
+        longest = max(reaches)
+        if min(longest, self._fixed) > len(self._table):
+            length = int(min(max(2 * longest, 1024), self._fixed))
+            self._table = self._compute(torch.arange(length, device=positions.device), length)
+        if longest <= self._fixed:
+            return self._table.index_select(0, positions)
+        result = self._table.new_empty(len(positions), self._table.shape[1])
+        lengths = list(map(self._scaled_for, reaches))
+        for length in set(lengths):
+            rows = [row for row, own in enumerate(lengths) if own == length]
+            result[rows] = self._compute(positions[rows], length)
+        return result
 
     def differ(self, length: int, other: int) -> bool:
         """Whether sequences of these lengths turn the same position differently."""
-        return self._switch is not None and (length > self._switch) != (other > self._switch)
+        return self._scaled_for(length) != self._scaled_for(other)
 
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        return self._table.index_select(0, rows)
+    def _scaled_for(self, length: int) -> int:
+        """The shortest length that has the same frequencies as this one."""
+        if length <= self._fixed:
+            return 1
+        return length if self._network.rotary.rope_type == "dynamic" else int(self._fixed) + 1
 
-    def _compute(self, length: int) -> Tensor:
-        positions = torch.arange(length, device=self._network.device)[None]
-        parts = self._network.rotary(positions.float(), positions)
-        return torch.cat([part[0, :, : self._network.head_size // 2] for part in parts], 1)
+    def _compute(self, positions: Tensor, length: int) -> Tensor:
+        """With the frequencies of a sequence that is `length` long."""
+        rotary, last = self._network.rotary, positions.new_full((1, 1), length - 1)
+        if self._fixed < math.inf:
+            # The module keeps its last frequencies as state, and other threads may be using it.
+            rotary = copy.copy(rotary)
+            rotary._buffers = {name: buffer.clone() for name, buffer in rotary._buffers.items()}
+            rotary(last.float(), 0 * last)  # a short sequence resets dynamic NTK
+        ids = torch.cat([positions[None], last], 1)
+        parts = rotary(ids.float(), ids)
+        return torch.cat([part[0, :-1, : self._network.head_size // 2] for part in parts], 1)

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..routing import recording_routing
+from .eval_mode import eval_mode
+from .rope import fixed_length
 from .runner import PREFILL_TOKENS, Output, shared_length
 
 
@@ -15,40 +18,52 @@ class TransformersRunner:
 
     def __init__(self, model: Any, records_experts: bool) -> None:
         self._model, self._records = model, records_experts
+        self._modules = list(model.modules())
+        inner = getattr(model, "get_base_model", lambda: model)()
+        accepted = _forward_arguments(inner)
         # transformers renamed this argument within the releases that we support.
-        accepted = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward)
-        self._cache_name = "cache" if "cache" in accepted.parameters else "past_key_values"
-        if self._cache_name not in accepted.parameters:
+        self._cache_name = "cache" if "cache" in accepted else "past_key_values"
+        if self._cache_name not in accepted:
             raise ValueError(f"{type(model).__name__} takes no key-value cache; use its generate()")
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted.parameters else {}
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self._makes_cache = not getattr(inner, "_supports_default_dynamic_cache", lambda: True)()
         self._cache: Any = None
         self._history: list[int] = []  # the tokens in the cache, if it has one sequence
 
-        # Recurrent layers take a whole prompt or one token, and LongRoPE looks at its length.
         config = model.config.get_text_config()
+        self._fixed_length = fixed_length(config)
         kinds = set(getattr(config, "layer_types", None) or ())
-        # Such a model may keep state in its modules, where its rows cannot be copied or dropped.
+        self._is_recurrent = kinds == {"linear_attention"}
+        # Some models keep state in their modules, where rows cannot be copied or dropped.
         self._keeps_rows = getattr(model, "_is_stateful", False) or hasattr(model, "_setup_cache")
-        self._takes_parts = (
-            kinds <= {"full_attention", "sliding_attention"}
-            and not self._keeps_rows
-            and "longrope" not in str(getattr(config, "rope_parameters", ""))
+        # Recurrent layers take a whole prompt or one token.
+        self._takes_parts = kinds <= {"full_attention", "sliding_attention"} and not (
+            self._keeps_rows or self._makes_cache
         )
+
+    def can_batch(self, longest: float) -> bool:
+        # MiniMax's own cache cannot drop rows, and masks padding wrongly after a linear layer.
+        # transformers scales RoPE for a batch's longest sequence, which would change the others.
+        return not self._makes_cache and longest <= self._fixed_length
 
     def start(self, prompts: list[list[int]]) -> Output:
         from transformers import DynamicCache
 
         known, history, self._history = shared_length(self._history, prompts), self._history, []
+        longest = max(map(len, prompts))
+        takes_parts = self._takes_parts and longest < self._fixed_length
+        if longest >= self._fixed_length:
+            self._reset_rope()
         # Not every kind of cache can be cut back, so it serves only if all of it does.
-        if not history or known < len(history) or self._records or not self._takes_parts:
-            self._cache, known = DynamicCache(config=self._model.config), 0
+        if not history or known < len(history) or self._records or not takes_parts:
+            self._cache = None if self._makes_cache else DynamicCache(config=self._model.config)
+            known = 0
         keys = [(i * self._keeps_rows, *prompt) for i, prompt in enumerate(prompts)]
         places = {key: i for i, key in enumerate(dict.fromkeys(keys))}
-        longest = max(map(len, prompts))
         padded = [[-1] * (longest - len(prompt)) + prompt for _, *prompt in places]
         ids = torch.tensor(padded, device=self._model.device)
 
-        size = max(PREFILL_TOKENS // len(ids), 16) if self._takes_parts else longest
+        size = max(PREFILL_TOKENS // len(ids), 16) if takes_parts else longest
         chosen = []
         for first in range(known, longest, size):
             self._mask = (ids[:, : first + size] >= 0).long()
@@ -80,6 +95,11 @@ class TransformersRunner:
         self._history = history + ids if history else []
         return Output(logits[live], None if experts is None else list(experts[live]))
 
+    def _reset_rope(self) -> None:
+        """Dynamic NTK keeps the frequencies of its longest sequence until it sees a short one."""
+        with eval_mode(self._modules):
+            self._model(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=self._model.device))
+
     def _select(self, rows: list[int]) -> None:
         if rows != list(range(len(self._mask))):
             self._cache.reorder_cache(torch.tensor(rows, device=self._model.device))
@@ -89,9 +109,27 @@ class TransformersRunner:
         """The last logits, and the experts [sequences, tokens, layers, k] if they are recorded."""
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         options = self._options | {self._cache_name: self._cache, "use_cache": True}
-        with recording_routing(self._model if self._records else None) as choices:
+        # Mamba multiplies its inputs by the mask, which would broadcast over the earlier tokens.
+        mask = self._mask[:, -ids.shape[1] :] if self._is_recurrent else self._mask
+        recorded = self._model if self._records else None
+        with eval_mode(self._modules), recording_routing(recorded) as choices:
             output = self._model(
-                input_ids=ids, attention_mask=self._mask, position_ids=positions, **options
+                input_ids=ids, attention_mask=mask, position_ids=positions, **options
             )
-        layers = [calls[0].view(*ids.shape, -1) for calls in choices]
+        if self._cache is None:
+            self._cache = getattr(output, self._cache_name)
+        # A layer that chooses fewer experts than another gets -1, which `moe` skips.
+        layers = [calls[0].view(*ids.shape, -1) for calls in choices if calls]
+        top_k = max((layer.shape[-1] for layer in layers), default=0)
+        layers = [pad(layer, (0, top_k - layer.shape[-1]), value=-1) for layer in layers]
         return output.logits[:, -1].float(), torch.stack(layers, 2) if layers else None
+
+
+def _forward_arguments(model: Any) -> set[str]:
+    """A patched forward may hide these behind **kwargs, so the inner model's are tried too."""
+    inner = getattr(model, "base_model", model)
+    for forward in (model.forward, type(model).forward, type(inner).forward):
+        names = set(inspect.signature(forward).parameters)
+        if names & {"cache", "past_key_values"}:
+            break
+    return names

@@ -61,6 +61,9 @@ class LeanRunner:
             self._use_slots(self._cache.slots)
             raise
 
+    def can_batch(self, longest: float) -> bool:
+        return True
+
     def start(self, prompts: list[list[int]]) -> Output:
         known = shared_length(self._history, prompts) * (not self._records)
         if known and self._rotations.differ(self._first_length, len(prompts[0])):
@@ -131,9 +134,9 @@ class LeanRunner:
     def _inputs(
         self, ids: list[int], slots: list[int], positions: list[int], reaches: list[int]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        lists = [ids, slots, positions, self._rotations.rows(positions, reaches)]
-        tokens, own_slots, places, rows = torch.tensor(lists, device=self._network.device).unbind()
-        return tokens, own_slots, places, self._rotations[rows]
+        lists = [ids, slots, positions]
+        tokens, own_slots, places = torch.tensor(lists, device=self._network.device).unbind()
+        return tokens, own_slots, places, self._rotations(places, reaches)
 
     def _forward(self, ids: Tensor, tokens: Tokens, wanted: Tensor | None) -> Sequence[Tensor]:
         """Logits for the `wanted` rows or all; and experts [rows, layers, k], if recorded."""

@@ -15,7 +15,15 @@ from .cache import Cache, Tokens
 from .network import Attention, ExpertsBlock, Mlp, Network, Norm
 from .portable import PortableLayers
 
-_GATES = {"silu": "silu", "swish": "silu", "gelu": "gelu"}
+
+def _gate_name(activation: Any) -> str | None:
+    """The native gate that computes this activation function, if there is one."""
+    from transformers.activations import GELUActivation, SiLUActivation
+
+    if type(activation) in (nn.SiLU, SiLUActivation):
+        return "silu"
+    is_gelu = type(activation) is GELUActivation and activation.act is nn.functional.gelu
+    return "gelu" if is_gelu else None
 
 
 def _products(network: Network) -> list[nn.Module]:
@@ -39,7 +47,7 @@ def can_run(network: Network) -> bool:
         and len({module.activation_format for module in products}) == 1
         and all(map(_is_prepared, weights))
         and backend_for(network.device) is cpu
-        and network.config.hidden_act in _GATES
+        and all(_gate_name(mlp.activation) for _, mlp in network.layers if isinstance(mlp, Mlp))
     )
 
 
@@ -76,7 +84,7 @@ class NativeLayers(PortableLayers):
         if self._head is None:
             return super().head(hidden)
         block, rounding, matrix = self._head
-        logits = hidden.new_empty(len(hidden), self._network.head.out_features)
+        logits = hidden.new_empty(len(hidden), self._network.head.weight.shape[0])
         stream = (*self._stream(hidden)[:-1], rounding)
         block(stream, self._last_norm, matrix, native.buffer(logits), torch.get_num_threads())
         return logits
@@ -142,7 +150,7 @@ class NativeLayers(PortableLayers):
     def _feed_forward_argument(self, block: Mlp | ExpertsBlock) -> tuple[Any, ...]:
         if isinstance(block, Mlp):
             matrices = (_matrix(module.weight, module.bias) for module in block.projections)
-            return _norm(block.norm), *matrices, (_GATES[self._network.config.hidden_act], 0.0, 0.0)
+            return _norm(block.norm), *matrices, (_gate_name(block.activation), 0.0, 0.0)
         experts: Any = block.experts
         return (
             _norm(block.norm),

@@ -1,53 +1,71 @@
-"""A model of the common family as the lean decoder sees it. It shares the model's own weights."""
+"""A model of the common family as the lean decoder sees it. It shares the model's own weights.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+Each setting is read from the place where the model's forward pass reads it, which is mostly a
+module's attribute and not the configuration.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..distributed import DistributedExperts
-from ..modules import PackedLinear
+from .patches import find_patch
 
 NO_WINDOW = 1 << 40
 
 
+class _UnsupportedError(Exception):
+    """Its text completes "the decoder is transformers, because"."""
+
+
 @dataclass(frozen=True)
 class Description:
-    """How an architecture differs from Llama. Biases and norms of heads show in its modules."""
+    """How an architecture differs from Llama. Biases show in its modules."""
 
     feed_forward: str = "mlp"
     router: str = "gate"
-    # How many positions a token sees, from the configuration and the attention module.
-    window: Callable[[Any, Any], int | None] = lambda config, attention: None
-    settings: dict[str, str] = field(default_factory=dict)  # Network's fields, to the config's
+    has_qk_norm: bool = False
+    reads_norm_topk_prob: bool = False  # the other routers always renormalize
+    # The sliding window of the attention mask, from the configuration and the layer's index.
+    window: Callable[[Any, int], int | None] = lambda config, index: None
+    # More of Network's fields, from the model and its layers.
+    settings: Callable[[Any, list[Any]], dict[str, Any]] = lambda model, layers: {}
 
 
-def _by_layer(config: Any, attention: Any) -> int | None:
-    return attention.sliding_window
+def _by_layer(config: Any, index: int) -> int | None:
+    return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
 
 
-def _by_model(config: Any, attention: Any) -> int | None:
+def _by_model(config: Any, index: int) -> int | None:
     return config.sliding_window
+
+
+def _olmoe_settings(model: Any, layers: list[Any]) -> dict[str, Any]:
+    clip = _shared("clip_qkv", (layer.self_attn.config.clip_qkv for layer in layers))
+    if clip is not None and clip <= 0:
+        raise _UnsupportedError(f"its clip_qkv is {clip}")
+    return {"clip": clip}
+
+
+def _granite_settings(model: Any, layers: list[Any]) -> dict[str, Any]:
+    gains = (_number(layer, "residual_multiplier") for layer in layers)
+    return {
+        "embedding_gain": _number(model.model, "embedding_multiplier"),
+        "block_gain": _shared("residual_multiplier", gains),
+        "logit_divisor": _number(model.config, "logits_scaling"),
+    }
 
 
 DESCRIPTIONS = {
     "llama": Description(),
     "qwen2": Description(window=_by_layer),
-    "qwen3": Description(window=_by_layer),
-    "qwen3_moe": Description(window=_by_model),
+    "qwen3": Description(has_qk_norm=True, window=_by_layer),
+    "qwen3_moe": Description(has_qk_norm=True, reads_norm_topk_prob=True, window=_by_model),
     "mixtral": Description(window=_by_model),
-    "olmoe": Description(settings={"clip": "clip_qkv"}),
-    "granitemoe": Description(
-        "block_sparse_moe",
-        "router",
-        settings={
-            "embedding_gain": "embedding_multiplier",
-            "block_gain": "residual_multiplier",
-            "logit_divisor": "logits_scaling",
-        },
-    ),
+    "olmoe": Description(has_qk_norm=True, reads_norm_topk_prob=True, settings=_olmoe_settings),
+    "granitemoe": Description("block_sparse_moe", "router", settings=_granite_settings),
 }
 
 
@@ -91,8 +109,7 @@ class Network:
     layers: list[tuple[Attention, Mlp | ExpertsBlock]]
     norm: Norm
     head: nn.Linear
-    rotary: nn.Module
-    config: Any
+    rotary: Any
     key_heads: int
     head_size: int
     embedding_gain: float = 1.0
@@ -116,80 +133,88 @@ def why_not_lean(model: Any) -> str | None:
         return f"the lean decoder does not cover {model_type}"
     if hasattr(model, "peft_config"):
         return "adapters are attached"
-    home, registry = f"transformers.models.{model_type}.", vars(nn.modules.module)
+    home = f"transformers.models.{model_type}."
     if not type(model).__module__.startswith(home) or not hasattr(model, "lm_head"):
         return f"it is a {type(model).__name__}"
-    if registry["_global_forward_hooks"] or registry["_global_forward_pre_hooks"]:
-        return "hooks are attached"
-    ordinary = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Tanh, nn.ReLU, nn.Sigmoid)
-    families = (
-        home,
-        "transformers.activations",
-        PackedLinear.__module__,
-        DistributedExperts.__module__,
-    )
-    for name, module in model.named_modules():
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if "forward" in vars(module) or not all(map(_only_records, hooks)):
-            return "hooks are attached"
-        if type(module) not in ordinary and not type(module).__module__.startswith(families):
-            return f"{name} is a {type(module).__name__}"
-        if not str(type(module).forward.__module__).startswith(
-            ("torch.", "transformers.", *families)
-        ):
-            return f"{type(module).__name__}.forward is replaced"
+    if patch := find_patch(model):
+        return patch
     if len({(p.device, p.dtype) for p in model.parameters()}) > 1:
         return "its weights differ in device or dtype"
-    if model.config.rope_parameters.get("partial_rotary_factor", 1) != 1:
-        return "it rotates only a part of each head"
-    if not getattr(model.config, "is_causal", True):
-        return "its attention is not causal"
     try:
-        blocks = [block for _, block in describe(model).layers if isinstance(block, ExpertsBlock)]
+        describe(model)
     except AttributeError:
         return "some of its modules are replaced"
-    return "its layers differ in top_k" if len({block.top_k for block in blocks}) > 1 else None
-
-
-def _only_records(hook: Any) -> bool:
-    """transformers leaves hooks of its own behind, once it has been asked for hidden states."""
-    return str(getattr(hook, "__module__", "")).startswith("transformers.utils.")
+    except _UnsupportedError as error:
+        return str(error)
+    return None
 
 
 def describe(model: Any) -> Network:
-    config, body = model.config, model.model
-    description = DESCRIPTIONS[config.model_type]
+    """For a model that `why_not_lean` has nothing against."""
+    body, description = model.model, DESCRIPTIONS[model.config.model_type]
+    modules = list(body.layers)[: body.config.num_hidden_layers]
+    if not modules:
+        raise _UnsupportedError("it has no layers")
     layers = [
-        (_attention(layer, description, config), _feed_forward(layer, description))
-        for layer in body.layers[: config.num_hidden_layers]
+        (_attention(layer, index, description, body.config), _feed_forward(layer, description))
+        for index, layer in enumerate(modules)
     ]
-    first = body.layers[0].self_attn
+    head_size = _shared("head_dim", (layer.self_attn.head_dim for layer in modules))
+    widths = (part.weight.shape[0] for block, _ in layers for part in block.projections[1:3])
+    _shared("top_k", (block.top_k for _, block in layers if isinstance(block, ExpertsBlock)))
+    if 2 * len(body.rotary_emb.inv_freq) != head_size:
+        raise _UnsupportedError("it rotates only a part of each head")
     return Network(
         body.embed_tokens,
         layers,
         _norm(body.norm),
-        model.lm_head,
+        _linear(model.lm_head),
         body.rotary_emb,
-        config,
-        first.k_proj.out_features // first.head_dim,
-        first.head_dim,
-        **{name: getattr(config, setting) for name, setting in description.settings.items()},
+        _shared("KV heads", widths) // head_size,
+        head_size,
+        **description.settings(model, modules),
     )
 
 
+def _shared(name: str, values: Iterable[Any]) -> Any:
+    """A setting that the lean decoder has only once for all layers."""
+    first, *others = list(values) or [None]
+    if any(other != first for other in others):
+        raise _UnsupportedError(f"its layers differ in {name}")
+    return first
+
+
+def _number(holder: Any, name: str) -> float:
+    value = getattr(holder, name)
+    if not isinstance(value, int | float):
+        raise _UnsupportedError(f"its {name} is a {type(value).__name__}")
+    return float(value)
+
+
+def _linear(module: Any) -> nn.Linear:
+    if not isinstance(module, nn.Linear):
+        raise _UnsupportedError(f"one of its projections is a {type(module).__name__}")
+    return module
+
+
 def _norm(module: Any) -> Norm:
-    return Norm(module.weight.detach(), float(module.variance_epsilon))
+    return Norm(module.weight.detach(), _number(module, "variance_epsilon"))
 
 
-def _attention(layer: Any, description: Description, config: Any) -> Attention:
-    own = layer.self_attn
+def _attention(layer: Any, index: int, description: Description, config: Any) -> Attention:
+    own, window = layer.self_attn, description.window(config, index)
+    if not own.is_causal or not getattr(config, "is_causal", True):
+        raise _UnsupportedError("its attention is not causal")
+    # FlashAttention takes the module's window, and the other implementations take the mask's.
+    if getattr(own, "sliding_window", window) != window:
+        raise _UnsupportedError("a layer's sliding_window is not the configuration's")
     return Attention(
         _norm(layer.input_layernorm),
-        (own.q_proj, own.k_proj, own.v_proj, own.o_proj),
-        _norm(own.q_norm) if hasattr(own, "q_norm") else None,
-        _norm(own.k_norm) if hasattr(own, "k_norm") else None,
-        float(own.scaling),
-        description.window(config, own) or NO_WINDOW,
+        (_linear(own.q_proj), _linear(own.k_proj), _linear(own.v_proj), _linear(own.o_proj)),
+        _norm(own.q_norm) if description.has_qk_norm else None,
+        _norm(own.k_norm) if description.has_qk_norm else None,
+        _number(own, "scaling"),
+        window or NO_WINDOW,
     )
 
 
@@ -198,5 +223,5 @@ def _feed_forward(layer: Any, description: Description) -> Mlp | ExpertsBlock:
     if not hasattr(own, "experts"):
         return Mlp(norm, (own.gate_proj, own.up_proj, own.down_proj), own.act_fn)
     router = getattr(own, description.router)
-    renormalizes = bool(getattr(router, "norm_topk_prob", True))
+    renormalizes = not description.reads_norm_topk_prob or bool(router.norm_topk_prob)
     return ExpertsBlock(norm, router.weight.detach(), router.top_k, renormalizes, own.experts)

@@ -15,6 +15,9 @@ class Output(NamedTuple):
 
 
 class Runner(Protocol):
+    def can_batch(self, longest: float) -> bool:
+        """Whether sequences that may grow to this length can run together."""
+
     def start(self, prompts: list[list[int]]) -> Output:
         """Begins anew. A lone prompt reuses what the cache has of it from the lone one before."""
 

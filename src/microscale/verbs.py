@@ -15,6 +15,8 @@ from .checkpoints.saving import checkpoint_of
 from .checkpoints.spreading import fill_spread
 from .models.packing import check_packable, pack_model
 from .models.recipe import RecipeLike, to_recipe
+from .models.special_tokens import remember
+from .models.token_tables import of_tokenizer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -88,11 +90,12 @@ def quantize_model(
         activation_format: Replaces the recipe's own.
         method: "nearest", "search" or "gptq".
         calibration: For those last two: the text itself, a Path to it, or token ids.
-        tokenizer: For the text, if the model was not loaded beside one.
+        tokenizer: For the text and the stop tokens, if the model was not loaded beside one.
     """
     recipe = to_recipe(recipe, activation_format)
     check_method(method, recipe, calibration)
     check_packable(model)
+    remember(model, of_tokenizer(tokenizer))
     if method != "gptq" and calibration is None:
         pack_model(model, recipe, method)
         return model

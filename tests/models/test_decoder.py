@@ -139,10 +139,11 @@ def rows_seen(monkeypatch):
     return seen
 
 
+@pytest.mark.filterwarnings("ignore:the model's context")
 def test_no_token_is_run_twice_or_in_vain(rows_seen, monkeypatch):
     monkeypatch.setattr(lean, "PREFILL_TOKENS", 25)
     model, _ = pair("llama")
-    mx.generate(model, [LONG, LONG[:3], LONG, list(range(62))], 4, stop_token_ids=[])
+    mx.generate(model, [LONG, LONG[:3], LONG, list(range(3, 65))], 4, stop_token_ids=[])
     assert rows_seen == [25, 25, 25, 25, 2, 4, 3, 3]  # the last prompt soon fills the context
 
 

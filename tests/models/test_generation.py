@@ -5,7 +5,7 @@ from tiny_models import ARCHITECTURES, tiny, twin
 import microscale as mx
 from microscale.models.sampling import Sampling
 
-PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [0, 13, 14]]
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [4, 0, 14]]
 
 
 @torch.no_grad()
@@ -51,7 +51,8 @@ def test_stopping():
 
     assert mx.generate(model, PROMPTS, 0).token_ids == [[], [], []]
     assert mx.generate(model, []).token_ids == []
-    lengths = map(len, mx.generate(model, [[5] * 62, [5]], 8, stop_token_ids=[]).token_ids)
+    with pytest.warns(UserWarning, match="context of 64 tokens is full.*prompt 0 short"):
+        lengths = map(len, mx.generate(model, [[5] * 62, [5]], 8, stop_token_ids=[]).token_ids)
     assert list(lengths) == [2, 8]
 
 
@@ -97,3 +98,17 @@ def test_top_p_reaches_far_into_a_flat_distribution():
     logits = -1e-6 * torch.arange(5000.0)
     ids, _ = Sampling(1.0, None, 0.9)(logits[None], torch.zeros(1, dtype=torch.float64))
     assert abs(ids[0] - 4499) < 5
+
+
+@pytest.mark.parametrize("temperature", [1e-300, 1.0, 1e9, 1e39, 1e300])
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "kept"), [(1, 1.0, 1), (3, 1.0, 3), (None, 1e-60, 1), (None, 0.0012, 3)]
+)
+def test_extreme_settings_keep_the_likeliest_tokens(temperature, top_k, top_p, kept):
+    logits = torch.randn(2000).index_fill(0, torch.tensor([7]), -torch.inf)
+    draws = torch.arange(30, dtype=torch.float64) / 30
+    ids, logprobs = Sampling(temperature, top_k, top_p)(logits.expand(30, -1), draws)
+    likeliest = set(logits.topk(kept).indices.tolist())
+    assert set(ids) == likeliest if temperature > 1 else set(ids) <= likeliest
+    expected = (logits.double() / temperature).log_softmax(-1)[ids]
+    assert logprobs == pytest.approx(expected.tolist(), abs=1e-5)

@@ -25,6 +25,7 @@ from .gguf.reading import open_gguf
 from .output import is_gguf
 from .progress import Progress, no_progress
 from .skeleton import TRANSFORMERS_LOCK, slots_of, wide_dtype
+from .stop_tokens import remember_stop_tokens
 from .transforms import expanded
 
 
@@ -114,6 +115,7 @@ def fill(
     source.each(progress, place)
     packer.install(source.record.origin)
     vars(model)["_microscale_loaded_with"] = source.vocabulary, source.carried
+    remember_stop_tokens(model, source.vocabulary)
     return model.eval()
 
 

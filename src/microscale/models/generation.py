@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence, Set
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,9 +13,12 @@ from torch import Tensor
 from .decoding.fallback import TransformersRunner
 from .decoding.lean import LeanRunner, replays_graphs, runs_natively
 from .decoding.network import describe, why_not_lean
+from .decoding.rope import context_length
 from .decoding.runner import Output, Runner
 from .distributed import serve_other_ranks, serving_after_a_mistake
+from .padding import unpadded, warn_of_padding
 from .sampling import Sampling
+from .special_tokens import id_set, own_stop_ids
 
 # More prompts than this take turns, which bounds the cache.
 _MOST_SEQUENCES = 256
@@ -38,45 +42,66 @@ class Token(NamedTuple):
     id: int
     logprob: float
     experts: Tensor | None  # of the tokens taken in since this prompt's last
+    is_cut: bool  # whether the context ends the answer here, before a stop token or the limit
 
 
 def generate(
     model: Any,
-    prompt_ids: Sequence[Sequence[int]],
+    prompt_ids: Sequence[Sequence[int]] | Tensor,
     max_new_tokens: int = 32,
     temperature: float = 0.0,
     stop_token_ids: Sequence[int] | None = None,
     *,
+    attention_mask: Sequence[Sequence[int]] | Tensor | None = None,
     seed: int | None = None,
     top_k: int | None = None,
     top_p: float = 1.0,
     routed_experts: bool = False,
 ) -> Generation:
-    """Continues each prompt.
+    """Continues each prompt, with the model in eval mode.
 
     Args:
         model: A transformers causal language model, packed or not.
         prompt_ids: A list of token ids for each prompt; their lengths may differ.
-        max_new_tokens: The most tokens to add. A sequence also ends where the context is full.
+        max_new_tokens: The most tokens to add. A full context ends a sequence, with a warning.
         temperature: 0 is greedy. Log-probabilities are taken after it, and at 1 when greedy.
         stop_token_ids: None means the model's own, and [] means none.
+        attention_mask: For padded prompts: 1 for each token, and 0 for padding on either side.
         seed: Makes sampling repeatable; None draws from PyTorch's global generator.
         top_k: Samples among only this many of the likeliest tokens.
         top_p: And of those, among the fewest that hold this share of the probability.
         routed_experts: Also returns the experts that were chosen, if the model has any.
     """
     with serving_after_a_mistake(model):
-        prompt_ids, sampling = list(prompt_ids), Sampling(temperature, top_k, top_p)
-    result = Generation([[] for _ in prompt_ids], [[] for _ in prompt_ids])
-    experts: list[list[Tensor]] = [[] for _ in prompt_ids]
-    decoder = Decoder(model, routed_experts)
-    for token in decoder.stream(prompt_ids, max_new_tokens, sampling, stop_token_ids, seed):
+        rows: list[Any] = list(prompt_ids)
+        sampling = Sampling(temperature, top_k, top_p)
+        if attention_mask is None:
+            prompts = check_prompts(rows, model.config)
+            warn_of_padding(model, prompts)
+        else:
+            prompts = check_prompts(unpadded(rows, attention_mask), model.config)
+    result = Generation([[] for _ in prompts], [[] for _ in prompts])
+    experts: list[list[Tensor]] = [[] for _ in prompts]
+    decoder, cut = Decoder(model, routed_experts), []
+    for token in decoder.stream(prompts, max_new_tokens, sampling, stop_token_ids, seed):
         result.token_ids[token.prompt].append(token.id)
         result.logprobs[token.prompt].append(token.logprob)
         experts[token.prompt] += [] if token.experts is None else [token.experts]
+        cut += [token.prompt] * token.is_cut
+    if cut:
+        others = f" and {len(cut) - 1} more" * (len(cut) > 1)
+        warn_of_cut(f"the answer to prompt {min(cut)}{others}", model.config)
     if any(experts):
         result.routed_experts = [torch.cat(parts).to("cpu", torch.int16) for parts in experts]
     return result
+
+
+def warn_of_cut(answer: str, config: Any) -> None:
+    # warnings.warn would show this only once, however many answers are cut.
+    message = (
+        f"the model's context of {context_length(config)} tokens is full, which cut {answer} short"
+    )
+    warnings.warn_explicit(message, UserWarning, __file__, 0, __name__)
 
 
 def decoder_in_use(model: Any) -> str:
@@ -127,9 +152,11 @@ class Decoder:
             )
         stops = stop_tokens(self._model, stop_token_ids)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        context = context_of(self._model.config)
-        for first in range(0, len(prompts) if max_new_tokens else 0, _MOST_SEQUENCES):
-            group = prompts[first : first + _MOST_SEQUENCES]
+        context = context_length(self._model.config)
+        longest = min(max(map(len, prompts), default=0) + max_new_tokens, context)
+        size = _MOST_SEQUENCES if self._runner.can_batch(longest) else 1
+        for first in range(0, len(prompts) if max_new_tokens else 0, size):
+            group = prompts[first : first + size]
             room = {i: min(max_new_tokens, context - len(p)) for i, p in enumerate(group)}
             with torch.inference_mode():
                 output = self._runner.start(group)
@@ -138,8 +165,10 @@ class Decoder:
                 ids, logprobs = _sample(output, sampling, live, len(group), generator)
                 for row, (index, token) in enumerate(zip(live, ids, strict=True)):
                     experts = output.experts[row] if output.experts else None
-                    yield Token(first + index, token, logprobs[row], experts)
                     room[index] -= 1
+                    ends_early = room[index] == 0 and context - len(group[index]) < max_new_tokens
+                    is_cut = ends_early and token not in stops
+                    yield Token(first + index, token, logprobs[row], experts, is_cut)
                     if token in stops or room[index] == 0:
                         del room[index]
                 if room:
@@ -164,21 +193,16 @@ def _sample(
 
 
 def context_of(config: Any) -> float:
+    """The stated context, without RoPE scaling. It sizes calibration and benchmark windows."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
 def stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:
-    name = "the model's eos_token_id" if given is None else "stop_token_ids"
-    ids = model.generation_config.eos_token_id if given is None else given
-    ids = list(ids) if isinstance(ids, Set) else ids
-    try:
-        return set() if ids is None else set(torch.as_tensor(ids).flatten().tolist())
-    except (TypeError, RuntimeError, ValueError):
-        raise ValueError(f"{name} is {ids!r}, but must be token ids") from None
+    return own_stop_ids(model) if given is None else id_set("stop_token_ids", given)
 
 
 def check_prompts(prompt_ids: Any, config: Any) -> list[list[int]]:
-    vocabulary, context = config.get_text_config().vocab_size, context_of(config)
+    vocabulary, context = config.get_text_config().vocab_size, context_length(config)
     try:
         prompts = [[operator.index(token) for token in prompt] for prompt in prompt_ids]
     except TypeError:

@@ -5,11 +5,10 @@ import sys
 import time
 from typing import Any
 
-import torch
-from transformers import TextStreamer
-
-from ..models.generation import Decoder, context_of
+from ..models.decoding.rope import context_length
+from ..models.generation import Decoder, warn_of_cut
 from ..models.sampling import Sampling
+from .text import Printer, clean_text, undecodable
 
 Messages = list[dict[str, str]]
 
@@ -30,7 +29,7 @@ class Conversation:
     """Each turn renders all the messages again, and the decoder skips what it has seen."""
 
     def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int, sampling: Sampling) -> None:
-        self._decoder, self._context = Decoder(model), context_of(model.config)
+        self._decoder, self._config = Decoder(model), model.config
         self._tokenizer, self._max_new_tokens, self._sampling = tokenizer, max_new_tokens, sampling
         self.messages: Messages = []
 
@@ -38,22 +37,23 @@ class Conversation:
         """Prints the answer as it comes, and returns a line about its speed."""
         asked = [*self.messages, {"role": "user", "content": text}]
         prompt = encode(self._tokenizer, asked)
-        if len(prompt) >= self._context:
+        if len(prompt) >= (context := context_length(self._config)):
             raise ValueError(
                 f"the conversation would have {len(prompt)} tokens, which leaves no room in the "
-                f"model's context of {self._context}; /clear starts anew"
+                f"model's context of {context}; /clear starts anew"
             )
-        style = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        printer, ids, times = TextStreamer(self._tokenizer, **style), [], [time.perf_counter()]
+        printer, times, is_cut = Printer(self._tokenizer), [time.perf_counter()], False
         try:
             for token in self._decoder.stream([prompt], self._max_new_tokens, self._sampling):
                 times.append(time.perf_counter())
-                ids.append(token.id)
-                printer.put(torch.tensor([token.id]))
+                printer.put(token.id)
+                is_cut = token.is_cut
         finally:  # an answer that is cut short stays part of the conversation
             printer.end()
-            said = self._tokenizer.decode(ids, **style)
+            said = printer.decode(printer.ids)
             self.messages = [*asked, {"role": "assistant", "content": said}]
+        if is_cut:
+            warn_of_cut("the answer", self._config)
 
         speeds = [f"prompt: {_speed(len(prompt), times[1] - times[0])}"]
         if len(times) > 2:  # the first new token comes with the prompt
@@ -74,11 +74,17 @@ def chat(conversation: Conversation) -> None:
         print("Ctrl-C stops an answer, /clear forgets, and Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
-            line = input("> " if is_terminal else "").strip()
+            line = input("> " if is_terminal else "")
         except EOFError:
             print(end="\n" * is_terminal)
             return
+        except UnicodeDecodeError as error:
+            if not is_terminal:
+                raise undecodable(error.encoding) from None
+            print(undecodable(error.encoding), file=sys.stderr)
+            continue
         try:
+            line = clean_text(line).strip()
             if line == "/clear":
                 conversation.messages = []
             elif line:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from . import options
+from .text import clean_text
 
 
 def run(
@@ -39,6 +40,7 @@ def run(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Answer a prompt, or chat in the terminal."""
+    prompt = None if prompt is None else clean_text(prompt)
     if prompt is not None and not prompt.strip():
         raise ValueError("the prompt is empty; give some text to answer")
     if prompt is None and expert_parallel:

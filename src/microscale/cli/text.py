@@ -1,0 +1,51 @@
+"""Text on its way in from the terminal, and tokens on their way out to it."""
+
+import re
+import sys
+from typing import Any
+
+
+def clean_text(text: str) -> str:
+    """Without the byte-order mark that an editor or a shell may have put first."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # Python turns bytes that it cannot decode into lone surrogates
+        raise undecodable(sys.getfilesystemencoding()) from None
+    return text.lstrip("\ufeff")
+
+
+def undecodable(encoding: str) -> ValueError:
+    return ValueError(f"the prompt is not {encoding.upper()} text; convert it, as with iconv")
+
+
+class Printer:
+    """Prints, piece by piece, the text that decoding all of the tokens at once would give."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.ids: list[int] = []
+        # Where the last piece printed starts and ends. It is decoded again with the tokens after
+        # it, because SentencePiece drops a space from the start of whatever it decodes.
+        self._start = self._end = 0
+
+    def put(self, token: int) -> None:
+        self.ids.append(token)
+        # A run of byte tokens is decoded as a whole, even across the special tokens in it.
+        name = self._tokenizer.convert_ids_to_tokens(token) if self.decode([token]) else None
+        if name is not None and not re.fullmatch("<0x[0-9A-F]{2}>", name):
+            piece = self._unprinted()
+            if not piece.endswith("\ufffd"):  # or the next token may complete a character
+                self._start, self._end = self._end, len(self.ids)
+                print(piece, end="", flush=True)
+
+    def end(self) -> None:
+        print(self._unprinted(), flush=True)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def _unprinted(self) -> str:
+        printed = self.decode(self.ids[self._start : self._end])
+        return self.decode(self.ids[self._start :])[len(printed) :]

@@ -11,6 +11,7 @@ import transformers
 from published import write_deepseek
 from safetensors.torch import load_file, save_file
 from tiny_models import assert_same_logits, blocky, logits, tiny, trained_tokenizer
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import microscale as mx
 
@@ -62,7 +63,7 @@ def write_qwen3_5(folder, is_moe):
 
 
 @pytest.mark.parametrize("is_moe", [False, True])
-def test_a_vision_tower_and_mtp_layers_go_through_every_command(command, is_moe):
+def test_a_vision_tower_and_mtp_layers_go_through_every_command(command, monkeypatch, is_moe):
     extra = write_qwen3_5("original", is_moe)
     assert command("quantize", "original", "-o", "a", "--recipe", "mxfp4")[0] == 0
     assert command("convert", "a", "-o", "b")[0] == 0
@@ -75,6 +76,8 @@ def test_a_vision_tower_and_mtp_layers_go_through_every_command(command, is_moe)
     assert_same_logits(mx.load("b"), mx.load("original", "mxfp4"))
     assert_same_logits(mx.load("native"), mx.load("original", "mxfp8_e5m2"))
 
+    stock = transformers.CompressedTensorsConfig  # another test may have imported microscale.hf
+    monkeypatch.setitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "compressed-tensors", stock)
     expected = logits(mx.load("plain"))
     for auto in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
         for folder in ("plain", "b"):

@@ -1,6 +1,7 @@
 """Folders: what we save comes back."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
 
@@ -223,3 +224,18 @@ def test_loading_in_inference_mode_leans_on_no_file(tmp_path, small):
         loaded = mx.load(tmp_path)
     (tmp_path / "model.safetensors").write_bytes(b"")  # the model must not lean on its file
     assert torch.equal(logits(loaded), logits(small))
+
+
+@pytest.mark.parametrize("architecture", ["olmo", "glm4_moe"])
+def test_the_dtype_is_not_the_first_parameters(tmp_path, architecture):
+    """Once packed, OLMo has no parameter left. GLM's first may be a router in float32."""
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    blocky(architecture, **experts).bfloat16().save_pretrained(tmp_path / "original")
+    experts = "mxfp4" if architecture == "glm4_moe" else None
+    model = mx.load(tmp_path / "original", mx.Recipe(experts, "mxfp4", "mxint8"))
+    for parameter in itertools.islice(model.parameters(), 1):
+        parameter.data = parameter.data.float()
+    mx.save(model, tmp_path / "out")
+    loaded = mx.load(tmp_path / "out")
+    assert logits(loaded).dtype == torch.bfloat16
+    assert len(mx.generate(loaded, [[5, 6]], 3, stop_token_ids=[]).token_ids[0]) == 3

@@ -5,6 +5,7 @@ import torch
 from tiny_models import tiny
 
 import microscale as mx
+from microscale import rollout
 
 LEFT = torch.tensor([[5, 6, 7, 8, 9], [0, 0, 0, 10, 11], [0, 12, 13, 14, 15]])
 RIGHT = torch.tensor([[5, 6, 7, 8, 9], [10, 11, 0, 0, 0], [12, 13, 14, 15, 0]])
@@ -56,3 +57,9 @@ def test_padding_without_a_mask_warns(pad, prompts, warns):
         warnings.simplefilter("always")
         mx.generate(model, prompts, 1)
     assert ["pass attention_mask" in str(warning.message) for warning in caught] == [True] * warns
+
+
+def test_an_engine_takes_the_mask_too():
+    engine = rollout.Engine(tiny("llama"))
+    padded = engine.generate(LEFT, 4, attention_mask=LEFT > 0)
+    assert padded.token_ids == engine.generate([row[row > 0].tolist() for row in LEFT], 4).token_ids

@@ -70,6 +70,7 @@ WAYS = {
     "reloaded": reloaded,
     "engine": rollout.Engine,
     "engine of a policy": lambda folder: rollout.Engine(pretrained(folder)),
+    "engine of an orphan": lambda folder: rollout.Engine(orphaned(mx.load(folder), folder)),
 }
 
 
@@ -99,6 +100,21 @@ def test_saving_leaves_generation_config_alone(name, tmp_path):
 @pytest.mark.parametrize("name", ["saved", "saved.gguf"])
 def test_harmonys_end_closes_only_a_message(added, stops, name, tmp_path):
     assert stops_of(reloaded(write(tmp_path / "model", *added), name)) == stops
+
+
+def test_a_gguf_file_that_declares_harmonys_end(tmp_path):
+    folder = write(tmp_path / "model", "<|end|>", "<|return|>", "<|call|>")
+    edit(folder / "generation_config.json", eos_token_id=[2, 20])
+    mx.save(mx.load(folder), path := tmp_path / "model.gguf")
+    fields = gguf.GGUFReader(path, "r+").fields
+    fields["tokenizer.ggml.eot_token_id"].parts[-1][0] = STOP
+    fields["microscale.record"].parts[1][0] = ord("x")  # as if another program had written it
+    assert stops_of(mx.load(path)) == {2, STOP + 1, STOP + 2}
+
+
+def test_an_id_that_only_config_json_has_reaches_gguf(tmp_path):
+    edit(write(tmp_path / "model") / "config.json", eos_token_id=30)
+    assert stops_of(reloaded(tmp_path / "model", "saved.gguf")) == {2, 30}
 
 
 def test_a_gguf_files_own_ids(tmp_path):

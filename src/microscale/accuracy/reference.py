@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.progress import Progress
+from ..models.packing import embedding_weight
 from ..models.routing import recording_routing
 from .layerwise import Layerwise
 from .text import window_length
@@ -79,7 +80,10 @@ class Reference:
     def measure(self, model: Any, progress: Progress) -> Distance:
         divergences, losses, original_losses, agreements, changes = [], [], [], [], []
         for window in range(self._count):
-            kept = {k: v.to(model.device) for k, v in load(self._path(window).read_bytes()).items()}
+            kept = {
+                k: v.to(embedding_weight(model).device)
+                for k, v in load(self._path(window).read_bytes()).items()
+            }
             ids = kept.pop("ids")
             expected = self._walk.logits(kept.pop("hidden")[None])[0].log_softmax(-1)
             with recording_routing(model) as choices:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..models.distributed import DistributedExperts
 from ..models.layers import from_moe_order, owner_of
 from ..models.modules import PackedExperts, PackedLinear, PackedWeight
-from ..models.packing import origin_of
+from ..models.packing import embedding_weight, origin_of
 from .carried import Carried
 from .checkpoint import Checkpoint, Stored, Values, Vocabulary, format_of
 from .folders.files import Folder
@@ -82,7 +82,7 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
     source = model.config.name_or_path or ""
     label = source or "the model"
     generation = getattr(model, "generation_config", None)
-    skeleton = build_skeleton(model.config, generation, label, model.dtype)
+    skeleton = build_skeleton(model.config, generation, label, embedding_weight(model).dtype)
     held = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     held |= {name for name, module in model.named_modules() if isinstance(module, PackedWeight)}
     if extra := sorted(held - skeleton.state_dict().keys()):

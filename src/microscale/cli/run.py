@@ -49,7 +49,7 @@ def run(
     import torch
 
     from ..checkpoints.folders.hub import HubOptions
-    from ..checkpoints.loading import check_options, fill, open_checkpoint
+    from ..checkpoints.loading import check_options, fill, open_checkpoint, with_exact_activations
     from ..checkpoints.spreading import fill_spread
     from ..checkpoints.transforms import quantized
     from ..models.distributed import serve_other_ranks
@@ -61,10 +61,13 @@ def run(
     from .progress import progress_bar, quiet_libraries
 
     sampling = Sampling(temperature, top_k, top_p)
+    is_exact = activation_format == "none"
+    activation_format = None if is_exact else activation_format
     checked = check_options(recipe, activation_format, device, None)
     quiet_libraries()
     hub = HubOptions(revision, token, cache_dir)
     source = open_checkpoint(model, None, mxfp6_proposal, hub, checked)
+    source = with_exact_activations(source) if is_exact else source
     tokenizer = source.tokenizer()
     if prompt is not None:
         prompt_ids = encode(tokenizer, [{"role": "user", "content": prompt}])

@@ -69,6 +69,14 @@ def check_finite(name: str, values: Tensor) -> None:
         raise ValueError(f"{name} holds a NaN or an infinity; mend the model's weights")
 
 
+def embedding_weight(model: Any) -> Tensor | PackedWeight:
+    """Its `dtype` and `device` are the model's.
+
+    transformers asks the first parameter, which a packed model may lack, or keep in float32.
+    """
+    return model.get_input_embeddings().weight
+
+
 def origin_of(model: nn.Module) -> dict[str, Any]:
     return getattr(model, "_microscale_origin", {})
 

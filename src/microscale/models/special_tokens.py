@@ -106,6 +106,11 @@ def remember(
     return known
 
 
+def inherit_special_tokens(model: Any, original: Any) -> None:
+    """The original's folder may be gone by now, or its tokenizer may have been passed in."""
+    vars(model)[_KEY] = remember(original)
+
+
 def _read_configs(model: Any, folder: Path | None) -> _Remembered:
     """From the files, since a program may have changed generation_config since loading."""
     listed, stops = _generation_ids(model, "eos_token_id"), set[int]()

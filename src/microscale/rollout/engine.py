@@ -22,9 +22,10 @@ from ..checkpoints.transforms import fresh, quantized
 from ..models.generation import Generation, generate
 from ..models.layers import owner_of, to_moe_order
 from ..models.modules import PackedExperts, PackedWeight
-from ..models.packing import check_finite
+from ..models.packing import check_finite, embedding_weight
 from ..models.plan import describe_origin
 from ..models.recipe import Recipe, RecipeLike
+from ..models.special_tokens import inherit_special_tokens
 from ..tensor import QuantizedTensor
 from .adapters import NamedTensors
 from .assembly import copy_of, whole_tensors
@@ -61,7 +62,8 @@ class Engine:
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         policy = _find_model(name_or_model)
-        device = device if device is not None else policy.device if policy else "cpu"
+        if device is None:
+            device = embedding_weight(policy).device if policy else "cpu"
         checked = check_options(recipe, activation_format, device, dtype)
         if checked is None:
             raise TypeError("recipe is None, but an Engine needs one, such as 'mxfp8'")
@@ -78,6 +80,8 @@ class Engine:
         else:
             source = self._from_policy(policy, checked, dtype)
         self._model = fill(source, None, self._device).requires_grad_(False)
+        if policy:
+            inherit_special_tokens(self._model, policy)
         self._version, self._lock = 0, threading.RLock()
         self._fault: str | None = None
         print(f"microscale rollout: {self.hardware}", file=sys.stderr)
@@ -155,11 +159,12 @@ class Engine:
 
     def generate(
         self,
-        prompt_ids: Sequence[Sequence[int]],
+        prompt_ids: Sequence[Sequence[int]] | torch.Tensor,
         max_new_tokens: int = 32,
         temperature: float = 0.0,
         stop_token_ids: Sequence[int] | None = None,
         *,
+        attention_mask: Sequence[Sequence[int]] | torch.Tensor | None = None,
         seed: int | None = None,
         top_k: int | None = None,
         top_p: float = 1.0,
@@ -173,6 +178,7 @@ class Engine:
                 max_new_tokens,
                 temperature,
                 stop_token_ids,
+                attention_mask=attention_mask,
                 seed=seed,
                 top_k=top_k,
                 top_p=top_p,

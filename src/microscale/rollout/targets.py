@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..checkpoints.engines import SGLANG_PACKED_EXPERTS
 from ..checkpoints.folders.layouts.compressed_tensors import inverse_scale
 from ..formats import Format
 from ..tensor import QuantizedTensor
@@ -45,14 +46,11 @@ TARGETS = {
 _GLOBAL = "_global_scale"  # holds the inverse of ours
 SUFFIXES = (_GLOBAL, "_packed", "_scale", "_scale_inv")
 CODE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
-# SGLang's MXFP4 experts register `w13_weight` and `w2_weight`, and most of its loaders skip a
-# `weight_packed` without an error. Its GraniteMoE block alone registers the packed names.
-_SGLANG_PACKED_EXPERTS = ("granitemoe", "granitemoeshared", "granitemoe_swa", "granitemoehybrid")
 
 
 def for_experts(target: str, format: str, model_type: str) -> Spelling:
     spelling = TARGETS[target][format]
-    if (target, format) == ("sglang", "mxfp4") and model_type not in _SGLANG_PACKED_EXPERTS:
+    if (target, format) == ("sglang", "mxfp4") and model_type not in SGLANG_PACKED_EXPERTS:
         return spelling._replace(codes="")
     return spelling
 

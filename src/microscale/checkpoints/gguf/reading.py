@@ -12,6 +12,8 @@ import torch
 from ...display import listed
 from ...formats import FORMATS
 from ...models.layers import packed_shape
+from ...models.special_tokens import end_of_generation
+from ...models.token_tables import of_gguf
 from ...tensor import QuantizedTensor
 from ..checkpoint import WHOLE, Checkpoint, Stored, Values
 from ..exact import are_powers_of_two, as_mxint8, repack
@@ -203,6 +205,8 @@ def _build(
     metadata["vocab_size"] = left[_TABLE].shape[0]  # llama.cpp does not go by the key either
     words = with_special_ids(_under("tokenizer.ggml.", header.metadata))
     stops = [words[key] for key in STOP_KEYS if key in words]
+    if "tokens" in words:  # harmony's <|end|> may be declared, and yet ends nothing
+        stops = [index for index in stops if index in end_of_generation(of_gguf(words))]
     more = {
         "dtype": _usual_dtype(left),
         "bos_token_id": words.get("bos_token_id"),

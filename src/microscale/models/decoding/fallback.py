@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..packing import embedding_weight
 from ..routing import recording_routing
 from .eval_mode import eval_mode
 from .rope import fixed_length
@@ -61,7 +62,7 @@ class TransformersRunner:
         keys = [(i * self._keeps_rows, *prompt) for i, prompt in enumerate(prompts)]
         places = {key: i for i, key in enumerate(dict.fromkeys(keys))}
         padded = [[-1] * (longest - len(prompt)) + prompt for _, *prompt in places]
-        ids = torch.tensor(padded, device=self._model.device)
+        ids = torch.tensor(padded, device=embedding_weight(self._model).device)
 
         size = max(PREFILL_TOKENS // len(ids), 16) if takes_parts else longest
         chosen = []
@@ -89,7 +90,7 @@ class TransformersRunner:
         given = dict(zip(sequences, ids, strict=True))
         live = [row for row, sequence in enumerate(self._sequences) if sequence in given]
         column = [[given.get(sequence, -1)] for sequence in self._sequences]
-        tokens = torch.tensor(column, device=self._model.device)
+        tokens = torch.tensor(column, device=embedding_weight(self._model).device)
         self._mask = torch.cat([self._mask, (tokens >= 0).long()], 1)
         logits, experts = self._forward(tokens.clamp(min=0))
         self._history = history + ids if history else []
@@ -98,11 +99,17 @@ class TransformersRunner:
     def _reset_rope(self) -> None:
         """Dynamic NTK keeps the frequencies of its longest sequence until it sees a short one."""
         with eval_mode(self._modules):
-            self._model(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=self._model.device))
+            self._model(
+                input_ids=torch.zeros(
+                    1, 1, dtype=torch.int64, device=embedding_weight(self._model).device
+                )
+            )
 
     def _select(self, rows: list[int]) -> None:
         if rows != list(range(len(self._mask))):
-            self._cache.reorder_cache(torch.tensor(rows, device=self._model.device))
+            self._cache.reorder_cache(
+                torch.tensor(rows, device=embedding_weight(self._model).device)
+            )
             self._mask = self._mask[rows]
 
     def _forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:

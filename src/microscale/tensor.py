@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from .arguments import check_device, check_shape, check_tensor
 from .formats import Format, get_format
+
+Value = TypeVar("Value")
 
 
 class Layout(Protocol):
@@ -26,6 +28,19 @@ class Layout(Protocol):
 
         Every row gets scales of its own.
         """
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values, as with a negative view or a ZeroTensor.
+
+    The conjugate bit needs no check, since it changes only complex values.
+    """
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def materialized(value: Value) -> Value:
+    """A lazy tensor as one that a kernel can read through its pointer; anything else as it is."""
+    return value.clone() if isinstance(value, Tensor) and is_lazy(value) else value  # type: ignore[return-value]
 
 
 def scale_dtype(format: Format) -> torch.dtype:
@@ -67,6 +82,7 @@ class QuantizedTensor:
     _global_scale: Tensor | None  # [..., 1, 1] or [..., rows, 1], with the stack axes in full
     _layout: Layout | None
     _lost_gradient = False  # whether it was quantized from a tensor that needed a gradient
+    _is_prepared = False  # the reference backend prepares a tensor without giving it a layout
 
     def __init__(
         self,
@@ -84,6 +100,8 @@ class QuantizedTensor:
         for name, tensor in (("scales", scales), ("global_scale", global_scale)):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 raise ValueError(f"{name} requires a gradient, but would get none; detach it")
+        if not torch.compiler.is_compiling():  # which cannot trace the question
+            codes, scales, global_scale = map(materialized, (codes, scales, global_scale))  # type: ignore[assignment]
 
         if shape is None:
             shape = (*codes.shape[:-1], codes.shape[-1] * 8 // record.element.bits)
@@ -122,9 +140,10 @@ class QuantizedTensor:
     def _with_storage(
         self, codes: Tensor, scales: Tensor, layout: Layout | None
     ) -> "QuantizedTensor":
-        """The same values, which these codes and scales hold in `layout`."""
-        result = self._of(self._format, self._shape, codes, scales, self._global_scale, layout)
-        result._lost_gradient = self._lost_gradient
+        """The same values, prepared in these codes and scales. It shares no memory with `self`."""
+        global_scale = _copy_of(self._global_scale)
+        result = self._of(self._format, self._shape, codes, scales, global_scale, layout)
+        result._lost_gradient, result._is_prepared = self._lost_gradient, True
         return result
 
     def _copied_over(self, old: "QuantizedTensor") -> "QuantizedTensor":
@@ -172,7 +191,8 @@ class QuantizedTensor:
 
     @property
     def global_scale(self) -> Tensor | None:
-        return self._global_scale
+        """NVFP4's multiplier; of a prepared tensor, a copy."""
+        return self._global_scale if self._layout is None else _copy_of(self._global_scale)
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         """The same values on `device`. A prepared tensor that moves needs preparing again."""
@@ -242,7 +262,11 @@ class QuantizedTensor:
         codes = codes.view(*self._shape[:-1], codes.shape[-1])
         scales = scales.view(*self._shape[:-1], scales.shape[-1])
         scales = scales[..., :: self._format.block_rows, :].contiguous()
-        return self._of(self._format, self._shape, codes, scales, self._global_scale)
+        return self._of(self._format, self._shape, codes, scales, self.global_scale)
+
+
+def _copy_of(part: Tensor | None) -> Tensor | None:
+    return None if part is None else part.clone()
 
 
 def _pick(part: Tensor, matrix: Tensor, row: Tensor) -> Tensor:

@@ -57,6 +57,7 @@ class Experts(NamedTuple):
 class Backend(Protocol):
     """Products write into a contiguous `out` that shares no memory with their inputs.
 
+    Only a float `x` may be a lazy view (see `is_lazy`); the ops materialize the other operands.
     One with kernels of its own also has `runs_on(device)`, and lists its `LAYOUTS`.
     """
 
@@ -67,7 +68,10 @@ class Backend(Protocol):
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> Tensor: ...
 
     def prepare(self, q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
-        """`over` is a prepared tensor of the same format and shape, whose memory this reuses."""
+        """`q` itself if it is prepared already, or else a tensor that shares no memory with it.
+
+        `over` is a prepared tensor of the same format and shape, whose memory this reuses.
+        """
 
     def multiply(
         self,

@@ -34,10 +34,7 @@ class PackedWeight(nn.Module):
 
     def overwrite(self, tensor: QuantizedTensor) -> None:
         """Takes new values of the same format and shape, into the memory of the old ones."""
-        prepared = backend_for(self.device).prepare(tensor.to(self.device), self.tensor)
-        if prepared.global_scale is not None:
-            prepared._global_scale = prepared.global_scale.clone()
-        self._hold(prepared)
+        self._hold(backend_for(self.device).prepare(tensor.to(self.device), self.tensor))
 
     @property
     def shape(self) -> torch.Size:

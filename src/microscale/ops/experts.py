@@ -9,7 +9,7 @@ from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_rank, check_shape, che
 from ..backends import backend_for
 from ..backends.interface import GATES, Experts, Gate, Operand
 from ..formats import get_activation_format
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, materialized
 from . import checks
 from .dispatch import (
     FLAT_LENGTH,
@@ -81,7 +81,8 @@ def run_experts(
     elif not is_traced(*floats, experts.gate_up, experts.down, expert_ids, out):
         if out is None:
             return _compute(x, experts, *routing, activation_format, dtype)
-        write_into(out, floats, lambda to: _run(x, experts, *routing, activation_format, to))
+        inputs = (*floats, experts.gate_up, experts.down, expert_ids)
+        write_into(out, inputs, lambda to: _run(x, experts, *routing, activation_format, to))
         return out
 
     gate_up, down, gate_up_bias, down_bias, gate = experts
@@ -138,6 +139,8 @@ def _run(
     activation_format: str | None,
     out: Tensor,
 ) -> None:
+    experts = Experts._make(map(materialized, experts))
+    expert_ids, expert_weights = materialized(expert_ids), materialized(expert_weights)
     checks.check_range(
         "expert_ids", expert_ids, -1, experts.down._shape[0] - 1, "none to the last expert"
     )

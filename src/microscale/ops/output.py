@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Operand
+from ..tensor import is_lazy
 
 
 def refuse_out_with_gradient(out: Tensor | None) -> None:
@@ -19,9 +20,8 @@ def refuse_out_with_gradient(out: Tensor | None) -> None:
 def write_into(
     out: Tensor, inputs: Iterable[Operand | None], run: Callable[[Tensor], None]
 ) -> None:
-    """Calls `run` with `out`, or with a stand-in if `out` is strided or overlaps an input."""
-    overlaps = any(isinstance(tensor, Tensor) and _may_overlap(tensor, out) for tensor in inputs)
-    if out.is_contiguous() and not overlaps:
+    """Calls `run` with `out`, or with a stand-in if `out` is strided, lazy or overlaps an input."""
+    if out.is_contiguous() and not is_lazy(out) and not _may_overlap(out, inputs):
         run(out)
         # Autograd may have saved `out` for another operation, and cannot see a native write.
         torch.autograd.graph.increment_version(out)
@@ -31,7 +31,21 @@ def write_into(
         out.copy_(stand_in)
 
 
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
+def _may_overlap(out: Tensor, inputs: Iterable[Operand | None]) -> bool:
     # By address, since two storages can share memory, as views of one NumPy array do.
-    first, second = sorted((a.untyped_storage(), b.untyped_storage()), key=lambda s: s.data_ptr())
-    return second.data_ptr() < first.data_ptr() + first.nbytes()
+    first, end = _span(out)
+    spans = (_span(part) for operand in inputs for part in _parts(operand) if part is not None)
+    return any(start < end and first < stop for start, stop in spans)
+
+
+def _parts(operand: Operand | None) -> tuple[Tensor | None, ...]:
+    if operand is None or isinstance(operand, Tensor):
+        return (operand,)
+    return operand._codes, operand._scales, operand._global_scale
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    if tensor._is_zerotensor():  # which has no memory
+        return 0, 0
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()

@@ -11,7 +11,7 @@ from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_shape
 from ..backends import CPU, backend_for
 from ..backends.interface import Groups, Operand
 from ..formats import get_activation_format
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, materialized
 from . import checks
 from .dispatch import (
     FLAT_LENGTH,
@@ -123,7 +123,8 @@ def _product(
     elif not is_traced(x, w, bias, out, *groups):
         if out is None:
             return _compute(x, w, *groups, bias, activation_format, dtype)
-        write_into(out, (x, bias), lambda to: _run(x, w, groups, bias, activation_format, to))
+        inputs = (x, w, bias, *groups)
+        write_into(out, inputs, lambda to: _run(x, w, groups, bias, activation_format, to))
         return out
 
     result: Tensor = _multiply(*flatten(x), *flatten(w), *groups, bias, activation_format, dtype)
@@ -166,6 +167,7 @@ def _run(
     activation_format: str | None,
     out: Tensor,
 ) -> None:
+    groups, bias = Groups(*map(materialized, groups)), materialized(bias)
     if groups.counts is not None:
         checks.check_range("counts", groups.counts, 0, x.shape[1], "the capacity of a group")
     if groups.ends is not None and groups.ends.is_cpu:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..display import dtype_name
+from ..tensor import materialized
 from .buffers import Buffers
 from .steps import steps_for
 
@@ -17,7 +18,7 @@ def as_bytes(part: Tensor) -> Tensor:
     """[rows, columns] of any dtype, which may be one that PyTorch cannot index."""
     if part.stride(1) != 1 or part.numel() == 0:
         part = part.clone(memory_format=torch.contiguous_format)
-    return _viewed(part, torch.uint8)
+    return _viewed(materialized(part), torch.uint8)
 
 
 class Message:

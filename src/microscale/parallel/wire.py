@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..tensor import materialized
 from .buffers import Buffers
 
 Result = TypeVar("Result")
@@ -131,7 +132,7 @@ class Wire:
         self, phase: str, rows: Tensor, sent: list[int], received: list[int]
     ) -> Pending[Tensor]:
         """Of rows of any dtype, by the counts that were agreed."""
-        data = rows.contiguous().view(torch.uint8)
+        data = materialized(rows).contiguous().view(torch.uint8)
         out = self.buffers.bytes((sum(received), data.shape[1]), rows.device)
         self.bytes_sent += (sum(sent) - sent[self.rank]) * data.shape[1]
         pending = self._start(phase, out, data, received, sent)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ... import _core as core
-from ...tensor import QuantizedTensor
+from ...tensor import QuantizedTensor, materialized
 
 __all__ = ["argument", "buffer", "core", "current_isa", "dimensions", "held", "select_isa"]
 
@@ -45,7 +45,7 @@ def buffer(tensor: Tensor | None) -> Any:
     """Outputs must be contiguous already, or the core would write into a copy."""
     if tensor is None:
         return None
-    return to_dlpack((tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous())
+    return to_dlpack(materialized(tensor).contiguous())
 
 
 def held(tensor: Tensor | None) -> Any:

@@ -55,7 +55,7 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
         codes = _allocate((*stack, panels, _PANEL_ROWS * source._codes.shape[-1]))
         scales = source._scales.new_empty(*stack, panels, _PANEL_ROWS * format.blocks(columns))
 
-    target = QuantizedTensor._of(format, q.shape, codes, scales, q.global_scale)
+    target = QuantizedTensor._of(format, q.shape, codes, scales, q._global_scale)
     threads = torch.get_num_threads()
     ordinary = native.core.pack_panels(native.argument(source), native.argument(target), threads)
     return q._with_storage(codes, scales, Panels(ordinary, byte_scales))

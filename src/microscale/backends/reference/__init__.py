@@ -14,4 +14,8 @@ def describe(device: torch.device) -> str:
 
 
 def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
-    return q if over is None else q._public()._copied_over(over)
+    if over is not None:
+        return q._public()._copied_over(over)
+    if q._is_prepared or q._layout is not None:
+        return q
+    return q._with_storage(q.codes.clone(), q.scales.clone(), None)

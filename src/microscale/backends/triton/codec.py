@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from ...formats import Format
-from ...tensor import QuantizedTensor, empty_quantized
+from ...tensor import QuantizedTensor, empty_quantized, materialized
 from ..reference.scales import global_scale
 from . import runtime
 from .kernels.codec import dequantize_kernel, matrix_amax_kernel, quantize_kernel
@@ -37,7 +37,7 @@ def _plan(
 def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
     q = empty_quantized(format, x)
     grid, rows, options = _plan(format, x.shape, x.device)
-    flat = x.resolve_neg().reshape(rows[0], x.shape[-1])
+    flat = materialized(x).reshape(rows[0], x.shape[-1])
     if q.global_scale is not None:
         amax = torch.zeros_like(q.global_scale, dtype=torch.int32)
         runtime.launch(matrix_amax_kernel, grid, flat, amax, *rows, *flat.stride(), **options)

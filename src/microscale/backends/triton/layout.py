@@ -37,7 +37,7 @@ class Rows:
     def stored(self, q: QuantizedTensor) -> QuantizedTensor:
         """The parts as they lie, under the format that their scales are in."""
         format = stored_format(q, self.byte_scales)
-        return QuantizedTensor._of(format, q.shape, q._codes, q._scales, q.global_scale)
+        return QuantizedTensor._of(format, q.shape, q._codes, q._scales, q._global_scale)
 
     def unpack(self, tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         if rows is None:
@@ -61,8 +61,11 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
     # The block-scaled instruction reads FP4 in the public order, and NVFP4's blocks are too short.
     public_order = bits == 4 and runtime.target_of(q.device).has_block_scales
     halves = bits < 8 and source._format.block >= 32 and not public_order
-    codes = _rearrange(source.codes, bits, to_halves=True) if halves else source.codes.contiguous()
-    scales = source.scales.mT.contiguous().mT
+    if halves:
+        codes = _rearrange(source.codes, bits, to_halves=True)
+    else:
+        codes = source.codes.clone(memory_format=torch.contiguous_format)
+    scales = source.scales.mT.clone(memory_format=torch.contiguous_format).mT
     return q._with_storage(codes, scales, Rows(halves, byte_scales=source._format != q._format))
 
 

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from ...formats import Format
-from ...tensor import QuantizedTensor
+from ...tensor import QuantizedTensor, materialized
 from ..interface import Experts, Groups, Operand
 from ..reference.products import apply_gate
 from . import autotune, runtime
@@ -128,7 +128,7 @@ def _multiply(
         x_format = None
     x_parts: tuple[Tensor, Tensor | None]
     if isinstance(x, Tensor):
-        x_parts, terms = (x.resolve_neg().contiguous(), None), _TERMS[x.dtype]
+        x_parts, terms = (materialized(x).contiguous(), None), _TERMS[x.dtype]
     else:
         x = x._public()
         x_parts, terms = (x.codes.contiguous(), x.scales.contiguous()), 1

@@ -1,5 +1,6 @@
 """Finds the weights of a model that can be packed, by their modules' types and shapes."""
 
+import itertools
 from dataclasses import dataclass, field
 
 import torch
@@ -27,6 +28,8 @@ class Weight:
 @dataclass
 class Layers:
     weights: list[Weight] = field(default_factory=list)
+    # No recipe packs these, but a checkpoint may hold them packed.
+    routers: list[Weight] = field(default_factory=list)
     # Matrices that we have no packed module for, as (kind, name, module type).
     unsupported: list[tuple[str, str, str]] = field(default_factory=list)
 
@@ -115,7 +118,7 @@ def find_layers(model: nn.Module) -> Layers:
     for name, module in model.named_modules(remove_duplicate=False):
         for attribute, parameter in module.named_parameters(recurse=False):
             is_bias = is_experts(module) and attribute in _EXPERT_BIASES
-            if parameter.ndim >= 2 and not is_bias and module not in routers:
+            if parameter.ndim >= 2 and not is_bias:
                 by_parameter.setdefault(id(parameter), []).append((name, attribute, module))
 
     layers = Layers()
@@ -126,10 +129,12 @@ def find_layers(model: nn.Module) -> Layers:
             kind = "embeddings"
         else:
             kind = "experts" if is_experts(first) else "linear"
-        if odd := [module for module in modules if not _can_pack(module)]:
+        is_router = not routers.isdisjoint(modules)
+        if not (odd := [module for module in modules if not _can_pack(module)]):
+            found = layers.routers if is_router else layers.weights
+            found.append(Weight(kind, [owner[:2] for owner in owners]))
+        elif not is_router:
             layers.unsupported.append((kind, f"{name}.{attribute}", type(odd[0]).__name__))
-        else:
-            layers.weights.append(Weight(kind, [owner[:2] for owner in owners]))
     return layers
 
 
@@ -141,22 +146,43 @@ def _can_pack(module: nn.Module) -> bool:
 
 
 def _find_routers(model: nn.Module) -> set[nn.Module]:
-    """Beside some experts, a module whose one matrix has a row for each of them."""
+    """Beside some experts, a module that gives a score for each of them, with all its parts."""
     routers: set[nn.Module] = set()
     for parent in model.modules():
-        heights = {height for child in parent.children() for height in _router_heights(child)}
-        for child in parent.children() if heights else ():
-            matrices = [p for p in child.parameters() if p.ndim >= 2]
-            if len(matrices) == 1 and matrices[0].ndim == 2 and len(matrices[0]) in heights:
+        counts = {count for child in parent.children() for count in _expert_counts(child)}
+        if not counts:
+            continue
+        widths = {child: _score_count(child) for child in parent.children()}
+        for experts in filter(is_experts, parent.children()):
+            # Experts that compute nothing have scores but no weights, so the nearest width counts.
+            least = min(_expert_counts(experts), default=1)
+            counts |= {1, min((width for width in widths.values() if width >= least), default=1)}
+        for child, width in widths.items():
+            if width in counts:  # a width of 1 gates a shared expert
                 routers.update(child.modules())
     return routers
 
 
-def _router_heights(module: nn.Module) -> set[int]:
-    """How many rows a router would have, if this module is a set of experts."""
+def _score_count(module: nn.Module) -> int:
+    """The output width of one matrix, or of an MLP that could be a router; otherwise -1."""
+    shapes = [p.shape for p in module.parameters() if p.ndim >= 2]
+    if not shapes or any(len(shape) != 2 for shape in shapes):
+        return -1
+    is_chain = all(before[0] == after[1] for before, after in itertools.pairwise(shapes))
+    # An MLP that returns to its input's width is a shared expert.
+    is_residual = len(shapes) > 1 and shapes[-1][0] == shapes[0][1]
+    return shapes[-1][0] if is_chain and not is_residual else -1
+
+
+def _expert_counts(module: nn.Module) -> set[int]:
+    """How many experts this module may hold."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return {len(module)}
     if isinstance(module, nn.Conv1d):
         return set()
-    counts = {len(p) for p in module.parameters(recurse=False) if p.ndim == 3}
-    return counts | {1} if is_experts(module) else counts  # one row gates a shared expert
+    if counts := {len(p) for p in module.parameters(recurse=False) if p.ndim == 3}:
+        return counts
+    # DBRX joins its experts' rows into matrices of one shape, which does not show their number.
+    count, shapes = getattr(module, "num_experts", None), [p.shape for p in module.parameters()]
+    is_joined = len(shapes) > 1 and len(set(shapes)) == 1 and len(shapes[0]) == 2
+    return {count} if is_joined and isinstance(count, int) else set()

@@ -21,7 +21,13 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
     formats: list[str | None] = [getattr(recipe, weight.kind) for weight in layers.weights]
     for pattern, format in recipe.overrides.items():
         matches = [i for i, weight in enumerate(layers.weights) if _matches(weight, pattern)]
-        if not matches:
+        routers = [weight for weight in layers.routers if _matches(weight, pattern)]
+        if not matches and routers and format is not None:
+            raise ValueError(
+                f"the override {pattern!r} matches no weight that can be packed: "
+                f"{routers[0].names[0]} is a router's, and routers are never quantized"
+            )
+        if not matches and not routers:
             example = f", such as {layers.weights[-1].names[0]}" if layers.weights else ""
             raise ValueError(
                 f"the override {pattern!r} matches no weight that can be packed{example}"

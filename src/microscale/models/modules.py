@@ -13,9 +13,13 @@ from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
 from ..ops.products import linear
 from ..tensor import QuantizedTensor
+from .peft_support import UNPACK_REMEDY, watch_for_peft
+from .tensor_reads import TensorReads
+
+watch_for_peft()
 
 
-class PackedWeight(nn.Module):
+class PackedWeight(TensorReads):
     """A prepared QuantizedTensor as part of a model. Tied layers share one.
 
     Moving the model moves it. Casting the model changes only `dtype`, the type it computes in.
@@ -35,14 +39,6 @@ class PackedWeight(nn.Module):
     def overwrite(self, tensor: QuantizedTensor) -> None:
         """Takes new values of the same format and shape, into the memory of the old ones."""
         self._hold(backend_for(self.device).prepare(tensor.to(self.device), self.tensor))
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.tensor.shape
-
-    @property
-    def device(self) -> torch.device:
-        return self.tensor.device
 
     def extra_repr(self) -> str:
         return self._label()
@@ -160,3 +156,14 @@ class PackedExperts(nn.Module):
         gate_up, down = self.gate_up_proj.tensor, self.down_proj.tensor
         experts = Experts(gate_up, down, self.gate_up_proj_bias, self.down_proj_bias, self.gate)
         return run_experts(x, experts, ids, weights, self.activation_format, out_dtype=out_dtype)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any
+    ) -> None:
+        # peft loads with strict=False, which would skip these.
+        if keys := [key for key in state_dict if key.startswith(prefix) and ".lora_" in key]:
+            raise ValueError(
+                f"the adapter holds {keys[0]}, but packed experts cannot take one; "
+                f"merge it into the original model and quantize that, or {UNPACK_REMEDY}"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest, **more)

@@ -1,0 +1,138 @@
+"""Makes peft train, or refuse, what it would skip in a packed model.
+
+peft looks for parameters, and a packed weight is none. It offers no hook, so three of its
+functions are wrapped. On a model without packed weights they do as they did.
+"""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..ops.codec import dequantize
+from .tensor_reads import TensorReads
+
+UNPACK_REMEDY = "leave those weights unpacked, as Recipe(experts=None, linear=...) does for experts"
+_FIND_TIES = "_get_module_names_tied_with_embedding"
+
+
+def watch_for_peft() -> None:
+    """peft is optional and slow to import, so this waits until a program has imported it.
+
+    Its wrappers register the module that they wrap before they do anything else.
+    """
+
+    def on_registration(*_: Any) -> None:
+        if hasattr(sys.modules.get("peft"), "get_peft_model"):
+            _wrap_peft()
+
+    nn.modules.module.register_module_module_registration_hook(on_registration)
+
+
+@functools.cache
+def _wrap_peft() -> None:
+    peft = sys.modules["peft"]
+    tuner, saver = peft.tuners.tuners_utils.BaseTuner, peft.utils.other.ModulesToSaveWrapper
+    tuner.inject_adapter = _checking_targets(tuner.inject_adapter)
+    saver.update = _unpacking_copies(saver.update)
+    for module in (peft.tuners.tuners_utils, peft.utils.other):
+        if hasattr(module, _FIND_TIES):
+            setattr(module, _FIND_TIES, _finding_packed_ties(getattr(module, _FIND_TIES)))
+
+
+def _finding_packed_ties(find: Callable[[Any], list[str]]) -> Callable[[Any], list[str]]:
+    @functools.wraps(find)
+    def find_ties(model: Any) -> list[str]:
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        base = base.model if hasattr(base, "tuner_layer_cls") else base
+        layers = _packed_layers(base)
+        tables = {layer.weight for _, layer in layers if isinstance(layer, nn.Embedding)}
+        heads = [
+            n for n, layer in layers if isinstance(layer, nn.Linear) and layer.weight in tables
+        ]
+        return [*find(model), *heads]
+
+    return find_ties
+
+
+def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(inject)
+    def inject_adapter(self: Any, model: Any, adapter_name: str, *rest: Any, **more: Any) -> None:
+        config = self.peft_config[adapter_name]
+        if packed := _packed_targets(model, config):
+            raise ValueError(_refusal(packed))
+        inject(self, model, adapter_name, *rest, **more)
+        # peft has now turned target_modules such as up_proj into target_parameters for experts.
+        if packed := _packed_targets(model, config):
+            if config.inference_mode:
+                raise ValueError(_refusal(packed))
+            config.target_parameters = sorted(set(config.target_parameters) - packed.keys()) or None
+            warnings.warn(
+                f"target_modules also names packed weights, such as {min(packed.values())}; "
+                f"these get no adapter. To train them, {UNPACK_REMEDY}",
+                stacklevel=1,
+            )
+
+    return inject_adapter
+
+
+def _packed_targets(model: nn.Module, config: Any) -> dict[str, str]:
+    """Each of target_parameters that names a packed weight, with one such weight."""
+    modules = model.named_modules(remove_duplicate=False)
+    names = [name.replace(".base_layer", "") for name, m in modules if isinstance(m, TensorReads)]
+    return {
+        target: name
+        for target in getattr(config, "target_parameters", None) or ()
+        for name in reversed(names)
+        if f".{name}".endswith(f".{target}")
+    }
+
+
+def _refusal(packed: dict[str, str]) -> str:
+    return (
+        f"the adapter's target_parameters name {min(packed.values())}, which is packed and cannot "
+        f"take one; {UNPACK_REMEDY}, or name linear layers in target_modules"
+    )
+
+
+def _unpacking_copies(update: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(update)
+    def update_copy(self: Any, adapter_name: str, *rest: Any, **more: Any) -> None:
+        for name, module in _packed_layers(self.original_module):
+            if not isinstance(module, nn.Linear | nn.Embedding):
+                raise ValueError(
+                    f"modules_to_save includes packed experts{name and f' ({name})'}, which cannot "
+                    f"be trained; {UNPACK_REMEDY}"
+                )
+        update(self, adapter_name, *rest, **more)
+        copies, is_active = self.modules_to_save, adapter_name in self.active_adapters
+        for name, module in _packed_layers(copies[adapter_name], adapter_name):
+            copies.set_submodule(name, _unpacked(module).requires_grad_(is_active))
+
+    return update_copy
+
+
+def _packed_layers(root: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
+    return [
+        (name, module)
+        for name, module in root.named_modules(prefix=prefix)
+        if any(isinstance(child, TensorReads) for child in module.children())
+    ]
+
+
+def _unpacked(layer: Any) -> nn.Module:
+    """A float layer that starts from the packed one's values."""
+    rows, columns = layer.weight.shape
+    plain: nn.Linear | nn.Embedding
+    with torch.device("meta"):
+        if isinstance(layer, nn.Embedding):
+            plain = nn.Embedding(rows, columns, layer.padding_idx)
+        else:
+            plain = nn.Linear(columns, rows)
+            plain.bias = layer.bias
+    plain.weight = nn.Parameter(dequantize(layer.weight.tensor, layer.weight.dtype))
+    return plain.train(layer.training)

@@ -1,0 +1,133 @@
+"""peft over a packed model, against peft over a float twin that holds the same values."""
+
+import json
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+from tiny_models import assert_same_logits, logits, tiny, twin
+
+import microscale as mx
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+
+IDS = torch.arange(3, 25).view(2, 11)
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+def pair(architecture="qwen3_moe"):
+    """A packed model and its twin, the same on every call."""
+    torch.manual_seed(0)
+    model = tiny(architecture)
+    floats = twin(model, "mxfp4", "mxint8", "mxint8")
+    return mx.quantize_model(model, "mxfp4_moe"), floats
+
+
+def lora(**settings):
+    return peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | settings)
+
+
+def trained(model, config):
+    torch.manual_seed(1)
+    tuned = peft.get_peft_model(model, config)
+    optimizer = torch.optim.SGD([p for p in tuned.parameters() if p.requires_grad], lr=0.05)
+    tuned(IDS, labels=IDS).loss.backward()
+    optimizer.step()
+    return tuned
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("qwen3_moe", {"modules_to_save": ["lm_head"]}),
+        ("qwen3_moe", {"modules_to_save": ["embed_tokens"]}),
+        ("qwen2_moe", {"modules_to_save": ["shared_expert", "k_proj"]}),
+        ("granitemoe", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("granitemoe", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("qwen3_moe", {"trainable_token_indices": [4, 9]}),
+        ("granitemoe", {"trainable_token_indices": [4, 9]}),
+    ],
+)
+def test_packed_layers_train_as_float_ones_do(architecture, settings, tmp_path):
+    packed, floats = pair(architecture)
+    before = logits(packed)
+    ours, theirs = trained(packed, lora(**settings)), trained(floats, lora(**settings))
+    assert ours.get_nb_trainable_parameters()[0] == theirs.get_nb_trainable_parameters()[0]
+    torch.testing.assert_close(logits(ours), logits(theirs), rtol=0, atol=1e-3)
+    with ours.disable_adapter():
+        assert torch.equal(logits(ours), before)
+
+    for saved, base in zip((theirs, ours), pair(architecture), strict=True):
+        saved.save_pretrained(tmp_path)
+        loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+        torch.testing.assert_close(logits(loaded), logits(theirs), rtol=0, atol=1e-3)
+
+
+def test_a_second_adapter_gets_its_own_head():
+    packed = pair()[0]
+    tuned = peft.get_peft_model(packed, lora())
+    tuned.add_adapter("other", lora(modules_to_save=["lm_head"]))
+    head = packed.lm_head.modules_to_save["other"].weight
+    assert not head.requires_grad
+    tuned.set_adapter("other")
+    assert head.requires_grad
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_parameters": EXPERTS},
+        {"target_parameters": ["mlp.gate.weight", "v_proj.weight"]},
+        {"modules_to_save": ["experts"]},
+        {"modules_to_save": ["mlp"]},
+    ],
+)
+def test_what_cannot_be_trained_is_refused(settings):
+    with pytest.raises(ValueError, match=r"packed.*leave those weights unpacked"):
+        peft.get_peft_model(pair()[0], lora(**settings))
+
+
+def test_unpacked_experts_take_adapters_beside_packed_layers():
+    model = tiny("qwen3_moe")
+    floats = twin(model, None, "mxint8")
+    mx.quantize_model(model, mx.Recipe(experts=None, linear="mxint8"))
+    assert_same_logits(*(trained(m, lora(target_parameters=EXPERTS)) for m in (model, floats)))
+
+
+@pytest.mark.parametrize("names_them", [True, False])
+def test_an_adapters_expert_tensors_are_not_skipped(tmp_path, names_them):
+    packed, floats = pair()
+    trained(floats, lora(target_parameters=EXPERTS)).save_pretrained(tmp_path)
+    if not names_them:
+        file = tmp_path / "adapter_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"target_parameters": None}))
+    with pytest.raises(ValueError, match=r"experts.*cannot take one"):
+        peft.PeftModel.from_pretrained(packed, tmp_path)
+    if names_them:
+        with pytest.raises(ValueError, match=r"experts.*cannot take one"):
+            pair()[0].load_adapter(tmp_path)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj", "down_proj"]])
+def test_broad_targets_train_the_rest_and_say_so(tmp_path, targets):
+    packed = pair()[0]
+    with pytest.warns(UserWarning, match="these get no adapter"):
+        tuned = trained(packed, lora(target_modules=targets))
+    tuned.save_pretrained(tmp_path)
+    for base in pair():
+        assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path), tuned)
+
+
+def test_peft_may_be_imported_after_packing():
+    code = """
+import sys, torch, microscale as mx
+layers = [torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)]
+model = mx.quantize_model(torch.nn.Sequential(*layers), "mxfp4")
+assert "peft" not in sys.modules
+import peft
+peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], modules_to_save=["1"]))
+assert model[1].weight.requires_grad
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,17 +3,15 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ..formats import get_activation_format
-from ..models.distributed import DistributedExperts
-from ..models.modules import PackedExperts
+from ..models.distributed import distribute
 from ..parallel.courier import Courier
 from ..parallel.wire import Wire
 from .checkpoint import Checkpoint
 from .loading import fill
 from .progress import Progress, no_progress
-from .transforms import with_experts
+from .replicas import ReplicaCheck
 
 
 def fill_spread(
@@ -23,25 +21,37 @@ def fill_spread(
     group: Any,
     progress: Progress = no_progress,
 ) -> Any:
-    """As `fill`. Tokens travel in the format that the experts would round them to, if any."""
+    """As `fill`. Tokens travel in the format that the experts would round them to, if any.
+
+    Every rank raises if one fails, or if they do not all load the same model.
+    """
+    wire = Wire(group)
+    with wire.sharing_errors():
+        experts, top_k = _routing(source, wire.ranks)
+        rounding = activation_format or source.record.activation_format
+        courier = Courier(wire, experts, get_activation_format(rounding))
+        check = ReplicaCheck(source, wire, courier.shares.runs)
+    check.compare_headers()
+    with wire.sharing_errors():
+        check.hash_other_experts()
+        model = fill(check.own_part(), activation_format, device, progress)
+    check.compare_values()
+    distribute(model, courier, top_k)
+    return model
+
+
+def _routing(source: Checkpoint, ranks: int) -> tuple[int, int]:
+    """How many experts each layer has, and how many of them a token chooses."""
     stacks = [source.tensors[name] for name, w in source.packable.items() if w.kind == "experts"]
     if not stacks or not all(stored.is_packed for stored in stacks):
         raise ValueError(
             f"expert parallelism needs packed experts, which {source.name} lacks; "
             "a recipe such as mxfp4_moe packs them"
         )
-    counts, wire = {stored.shape[0] for stored in stacks}, Wire(group)
+    counts = {stored.shape[0] for stored in stacks}
     top_k = getattr(source.skeleton.config.get_text_config(), "num_experts_per_tok", None)
     if len(counts) > 1 or not isinstance(top_k, int):
         raise ValueError(f"the layers of {source.name} do not all route alike")
-    if min(counts) < wire.ranks:
-        raise ValueError(f"{source.name} has {min(counts)} experts, too few for {wire.ranks} ranks")
-
-    rounding = activation_format or source.record.activation_format
-    courier = Courier(wire, min(counts), get_activation_format(rounding))
-    model = fill(with_experts(source, courier.shares.own), activation_format, device, progress)
-    for name, module in list(model.named_modules()):
-        if isinstance(module, PackedExperts):
-            model.set_submodule(name, DistributedExperts(module, courier, top_k, name).eval())
-    dist.barrier(group)  # under the group's own, longer timeout, since ranks load at their own pace
-    return model
+    if min(counts) < ranks:
+        raise ValueError(f"{source.name} has {min(counts)} experts, too few for {ranks} ranks")
+    return min(counts), top_k

@@ -1,6 +1,7 @@
 """Memory for messages, which is used again once nothing refers to it."""
 
 import math
+import threading
 import weakref
 from collections.abc import Sequence
 
@@ -18,17 +19,23 @@ class Buffers:
 
     def __init__(self) -> None:
         self._idle: list[np.ndarray] = []
+        self._lock = threading.Lock()
 
     def bytes(self, shape: Sequence[int], device: torch.device) -> Tensor:
         size = math.prod(shape)
         if device.type != "cpu" or size < _SMALLEST:
             return torch.empty(tuple(shape), dtype=torch.uint8, device=device)
-        fitting = [
-            (len(block), i) for i, block in enumerate(self._idle) if size <= len(block) <= 4 * size
-        ]
-        # With some room to spare, since the next call's traffic will differ a little.
-        block = self._idle.pop(min(fitting)[1]) if fitting else np.empty(size + size // 8, np.uint8)
-        del self._idle[:-_MOST_IDLE]
+        with self._lock:
+            fitting = [
+                (len(block), i)
+                for i, block in enumerate(self._idle)
+                if size <= len(block) <= 4 * size
+            ]
+            # With some room to spare, since the next call's traffic will differ a little.
+            block = (
+                self._idle.pop(min(fitting)[1]) if fitting else np.empty(size + size // 8, np.uint8)
+            )
+            del self._idle[:-_MOST_IDLE]
         lent = block[:size].reshape(shape)  # the tensor and all its views keep this alive
         weakref.finalize(lent, self._idle.append, block)
         return torch.from_numpy(lent)

@@ -69,7 +69,8 @@ class Courier:
         outs: Sequence[Tensor] = (),
     ) -> Pending[Routed]:
         """`rebuild` makes tokens of their parts. `outs` are bytes for those, with a spare row."""
-        message, route, arriving = self._send(call, parts, ids)
+        with self.wire.exclusive(call):
+            message, route, arriving = self._send(call, parts, ids)
         assert arriving is not None
         own = self.shares.own
         rooms: Sequence[Tensor | None] = outs or [None] * len(parts)
@@ -102,12 +103,13 @@ class Courier:
                 "dtype": str(outputs.dtype),
             }
             call.passing["dispatch to combine"] = routed._route.number
-        self._agree(call, getattr(outputs, "device", None))
-        route = routed._route
-        message = Message([self._padded(weights.float(), 0)], self.wire.buffers)
-        came = message.part(routes.send(self.wire, "sending weights", message, route).wait(), 0)
-        sums = weighted_sum(outputs.flatten(0, -2), routed._places, came, self.wire.reads_back)
-        return self._send_back(sums.to(outputs.dtype), route, outputs.dtype)
+        with self.wire.exclusive(call):
+            self._agree(call, getattr(outputs, "device", None))
+            route = routed._route
+            message = Message([self._padded(weights.float(), 0)], self.wire.buffers)
+            came = message.part(routes.send(self.wire, "sending weights", message, route).wait(), 0)
+            sums = weighted_sum(outputs.flatten(0, -2), routed._places, came, self.wire.reads_back)
+            return self._send_back(sums.to(outputs.dtype), route, outputs.dtype)
 
     def _check_results(self, outputs: Any, routed: Any, weights: Any) -> None:
         if not isinstance(routed, Routed):
@@ -140,14 +142,15 @@ class Courier:
             if rehearses:
                 run(rebuild([part[:0] for part in parts]), ids[:0], weights[:0])
             parts.append(weights.float())
-        message, route, arriving = self._send(call, parts, ids)
-        if arriving is None:
-            return None
-        rows = arriving.wait()
-        *tokens, came, given = (message.part(rows, index) for index in range(len(parts) + 1))
-        self.invalid = self.shares.any_invalid(given) if self.capacity else False
-        sums = run(rebuild(tokens), self.shares.localize(given), came)
-        return self._send_back(sums, route, torch.float32).wait()
+        with self.wire.exclusive(call):
+            message, route, arriving = self._send(call, parts, ids)
+            if arriving is None:
+                return None
+            rows = arriving.wait()
+            *tokens, came, given = (message.part(rows, index) for index in range(len(parts) + 1))
+            self.invalid = self.shares.any_invalid(given) if self.capacity else False
+            sums = run(rebuild(tokens), self.shares.localize(given), came)
+            return self._send_back(sums, route, torch.float32).wait()
 
     def _send(
         self, call: Call, parts: Sequence[Tensor], ids: Tensor

@@ -14,8 +14,9 @@ class Shares:
     def __init__(self, experts: int, rank: int, ranks: int) -> None:
         each, over = divmod(experts, ranks)
         firsts = [other * each + min(other, over) for other in range(ranks + 1)]
-        self.experts, self.own = experts, range(*firsts[rank : rank + 2])
-        self.sizes = [end - first for first, end in itertools.pairwise(firsts)]
+        self.runs = [range(*ends) for ends in itertools.pairwise(firsts)]  # by rank
+        self.experts, self.own = experts, self.runs[rank]
+        self.sizes = [len(run) for run in self.runs]
         self._firsts = torch.tensor(firsts, device="cpu")
 
     def find_route(self, ids: Tensor) -> tuple[Tensor, list[int]]:

@@ -4,14 +4,16 @@ gloo aborts on a message that is too long, and leaves stale bytes under one that
 before a payload, every rank hears every other's settings, counts and mistakes.
 """
 
+import contextlib
 import dataclasses
 import datetime
 import functools
 import json
 import math
+import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,6 +22,7 @@ from torch import Tensor
 
 from ..tensor import materialized
 from .buffers import Buffers
+from .calls import Call
 
 Result = TypeVar("Result")
 Other = TypeVar("Other")
@@ -38,6 +41,7 @@ class _History:
 
     calls: int = 0
     failure: str | None = None  # after which a late rank would take one message for another
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
 
 _HISTORIES: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
@@ -79,7 +83,7 @@ class Wire:
                 "torch.distributed.group.WORLD"
             )
         self._group: Any = group or dist.group.WORLD
-        self._timeout, self.buffers = timeout, Buffers()
+        self.timeout, self.buffers = timeout, Buffers()
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this process is not in the group")
@@ -97,6 +101,45 @@ class Wire:
         """The same on every rank, and new for each call on this group."""
         self._history.calls += 1
         return self._history.calls
+
+    @contextlib.contextmanager
+    def exclusive(self, call: Call) -> Iterator[None]:
+        """Keeps other threads' collectives out from between an agreement and its payloads.
+
+        Nothing tells which of two threads' calls meets which on another rank, so a call that
+        overlaps another is a mistake. It waits for its turn, to tell the other ranks.
+        """
+        lock = self._history.lock
+        if not lock.acquire(blocking=False):
+            call.problem = call.problem or RuntimeError(
+                "two threads use one process group at once, so the ranks could pair the wrong "
+                "calls; give each thread a process group of its own"
+            )
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """For slow work that each rank does alone. If one fails, all raise at the block's end."""
+        call = Call("load")
+        with call.noting_mistakes():
+            yield
+        with self.exclusive(call):
+            dist.barrier(self._group)  # under the group's own, longer timeout
+            self.agree(call.settings, call.problem)
+
+    def gather(self, name: str, value: Any) -> list[Any]:
+        """Every rank's value, which travels as JSON."""
+        call, text = Call(name), bytearray(json.dumps(value).encode())
+        rows = torch.frombuffer(text, dtype=torch.uint8).to(self.device).repeat(self.ranks)
+        sent = [len(text)] * self.ranks
+        with self.exclusive(call):
+            sizes = self.agree(call.settings, call.problem, sent)
+            heard = self.all_to_all(name, rows[:, None], sent, sizes).wait().cpu()
+        return [json.loads(part.numpy().tobytes()) for part in heard.split(sizes)]
 
     def agree(
         self,
@@ -141,7 +184,7 @@ class Wire:
     def _start(
         self, phase: str, out: Tensor, data: Tensor, received: list[int], sent: list[int]
     ) -> Pending[None]:
-        history, timeout = self._history, datetime.timedelta(seconds=self._timeout)
+        history, timeout = self._history, datetime.timedelta(seconds=self.timeout)
         if history.failure:
             raise ExchangeError(f"earlier, {history.failure}")
         # Without a wait on the host, only the stream waits, under the group's own timeout.
@@ -157,8 +200,8 @@ class Wire:
             try:
                 work.wait(timeout) if host_waits else work.wait()
             except RuntimeError as error:
-                is_late = time.monotonic() - start >= 0.9 * self._timeout
-                cause = f"no answer in {self._timeout:g} s" if is_late else "a rank is gone"
+                is_late = time.monotonic() - start >= 0.9 * self.timeout
+                cause = f"no answer in {self.timeout:g} s" if is_late else "a rank is gone"
                 history.failure = (
                     f"rank {self.rank} failed while {phase}: {cause}; make a new process group"
                 )

@@ -56,7 +56,8 @@ class LowLatencyCalls(BufferBase):
         if call.problem and any(courier.agreed for courier in self._couriers.values()):
             raise call.problem  # the other ranks no longer listen before they send
         if call.problem:
-            self._wire.agree(call.settings, call.problem)  # which raises on every rank
+            with self._wire.exclusive(call):
+                self._wire.agree(call.settings, call.problem)  # which raises on every rank
 
         # The results are handed out before the tokens come, so these are filled in place.
         local = len(courier.shares.own)

@@ -73,21 +73,23 @@ class NormalCalls(BufferBase):
                 raise ValueError(f"x, topk_idx and topk_weights must each have {tokens} rows")
             message = Message(parts + extras, self._wire.buffers)
             call.settings["parts of a token"] = message.describe()
-        heard = self._wire.agree(call.settings, call.problem, sent)
-        assert sent is not None
-        route = routes.Route(tokens, order, sent, heard, self._wire.next_number())
-        rows = routes.send(self._wire, "sending the tokens of dispatch", message, route).wait()
+        with self._wire.exclusive(call):
+            heard = self._wire.agree(call.settings, call.problem, sent)
+            assert sent is not None
+            route = routes.Route(tokens, order, sent, heard, self._wire.next_number())
+            rows = routes.send(self._wire, "sending the tokens of dispatch", message, route).wait()
+            if handle is None:
+                assert num_tokens_per_expert is not None
+                counts = self._counts_for(courier, num_tokens_per_expert)
         came = [message.part(rows, index) for index in range(len(parts + extras))]
         received = tuple(came[: len(parts)]) if isinstance(x, tuple) else came[0]
         if handle is not None:
             return received, None, None, None, None, EventOverlap()
 
-        assert num_tokens_per_expert is not None
         ids = None if topk_idx is None else courier.shares.localize(came[len(parts)])
         weights = None if topk_weights is None else came[-1]
         if weights is not None and ids is not None:
             weights = weights.masked_fill(ids < 0, 0)
-        counts = self._counts_for(courier, num_tokens_per_expert)
         aligned = [-(-count // expert_alignment) * expert_alignment for count in counts]
         return received, ids, weights, aligned, route, EventOverlap()
 
@@ -122,11 +124,11 @@ class NormalCalls(BufferBase):
                 )
             call.settings["parts of a token"] = Message(parts, self._wire.buffers).describe()
             call.settings["dispatch to combine"] = handle.number
-        self._wire.agree(call.settings, call.problem)
-
-        arriving = [
-            routes.send_back(self._wire, "sending results back", part, handle) for part in parts
-        ]
+        with self._wire.exclusive(call):
+            self._wire.agree(call.settings, call.problem)
+            arriving = [
+                routes.send_back(self._wire, "sending results back", part, handle) for part in parts
+            ]
         results = [part.new_empty(handle.tokens, part.shape[1]) for part in parts]
         biases = [b for b in (bias if isinstance(bias, tuple) else (bias,)) if b is not None]
 

@@ -1,5 +1,6 @@
 """The two ways to get a packed model, with every method of rounding."""
 
+import contextlib
 import os
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from .models.packing import check_packable, pack_model
 from .models.recipe import RecipeLike, to_recipe
 from .models.special_tokens import remember
 from .models.token_tables import of_tokenizer
+from .parallel.wire import Wire
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,17 +58,20 @@ def load(
         token: For a gated or private model; None takes HF_TOKEN, or that of `hf auth login`.
         cache_dir: Where downloads are kept; None takes the Hub's usual cache.
     """
-    is_exact = activation_format == "none"
-    activation_format = None if is_exact else activation_format
-    checked = check_options(recipe, activation_format, device, dtype)
-    check_method(method, checked, calibration)
-    if expert_parallel is not None and (method == "gptq" or calibration is not None):
-        raise ValueError("every rank would calibrate; quantize and save the model first")
-    hub = HubOptions(revision, token, cache_dir)
-    source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
-    if checked is not None:
-        source = rounded(source, checked, method, calibration, None, device, no_stages)
-    source = with_exact_activations(source) if is_exact else source
+    # A rank that cannot open its checkpoint must not leave the others waiting.
+    is_alone = expert_parallel is None
+    with contextlib.nullcontext() if is_alone else Wire(expert_parallel).sharing_errors():
+        is_exact = activation_format == "none"
+        activation_format = None if is_exact else activation_format
+        checked = check_options(recipe, activation_format, device, dtype)
+        check_method(method, checked, calibration)
+        if expert_parallel is not None and (method == "gptq" or calibration is not None):
+            raise ValueError("every rank would calibrate; quantize and save the model first")
+        hub = HubOptions(revision, token, cache_dir)
+        source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
+        if checked is not None:
+            source = rounded(source, checked, method, calibration, None, device, no_stages)
+        source = with_exact_activations(source) if is_exact else source
     if expert_parallel is not None:
         return fill_spread(source, activation_format, device, expert_parallel)
     return fill(source, activation_format, device)

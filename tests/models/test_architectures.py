@@ -167,3 +167,13 @@ def test_writes_to_a_packed_weight_are_refused(weight, write):
 def test_casting_a_weight_leaves_the_models_own_alone(weight):
     assert weight.bfloat16()[0].dtype == weight.to(torch.bfloat16).dtype == torch.bfloat16
     assert weight.dtype == torch.float32
+
+
+def test_a_router_that_is_stored_packed_is_not_rounded_to_bfloat16(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(layers, "_find_routers", lambda model: set())
+        model = mx.quantize_model(build("zaya").bfloat16(), "nvfp4")
+        mx.save(model, tmp_path)
+    (values, formats), (loaded, loaded_formats) = values_of(model), values_of(mx.load(tmp_path))
+    assert formats == loaded_formats
+    assert all(torch.equal(values[name], loaded[name]) for name in formats)

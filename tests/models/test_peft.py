@@ -1,5 +1,6 @@
 """peft over a packed model, against peft over a float twin that holds the same values."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -105,9 +106,27 @@ def test_an_adapters_expert_tensors_are_not_skipped(tmp_path, names_them):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"target_parameters": None}))
     with pytest.raises(ValueError, match=r"experts.*cannot take one"):
         peft.PeftModel.from_pretrained(packed, tmp_path)
-    if names_them:
-        with pytest.raises(ValueError, match=r"experts.*cannot take one"):
-            pair()[0].load_adapter(tmp_path)
+    with pytest.raises(ValueError, match=r"experts.*cannot take one"):
+        pair()[0].load_adapter(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:the adapter's targets")
+@pytest.mark.parametrize("is_trainable", [False, True])
+def test_an_adapter_that_names_experts_but_has_no_tensors_for_them(tmp_path, is_trainable):
+    """Users have such adapters, from "all-linear" over packed experts."""
+    packed = pair()[0]
+    tuned = trained(copy.deepcopy(packed), lora(target_modules="all-linear"))
+    tuned.save_pretrained(tmp_path)
+    file, names = tmp_path / "adapter_config.json", ["gate_up_proj", "down_proj"]
+    settings = json.loads(file.read_text())
+    settings["target_parameters"] += names
+    file.write_text(json.dumps(settings))
+    loaded = peft.PeftModel.from_pretrained(
+        copy.deepcopy(packed), tmp_path, is_trainable=is_trainable
+    )
+    assert_same_logits(loaded, tuned)
+    packed.load_adapter(tmp_path, is_trainable=is_trainable)
+    assert_same_logits(packed, tuned)
 
 
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj", "down_proj"]])

@@ -184,3 +184,15 @@ def test_overlapping_exchanges_raise_on_every_rank(on_ranks):
         assert torch.equal(ep.combine(routed.tokens, routed, torch.ones(3, 1)), x)
 
     on_ranks(2, run)
+
+
+def test_a_rank_that_cannot_open_its_checkpoint(on_ranks, saved, tmp_path):
+    path = saved[1]
+    blocky("llama").save_pretrained(tmp_path / "dense")
+
+    def run(rank):
+        for name, message in (("missing", "cannot find"), ("dense", "no fused experts")):
+            with pytest.raises((ValueError, FileNotFoundError), match=message):
+                spread([path, tmp_path / name][rank])
+
+    on_ranks(2, run)

@@ -70,7 +70,10 @@ class Checkpoint:
 
     @functools.cached_property
     def packable(self) -> dict[str, Weight]:
-        return {weight.names[0]: weight for weight in find_layers(self.skeleton).weights}
+        layers = find_layers(self.skeleton)
+        # A router that is stored packed stays so, since expanding it could round its values.
+        routers = [weight for weight in layers.routers if self.tensors[weight.names[0]].is_packed]
+        return {weight.names[0]: weight for weight in layers.weights + routers}
 
     @property
     def has_experts(self) -> bool:

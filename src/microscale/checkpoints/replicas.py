@@ -9,9 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +18,6 @@ from torch import Tensor
 from ..models.layers import is_experts, owner_of
 from ..parallel.wire import Wire
 from .checkpoint import Checkpoint, Values
-from .folders.files import FolderVocabulary
 from .transforms import with_experts
 
 _REMEDY = "every rank must load the same checkpoint, with the same recipe and dtype"
@@ -109,15 +106,14 @@ def _flattened(settings: dict[Any, Any]) -> dict[str, str]:
 
 def _replica_id(source: Checkpoint) -> str | None:
     """Equal only for one recipe over the very same files, or None if those cannot be found."""
-    vocabulary = source.vocabulary  # which knows the cache folder of a model from the Hub
-    path = vocabulary.folder.path if isinstance(vocabulary, FolderVocabulary) else Path(source.name)
-    path = path.expanduser().resolve()
-    files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
-    if not files:
+    if not source.stamps:
         return None
     # A shared file system has another device number on each machine, so that is left out.
-    facts = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
-    return hashlib.sha256(repr((path, facts, source.record.origin)).encode()).hexdigest()
+    facts = sorted(
+        (path.resolve(), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
+        for path, s in source.stamps
+    )
+    return hashlib.sha256(repr((facts, source.record.origin)).encode()).hexdigest()
 
 
 def _hash(values: Values) -> str:

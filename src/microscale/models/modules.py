@@ -13,7 +13,7 @@ from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
 from ..ops.products import linear
 from ..tensor import QuantizedTensor
-from .peft_support import UNPACK_REMEDY, watch_for_peft
+from .peft_support import refuse_adapter_keys, watch_for_peft
 from .tensor_reads import TensorReads
 
 watch_for_peft()
@@ -161,9 +161,5 @@ class PackedExperts(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any
     ) -> None:
         # peft loads with strict=False, which would skip these.
-        if keys := [key for key in state_dict if key.startswith(prefix) and ".lora_" in key]:
-            raise ValueError(
-                f"the adapter holds {keys[0]}, but packed experts cannot take one; "
-                f"merge it into the original model and quantize that, or {UNPACK_REMEDY}"
-            )
+        refuse_adapter_keys(key for key in state_dict if key.startswith(prefix))
         super()._load_from_state_dict(state_dict, prefix, *rest, **more)

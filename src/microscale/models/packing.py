@@ -1,5 +1,6 @@
 """Quantizes a model's weights by a plan, and swaps the packed modules in."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from ..tensor import QuantizedTensor
 from .fusion import shared_amax
 from .layers import Weight, find_gate, in_packed_order, is_experts, to_moe_order
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
+from .peft_support import load_adapter
 from .plan import describe_origin, for_method, make_plan
 from .recipe import Recipe
 
@@ -140,6 +142,7 @@ def _adapt_transformers_model(model: Any) -> None:
     }
     if packed:
         model.save_pretrained = _refuse_to_save
+        model.load_adapter = functools.partial(load_adapter, model)
 
 
 def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:

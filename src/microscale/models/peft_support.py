@@ -7,16 +7,19 @@ functions are wrapped. On a model without packed weights they do as they did.
 import functools
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..ops.codec import dequantize
+from .layers import EXPERT_WEIGHTS
 from .tensor_reads import TensorReads
 
-UNPACK_REMEDY = "leave those weights unpacked, as Recipe(experts=None, linear=...) does for experts"
+_UNPACK_REMEDY = (
+    "leave those weights unpacked, as Recipe(experts=None, linear=...) does for experts"
+)
 _FIND_TIES = "_get_module_names_tied_with_embedding"
 
 
@@ -63,21 +66,40 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(inject)
     def inject_adapter(self: Any, model: Any, adapter_name: str, *rest: Any, **more: Any) -> None:
         config = self.peft_config[adapter_name]
-        if packed := _packed_targets(model, config):
+        packed = _packed_targets(model, config)
+        # peft itself turns target_modules such as up_proj into these bare names, and saves them
+        # even if they got no adapter. So a saved adapter is judged by its tensors, as it loads.
+        may_be_saved = config.inference_mode or packed.keys() <= {*EXPERT_WEIGHTS}
+        if packed and not (may_be_saved and config.target_modules):
             raise ValueError(_refusal(packed))
         inject(self, model, adapter_name, *rest, **more)
-        # peft has now turned target_modules such as up_proj into target_parameters for experts.
         if packed := _packed_targets(model, config):
-            if config.inference_mode:
-                raise ValueError(_refusal(packed))
             config.target_parameters = sorted(set(config.target_parameters) - packed.keys()) or None
             warnings.warn(
-                f"target_modules also names packed weights, such as {min(packed.values())}; "
-                f"these get no adapter. To train them, {UNPACK_REMEDY}",
+                f"the adapter's targets also name packed weights, such as {min(packed.values())}; "
+                f"these get no adapter. To train them, {_UNPACK_REMEDY}",
                 stacklevel=1,
             )
 
     return inject_adapter
+
+
+def refuse_adapter_keys(keys: Iterable[str]) -> None:
+    """`keys` are those of a state dict that fall to packed weights' modules and found no place."""
+    if found := [key for key in keys if ".lora_" in key]:
+        raise ValueError(
+            f"the adapter holds {min(found)}, but packed experts cannot take one; "
+            f"merge it into the original model and quantize that, or {_UNPACK_REMEDY}"
+        )
+
+
+def load_adapter(model: Any, *arguments: Any, **options: Any) -> Any:
+    """transformers' own only logs the tensors that it has no place for."""
+    report = type(model).load_adapter(model, *arguments, **options)
+    owners = tuple(f"{name}." for name, _ in _packed_layers(model))
+    unexpected = getattr(report, "unexpected_keys", ())
+    refuse_adapter_keys(key for key in unexpected if key.startswith(owners))
+    return report
 
 
 def _packed_targets(model: nn.Module, config: Any) -> dict[str, str]:
@@ -95,7 +117,7 @@ def _packed_targets(model: nn.Module, config: Any) -> dict[str, str]:
 def _refusal(packed: dict[str, str]) -> str:
     return (
         f"the adapter's target_parameters name {min(packed.values())}, which is packed and cannot "
-        f"take one; {UNPACK_REMEDY}, or name linear layers in target_modules"
+        f"take one; {_UNPACK_REMEDY}, or name linear layers in target_modules"
     )
 
 
@@ -106,7 +128,7 @@ def _unpacking_copies(update: Callable[..., None]) -> Callable[..., None]:
             if not isinstance(module, nn.Linear | nn.Embedding):
                 raise ValueError(
                     f"modules_to_save includes packed experts{name and f' ({name})'}, which cannot "
-                    f"be trained; {UNPACK_REMEDY}"
+                    f"be trained; {_UNPACK_REMEDY}"
                 )
         update(self, adapter_name, *rest, **more)
         copies, is_active = self.modules_to_save, adapter_name in self.active_adapters

@@ -23,8 +23,11 @@ from tiny_models import (
 )
 
 import microscale as mx
+from microscale.checkpoints import raw_files
 from microscale.checkpoints.folders.shards import ShardWriter
 from microscale.checkpoints.gguf.stream import Stream
+from microscale.checkpoints.loading import fill as fill_model
+from microscale.checkpoints.loading import open_checkpoint
 from microscale.checkpoints.output import new_folder
 
 
@@ -319,6 +322,20 @@ def test_a_source_that_changes_meanwhile_gives_no_output(command, original, copy
         status, _, err = command("quantize", "m", "-o", output, "--recipe", "mxfp4")
     assert status == 1 and "model.safetensors changed while it was being read" in err
     assert sorted(path.name for path in Path().iterdir()) == ["m", "other"]
+
+
+def test_a_mapped_source_that_changes_under_the_last_tensor_is_not_loaded(original, monkeypatch):
+    monkeypatch.setattr(raw_files, "_SMALLEST_MAPPED", 1)
+    mx.save(blocky("llama"), "other")
+    other = Path("other/model.safetensors").read_bytes()
+
+    def overwrite(done, total):
+        if done == total:
+            with Path("m/model.safetensors").open("r+b") as file:
+                file.write(other)
+
+    with pytest.raises(OSError, match="changed while it was being read"):
+        fill_model(open_checkpoint("m"), None, "cpu", overwrite)
 
 
 def test_a_source_that_is_replaced_whole_is_read_as_it_was(command, original):

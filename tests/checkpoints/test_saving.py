@@ -22,6 +22,7 @@ from tiny_models import (
 )
 
 import microscale as mx
+from microscale.checkpoints import raw_files
 from microscale.checkpoints.folders import shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:vLLM")
@@ -218,7 +219,8 @@ def test_values_that_gguf_holds_as_float32_are_not_rounded_on_loading(tmp_path):
     )
 
 
-def test_loading_in_inference_mode_leans_on_no_file(tmp_path, small):
+def test_loading_in_inference_mode_and_from_mapped_files(tmp_path, small, monkeypatch):
+    monkeypatch.setattr(raw_files, "_SMALLEST_MAPPED", 1)
     mx.save(small, tmp_path)
     with torch.inference_mode():
         loaded = mx.load(tmp_path)

@@ -16,7 +16,7 @@ from ..models.layers import Weight, find_layers
 from ..tensor import QuantizedTensor
 from .carried import Carried
 from .progress import Progress
-from .raw_files import Stamp
+from .raw_files import OpenFile, check_unwritten
 from .record import Record
 
 Values = Tensor | QuantizedTensor
@@ -65,7 +65,7 @@ class Checkpoint:
     record: Record = field(default_factory=Record)
     vocabulary: Vocabulary | None = None
     carried: Carried = field(default_factory=Carried)
-    stamps: tuple[Stamp, ...] = ()  # of the files that it is read from
+    files: tuple[OpenFile, ...] = ()  # all that it is read from
     left_out: str | None = None  # what those files hold that no copy of ours would
 
     @functools.cached_property
@@ -93,6 +93,7 @@ class Checkpoint:
                 _return_free_memory()
             done += stored.count
             progress(done, total)
+        check_unwritten(self.files)
 
 
 def _return_free_memory() -> None:

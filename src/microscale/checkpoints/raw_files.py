@@ -1,37 +1,20 @@
 """Reading bytes from a model's files, and what to say of a damaged one."""
 
+import contextlib
+import contextvars
+import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 LFS_POINTER = b"version https://git-lfs"
-
-
-class Stamp(NamedTuple):
-    """What a file was when it was opened."""
-
-    path: Path  # absolute
-    status: os.stat_result
-
-    def is_replaced(self) -> bool:
-        """Whether its name now leads to another file, or to other contents."""
-        return self.path.exists() and _version(self.path.stat()) != _version(self.status)
-
-
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def check_one_version(stamps: Sequence[Stamp]) -> None:
-    """Refuses files of which only some were replaced: the copying may have begun before we did."""
-    replaced = [stamp for stamp in stamps if stamp.is_replaced()]
-    if 0 < len(replaced) < len(stamps):
-        raise SourceChangedError.of(replaced[0].path)
+_SMALLEST_MAPPED = 16 << 20
+_may_map = contextvars.ContextVar("may_map", default=True)
 
 
 class SourceChangedError(OSError):
@@ -40,34 +23,77 @@ class SourceChangedError(OSError):
         return cls(f"{path} changed while it was being read; run this again once nothing writes it")
 
 
+@contextlib.contextmanager
+def unmapped_reads() -> Iterator[None]:
+    """For long jobs. A mapping halves loading time, but truncating its file kills the process."""
+    token = _may_map.set(False)
+    try:
+        yield
+    finally:
+        _may_map.reset(token)
+
+
+def check_one_version(files: Sequence["OpenFile"]) -> None:
+    """Refuses files of which only some were replaced: the copying may have begun before we did."""
+    replaced = [file for file in files if file.is_replaced()]
+    if 0 < len(replaced) < len(files):
+        raise SourceChangedError.of(replaced[0].path)
+
+
+def check_unwritten(files: Sequence["OpenFile"]) -> None:
+    """For after the work, since a mapping shows what is written to its file later."""
+    for file in files:
+        if file.was_written():
+            raise SourceChangedError.of(file.path)
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class OpenFile:
-    """Reads a file as it was when it was opened, even once it is renamed over, or else raises."""
+    """Stays open while anything refers to it, so a file that is renamed over still reads whole."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
-        self.stamp = Stamp(path.absolute(), os.fstat(self.descriptor))
+        self.absolute_path, self.status = path.absolute(), os.fstat(self.descriptor)
 
     def read(self, offset: int, count: int) -> Tensor:
-        """Copies, since touching a mapping of a file that was truncated kills the process."""
-        if offset + count > self.stamp.status.st_size:
+        """Large runs are mapped, and leave memory with their tensor. So copy what is to be kept."""
+        if offset + count > self.status.st_size:
             raise ValueError(cut_short(self.path, offset + count, at_least=True))
-        data = torch.empty(count, dtype=torch.uint8, device="cpu")
-        buffer, done = data.numpy().data, 0
-        while done < count and (step := os.preadv(self.descriptor, [buffer[done:]], offset + done)):
+        # Each mapping holds a descriptor, and a file may put a tensor at any address.
+        if count >= _SMALLEST_MAPPED and offset % 8 == 0 and _may_map.get():
+            check_unwritten([self])
+            skipped = offset % mmap.ALLOCATIONGRANULARITY
+            pages = mmap.mmap(
+                self.descriptor, skipped + count, access=mmap.ACCESS_COPY, offset=offset - skipped
+            )
+            return torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+        data = np.empty(count, np.uint8)  # NumPy asks for huge pages, which fill faster
+        done = 0
+        while done < count and (
+            step := os.preadv(self.descriptor, [data.data[done:]], offset + done)
+        ):
             done += step  # one call gives at most 2 GB
         if done < count or self.was_written():
             raise SourceChangedError.of(self.path)
-        return data
+        return torch.from_numpy(data) if count else torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def read_all(self) -> bytes:
-        return self.read(0, self.stamp.status.st_size).numpy().tobytes()
+        return self.read(0, self.status.st_size).numpy().tobytes()
 
     def was_written(self) -> bool:
         """`cp -p` can put the old mtime back, but not the ctime. Linking changes that too."""
-        then, now = self.stamp.status, os.fstat(self.descriptor)
+        then, now = self.status, os.fstat(self.descriptor)
         is_touched = now.st_ctime_ns != then.st_ctime_ns and now.st_nlink == then.st_nlink
         return is_touched or _version(now) != _version(then)
+
+    def is_replaced(self) -> bool:
+        """Whether its name now leads to another file, or to other contents."""
+        path = self.absolute_path
+        return path.exists() and _version(path.stat()) != _version(self.status)
 
     def read_part(
         self, offset: int, nbytes: int, shape: tuple[int, ...], part: slice

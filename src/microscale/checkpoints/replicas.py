@@ -106,13 +106,11 @@ def _flattened(settings: dict[Any, Any]) -> dict[str, str]:
 
 def _replica_id(source: Checkpoint) -> str | None:
     """Equal only for one recipe over the very same files, or None if those cannot be found."""
-    if not source.stamps:
+    if not source.files:
         return None
     # A shared file system has another device number on each machine, so that is left out.
-    facts = sorted(
-        (path.resolve(), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
-        for path, s in source.stamps
-    )
+    statuses = sorted((file.absolute_path.resolve(), file.status) for file in source.files)
+    facts = [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in statuses]
     return hashlib.sha256(repr((facts, source.record.origin)).encode()).hexdigest()
 
 

@@ -23,6 +23,7 @@ from .gguf.reading import vocabulary_of_gguf
 from .gguf.writing import write_gguf
 from .loading import is_gguf_file, loaded_with
 from .progress import Progress, no_progress
+from .raw_files import unmapped_reads
 from .record import Record
 from .skeleton import build_skeleton, fitted, slots_of
 from .target import Target, check_target
@@ -51,6 +52,7 @@ def save(
     write(checkpoint_of(model, tokenizer), output, no_progress)
 
 
+@unmapped_reads()
 def write(source: Checkpoint, target: Target, progress: Progress) -> str:
     """Returns a line that says what was written."""
     carried = source.carried
@@ -58,13 +60,13 @@ def write(source: Checkpoint, target: Target, progress: Progress) -> str:
         warnings.warn(
             f"{carried.lost} are not saved, since the model or its files have changed or moved "
             f"since {source.name} was loaded",
-            stacklevel=3,
+            stacklevel=4,
         )
     if not target.is_gguf:
         return write_folder(source, target, progress)
     if carried.tensors:
         warnings.warn(
-            f"GGUF has no place for {carried.describe()}; a folder would keep them", stacklevel=3
+            f"GGUF has no place for {carried.describe()}; a folder would keep them", stacklevel=4
         )
     return write_gguf(source, target, progress)
 

@@ -69,7 +69,7 @@ def replaces_source(target: Target, source: Checkpoint) -> bool:
     replaced = (
         [target.path] if target.is_gguf else matching(target.path, target.replaced_patterns())
     )
-    needed = {_entry(hop) for stamp in source.stamps for hop in _hops(stamp.path)}
+    needed = {_entry(hop) for file in source.files for hop in _hops(file.absolute_path)}
     return any(_entry(path) in needed for path in replaced if os.path.lexists(path))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..output import matching
-from ..raw_files import OpenFile, Stamp
+from ..raw_files import OpenFile
 from .hub import HubOptions, Snapshot
 from .texts import CONFIG_FILES, PROCESSOR_FILES, TOKENIZER_FILES, FolderVocabulary, Texts
 
@@ -30,7 +30,7 @@ class Folder:
         if not (self.path / "config.json").is_file():
             raise FileNotFoundError(f"cannot find the model {self.name}: it has no config.json")
 
-        self.stamps: list[Stamp] = []  # of every file that has been opened
+        self.opened: list[OpenFile] = []
         contents = {
             path.relative_to(self.path).as_posix(): self.open(path).read_all()
             for path in matching(self.path, _SMALL_FILES)
@@ -48,9 +48,8 @@ class Folder:
         return self.path / name
 
     def open(self, path: Path) -> OpenFile:
-        file = OpenFile(path)
-        self.stamps.append(file.stamp)
-        return file
+        self.opened.append(OpenFile(path))
+        return self.opened[-1]
 
     def configs(self) -> tuple[Any, Any]:
         """The model's configuration, and that for generation or None."""

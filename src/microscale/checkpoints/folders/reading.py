@@ -57,7 +57,7 @@ def open_folder(
         whole = dataclasses.replace(carried, outer_config=config, prefixes=prefixes)
         carried = whole if unused else Carried()
     left_out = "its config.json names code of its own" if "auto_map" in settings else None
-    check_one_version(folder.stamps)
+    check_one_version(folder.opened)
     return Checkpoint(
         folder.name,
         skeleton,
@@ -65,7 +65,7 @@ def open_folder(
         contents.record,
         folder.vocabulary(),
         carried,
-        tuple(folder.stamps),
+        tuple(folder.opened),
         contents.left_out or left_out,
     )
 

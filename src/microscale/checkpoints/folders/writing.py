@@ -33,7 +33,7 @@ def write_folder(source: Checkpoint, target: Target, progress: Progress) -> str:
             f"{found} has another NVFP4 global scale than a matrix that vLLM and SGLang fuse with "
             "it, so they would misread it, and this folder gets microscale's own layout; quantize "
             "the original again for one that they read",
-            stacklevel=4,
+            stacklevel=5,
         )
         return _write(source, target, "microscale", progress)
 
@@ -65,13 +65,13 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
         with reporting_write_errors(path, SafetensorError):
             shards.finish()
             _write_configs(source, encoder.settings(), verdicts, draft)
-        check_one_version(source.stamps)
+        check_one_version(source.files)
 
     if loses_tokenizer and source.vocabulary is None:
         warnings.warn(
             f"{source.name} has no tokenizer, and that of the previous model in {path} went with "
             "it; copy the right one in",
-            stacklevel=5,
+            stacklevel=6,
         )
     _warn_of_engines(verdicts, target)
     return f"{size_text(shards.nbytes)}, layout: {method or 'unquantized'}"
@@ -120,7 +120,7 @@ def _warn_of_engines(verdicts: dict[str, Verdict], target: Target) -> None:
         warnings.warn(
             f"stock transformers {stock.note}, so {target.path} makes it raise an error; load it "
             "with microscale.load, or after `import microscale.hf`",
-            stacklevel=6,
+            stacklevel=7,
         )
     if target.engine == "sglang" and (sglang := verdicts["SGLang"]).reads is False:
-        warnings.warn(f"SGLang {sglang.note}, so {target.path} makes it raise", stacklevel=6)
+        warnings.warn(f"SGLang {sglang.note}, so {target.path} makes it raise", stacklevel=7)

@@ -79,7 +79,7 @@ def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Ch
         tensors,
         record,
         _vocabulary(header, source),
-        stamps=tuple({info.file.stamp for info in header.tensors.values()}),
+        files=tuple({info.file for info in header.tensors.values()}),
         left_out=None
         if RECORD_KEY in header.metadata
         else "its publisher's metadata would be lost",

@@ -69,11 +69,11 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
         stream.finish(draft.parent.with_name("header"))
         if target.recipe is not None:
             draft.with_name(target.recipe_path.name).write_text(target.recipe, encoding="utf-8")
-        check_one_version(source.stamps)
+        check_one_version(source.files)
 
     verdict = llama_cpp(architecture.name, writer.tensors[0], encoder.counts)
     if verdict.is_risky:
-        warnings.warn(f"llama.cpp {verdict.note}", stacklevel=4)
+        warnings.warn(f"llama.cpp {verdict.note}", stacklevel=5)
     return "; ".join([size_text(path.stat().st_size), *encoder.costs()])
 
 

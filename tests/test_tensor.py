@@ -1,5 +1,6 @@
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -96,3 +97,13 @@ def test_global_scales_broadcast(backend, shape):
 def test_bad_parts(arguments, error, message):
     with pytest.raises(error, match=message):
         mx.QuantizedTensor(*arguments)
+
+
+def test_pickles_that_hold_each_field_as_an_attribute():
+    """The file stands for what users have saved with torch.save. Never write it again."""
+    saved = torch.load(Path(__file__).with_name("pickled_tensors.pt"), weights_only=False)
+    for name, (q, prepared, values) in saved.items():
+        assert q.format == prepared.format == name
+        assert torch.equal(mx.dequantize(q), values) and torch.equal(
+            mx.dequantize(prepared), values
+        )

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .models.summary import summary
     from .ops.codec import dequantize, prepare, quantize
     from .ops.experts import moe
-    from .ops.products import grouped_linear, linear, masked_linear
+    from .ops.matmul import grouped_linear, linear, masked_linear
     from .tensor import QuantizedTensor
     from .verbs import load, quantize_model
 
@@ -46,10 +46,10 @@ _MODULES = {
     "compare": "accuracy.comparison",
     "dequantize": "ops.codec",
     "generate": "models.generation",
-    "grouped_linear": "ops.products",
-    "linear": "ops.products",
+    "grouped_linear": "ops.matmul",
+    "linear": "ops.matmul",
     "load": "verbs",
-    "masked_linear": "ops.products",
+    "masked_linear": "ops.matmul",
     "moe": "ops.experts",
     "prepare": "ops.codec",
     "quantize": "ops.codec",

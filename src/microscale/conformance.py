@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .arguments import FLOAT_DTYPES
 from .backends import use_backend
-from .backends.interface import GATES
 from .formats import FORMATS
+from .numerics.gates import GATES
 from .ops.codec import dequantize, prepare, quantize
 from .ops.experts import moe
-from .ops.products import grouped_linear, linear, masked_linear
+from .ops.matmul import grouped_linear, linear, masked_linear
 from .tensor import QuantizedTensor
 
 _ACTIVATION_FORMATS = (None, *(name for name, f in FORMATS.items() if f.block_rows == 1))

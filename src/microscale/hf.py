@@ -17,7 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .checkpoints.folders.files import Folder
 from .checkpoints.folders.guards import remove_guard
 from .checkpoints.folders.reading import open_folder
-from .checkpoints.loading import fill
+from .checkpoints.loading import load_weights
 from .checkpoints.progress import no_progress
 from .checkpoints.saving import checkpoint_of, write
 from .checkpoints.target import check_target
@@ -99,7 +99,7 @@ class _Quantizer(HfQuantizer):
         source = self._source
         if settings.recipe:
             source = quantized(source, Recipe(**settings.recipe), self._device)
-        fill(source, settings.activation_format, self._device)
+        load_weights(source, settings.activation_format, self._device)
         del self._source, self._hidden
         model.save_pretrained = functools.partial(_save_pretrained, model)
         return model

@@ -1,16 +1,18 @@
-"""QuantizedTensor and its invariants."""
+"""QuantizedTensor, and the functions through which the rest of the package sees its storage."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from .arguments import check_device, check_shape, check_tensor
 from .formats import Format, get_format
+from .torch_private import is_zero_tensor
 
 Value = TypeVar("Value")
+_CHUNK_ELEMENTS = 1 << 21
 
 
 class Layout(Protocol):
@@ -24,10 +26,23 @@ class Layout(Protocol):
         """False if extreme values keep the tensor off the backend's fast kernels."""
 
     def unpack(self, tensor: "QuantizedTensor", rows: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Public codes and scales, [rows, ...], of some rows or all, counted through the stack.
+        """Returns codes and scales [rows, ...] in the public layout, with scales for every row.
 
-        Every row gets scales of its own.
+        `rows` index the tensor with its leading axes flattened, and None means all of them.
         """
+
+
+class Storage(NamedTuple):
+    """What a QuantizedTensor holds. Backends read it with `storage`, and build `from_storage`."""
+
+    format: Format
+    shape: tuple[int, ...]
+    codes: Tensor  # Codes and scales are in `layout`, or in the public layout if that is None.
+    scales: Tensor
+    global_scale: Tensor | None  # It is [..., 1, 1] or [..., rows, 1], with all the stack axes.
+    layout: Layout | None = None
+    is_prepared: bool = False  # The reference backend prepares a tensor without a layout.
+    lost_gradient: bool = False  # It was quantized from a tensor that needed a gradient.
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -35,11 +50,11 @@ def is_lazy(tensor: Tensor) -> bool:
 
     The conjugate bit needs no check, since it changes only complex values.
     """
-    return tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.is_neg() or is_zero_tensor(tensor)
 
 
 def materialized(value: Value) -> Value:
-    """A lazy tensor as one that a kernel can read through its pointer; anything else as it is."""
+    """Copies a lazy tensor, so that a kernel can read it through its pointer."""
     return value.clone() if isinstance(value, Tensor) and is_lazy(value) else value  # type: ignore[return-value]
 
 
@@ -63,8 +78,7 @@ def check_axes(name: str, shape: Sequence[int], format: Format) -> None:
 class QuantizedTensor:
     """Codes and scales that stand for a float tensor, in blocks along its last axis.
 
-    The constructor wraps and checks; it never quantizes again. The underscored members are shared
-    by the whole package, and private to it.
+    The constructor wraps and checks its arguments; it never quantizes again.
 
     Args:
         format: The format's name.
@@ -75,14 +89,7 @@ class QuantizedTensor:
         global_scale: NVFP4 only: a float32 multiplier, broadcastable to [..., rows, 1].
     """
 
-    _format: Format
-    _shape: tuple[int, ...]
-    _codes: Tensor  # these two are in `_layout`'s arrangement, or the public one if that is None
-    _scales: Tensor
-    _global_scale: Tensor | None  # [..., 1, 1] or [..., rows, 1], with the stack axes in full
-    _layout: Layout | None
-    _lost_gradient = False  # whether it was quantized from a tensor that needed a gradient
-    _is_prepared = False  # the reference backend prepares a tensor without giving it a layout
+    _storage: Storage
 
     def __init__(
         self,
@@ -117,152 +124,161 @@ class QuantizedTensor:
         check_shape("codes", codes.shape, padded, reason)
         check_shape("scales", scales.shape, record.scales_shape(shape), reason)
 
-        self._format, self._shape, self._layout = record, shape, None
-        self._codes, self._scales = codes, scales
-        self._global_scale = _check_global_scale(global_scale, record, shape, codes.device)
+        global_scale = _check_global_scale(global_scale, record, shape, codes.device)
+        self._storage = Storage(record, shape, codes, scales, global_scale)
 
-    @classmethod
-    def _of(
-        cls,
-        format: Format,
-        shape: Sequence[int],
-        codes: Tensor,
-        scales: Tensor,
-        global_scale: Tensor | None,
-        layout: Layout | None = None,
-    ) -> "QuantizedTensor":
-        """Wraps parts that are known to fit together."""
-        self = cls.__new__(cls)
-        self._format, self._shape, self._layout = format, tuple(shape), layout
-        self._codes, self._scales, self._global_scale = codes, scales, global_scale
-        return self
-
-    def _with_storage(
-        self, codes: Tensor, scales: Tensor, layout: Layout | None
-    ) -> "QuantizedTensor":
-        """The same values, prepared in these codes and scales. It shares no memory with `self`."""
-        global_scale = _copy_of(self._global_scale)
-        result = self._of(self._format, self._shape, codes, scales, global_scale, layout)
-        result._lost_gradient, result._is_prepared = self._lost_gradient, True
-        return result
-
-    def _copied_over(self, old: "QuantizedTensor") -> "QuantizedTensor":
-        """A copy, in `old`'s memory wherever that is arranged alike."""
-
-        def copied(part: Tensor, spare: Tensor) -> Tensor:
-            alike = (part.shape, part.stride(), part.dtype) == (
-                spare.shape,
-                spare.stride(),
-                spare.dtype,
-            )
-            return spare.copy_(part) if alike else part.clone()
-
-        codes, scales = copied(self._codes, old._codes), copied(self._scales, old._scales)
-        return self._with_storage(codes, scales, self._layout)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Some pickles hold each field of the storage as an attribute of its own."""
+        fields = {name.removeprefix("_"): value for name, value in state.items()}
+        self._storage = fields.get("storage") or Storage(**fields)
 
     @property
     def format(self) -> str:
         """The format's full name, such as "mxfp8_e4m3"."""
-        return self._format.name
+        return self._storage.format.name
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self._shape)
+        """The shape of the values, [..., K]."""
+        return torch.Size(self._storage.shape)
 
     @property
     def device(self) -> torch.device:
-        return self._codes.device
+        return self._storage.codes.device
 
     @property
     def nbytes(self) -> int:
-        """The memory held, padding included."""
-        parts = (self._codes, self._scales, self._global_scale)
+        """The bytes of memory that it holds, padding included."""
+        parts = (self._storage.codes, self._storage.scales, self._storage.global_scale)
         return sum(part.numel() * part.element_size() for part in parts if part is not None)
 
     @property
     def codes(self) -> Tensor:
-        """The codes in the public layout; of a prepared tensor, a copy."""
-        return self._public()._codes
+        """The elements, as uint8 [..., K * bits / 8]. A prepared tensor returns a copy."""
+        return unprepared(self)._storage.codes
 
     @property
     def scales(self) -> Tensor:
-        """The scales in the public layout; of a prepared tensor, a copy."""
-        return self._public()._scales
+        """One scale for each block, [..., K / block]. A prepared tensor returns a copy."""
+        return unprepared(self)._storage.scales
 
     @property
     def global_scale(self) -> Tensor | None:
-        """NVFP4's multiplier; of a prepared tensor, a copy."""
-        return self._global_scale if self._layout is None else _copy_of(self._global_scale)
+        """NVFP4's float32 multiplier, [..., 1 or rows, 1]. A prepared tensor returns a copy."""
+        own = self._storage
+        return own.global_scale if own.layout is None else _copy_of(own.global_scale)
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
-        """The same values on `device`. A prepared tensor that moves needs preparing again."""
+        """Returns the same values on `device`. A prepared tensor needs preparing again there."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"device is {device}; use microscale.dequantize to get floats")
         if torch.empty(0, device=device).device == self.device:
             return self
-        public = self._public()
-        global_scale = None if self._global_scale is None else self._global_scale.to(device)
-        codes, scales = public._codes.to(device), public._scales.to(device)
-        moved = self._of(self._format, self._shape, codes, scales, global_scale)
-        moved._lost_gradient = self._lost_gradient
-        return moved
+        own = unprepared(self)._storage
+        codes, scales = own.codes.to(device), own.scales.to(device)
+        global_scale = None if own.global_scale is None else own.global_scale.to(device)
+        parts = own.format, own.shape, codes, scales, global_scale
+        return from_storage(*parts, lost_gradient=self._storage.lost_gradient)
 
     def __len__(self) -> int:
-        return self._shape[0]
+        return self._storage.shape[0]
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         """Indexes any axes but the last. Rows of fp8_b128 come back as fp8_g128."""
-        axes = _axes_indexed(index)
-        if axes >= len(self._shape):
+        axes, own = _axes_indexed(index), self._storage
+        if axes >= len(own.shape):
             raise IndexError(
                 f"the last axis of a QuantizedTensor holds its blocks and cannot be indexed; "
-                f"this one has shape {list(self._shape)}"
+                f"this one has shape {list(own.shape)}"
             )
-        if axes < len(self._shape) - 1:
-            codes, scales = self._codes[index], self._scales[index]
-            global_scale = None if self._global_scale is None else self._global_scale[index]
-            shape = (*codes.shape[:-2], *self._shape[-2:])
-            part = self._of(self._format, shape, codes, scales, global_scale, self._layout)
-        else:
-            numbers = torch.arange(math.prod(self._shape[:-1]), device=self.device)
-            part = self._take_rows(numbers.view(self._shape[:-1])[index])
-        part._lost_gradient = self._lost_gradient
-        return part
+        if axes == len(own.shape) - 1:
+            numbers = torch.arange(math.prod(own.shape[:-1]), device=self.device)
+            return take_rows(self, numbers.view(own.shape[:-1])[index])
+        codes, scales = own.codes[index], own.scales[index]
+        global_scale = None if own.global_scale is None else own.global_scale[index]
+        parts = (*codes.shape[:-2], *own.shape[-2:]), codes, scales, global_scale
+        return from_storage(own.format, *parts, own.layout, lost_gradient=own.lost_gradient)
 
     def __repr__(self) -> str:
-        state = "" if self._layout is None else ", prepared"
-        return f"QuantizedTensor({self.format}, {list(self._shape)}, {self.device}{state})"
+        state = "" if self._storage.layout is None else ", prepared"
+        return f"QuantizedTensor({self.format}, {list(self.shape)}, {self.device}{state})"
 
-    def _take_rows(self, rows: Tensor) -> "QuantizedTensor":
-        """[*rows.shape, K] in the public layout. Rows are counted through the whole stack."""
-        flat = rows.reshape(-1)
-        height = self._shape[-2] if len(self._shape) > 1 else 1
-        matrix, row = flat // height, flat % height
-        if self._layout is not None:
-            codes, scales = self._layout.unpack(self, flat)
-        else:
-            codes = _pick(self._codes, matrix, row)
-            scales = _pick(self._scales, matrix, row // self._format.block_rows)
-        global_scale = self._global_scale
-        if global_scale is not None:
-            per_row = global_scale.ndim > 1 and global_scale.shape[-2] > 1
-            global_scale = _pick(global_scale, matrix, row * per_row).view(*rows.shape, 1)
-        return self._of(
-            self._format.by_rows(),
-            (*rows.shape, self._shape[-1]),
-            codes.view(*rows.shape, codes.shape[-1]),
-            scales.view(*rows.shape, scales.shape[-1]),
-            global_scale,
-        )
 
-    def _public(self) -> "QuantizedTensor":
-        if self._layout is None:
-            return self
-        codes, scales = self._layout.unpack(self, None)
-        codes = codes.view(*self._shape[:-1], codes.shape[-1])
-        scales = scales.view(*self._shape[:-1], scales.shape[-1])
-        scales = scales[..., :: self._format.block_rows, :].contiguous()
-        return self._of(self._format, self._shape, codes, scales, self.global_scale)
+def storage(q: QuantizedTensor) -> Storage:
+    return q._storage
+
+
+def format_of(q: QuantizedTensor) -> Format:
+    return q._storage.format
+
+
+def from_storage(
+    format: Format, shape: Sequence[int], *fields: Any, **more: Any
+) -> QuantizedTensor:
+    """Wraps the fields of a `Storage` without checking that they fit together."""
+    q = QuantizedTensor.__new__(QuantizedTensor)
+    q._storage = Storage(format, tuple(shape), *fields, **more)
+    return q
+
+
+def prepared_in(
+    q: QuantizedTensor, codes: Tensor, scales: Tensor, layout: Layout | None
+) -> QuantizedTensor:
+    """Returns `q` as a backend has arranged it in `codes` and `scales`. No memory is shared."""
+    own = q._storage
+    parts = codes, scales, _copy_of(own.global_scale), layout
+    return from_storage(own.format, own.shape, *parts, True, own.lost_gradient)
+
+
+def copy_over(q: QuantizedTensor, old: QuantizedTensor) -> QuantizedTensor:
+    """Copies `q`, and reuses the memory of `old` wherever that is arranged in the same way."""
+
+    def copied(part: Tensor, spare: Tensor) -> Tensor:
+        is_alike = part.shape == spare.shape and part.stride() == spare.stride()
+        return spare.copy_(part) if is_alike and part.dtype == spare.dtype else part.clone()
+
+    new, spare = q._storage, old._storage
+    codes, scales = copied(new.codes, spare.codes), copied(new.scales, spare.scales)
+    return prepared_in(q, codes, scales, new.layout)
+
+
+def unprepared(q: QuantizedTensor) -> QuantizedTensor:
+    """Returns the same values in the public layout."""
+    own = q._storage
+    if own.layout is None:
+        return q
+    codes, scales = own.layout.unpack(q, None)
+    codes = codes.view(*own.shape[:-1], codes.shape[-1])
+    scales = scales.view(*own.shape[:-1], scales.shape[-1])
+    scales = scales[..., :: own.format.block_rows, :].contiguous()
+    return from_storage(own.format, own.shape, codes, scales, q.global_scale)
+
+
+def take_rows(q: QuantizedTensor, rows: Tensor) -> QuantizedTensor:
+    """Gathers [*rows.shape, K] in the public layout. `rows` index the flattened leading axes."""
+    own, flat = q._storage, rows.reshape(-1)
+    height = own.shape[-2] if len(own.shape) > 1 else 1
+    matrix, row = flat // height, flat % height
+    if own.layout is not None:
+        codes, scales = own.layout.unpack(q, flat)
+    else:
+        codes = _pick(own.codes, matrix, row)
+        scales = _pick(own.scales, matrix, row // own.format.block_rows)
+    global_scale = own.global_scale
+    if global_scale is not None:
+        per_row = global_scale.ndim > 1 and global_scale.shape[-2] > 1
+        global_scale = _pick(global_scale, matrix, row * per_row).view(*rows.shape, 1)
+    codes, scales = (part.view(*rows.shape, part.shape[-1]) for part in (codes, scales))
+    parts = (*rows.shape, own.shape[-1]), codes, scales, global_scale
+    return from_storage(own.format.by_rows(), *parts, lost_gradient=own.lost_gradient)
+
+
+def row_chunks(matrix: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
+    """Splits a matrix by rows, so that a caller never dequantizes more than a few megabytes."""
+    rows, columns = matrix.shape
+    step = max(_CHUNK_ELEMENTS // max(columns, 1), 1)
+    for first in range(0, rows, step):
+        yield slice(first, first + step), matrix[first : first + step]
 
 
 def _copy_of(part: Tensor | None) -> Tensor | None:
@@ -318,4 +334,4 @@ def empty_quantized(format: Format, like: Tensor) -> QuantizedTensor:
     global_scale = None
     if format.has_global_scale:
         global_scale = like.new_empty(global_scale_shape(shape), dtype=torch.float32)
-    return QuantizedTensor._of(format, shape, codes, scales, global_scale)
+    return from_storage(format, shape, codes, scales, global_scale)

@@ -9,16 +9,21 @@ from torch import nn
 
 from .accuracy.methods import check_method, rounded
 from .accuracy.text import Text
-from .checkpoints.folders.hub import HubOptions
-from .checkpoints.loading import check_options, fill, open_checkpoint, with_exact_activations
-from .checkpoints.progress import no_stages
-from .checkpoints.saving import checkpoint_of
-from .checkpoints.spreading import fill_spread
+from .checkpoints import (
+    HubOptions,
+    check_options,
+    checkpoint_of,
+    load_expert_parallel,
+    load_weights,
+    no_stages,
+    open_checkpoint,
+    with_exact_activations,
+)
 from .models.packing import check_packable, pack_model
 from .models.recipe import RecipeLike, to_recipe
 from .models.special_tokens import remember
 from .models.token_tables import of_tokenizer
-from .parallel.wire import Wire
+from .parallel.communicator import Communicator
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -60,7 +65,9 @@ def load(
     """
     # A rank that cannot open its checkpoint must not leave the others waiting.
     is_alone = expert_parallel is None
-    with contextlib.nullcontext() if is_alone else Wire(expert_parallel).sharing_errors():
+    with (
+        contextlib.nullcontext() if is_alone else Communicator(expert_parallel).raise_on_all_ranks()
+    ):
         is_exact = activation_format == "none"
         activation_format = None if is_exact else activation_format
         checked = check_options(recipe, activation_format, device, dtype)
@@ -73,8 +80,8 @@ def load(
             source = rounded(source, checked, method, calibration, None, device, no_stages)
         source = with_exact_activations(source) if is_exact else source
     if expert_parallel is not None:
-        return fill_spread(source, activation_format, device, expert_parallel)
-    return fill(source, activation_format, device)
+        return load_expert_parallel(source, activation_format, device, expert_parallel)
+    return load_weights(source, activation_format, device)
 
 
 def quantize_model(

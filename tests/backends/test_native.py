@@ -15,7 +15,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 import microscale as mx
 from microscale import conformance
 from microscale.backends.cpu import native
-from microscale.parallel.steps import native as steps
+from microscale.backends.cpu import routing as steps
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,7 @@ import microscale as mx
 from microscale.checkpoints import raw_files
 from microscale.checkpoints.folders.shards import ShardWriter
 from microscale.checkpoints.gguf.stream import Stream
-from microscale.checkpoints.loading import fill as fill_model
-from microscale.checkpoints.loading import open_checkpoint
+from microscale.checkpoints.loading import load_weights, open_checkpoint
 from microscale.checkpoints.output import new_folder
 
 
@@ -335,7 +334,7 @@ def test_a_mapped_source_that_changes_under_the_last_tensor_is_not_loaded(origin
                 file.write(other)
 
     with pytest.raises(OSError, match="changed while it was being read"):
-        fill_model(open_checkpoint("m"), None, "cpu", overwrite)
+        load_weights(open_checkpoint("m"), None, "cpu", overwrite)
 
 
 def test_a_source_that_is_replaced_whole_is_read_as_it_was(command, original):

@@ -68,13 +68,13 @@ def test_check_passes_and_can_fail(command, monkeypatch):
     status, out, _ = command("check")
     assert status == 0 and out.count("ok in 12 formats") == 5
 
-    multiply = cpu.multiply
+    matmul = cpu.matmul
 
     def slightly_wrong(*arguments):
-        multiply(*arguments)
+        matmul(*arguments)
         arguments[-1].mul_(1.001)
 
-    monkeypatch.setattr(cpu, "multiply", slightly_wrong)
+    monkeypatch.setattr(cpu, "matmul", slightly_wrong)
     status, out, _ = command("check")
     assert status == 1 and "linear: DIFFERS" in out and "codec: ok" in out
 

@@ -16,9 +16,10 @@ from triton.backends.compiler import GPUTarget
 
 import microscale as mx
 from microscale.backends import triton as backend
-from microscale.backends.interface import Experts, Gate, Groups
+from microscale.backends.interface import Experts, Groups
 from microscale.backends.triton import products, runtime
 from microscale.formats import FORMATS
+from microscale.numerics.gates import Gate
 
 TARGET = runtime.interpreted_target = runtime.Target(sys.argv[1])
 launched = []
@@ -81,7 +82,7 @@ def product(x_kind, format, rows, mode="dense", k=2048, prepared=True):
         "contiguous": Groups(ends=bounds),
         "masked": Groups(counts=bounds),
     }[mode]
-    backend.multiply(x, weights(format, *stack, 256, k, prepared=prepared), groups, None, None, out)
+    backend.matmul(x, weights(format, *stack, 256, k, prepared=prepared), groups, None, None, out)
 
 
 def codec(format, rule):
@@ -101,7 +102,7 @@ def moe(format):
 
 def baseline(rows):
     x, w = mx.quantize(torch.ones(rows, 2048), "mxfp8"), mx.quantize(torch.ones(256, 2048), "mxfp4")
-    products.multiply_with_dot_scaled(x, w, torch.empty(rows, 256, dtype=torch.bfloat16))
+    products.matmul_with_dot_scaled(x, w, torch.empty(rows, 256, dtype=torch.bfloat16))
 
 
 if __name__ == "__main__":

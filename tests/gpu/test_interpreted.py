@@ -13,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import microscale as mx
 from microscale.backends import triton as gpu
-from microscale.backends.interface import Experts, Gate, Groups
+from microscale.backends.interface import Experts, Groups
 from microscale.backends.triton import autotune, heuristics, runtime
+from microscale.numerics.gates import Gate
+from microscale.tensor import from_storage, storage
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +104,7 @@ def test_any_offsets_or_counts_stay_inside_the_tensors(bounds, kind):
     """The backend is called directly, since on a CPU the ops would refuse these."""
     (x, _), (out, memory) = guarded(12, 32), guarded(12, 8)
     w = mx.quantize(torch.ones(3, 8, 32), "mxfp4")
-    gpu.multiply(x, w, Groups(**{kind: torch.tensor(bounds)}), None, None, out)
+    gpu.matmul(x, w, Groups(**{kind: torch.tensor(bounds)}), None, None, out)
     assert ((out == 1) | (out == 32)).all() and (out == 32).any()
     assert memory[:200].isnan().all() and memory[-200:].isnan().all()
 
@@ -126,7 +128,8 @@ def test_no_call_reads_a_value_back(monkeypatch):
     experts = layer()
     gate_up, down = (mx.prepare(w) for w in experts[:2])
     for w in (gate_up, down):
-        w._codes, w._scales = w._codes.to("meta"), w._scales.to("meta")
+        own = storage(w)
+        w = from_storage(*own._replace(codes=own.codes.to("meta"), scales=own.scales.to("meta")))
     launches = []
     monkeypatch.setattr(
         runtime, "launch", lambda kernel, *arguments, **options: launches.append(kernel)
@@ -145,7 +148,7 @@ def test_no_call_reads_a_value_back(monkeypatch):
                 x, experts._replace(gate_up=gate_up, down=down), ids, x[:, :2], format, x.clone()
             )
             for groups in (Groups(ends=ids[0]), Groups(counts=ids[0])):
-                gpu.multiply(x, down, groups, None, format, x.clone())
+                gpu.matmul(x, down, groups, None, format, x.clone())
     assert len(launches) > 15
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import microscale as mx
-from microscale.parallel import ExpertParallel, courier
+from microscale.parallel import ExpertParallel, dispatcher
 
 EXPERTS, HIDDEN, INNER, TOP_K = 11, 75, 40, 3
 TOKENS = [9, 0, 33, 1]
@@ -116,7 +116,7 @@ def test_a_token_crosses_once_and_buffers_are_reused_only_when_free(on_ranks):
         ep, x = ExpertParallel(8, "mxfp4"), torch.randn(64, 4096)
         ids = torch.arange(8).expand(64, 8)
         kept = ep.dispatch(x, ids)
-        assert ep._courier.wire.bytes_sent == 64 * (4096 * 17 // 32 + 8 * 4)
+        assert ep._dispatcher.comm.bytes_sent == 64 * (4096 * 17 // 32 + 8 * 4)
         codes = kept.tokens.codes.clone()
         addresses = {ep.dispatch(-x, ids).tokens.codes.data_ptr() for _ in range(20)}
         assert len(addresses) <= 2 and torch.equal(kept.tokens.codes, codes)
@@ -142,9 +142,9 @@ def test_two_batches_overlap(on_ranks):
 def test_fixed_capacity(on_ranks, as_on_a_gpu):
     def run(rank):
         ep, agreements = ExpertParallel(EXPERTS, "mxfp8", capacity=33), []
-        agree, is_host = ep._courier.wire.agree, courier._is_host
-        ep._courier.wire.agree = lambda *arguments: agreements.append(1) or agree(*arguments)
-        courier._is_host = lambda device: not as_on_a_gpu
+        agree, is_host = ep._dispatcher.comm.agree, dispatcher._is_host
+        ep._dispatcher.comm.agree = lambda *arguments: agreements.append(1) or agree(*arguments)
+        dispatcher._is_host = lambda device: not as_on_a_gpu
         for turn in range(3):
             x, ids, weights = inputs(rank, [TOKENS[rank], 4, 2][turn])
             given = ids.clone()
@@ -157,7 +157,7 @@ def test_fixed_capacity(on_ranks, as_on_a_gpu):
             mx.masked_linear(routed.tokens, own(ep, stacks()[0]), routed.counts, out=outputs)
             expected = expected_linear(rounded(x, "mxfp8"), ids, weights)
             torch.testing.assert_close(ep.combine(outputs, routed, weights), expected)
-        courier._is_host = is_host
+        dispatcher._is_host = is_host
         return len(agreements)
 
     assert on_ranks(3, run) == [2 if as_on_a_gpu else 6] * 3
@@ -169,7 +169,7 @@ def dispatch(experts=EXPERTS, format=None, capacity=None, x=None, ids=None):
     try:
         ep.dispatch(usual_x if x is None else x, usual_ids if ids is None else ids)
     finally:
-        assert ep._courier.wire.bytes_sent == 0
+        assert ep._dispatcher.comm.bytes_sent == 0
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_a_stalled_rank(on_ranks, phase):
         dist.barrier()
         if rank == 1:  # it stays connected, and does no more
             if "back" in phase:
-                ep._courier._send_back = lambda *_: None
+                ep._dispatcher._send_back = lambda *_: None
                 routed = ep.dispatch(x, ids)
                 ep.start_combine(routed.tokens, routed, weights)
             return

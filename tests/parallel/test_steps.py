@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from microscale.parallel.shares import Shares
-from microscale.parallel.steps import steps_for
+from microscale.backends import backend_for
+from microscale.parallel.routing import ExpertPartition
 
 
 @pytest.mark.parametrize(
@@ -13,7 +13,7 @@ from microscale.parallel.steps import steps_for
 )
 def test_routing_and_sorting(backend, tokens, top_k, experts, ranks):
     ids = torch.randint(-1, experts, (top_k, tokens), dtype=torch.int16).T
-    shares = [Shares(experts, rank, ranks) for rank in range(ranks)]
+    shares = [ExpertPartition(experts, rank, ranks) for rank in range(ranks)]
     needed = [[t for t, row in enumerate(ids.tolist()) if set(row) & set(s.own)] for s in shares]
     order, sent = shares[0].find_route(ids)
     assert [part.tolist() for part in order.split(sent)] == needed
@@ -26,7 +26,7 @@ def test_routing_and_sorting(backend, tokens, top_k, experts, ranks):
         expected = torch.full(ids.shape, -1)
         for place, (_, t, j) in enumerate(choices):
             expected[t, j] = place
-        picks, places, counts, ends = steps_for(rows).sort_choices(rows, span, share.own)
+        picks, places, counts, ends = backend_for(rows.device).sort_choices(rows, span, share.own)
         assert picks.tolist() == [t for _, t, _ in choices] and torch.equal(places, expected)
         assert counts.tolist() == [int((ids == e).sum()) for e in share.own]
         assert torch.equal(ends, counts.cumsum(0))
@@ -35,11 +35,11 @@ def test_routing_and_sorting(backend, tokens, top_k, experts, ranks):
 def test_gathering_touches_only_its_columns(backend):
     source = torch.randint(256, (7, 9000), dtype=torch.uint8)
     picks, out = torch.randint(7, (100,)), torch.zeros(100, 9000, dtype=torch.uint8)
-    steps_for(source).gather_rows(source, slice(5, 8990), picks, out, 2)
+    backend_for(source.device).gather_rows(source, slice(5, 8990), picks, out, 2)
     assert torch.equal(out, torch.nn.functional.pad(source[picks, 5:8990], (2, 13)))
 
 
 @pytest.mark.parametrize("wrong", [-2, 11, 2**32])
 def test_an_id_out_of_range(backend, wrong):
     with pytest.raises(ValueError, match=f"expert_ids holds {wrong}, outside -1 to 10"):
-        Shares(11, 0, 3).find_route(torch.tensor([[0, 10], [wrong, -1]]))
+        ExpertPartition(11, 0, 3).find_route(torch.tensor([[0, 10], [wrong, -1]]))

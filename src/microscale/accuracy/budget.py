@@ -10,11 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.loading import fill
-from ..checkpoints.progress import Stages
-from ..checkpoints.sizes import SizeEstimator
-from ..checkpoints.transforms import fresh, plan_for, quantized
+from ..checkpoints import (
+    Checkpoint,
+    SizeEstimator,
+    Stages,
+    load_weights,
+    plan_for,
+    quantized,
+    with_new_skeleton,
+)
 from ..display import size_text
 from ..formats import get_format
 from ..models.recipe import Recipe
@@ -96,7 +100,7 @@ class Budget:
 
             def measure(mix: Mix) -> Distance:
                 packed = quantized(self._source, self._as_recipe(mix), self._device)
-                model = fill(fresh(packed, torch.float32), None, self._device)
+                model = load_weights(with_new_skeleton(packed, torch.float32), None, self._device)
                 return check.measure(model, stages("Confirming"))
 
             if max_kl is None:

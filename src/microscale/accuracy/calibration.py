@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.transforms import plan_for
+from ..checkpoints import Checkpoint, plan_for
 from ..formats import get_format
 from ..models.fusion import scale_groups
 from ..models.layers import EXPERT_WEIGHTS, is_experts, owner_of

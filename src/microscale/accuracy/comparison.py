@@ -12,12 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.folders.hub import HubOptions
-from ..checkpoints.loading import check_options, fill, is_gguf_file, open_checkpoint
-from ..checkpoints.progress import Stages, no_stages
-from ..checkpoints.saving import checkpoint_of
-from ..checkpoints.transforms import expanded, fresh, quantized
+from ..checkpoints import (
+    Checkpoint,
+    HubOptions,
+    Stages,
+    check_options,
+    checkpoint_of,
+    dequantize_parameter,
+    is_gguf_file,
+    load_weights,
+    no_stages,
+    open_checkpoint,
+    quantized,
+    with_new_skeleton,
+)
 from ..models.generation import Decoder
 from ..models.layers import in_packed_order
 from ..models.modules import PackedWeight
@@ -121,7 +129,9 @@ def run_comparison(
             name = _name(candidate)
             is_packed = any(stored.is_packed for stored in checkpoint.tensors.values())
             rounding = options.activation_format if is_packed else None
-            loaded = fill(fresh(checkpoint, torch.float32), rounding, options.device)
+            loaded = load_weights(
+                with_new_skeleton(checkpoint, torch.float32), rounding, options.device
+            )
             nbytes, bits = _size(checkpoint, loaded)
             results.append(
                 Comparison(
@@ -195,7 +205,7 @@ def _layer_sqnr(source: Checkpoint, loaded: nn.Module) -> dict[str, float]:
         if isinstance(packed, PackedWeight) and name in source.tensors:
             values = source.tensors[name].read()
             if not isinstance(values, Tensor):
-                values = expanded(source, name, values, torch.float32)
+                values = dequantize_parameter(source, name, values, torch.float32)
             values = in_packed_order(source.skeleton, name, values)
             if values.shape == packed.shape:
                 noise = dequantize(packed.tensor).cpu().sub_(values).norm(dim=-1).double().norm()

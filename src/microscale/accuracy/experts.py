@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..backends.reference.products import apply_gate
-from ..checkpoints.values import stack
+from ..checkpoints import stack
 from ..formats import Format
 from ..models.layers import find_gate, to_moe_order
+from ..numerics.gates import apply_gate
 from ..ops.codec import dequantize
-from ..ops.products import linear
+from ..ops.matmul import linear
 from ..tensor import QuantizedTensor
 from .statistics import Fit, Moments
 

@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from ..checkpoints.checkpoint import Checkpoint, Values
-from ..checkpoints.loading import assign, compute_buffers
-from ..checkpoints.skeleton import slots_of
-from ..checkpoints.transforms import expanded, fresh
+from ..checkpoints import (
+    AnyTensor,
+    Checkpoint,
+    assign,
+    compute_buffers,
+    dequantize_parameter,
+    parameters_of,
+    with_new_skeleton,
+)
+from ..torch_private import tree_leaves
 
 # Enough rows for each expert to multiply well, and few enough to stay small.
 BATCH_TOKENS = 4096
@@ -21,9 +26,13 @@ class Layerwise:
     """Hidden states are [windows, length, width]. What lies outside the layers stays loaded."""
 
     def __init__(self, source: Checkpoint, length: int, device: torch.device | str) -> None:
-        self.source, self.device, self._length = fresh(source, torch.float32), device, length
+        self.source, self.device, self._length = (
+            with_new_skeleton(source, torch.float32),
+            device,
+            length,
+        )
         self.model = self.source.skeleton.eval().requires_grad_(False)
-        self._slots = slots_of(self.model)
+        self._slots = parameters_of(self.model)
         self._prefix, self.layers = _find_layers(self.model, source.name)
         compute_buffers(self.model, device)
         self._load(name for name in self._slots if self.layer_of(name) is None)
@@ -43,10 +52,10 @@ class Layerwise:
         step = max(BATCH_TOKENS // self._length, 1)
         return [slice(first, first + step) for first in range(0, windows, step)]
 
-    def set(self, name: str, values: Values) -> None:
+    def set(self, name: str, values: AnyTensor) -> None:
         """Packed values are expanded."""
         if not isinstance(values, Tensor):
-            values = expanded(self.source, name, values, torch.float32)
+            values = dequantize_parameter(self.source, name, values, torch.float32)
         slot, names = self._slots[name]
         assign(self.model, names, slot, values.to(self.device, slot.dtype).contiguous())
 

@@ -5,9 +5,7 @@ import functools
 
 import torch
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.progress import Stages
-from ..checkpoints.transforms import plan_for, quantized
+from ..checkpoints import Checkpoint, Stages, plan_for, quantized
 from ..formats import get_format
 from ..models.plan import for_method
 from ..models.recipe import Recipe

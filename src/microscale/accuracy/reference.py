@@ -13,8 +13,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.progress import Progress
+from ..checkpoints import Checkpoint, Progress
 from ..models.packing import embedding_weight
 from ..models.routing import recording_routing
 from .layerwise import Layerwise

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..backends.reference import scales as rules
-from ..backends.reference.elements import regroup, to_codes
 from ..formats import E4M3, Element, Format
+from ..numerics import scales as rules
+from ..numerics.elements import regroup, to_codes
 from ..tensor import QuantizedTensor
 
 # NVFP4 tries the scales that bring a block's largest magnitude to each of these elements.

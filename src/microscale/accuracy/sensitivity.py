@@ -11,8 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.progress import Progress
+from ..checkpoints import Checkpoint, Progress
 from ..models.layers import in_packed_order
 from ..models.packing import to_quantize
 from .layerwise import Layerwise

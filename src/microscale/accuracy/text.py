@@ -12,10 +12,7 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.loading import fill
-from ..checkpoints.progress import Progress, Stages
-from ..checkpoints.transforms import fresh, quantized
+from ..checkpoints import Checkpoint, Progress, Stages, load_weights, quantized, with_new_skeleton
 from ..models.generation import Decoder, context_of
 from ..models.recipe import Recipe
 from ..models.sampling import Sampling
@@ -127,14 +124,14 @@ def sampled(
 
     It is held in mxint8 meanwhile, which is several times as fast and hardly changes what it says.
     """
-    source, length = fresh(source, torch.float32), window_length(source)
+    source, length = with_new_skeleton(source, torch.float32), window_length(source)
     kinds = {w.kind for name, w in source.packable.items()}
     kinds -= {w.kind for name, w in source.packable.items() if source.tensors[name].is_packed}
     recipe = Recipe(**dict.fromkeys(kinds, "mxint8")) if kinds else None  # type: ignore[arg-type]
     model = (
-        fill(quantized(source, recipe, device), "mxint8", device)
+        load_weights(quantized(source, recipe, device), "mxint8", device)
         if recipe
-        else fill(source, None, device)
+        else load_weights(source, None, device)
     )
 
     config, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)

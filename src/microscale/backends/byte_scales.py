@@ -4,8 +4,12 @@ Weights stream from memory, so fp4_g32 then takes 17 bytes a block in place of 2
 """
 
 from ..formats import FORMATS, Format
-from ..tensor import QuantizedTensor
-from .reference.scales import as_e8m0
+from ..numerics.scales import as_e8m0
+from ..tensor import (
+    QuantizedTensor,
+    format_of,
+    from_storage,
+)
 
 _WITH_BYTE_SCALES = {"fp4_g32": FORMATS["mxfp4"]}
 
@@ -16,8 +20,8 @@ def with_byte_scales(q: QuantizedTensor) -> QuantizedTensor:
     if format is None:
         return q
     exponents, kept = as_e8m0(q.scales)
-    return QuantizedTensor._of(format, q.shape, q.codes, exponents, None) if kept.all() else q
+    return from_storage(format, q.shape, q.codes, exponents, None) if kept.all() else q
 
 
 def stored_format(q: QuantizedTensor, byte_scales: bool) -> Format:
-    return _WITH_BYTE_SCALES[q.format] if byte_scales else q._format
+    return _WITH_BYTE_SCALES[q.format] if byte_scales else format_of(q)

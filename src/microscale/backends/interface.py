@@ -1,26 +1,15 @@
 """What a backend provides. The ops check shapes, dtypes and devices before they call one."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..formats import Format
+from ..numerics.gates import Gate
 from ..tensor import QuantizedTensor
 
 Operand = Tensor | QuantizedTensor
-
-GATES = ("silu", "gelu", "clamped_swiglu")
-
-
-@dataclass(frozen=True)
-class Gate:
-    """The activation between an expert's two products. The constants are clamped SwiGLU's."""
-
-    name: str
-    alpha: float = 1.702
-    limit: float = 7.0
 
 
 class Groups(NamedTuple):
@@ -73,7 +62,7 @@ class Backend(Protocol):
         `over` is a prepared tensor of the same format and shape, whose memory this reuses.
         """
 
-    def multiply(
+    def matmul(
         self,
         x: Operand,
         w: QuantizedTensor,
@@ -93,3 +82,23 @@ class Backend(Protocol):
         activation_format: Format | None,
         out: Tensor,
     ) -> None: ...
+
+    # The routing steps of an expert-parallel dispatch follow.
+
+    def find_route(self, ids: Tensor, firsts: Tensor) -> tuple[Tensor, list[int]]:
+        """The tokens that each rank needs, rank by rank, and how many they are for each.
+
+        Rank r has the experts from firsts[r] up to firsts[r + 1]. An id out of range is an error.
+        """
+
+    def gather_rows(
+        self, source: Tensor, span: slice, picks: Tensor, out: Tensor, first: int
+    ) -> None:
+        """Of bytes: out[i, first:] starts with source[picks[i], span]. `out` is contiguous."""
+
+    def sort_choices(self, rows: Tensor, span: slice, experts: range) -> tuple[Tensor, ...]:
+        """Orders the int32 ids in rows[:, span] that name one of `experts`: by id, then by row.
+
+        Gives each such choice's row; every choice's place in that order, or -1; and each expert's
+        count and end.
+        """

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..ops.codec import dequantize
 from ..parallel import ExpertParallel
-from ..parallel.launch import process_group
+from ..parallel.communicator import process_group
 from .report import Table, from_json, to_json
 from .timing import normal, sqnr
 
@@ -95,7 +95,7 @@ def _measure(device: torch.device, quick: bool) -> Table:
     for (kernel, format), seconds in medians.items():
         nbytes = error = None
         if kernel == "microscale":
-            nbytes = exchanges[format]._courier.wire.bytes_sent / turns / 1e3
+            nbytes = exchanges[format]._dispatcher.comm.bytes_sent / turns / 1e3
             came = exchanges[format].dispatch(x, choices[0]).tokens
             error = sqnr(exact, dequantize(came) if format else came)
         speed = medians["microscale", None] / seconds

@@ -12,9 +12,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.loading import fill, open_checkpoint
-from ..checkpoints.transforms import dequantized, fresh, quantized
+from ..checkpoints import (
+    Checkpoint,
+    dequantized,
+    load_weights,
+    open_checkpoint,
+    quantized,
+    with_new_skeleton,
+)
 from ..models.decoding.fallback import TransformersRunner
 from ..models.generation import Decoder, context_of, decoder_in_use
 from ..models.recipe import to_recipe
@@ -190,8 +195,10 @@ def _entries(
         entries.append(_Entry(name, weights, made(), grown if device.type == "cpu" else None))
 
     def load(recipe: str | None) -> _Ours:
-        own = fresh(source, None)
-        model = fill(quantized(own, to_recipe(recipe), device) if recipe else own, rounding, device)
+        own = with_new_skeleton(source, None)
+        model = load_weights(
+            quantized(own, to_recipe(recipe), device) if recipe else own, rounding, device
+        )
         notes.append(
             f"{recipe or 'As stored'}: {rounding or 'exact'} activations; {decoder_in_use(model)}."
         )
@@ -216,7 +223,11 @@ def _entries(
             notes.append("llama.cpp always decodes one sequence. Ratios are to its faster setting.")
     else:
         notes.append("On a CPU, `pip install llama-cpp-python` adds llama.cpp.")
-    add("transformers", "bfloat16", lambda: _Transformers(fill(dequantized(source), None, device)))
+    add(
+        "transformers",
+        "bfloat16",
+        lambda: _Transformers(load_weights(dequantized(source), None, device)),
+    )
     notes.append("transformers takes an eighth of the prompt.")
     notes.append("Memory is the growth of this process as each is loaded and first used.")
     return entries

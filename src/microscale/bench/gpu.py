@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Operand
-from ..backends.triton.products import multiply_with_dot_scaled
+from ..backends.triton.matmul import matmul_with_dot_scaled
 from ..formats import FORMATS
 from ..ops.codec import dequantize, prepare, quantize
 from ..ops.experts import moe
-from ..ops.products import linear
+from ..ops.matmul import linear
+from ..torch_private import scaled_grouped_mm
 from .grouped import (
     CAPACITY,
     FP8,
@@ -140,7 +141,7 @@ def _linear(device: torch.device, quick: bool) -> Iterator[Table]:
                 ("microscale", name, label, w.nbytes, seconds, sqnr(exact, linear(operand, w)))
             )
         scaled = timer.baseline(
-            table, "tl.dot_scaled", partial(multiply_with_dot_scaled, narrow, out=out), plain
+            table, "tl.dot_scaled", partial(matmul_with_dot_scaled, narrow, out=out), plain
         )
         entries.append(
             (
@@ -224,11 +225,11 @@ def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> No
 
 
 def _torch_fp8(x: Tensor, scales: tuple[Tensor, Tensor], offsets: Tensor, w: Tensor) -> Tensor:
-    return torch._scaled_grouped_mm(x, w.mT, *scales, offs=offsets, out_dtype=torch.bfloat16)
+    return scaled_grouped_mm(x, w.mT, *scales, offs=offsets, out_dtype=torch.bfloat16)
 
 
 def _torch_bf16(x: Tensor, offsets: Tensor, w: Tensor) -> Tensor:
-    return torch._grouped_mm(x, w.mT, offs=offsets)
+    return torch.nn.functional.grouped_mm(x, w.mT, offs=offsets)
 
 
 def _moe(device: torch.device, quick: bool) -> Iterator[Table]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..compat.deep_gemm import calc_diff
 from ..ops.codec import prepare, quantize
-from ..ops.products import grouped_linear, masked_linear
+from ..ops.matmul import grouped_linear, masked_linear
 from ..tensor import QuantizedTensor
 from . import ggml
 from .report import Table

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.codec import prepare, quantize
-from ..ops.products import linear
+from ..ops.matmul import linear
 from . import ggml, torchao_peer
 from .report import Table
 from .timing import Job, copies_for, normal, race, sqnr

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.loading import open_checkpoint
+from ..checkpoints import open_checkpoint
 from ..rollout import Engine, dither
+from ..torch_private import copy_all
 from ..verbs import load
 from .generate import DEFAULT_MODEL, sample_text
 from .memory import growth_in_megabytes
@@ -39,14 +40,14 @@ def _syncing(name: str, recipes: Sequence[str], device: torch.device, quick: boo
     table.notes.append(f"The largest tensor has {max(w.nbytes for w in weights) / 1e6:.0f} MB.")
     table.notes.append("Memory is the most that this process grew during the first sync.")
 
-    def copy_all() -> None:
-        torch._foreach_copy_(targets, weights)
+    def copy_weights() -> None:
+        copy_all(targets, weights)
         targets[-1].cpu()  # waits for the device
 
     for recipe in recipes:
         sync = functools.partial(Engine(policy, recipe).update_weights, policy.state_dict())
         grown = growth_in_megabytes(sync, at_peak=True)
-        ours, plain = race([Job(sync), Job(copy_all)], 0 if quick else 5)
+        ours, plain = race([Job(sync), Job(copy_weights)], 0 if quick else 5)
         table.add(engine="microscale", weights=Path(recipe).stem, seconds=ours, megabytes=grown)
         table.add(engine="a plain copy", weights="bfloat16", seconds=plain)
     return table

@@ -1,1 +1,53 @@
 """Models on disk. Each container is read into a `Checkpoint`, and written from one."""
+
+from .checkpoint import AnyTensor, Checkpoint
+from .expert_parallel import load_expert_parallel
+from .folders.hub import HubOptions
+from .inspection import Inspection, inspect
+from .loading import (
+    assign,
+    check_options,
+    compute_buffers,
+    is_gguf_file,
+    load_weights,
+    open_checkpoint,
+    with_exact_activations,
+)
+from .progress import Progress, Stages, no_stages
+from .saving import checkpoint_of, write
+from .sizes import SizeEstimator
+from .skeleton import parameters_of
+from .target import check_target, keep_source
+from .transforms import dequantize_parameter, dequantized, plan_for, quantized, with_new_skeleton
+from .values import stack
+
+__all__ = [
+    "AnyTensor",
+    "Checkpoint",
+    "HubOptions",
+    "Inspection",
+    "Progress",
+    "SizeEstimator",
+    "Stages",
+    "assign",
+    "check_options",
+    "check_target",
+    "checkpoint_of",
+    "compute_buffers",
+    "dequantize_parameter",
+    "dequantized",
+    "inspect",
+    "is_gguf_file",
+    "keep_source",
+    "load_expert_parallel",
+    "load_weights",
+    "no_stages",
+    "open_checkpoint",
+    "parameters_of",
+    "plan_for",
+    "quantized",
+    "stack",
+    "with_exact_activations",
+    "with_new_skeleton",
+    "write",
+]

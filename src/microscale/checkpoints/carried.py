@@ -8,7 +8,7 @@ from ..display import listed
 from .raw_files import OpenFile
 
 if TYPE_CHECKING:
-    from .checkpoint import Stored
+    from .checkpoint import LazyTensor
     from .folders.texts import Texts
 
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Carried:
     """It passes unchanged into every folder that is made from the checkpoint."""
 
-    tensors: "dict[str, Stored]" = field(default_factory=dict)  # by the folder's keys
+    tensors: "dict[str, LazyTensor]" = field(default_factory=dict)  # by the folder's keys
     # Where we run the text model of a multimodal one: the whole model's configuration, and how
     # the text model's keys begin in the model and in the folder.
     outer_config: Any = None

@@ -19,13 +19,13 @@ from .progress import Progress
 from .raw_files import OpenFile, check_unwritten
 from .record import Record
 
-Values = Tensor | QuantizedTensor
+AnyTensor = Tensor | QuantizedTensor
 WHOLE = slice(None)
 _TRIM_WEIGHTS = 1 << 29
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """One tensor. Packed experts are in `moe`'s arrangement, and floats in the model's own."""
 
     shape: tuple[int, ...]
@@ -42,7 +42,7 @@ class Stored:
     def count(self) -> int:
         return torch.Size(self.shape).numel()
 
-    def mapped(self, change: Callable[[Any], Any], format: str | None = None) -> "Stored":
+    def mapped(self, change: Callable[[Any], Any], format: str | None = None) -> "LazyTensor":
         """With `change` applied to whatever is read."""
         read = self.read
         return replace(self, format=format or self.format, read=lambda *run: change(read(*run)))
@@ -61,7 +61,7 @@ class Vocabulary(Protocol):
 class Checkpoint:
     name: str
     skeleton: Any  # the transformers model on the meta device, with its two configurations
-    tensors: dict[str, Stored]  # by the skeleton's names and in its order; tied ones come once
+    tensors: dict[str, LazyTensor]  # by the skeleton's names and in its order; tied ones come once
     record: Record = field(default_factory=Record)
     vocabulary: Vocabulary | None = None
     carried: Carried = field(default_factory=Carried)
@@ -102,5 +102,5 @@ def _return_free_memory() -> None:
         trim(0)
 
 
-def format_of(values: Values) -> str:
+def format_name(values: AnyTensor) -> str:
     return values.format if isinstance(values, QuantizedTensor) else dtype_name(values.dtype)

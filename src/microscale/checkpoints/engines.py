@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..formats import get_format
 from ..models.fusion import fused_with, shares_format_with
 from .checkpoint import Checkpoint
-from .folders.naming import Naming
+from .folders.naming import KeyMap
 from .gguf.architectures import ARCHITECTURES
 from .gguf.blocks import FORK_TYPES, TensorType
 
@@ -44,7 +44,7 @@ def _stock_transformers(method: str | None, source: Checkpoint, has_plain_keys: 
         return Verdict(None, f"has its own loader for {method}, which may need a GPU")
     if any(type(module).__name__ == "Llama4TextExperts" for module in source.skeleton.modules()):
         return Verdict(False, "splits Llama 4's experts in this layout, and leaves them random")
-    experts, naming = _formats(source, "experts"), Naming(source.skeleton)
+    experts, naming = _formats(source, "experts"), KeyMap(source.skeleton)
     stacks = [name for name, weight in source.packable.items() if weight.kind == "experts"]
     one_by_one = bool(stacks) and naming.expert_keys(stacks[0], always=False) is not None
     if experts - {None} and not one_by_one:

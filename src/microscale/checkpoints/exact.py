@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor
 
-from ..backends.reference.scales import as_e8m0
 from ..formats import FORMATS, Format
+from ..numerics.scales import as_e8m0
 from ..ops.codec import dequantize, quantize
-from ..tensor import QuantizedTensor
-from .checkpoint import Values
+from ..tensor import (
+    QuantizedTensor,
+    format_of,
+    from_storage,
+)
+from .checkpoint import AnyTensor
 from .values import float_slabs
 
 
-def is_exact_in(values: Values, dtype: torch.dtype) -> bool:
+def is_exact_in(values: AnyTensor, dtype: torch.dtype) -> bool:
     if isinstance(values, Tensor) and values.dtype == dtype:
         return True
     if isinstance(values, Tensor) and (values.ndim < 2 or values.dtype == torch.float64):
@@ -26,10 +30,10 @@ def exact_floats(q: QuantizedTensor) -> Tensor:
 
 def survives_as_floats(q: QuantizedTensor) -> bool:
     """Whether `repack` can find codes for these values again."""
-    return q._format.scale == "e8m0" and not (q.format == "mxint8" and (q.codes == 128).any())
+    return format_of(q).scale == "e8m0" and not (q.format == "mxint8" and (q.codes == 128).any())
 
 
-def repack(name: str, values: Values, format: Format) -> QuantizedTensor:
+def repack(name: str, values: AnyTensor, format: Format) -> QuantizedTensor:
     """Values that an MX format held, in that format again."""
     shape = tuple(values.shape)
     codes = torch.empty(format.codes_shape(shape), dtype=torch.uint8)
@@ -59,4 +63,4 @@ def as_mxint8(q: QuantizedTensor) -> QuantizedTensor:
     if vanished.any():
         codes = codes.unflatten(-1, (-1, 32)).masked_fill(vanished[..., None], 0).flatten(-2)
     exponents = as_e8m0(q.scales)[0].masked_fill(vanished, 0)
-    return QuantizedTensor._of(FORMATS["mxint8"], q.shape, codes, exponents, None)
+    return from_storage(FORMATS["mxint8"], q.shape, codes, exponents, None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import engines
-from .checkpoint import Checkpoint, Stored
+from .checkpoint import Checkpoint, LazyTensor
 from .engines import Verdict
 from .folders.files import Folder
 from .folders.guards import guarded_engines
@@ -26,7 +26,7 @@ class Inspection:
     container: str
     architecture: Any
     record: Record
-    tensors: dict[str, Stored]  # by the container's own names
+    tensors: dict[str, LazyTensor]  # by the container's own names
     types: dict[str, str]  # GGUF's, by the same names
     engines: dict[str, Verdict]
 

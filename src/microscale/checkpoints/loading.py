@@ -11,22 +11,26 @@ from torch import Tensor, nn
 
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..formats import get_activation_format
+from ..models import token_tables
 from ..models.layers import EXPERT_WEIGHTS, owner_of
 from ..models.packing import Packer
 from ..models.plan import make_plan
 from ..models.recipe import Recipe, RecipeLike, to_recipe
+from ..models.special_tokens import remember
+from ..transformers_private import forget_initialization
 from .carried import Carried
-from .checkpoint import Checkpoint, Values, Vocabulary
+from .checkpoint import AnyTensor, Checkpoint, Vocabulary
 from .folders.files import Folder
 from .folders.hub import HubOptions
 from .folders.reading import open_folder
+from .folders.texts import FolderVocabulary
 from .gguf.architectures import for_model
 from .gguf.reading import open_gguf
+from .gguf.tokenizer import GgufVocabulary
 from .output import is_gguf
 from .progress import Progress, no_progress
-from .skeleton import TRANSFORMERS_LOCK, slots_of, wide_dtype
-from .stop_tokens import remember_stop_tokens
-from .transforms import expanded
+from .skeleton import TRANSFORMERS_LOCK, parameters_of, wide_dtype
+from .transforms import dequantize_parameter
 
 
 def check_options(
@@ -83,7 +87,7 @@ def is_gguf_file(name_or_path: str | os.PathLike[str]) -> bool:
 
 
 @torch.inference_mode(False)  # or no gradient could pass through these weights later
-def fill(
+def load_weights(
     source: Checkpoint,
     activation_format: str | None,
     device: torch.device | str,
@@ -98,11 +102,11 @@ def fill(
             f"{source.name} is float64, which packed layers do not compute in; load it with "
             "dtype=torch.float32, or save it as float32"
         )
-    model, slots = source.skeleton, slots_of(source.skeleton)
+    model, slots = source.skeleton, parameters_of(source.skeleton)
     packer = Packer(model, activation_format or source.record.activation_format)
     compute_buffers(model, device)
 
-    def place(name: str, values: Values) -> None:
+    def place(name: str, values: AnyTensor) -> None:
         slot, names = slots[name]
         dtype = wide_dtype(model, name, slot)
         if isinstance(values, Tensor):
@@ -110,7 +114,7 @@ def fill(
         elif name in stays_packed:
             packer.add(source.packable[name], values.to(device))
         else:
-            assign(model, names, slot, expanded(source, name, values, dtype).to(device))
+            assign(model, names, slot, dequantize_parameter(source, name, values, dtype).to(device))
 
     source.each(progress, place)
     packer.install(source.record.origin)
@@ -120,7 +124,7 @@ def fill(
 
 
 def loaded_with(model: nn.Module) -> tuple[Vocabulary | None, Carried | None]:
-    """What came with a model that `fill` made, as it was then."""
+    """What came with a model that `load_weights` made, as it was then."""
     return vars(model).get("_microscale_loaded_with", (None, None))
 
 
@@ -145,8 +149,7 @@ def compute_buffers(skeleton: Any, device: torch.device | str) -> None:
     """Makes the buffers that no checkpoint stores, such as rotary frequencies."""
     for name, buffer in list(skeleton.named_non_persistent_buffers()):
         assign(skeleton, [name], buffer, torch.zeros_like(buffer, device=device))
-    for module in skeleton.modules():
-        vars(module).pop("_is_hf_initialized", None)
+    forget_initialization(skeleton)
     with TRANSFORMERS_LOCK, torch.inference_mode():  # it may have been built in that mode
         skeleton.initialize_weights()  # fills those in, and costs nothing on meta parameters
 
@@ -156,3 +159,12 @@ def assign(model: nn.Module, names: list[str], slot: Tensor, values: Tensor) -> 
         values = nn.Parameter(values, slot.requires_grad)
     for name in names:
         setattr(*owner_of(model, name), values)
+
+
+def remember_stop_tokens(model: Any, vocabulary: Vocabulary | None) -> None:
+    if isinstance(vocabulary, FolderVocabulary):
+        remember(model, folder=vocabulary.texts.folder)
+    elif isinstance(vocabulary, GgufVocabulary):
+        remember(model, token_tables.of_gguf(vocabulary.metadata))
+    else:
+        remember(model, token_tables.of_tokenizer(vocabulary and vocabulary.load()))

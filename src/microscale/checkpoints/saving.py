@@ -13,11 +13,13 @@ from ..models.distributed import DistributedExperts
 from ..models.layers import from_moe_order, owner_of
 from ..models.modules import PackedExperts, PackedLinear, PackedWeight
 from ..models.packing import embedding_weight, origin_of
+from ..tensor import unprepared
+from ..transformers_private import commit_hash
 from .carried import Carried
-from .checkpoint import Checkpoint, Stored, Values, Vocabulary, format_of
+from .checkpoint import AnyTensor, Checkpoint, LazyTensor, Vocabulary, format_name
 from .folders.files import Folder
 from .folders.hub import HubOptions
-from .folders.naming import Naming
+from .folders.naming import KeyMap
 from .folders.writing import write_folder
 from .gguf.reading import vocabulary_of_gguf
 from .gguf.writing import write_gguf
@@ -25,7 +27,7 @@ from .loading import is_gguf_file, loaded_with
 from .progress import Progress, no_progress
 from .raw_files import unmapped_reads
 from .record import Record
-from .skeleton import build_skeleton, fitted, slots_of
+from .skeleton import build_skeleton, fitted, parameters_of
 from .target import Target, check_target
 
 
@@ -93,8 +95,8 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
             "merge or remove adapters first"
         )
 
-    tensors: dict[str, Stored] = {}
-    for _, names in slots_of(skeleton).values():
+    tensors: dict[str, LazyTensor] = {}
+    for _, names in parameters_of(skeleton).values():
         holders = {id(getattr(*owner_of(model, name))): name for name in reversed(names)}
         tensors |= {name: _stored(model, skeleton, name) for name in holders.values()}
     products = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
@@ -115,13 +117,13 @@ def _still_fitting(carried: Carried | None, skeleton: Any) -> Carried:
     """Without its tensors, if their files were overwritten or the model has grown into them."""
     if carried is None or not carried.tensors:
         return carried or Carried()
-    naming = Naming(skeleton)
+    naming = KeyMap(skeleton)
     is_stale = any(file.was_written() for file in carried.files)
     is_stale = is_stale or any(map(naming.place, carried.tensors))
     return carried.without_tensors() if is_stale else carried
 
 
-def _stored(model: nn.Module, skeleton: nn.Module, name: str) -> Stored:
+def _stored(model: nn.Module, skeleton: nn.Module, name: str) -> LazyTensor:
     module, attribute = owner_of(model, name)
     held = getattr(module, attribute)
     values = held.tensor if isinstance(held, PackedWeight) else held.detach()
@@ -130,11 +132,11 @@ def _stored(model: nn.Module, skeleton: nn.Module, name: str) -> Stored:
     if isinstance(module, PackedExperts) and isinstance(values, Tensor):
         values = from_moe_order(values, *owner_of(skeleton, name))
     read = functools.partial(_on_cpu, values)
-    return Stored(tuple(values.shape), format_of(values), values.nbytes, read)
+    return LazyTensor(tuple(values.shape), format_name(values), values.nbytes, read)
 
 
-def _on_cpu(values: Values) -> Values:
-    return (values if isinstance(values, Tensor) else values._public()).to("cpu")
+def _on_cpu(values: AnyTensor) -> AnyTensor:
+    return (values if isinstance(values, Tensor) else unprepared(values)).to("cpu")
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ def _find_beside(config: Any) -> tuple[Vocabulary | None, Carried | None]:
     try:
         if is_gguf_file(source):
             return vocabulary_of_gguf(Path(source).expanduser()), None
-        commit = None if Path(source).exists() else getattr(config, "_commit_hash", None)
+        commit = None if Path(source).exists() else commit_hash(config)
         folder = Folder(source, HubOptions(commit))
     except FileNotFoundError:
         warnings.warn(f"no tokenizer is saved, since {source} is gone; pass one", stacklevel=4)

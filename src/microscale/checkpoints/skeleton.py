@@ -1,7 +1,6 @@
 """A transformers model without its weights, and the check that some tensors are just those."""
 
 import copy
-import re
 import threading
 import warnings
 from typing import Any
@@ -11,7 +10,8 @@ from torch import Tensor, nn
 
 from ..display import listed
 from ..models.layers import is_experts, owner_of, packed_shape
-from .checkpoint import Stored
+from ..transformers_private import forced_dtype, reset_loading_state
+from .checkpoint import LazyTensor
 from .values import float_slabs
 
 _PLAIN_FORMATS = ("float64", "float32", "bfloat16", "float16")
@@ -28,16 +28,12 @@ def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{source} is a {config.model_type}, not a causal language model")
     config = copy.deepcopy(config)
-    for key in ("quantization_config", "_is_quantized", "transformers_weights"):
+    for key in ("quantization_config", "transformers_weights"):
         for own in (config, config.get_text_config()):
             vars(own).pop(key, None)
     config.name_or_path = source
-    for key in ("_attn_implementation", "_experts_implementation"):
-        if "/" in str(getattr(config, key, None)):  # a Hub repository, whose code would be run
-            setattr(config, key, None)
     dtype = dtype or config.dtype or torch.float32
-    if dtype == torch.float64:  # PyTorch has no grouped GEMM for it
-        config._experts_implementation = "eager"
+    reset_loading_state(config, eager_experts=dtype == torch.float64)  # which has no grouped GEMM
     try:
         with TRANSFORMERS_LOCK, torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
@@ -67,7 +63,7 @@ def check_layer_count(layers: Any, tensors: int, source: str) -> None:
         raise ValueError(f"{source} claims {layers:,} layers, but holds only {tensors} tensors")
 
 
-def slots_of(skeleton: Any) -> dict[str, tuple[Tensor, list[str]]]:
+def parameters_of(skeleton: Any) -> dict[str, tuple[Tensor, list[str]]]:
     """Each parameter or stored buffer by its first name, with all the names tied to it."""
     by_identity: dict[int, tuple[Tensor, list[str]]] = {}
     for name, slot in skeleton.state_dict(keep_vars=True).items():
@@ -77,14 +73,12 @@ def slots_of(skeleton: Any) -> dict[str, tuple[Tensor, list[str]]]:
 
 def wide_dtype(skeleton: Any, name: str, slot: Tensor) -> torch.dtype:
     """The slot's dtype, unless the model asks to keep this parameter in a wider one."""
-    plan = skeleton._get_dtype_plan(skeleton.config.dtype)
-    wide = (dtype for glob, dtype in plan.items() if re.search(glob.replace("*", ".*"), name))
-    return next(wide, slot.dtype)
+    return forced_dtype(skeleton, name) or slot.dtype
 
 
-def fitted(skeleton: Any, tensors: dict[str, Stored], source: str) -> dict[str, Stored]:
+def fitted(skeleton: Any, tensors: dict[str, LazyTensor], source: str) -> dict[str, LazyTensor]:
     """One tensor for each slot, in the skeleton's order. Every other case is an error."""
-    slots = slots_of(skeleton)
+    slots = parameters_of(skeleton)
     if missing := [first for first, (_, names) in slots.items() if not tensors.keys() & names]:
         raise ValueError(
             f"{source} lacks {listed(missing)}, which a {type(skeleton).__name__} needs; "
@@ -118,13 +112,13 @@ def fitted(skeleton: Any, tensors: dict[str, Stored], source: str) -> dict[str, 
     return result
 
 
-def _untie(skeleton: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
+def _untie(skeleton: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Gives each name a slot of its own, as the changed configuration would, and a tensor."""
     for config in (skeleton.config, skeleton.config.get_text_config()):
         config.tie_word_embeddings = False
     skeleton.all_tied_weights_keys = {}
     tensors = dict(tensors)
-    for slot, names in slots_of(skeleton).values():
+    for slot, names in parameters_of(skeleton).values():
         for name in names[1:]:
             setattr(*owner_of(skeleton, name), nn.Parameter(torch.empty_like(slot)))
         stored = next(tensors[name] for name in names if name in tensors)
@@ -132,6 +126,6 @@ def _untie(skeleton: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
     return tensors
 
 
-def _are_equal(one: Stored, other: Stored) -> bool:
+def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
     pairs = zip(float_slabs(one.read()), float_slabs(other.read()), strict=True)
     return all(torch.equal(a, b) for (_, a), (_, b) in pairs)

@@ -17,13 +17,13 @@ from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize, quantize_with_amax
 from ..tensor import QuantizedTensor
-from .checkpoint import Checkpoint, Stored, Values
+from .checkpoint import AnyTensor, Checkpoint, LazyTensor
 from .exact import is_exact_in
 from .record import Record
 from .skeleton import build_skeleton, wide_dtype
 
 
-def fresh(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
+def with_new_skeleton(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
     """With a skeleton of its own, since loading uses one up."""
     config, generation = source.skeleton.config, source.skeleton.generation_config
     skeleton = build_skeleton(config, generation, source.name, dtype)
@@ -65,7 +65,7 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
             )
         shape, record = packed_shape(source.skeleton, name), get_format(format)
         reader = functools.partial(read, name, format)
-        tensors[name] = Stored(shape, record.name, record.nbytes(shape), reader)
+        tensors[name] = LazyTensor(shape, record.name, record.nbytes(shape), reader)
     origin = describe_origin(recipe, plan) if plan else source.record.origin
     rounding = recipe.activation_format or source.record.activation_format
     return dataclasses.replace(source, tensors=tensors, record=Record(origin, rounding))
@@ -74,18 +74,20 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
 def with_experts(source: Checkpoint, own: range) -> Checkpoint:
     """Reads only these experts of each layer."""
 
-    def narrowed(name: str, stored: Stored) -> Stored:
+    def narrowed(name: str, stored: LazyTensor) -> LazyTensor:
         if not is_experts(owner_of(source.skeleton, name)[0]):
             return stored
         read = functools.partial(stored.read, slice(own.start, own.stop))
         nbytes = stored.nbytes * len(own) // stored.shape[0]
-        return Stored((len(own), *stored.shape[1:]), stored.format, nbytes, read)
+        return LazyTensor((len(own), *stored.shape[1:]), stored.format, nbytes, read)
 
     tensors = {name: narrowed(name, stored) for name, stored in source.tensors.items()}
     return dataclasses.replace(source, tensors=tensors)
 
 
-def expanded(source: Checkpoint, name: str, q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+def dequantize_parameter(
+    source: Checkpoint, name: str, q: QuantizedTensor, dtype: torch.dtype
+) -> Tensor:
     """A packed tensor as the model's own parameter would hold it."""
     return from_moe_order(dequantize(q, dtype), *owner_of(source.skeleton, name))
 
@@ -97,10 +99,10 @@ def dequantized(
 
     `before_rounding` is told of the first value that this changes, and may raise.
     """
-    skeleton = fresh(source, torch.bfloat16).skeleton
+    skeleton = with_new_skeleton(source, torch.bfloat16).skeleton
     slots, has_warned = skeleton.state_dict(), False
 
-    def check_exact(name: str, values: Values, dtype: torch.dtype) -> None:
+    def check_exact(name: str, values: AnyTensor, dtype: torch.dtype) -> None:
         nonlocal has_warned
         if not has_warned and not is_exact_in(values, dtype):
             loss = f"{dtype_name(dtype)} rounds some values, the first in {name}"
@@ -117,10 +119,10 @@ def dequantized(
         check_exact(name, values, dtype)
         if isinstance(values, Tensor):
             return values.to(dtype)
-        return expanded(source, name, values, dtype)
+        return dequantize_parameter(source, name, values, dtype)
 
     tensors = {
-        name: Stored(tuple(slot.shape), "bfloat16", slot.nbytes, functools.partial(read, name))
+        name: LazyTensor(tuple(slot.shape), "bfloat16", slot.nbytes, functools.partial(read, name))
         for name, slot in slots.items()
         if name in source.tensors
     }

@@ -40,7 +40,7 @@ def compare(
         check_plot(plot)
 
     from ..accuracy.comparison import Options, run_comparison
-    from ..checkpoints.folders.hub import HubOptions
+    from ..checkpoints import HubOptions
     from .progress import progress_stages, quiet_libraries
 
     quiet_libraries()

@@ -23,11 +23,14 @@ def convert(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Move a model to another container, keeping every value."""
-    from ..checkpoints.folders.hub import HubOptions
-    from ..checkpoints.loading import open_checkpoint
-    from ..checkpoints.saving import write
-    from ..checkpoints.target import check_target, keep_source
-    from ..checkpoints.transforms import dequantized
+    from ..checkpoints import (
+        HubOptions,
+        check_target,
+        dequantized,
+        keep_source,
+        open_checkpoint,
+        write,
+    )
     from .progress import progress_bar, quiet_libraries
 
     place = check_target(output, force, packed, target)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from . import options
 
 if TYPE_CHECKING:
-    from ..checkpoints.inspection import Inspection
+    from ..checkpoints import Inspection
 
 
 def inspect(
@@ -19,12 +19,12 @@ def inspect(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Show a model's tensors, formats and bits per weight, and which engines read it."""
-    from ..checkpoints import inspection
-    from ..checkpoints.folders.hub import HubOptions
+    from ..checkpoints import HubOptions
+    from ..checkpoints import inspect as inspect_checkpoint
     from .progress import quiet_libraries
 
     quiet_libraries()
-    facts = _facts(inspection.inspect(path, mxfp6_proposal, HubOptions(revision, token, cache_dir)))
+    facts = _facts(inspect_checkpoint(path, mxfp6_proposal, HubOptions(revision, token, cache_dir)))
     print(json.dumps(facts, indent=2) if as_json else _text(path, facts))
 
 

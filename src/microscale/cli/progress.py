@@ -62,5 +62,7 @@ class _Lines:
 
 def quiet_libraries() -> None:
     """torchao, which transformers imports if it is installed, logs its missing GPU libraries."""
-    for name in ("torchao", "torch.utils._pytree"):
+    from ..torch_private import PYTREE_LOGGER
+
+    for name in ("torchao", PYTREE_LOGGER):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)

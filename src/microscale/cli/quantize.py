@@ -53,11 +53,15 @@ def quantize(
         raise ValueError("--calibration-tokens is for gptq, and for search with --calibration")
 
     from ..accuracy import budget, methods, text
-    from ..checkpoints.folders.hub import HubOptions
-    from ..checkpoints.loading import check_options, open_checkpoint
-    from ..checkpoints.saving import write
-    from ..checkpoints.sizes import SizeEstimator
-    from ..checkpoints.target import check_target, keep_source
+    from ..checkpoints import (
+        HubOptions,
+        SizeEstimator,
+        check_options,
+        check_target,
+        keep_source,
+        open_checkpoint,
+        write,
+    )
     from ..models.recipe import Recipe, to_recipe, to_toml
     from .progress import progress_stages, quiet_libraries
 

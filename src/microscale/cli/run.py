@@ -48,15 +48,20 @@ def run(
 
     import torch
 
-    from ..checkpoints.folders.hub import HubOptions
-    from ..checkpoints.loading import check_options, fill, open_checkpoint, with_exact_activations
-    from ..checkpoints.spreading import fill_spread
-    from ..checkpoints.transforms import quantized
+    from ..checkpoints import (
+        HubOptions,
+        check_options,
+        load_expert_parallel,
+        load_weights,
+        open_checkpoint,
+        quantized,
+        with_exact_activations,
+    )
     from ..models.distributed import serve_other_ranks
     from ..models.generation import check_prompts, decoder_in_use
     from ..models.sampling import Sampling
     from ..models.summary import headline
-    from ..parallel.launch import process_group
+    from ..parallel.communicator import process_group
     from .chat import Conversation, chat, encode
     from .progress import progress_bar, quiet_libraries
 
@@ -74,10 +79,10 @@ def run(
         check_prompts([prompt_ids], source.skeleton.config)
 
     with contextlib.ExitStack() as stack:
-        where, load = torch.device(device), fill
+        where, load = torch.device(device), load_weights
         if expert_parallel:
             where = stack.enter_context(process_group(device))
-            load = functools.partial(fill_spread, group=torch.distributed.group.WORLD)
+            load = functools.partial(load_expert_parallel, group=torch.distributed.group.WORLD)
         source = quantized(source, checked, where) if checked else source
         with progress_bar(f"Loading {model}") as progress:
             loaded = load(source, activation_format, where, progress=progress)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..arguments import INDEX_DTYPES, check_rank, check_shape, check_tensor
-from ..backends.reference.scales import as_e8m0, scale_values
 from ..formats import E2M1, E4M3, FORMATS, Element
+from ..numerics.scales import as_e8m0, scale_values
 from ..ops.checks import check_range
 from ..ops.codec import quantize
-from ..ops.products import grouped_linear, linear, masked_linear
+from ..ops.matmul import grouped_linear, linear, masked_linear
 from ..tensor import QuantizedTensor
 
 __all__ = [

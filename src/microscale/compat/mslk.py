@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arguments import check_rank, check_tensor
 from ..ops.codec import quantize
-from ..ops.products import linear
+from ..ops.matmul import linear
 from ..tensor import QuantizedTensor
 
 __all__ = ["from_blocked", "mx8mx4bf16", "to_blocked", "to_mxfp8"]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..parallel.calls import Call
-from ..parallel.courier import Courier
-from ..parallel.wire import all_ranks_know
+from ..parallel.communicator import all_ranks_know
+from ..parallel.dispatcher import TokenDispatcher
 from .modules import PackedExperts
 
 
@@ -49,11 +49,11 @@ class _PassLock:
 class _Spread:
     """What the layers of one model share."""
 
-    def __init__(self, courier: Courier, top_k: int, last_layer: str) -> None:
-        self.courier, self.top_k, self.last_layer = courier, top_k, last_layer
-        self.number = courier.wire.next_number()  # tells the models of one group apart
+    def __init__(self, dispatcher: TokenDispatcher, top_k: int, last_layer: str) -> None:
+        self.dispatcher, self.top_k, self.last_layer = dispatcher, top_k, last_layer
+        self.number = dispatcher.comm.next_number()  # tells the models of one group apart
         # Half of the time that the other ranks wait, so that they are still there afterwards.
-        self.lock = _PassLock(courier.wire.timeout / 2)
+        self.lock = _PassLock(dispatcher.comm.timeout / 2)
 
 
 class DistributedExperts(PackedExperts):
@@ -88,16 +88,16 @@ class DistributedExperts(PackedExperts):
         run = functools.partial(self.run, out_dtype=torch.float32)
         spread.lock.enter_layer()
         try:
-            sums = spread.courier.run_experts(call, x, ids, weights, run)
+            sums = spread.dispatcher.run_experts(call, x, ids, weights, run)
         finally:
             spread.lock.leave_layer(ends_pass=sums is None or self._name == spread.last_layer)
         return sums
 
 
-def distribute(model: nn.Module, courier: Courier, top_k: int) -> None:
+def distribute(model: nn.Module, dispatcher: TokenDispatcher, top_k: int) -> None:
     """Joins a model that holds this rank's experts to those of the other ranks."""
     layers = {name: m for name, m in model.named_modules() if isinstance(m, PackedExperts)}
-    spread = _Spread(courier, top_k, last_layer=list(layers)[-1])
+    spread = _Spread(dispatcher, top_k, last_layer=list(layers)[-1])
     for name, local in layers.items():
         model.set_submodule(name, DistributedExperts(local, spread, name).eval())
 
@@ -111,7 +111,7 @@ def serve_other_ranks(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def serving_after_a_mistake(model: nn.Module) -> Iterator[None]:
+def serve_peers_on_error(model: nn.Module) -> Iterator[None]:
     """One rank's bad argument does not strand the others."""
     try:
         yield

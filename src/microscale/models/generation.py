@@ -15,7 +15,7 @@ from .decoding.lean import LeanRunner, replays_graphs, runs_natively
 from .decoding.network import describe, why_not_lean
 from .decoding.rope import context_length
 from .decoding.runner import Output, Runner
-from .distributed import serve_other_ranks, serving_after_a_mistake
+from .distributed import serve_other_ranks, serve_peers_on_error
 from .padding import unpadded, warn_of_padding
 from .sampling import Sampling
 from .special_tokens import id_set, own_stop_ids
@@ -72,7 +72,7 @@ def generate(
         top_p: And of those, among the fewest that hold this share of the probability.
         routed_experts: Also returns the experts that were chosen, if the model has any.
     """
-    with serving_after_a_mistake(model):
+    with serve_peers_on_error(model):
         rows: list[Any] = list(prompt_ids)
         sampling = Sampling(temperature, top_k, top_p)
         if attention_mask is None:
@@ -133,7 +133,7 @@ class Decoder:
         seed: int | None = None,
     ) -> Iterator[Token]:
         """`generate`, a token at a time. With experts on other ranks, it ends when they all do."""
-        with serving_after_a_mistake(self._model):
+        with serve_peers_on_error(self._model):
             yield from self._stream(prompt_ids, max_new_tokens, sampling, stop_token_ids, seed)
         serve_other_ranks(self._model)
 

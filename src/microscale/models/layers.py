@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from ..backends.interface import Gate
-from ..backends.reference.products import apply_gate
+from ..numerics.gates import Gate, apply_gate
+from ..transformers_private import experts_activation
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 _EXPERT_BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -97,7 +97,7 @@ def find_gate(experts: nn.Module) -> Gate | None:
     rows = -(-2 * len(pairs) // width)
     pairs = pairs[torch.arange(rows * width // 2, device="cpu") % len(pairs)].view(rows, -1, 2)
     ours = pairs.transpose(1, 2).flatten(1)
-    theirs = experts._apply_gate(ours if experts.is_concatenated else pairs.flatten(1))  # type: ignore[operator]
+    theirs = experts_activation(experts, ours if experts.is_concatenated else pairs.flatten(1))
 
     candidates = [Gate("silu"), Gate("gelu")]
     alpha, limit = getattr(experts, "alpha", None), getattr(experts, "limit", None)

@@ -8,11 +8,17 @@ from torch import Tensor, nn
 
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..backends import backend_for
-from ..backends.interface import Experts, Gate
+from ..backends.interface import Experts
+from ..numerics.gates import Gate
 from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
-from ..ops.products import linear
-from ..tensor import QuantizedTensor
+from ..ops.matmul import linear
+from ..tensor import (
+    QuantizedTensor,
+    format_of,
+    storage,
+    unprepared,
+)
 from .peft_support import refuse_adapter_keys, watch_for_peft
 from .tensor_reads import TensorReads
 
@@ -33,8 +39,8 @@ class PackedWeight(TensorReads):
     def _hold(self, tensor: QuantizedTensor) -> None:
         self.tensor = prepare(tensor)
         # Buffers, so that whatever counts a model's memory sees them.
-        self.register_buffer("stored_codes", self.tensor._codes, persistent=False)
-        self.register_buffer("stored_scales", self.tensor._scales, persistent=False)
+        self.register_buffer("stored_codes", storage(self.tensor).codes, persistent=False)
+        self.register_buffer("stored_scales", storage(self.tensor).scales, persistent=False)
 
     def overwrite(self, tensor: QuantizedTensor) -> None:
         """Takes new values of the same format and shape, into the memory of the old ones."""
@@ -59,7 +65,7 @@ class PackedWeight(TensorReads):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        public = self.tensor._public()
+        public = unprepared(self.tensor)
         for part in self._parts():
             destination[prefix + part] = getattr(public, part)
         # Codes of one shape may be of two formats, and of any width up to a whole block.
@@ -93,7 +99,7 @@ class PackedWeight(TensorReads):
             error_msgs.append(f"{prefix.rstrip('.')}: {error}")
 
     def _parts(self) -> list[str]:
-        return ["codes", "scales"] + ["global_scale"] * self.tensor._format.has_global_scale
+        return ["codes", "scales"] + ["global_scale"] * format_of(self.tensor).has_global_scale
 
 
 class PackedLinear(nn.Linear):

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..ops.codec import quantize_with_amax
 from ..tensor import QuantizedTensor
+from ..torch_private import share_hooks
+from ..transformers_private import set_tied_keys
 from .fusion import shared_amax
 from .layers import Weight, find_gate, in_packed_order, is_experts, to_moe_order
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 from .peft_support import load_adapter
 from .plan import describe_origin, for_method, make_plan
 from .recipe import Recipe
-
-_HOOKS = [key for key in vars(nn.Module()) if "hook" in key and "state_dict" not in key]
 
 
 def check_packable(model: nn.Module) -> None:
@@ -99,10 +99,7 @@ class Packer:
         originals = {name: self.model.get_submodule(name) for name in self._packed}
         for name, original in originals.items():
             module = self._replacement(original, self._packed[name])
-            # The tables are shared, so that a hook's handle can still remove it.
-            vars(module).update(
-                {key: table for key, table in vars(original).items() if key in _HOOKS}
-            )
+            share_hooks(module, original)
             self.model.set_submodule(name, module.train(original.training))
         for module in self.model.modules() if originals else ():
             if hasattr(module, "all_tied_weights_keys"):
@@ -135,11 +132,8 @@ def _adapt_transformers_model(model: Any) -> None:
         if isinstance(module, PackedWeight)
     }
     # Packed weights are tied by sharing a module, and tie_weights() would look for parameters.
-    model.all_tied_weights_keys = model._tied_weights_keys = {
-        target: source
-        for target, source in model.all_tied_weights_keys.items()
-        if target not in packed
-    }
+    ties = model.all_tied_weights_keys.items()
+    set_tied_keys(model, {target: source for target, source in ties if target not in packed})
     if packed:
         model.save_pretrained = _refuse_to_save
         model.load_adapter = functools.partial(load_adapter, model)

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..backends import backend_for
 from ..display import aligned, dtype_name, size_text
+from ..tensor import storage
 from .generation import decoder_in_use
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 
@@ -72,7 +73,7 @@ def _kernels(model: nn.Module) -> str:
     products = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
     parts += sorted({f"{module.activation_format or 'exact'} activations" for module in products})
     if slow := sum(
-        tensor._layout is not None and not tensor._layout.ordinary for tensor in weights
+        (layout := storage(tensor).layout) is not None and not layout.ordinary for tensor in weights
     ):
         parts.append(f"{slow} tensors with extreme values take a slow path")
     return ", ".join(parts)

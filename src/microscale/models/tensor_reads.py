@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..ops.codec import decode
-from ..ops.products import linear
+from ..ops.matmul import linear
 from ..tensor import QuantizedTensor
+from ..torch_private import is_alias, tree_leaves, tree_map_only, without_subclass_dispatch
 
 # Any other name stays missing, since libraries probe modules with hasattr.
 _READS = {"T", "mT", "t", "transpose", "permute", "view", "reshape", "flatten", "unsqueeze"}
@@ -148,10 +148,10 @@ def _read_only(function: Callable[..., Any], arguments: Sequence[Any], options: 
     copies = [value for value in tree_leaves((arguments, options)) if isinstance(value, _Copy)]
 
     def guarded(result: Tensor) -> Tensor:
-        is_view = any(torch._C._is_alias_of(result, source) for source in copies)  # type: ignore[attr-defined]
+        is_view = any(is_alias(result, source) for source in copies)
         return result.as_subclass(_Copy) if is_view else result
 
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_dispatch():
         return tree_map_only(Tensor, guarded, function(*arguments, **options))
 
 

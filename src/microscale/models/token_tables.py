@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..transformers_private import commit_hash
+
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
@@ -67,7 +69,7 @@ def find_folder(config: Any) -> Path | None:
         with contextlib.suppress(ValueError, OSError):  # it is neither a path nor a Hub name
             if Path(name).expanduser().is_dir():
                 return Path(name).expanduser()
-            revision = getattr(config, "_commit_hash", None)
+            revision = commit_hash(config)
             found = try_to_load_from_cache(name, "config.json", revision=revision)
             return Path(found).parent if isinstance(found, str) else None
     return None

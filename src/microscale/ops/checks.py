@@ -15,7 +15,10 @@ from ..arguments import (
     check_tensor,
 )
 from ..backends.interface import Operand
-from ..tensor import QuantizedTensor
+from ..tensor import (
+    QuantizedTensor,
+    storage,
+)
 
 
 def check_quantized(name: str, value: Any) -> None:
@@ -29,7 +32,7 @@ def check_quantized(name: str, value: Any) -> None:
 def check_activations(x: Any, axes: Sequence[str] | None) -> None:
     if not isinstance(x, QuantizedTensor):
         check_tensor("x", x, FLOAT_DTYPES)
-    elif x._lost_gradient and torch.is_grad_enabled():
+    elif storage(x).lost_gradient and torch.is_grad_enabled():
         raise RuntimeError(
             "x was quantized from a tensor that requires a gradient, which would be lost; "
             "pass that tensor with activation_format=, or detach it before quantizing"
@@ -42,12 +45,12 @@ def check_activations(x: Any, axes: Sequence[str] | None) -> None:
 
 def check_weights(name: str, w: Any, axes: Sequence[str], x: Operand) -> None:
     check_quantized(name, w)
-    check_rank(name, w._shape, axes)
+    check_rank(name, storage(w).shape, axes)
     check_device(name, w.device, "x", x.device)
 
 
 def check_columns(name: str, w: QuantizedTensor, x: Operand) -> None:
-    if w._shape[-1] != x.shape[-1]:
+    if storage(w).shape[-1] != x.shape[-1]:
         raise ValueError(
             f"x has shape {list(x.shape)} and {name} has shape {list(w.shape)}, "
             "but their last axes must be equal"

@@ -10,7 +10,15 @@ from torch import Tensor
 from ..arguments import FLOAT_DTYPES, check_dtype, check_tensor
 from ..backends import backend_for
 from ..formats import FORMATS, get_format
-from ..tensor import QuantizedTensor, check_axes, empty_quantized
+from ..tensor import (
+    QuantizedTensor,
+    check_axes,
+    empty_quantized,
+    format_of,
+    from_storage,
+    storage,
+    take_rows,
+)
 from .checks import check_quantized, check_range
 from .dispatch import flat_schema, flatten, is_traced, unflatten
 
@@ -32,10 +40,11 @@ def quantize(x: Tensor, format: str, scale_rule: str | None = None) -> Quantized
     if is_traced(x):
         codes, scales, global_scale = _quantize(x.detach(), record.name, rule)
         global_scale = global_scale if record.has_global_scale else None
-        q = QuantizedTensor._of(record, x.shape, codes, scales, global_scale)
+        q = from_storage(record, x.shape, codes, scales, global_scale)
     else:
         q = backend_for(x.device).quantize(x.detach(), record, rule)
-    q._lost_gradient = x.requires_grad and torch.is_grad_enabled()
+    if x.requires_grad and torch.is_grad_enabled():
+        return from_storage(*storage(q)._replace(lost_gradient=True))
     return q
 
 
@@ -62,7 +71,7 @@ def quantize_with_amax(
     # Kernels find the global scale themselves, so they get one more row that holds `amax`.
     row = amax.to(x.device).expand(1, x.shape[1])
     q = quantize(torch.cat([x, row]), format, scale_rule)
-    return QuantizedTensor._of(q._format, x.shape, q.codes[:-1], q.scales[:-1], q.global_scale)
+    return from_storage(format_of(q), x.shape, q.codes[:-1], q.scales[:-1], q.global_scale)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -94,7 +103,7 @@ def decode(q: QuantizedTensor, rows: Tensor | None, dtype: torch.dtype) -> Tenso
 def _decode(q: QuantizedTensor, rows: Tensor | None, dtype: torch.dtype) -> Tensor:
     if rows is not None:
         check_range("the index", rows, 0, math.prod(q.shape[:-1]) - 1, "the rows of the table")
-        q = q._take_rows(rows)
+        q = take_rows(q, rows)
     return backend_for(q.device).dequantize(q, dtype)
 
 
@@ -125,5 +134,5 @@ def _dequantize(*arguments: Any) -> Tensor:
 @_dequantize.register_fake
 def _dequantize_shape(*arguments: Any) -> Tensor:
     q, rows, dtype = unflatten(arguments, 1)
-    shape = q._shape if rows is None else (*rows.shape, q._shape[-1])
+    shape = storage(q).shape if rows is None else (*rows.shape, storage(q).shape[-1])
     return torch.empty(shape, dtype=dtype, device=q.device)

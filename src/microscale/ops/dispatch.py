@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..arguments import FLOAT_DTYPES
 from ..backends import find_layout
 from ..backends.interface import Operand
 from ..formats import FORMATS
-from ..tensor import QuantizedTensor
+from ..tensor import (
+    QuantizedTensor,
+    from_storage,
+    storage,
+)
+from ..torch_private import has_forward_gradients, is_recording
 
 # Data, scales, global scale, "format" or "format:layout" ("" for plain floats), and shape.
 Flat = tuple[Tensor, Tensor | None, Tensor | None, str, list[int]]
@@ -30,8 +34,9 @@ def flat_schema(name: str) -> str:
 def flatten(x: Operand) -> Flat:
     if isinstance(x, Tensor):
         return x, None, None, "", list(x.shape)
-    encoding = x._format.name if x._layout is None else f"{x._format.name}:{x._layout.name}"
-    return x._codes, x._scales, x._global_scale, encoding, list(x._shape)
+    own = storage(x)
+    encoding = own.format.name if own.layout is None else f"{own.format.name}:{own.layout.name}"
+    return own.codes, own.scales, own.global_scale, encoding, list(own.shape)
 
 
 def unflatten(arguments: Sequence[Any], count: int) -> list[Any]:
@@ -41,7 +46,7 @@ def unflatten(arguments: Sequence[Any], count: int) -> list[Any]:
         data, scales, global_scale, encoding, shape = arguments[first : first + FLAT_LENGTH]
         if encoding:
             name, _, layout = encoding.partition(":")
-            data = QuantizedTensor._of(
+            data = from_storage(
                 FORMATS[name],
                 shape,
                 data,
@@ -58,18 +63,10 @@ def is_traced(*operands: Operand | None) -> bool:
     if torch.compiler.is_compiling():
         return True
     for operand in operands:
-        tensor = operand._codes if isinstance(operand, QuantizedTensor) else operand
+        tensor = storage(operand).codes if isinstance(operand, QuantizedTensor) else operand
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
             return True
-    return _is_recorded()
-
-
-def _is_recorded() -> bool:
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return is_recording()
 
 
 def is_routine(x: Any, w: Any) -> bool:
@@ -82,22 +79,22 @@ def is_routine(x: Any, w: Any) -> bool:
         not torch.compiler.is_compiling()
         and type(x) is Tensor
         and type(w) is QuantizedTensor
-        and type(w._codes) is Tensor
+        and type(storage(w).codes) is Tensor
         and x.is_cpu
-        and w._codes.is_cpu
+        and storage(w).codes.is_cpu
         and x.dtype in FLOAT_DTYPES
         and x.layout is torch.strided
         and not x.requires_grad
-        and len(w._shape) == 2
+        and len(storage(w).shape) == 2
         and x.ndim > 0
-        and x.size(-1) == w._shape[-1]
-        and forward_ad._current_level < 0
-        and not _is_recorded()
+        and x.size(-1) == storage(w).shape[-1]
+        and not has_forward_gradients()
+        and not is_recording()
     )
 
 
 def needs_gradient(*operands: Operand | None) -> bool:
-    if forward_ad._current_level >= 0:  # custom operators would drop the tangents in silence
+    if has_forward_gradients():  # custom operators would drop the tangents in silence
         raise NotImplementedError("microscale's products have no forward-mode gradients")
     return torch.is_grad_enabled() and any(
         isinstance(operand, Tensor) and operand.requires_grad for operand in operands

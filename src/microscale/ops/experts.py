@@ -7,9 +7,14 @@ from torch import Tensor
 
 from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_rank, check_shape, check_tensor
 from ..backends import backend_for
-from ..backends.interface import GATES, Experts, Gate, Operand
+from ..backends.interface import Experts, Operand
 from ..formats import get_activation_format
-from ..tensor import QuantizedTensor, materialized
+from ..numerics.gates import GATES, Gate
+from ..tensor import (
+    QuantizedTensor,
+    materialized,
+    storage,
+)
 from . import checks
 from .dispatch import (
     FLAT_LENGTH,
@@ -98,10 +103,12 @@ def _check(x: Operand, experts: Experts, expert_ids: Tensor, expert_weights: Ten
     checks.check_weights("gate_up", experts.gate_up, ("E", "2F", "H"), x)
     checks.check_weights("down", experts.down, "EHF", x)
     checks.check_columns("gate_up", experts.gate_up, x)
-    count, both, hidden = experts.gate_up._shape
+    count, both, hidden = storage(experts.gate_up).shape
     if both % 2:
         raise ValueError(f"gate_up has shape {[count, both, hidden]}, but must be [E, 2F, H]")
-    check_shape("down", experts.down._shape, (count, hidden, both // 2), "to follow gate_up")
+    check_shape(
+        "down", storage(experts.down).shape, (count, hidden, both // 2), "to follow gate_up"
+    )
 
     check_tensor("expert_ids", expert_ids, INDEX_DTYPES)
     check_rank("expert_ids", expert_ids.shape, "Tk")
@@ -142,7 +149,7 @@ def _run(
     experts = Experts._make(map(materialized, experts))
     expert_ids, expert_weights = materialized(expert_ids), materialized(expert_weights)
     checks.check_range(
-        "expert_ids", expert_ids, -1, experts.down._shape[0] - 1, "none to the last expert"
+        "expert_ids", expert_ids, -1, storage(experts.down).shape[0] - 1, "none to the last expert"
     )
     rounding = get_activation_format(activation_format)
     backend_for(out.device).moe(x, experts, expert_ids, expert_weights, rounding, out)

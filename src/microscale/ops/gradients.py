@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..backends import backend_for
-from ..backends.interface import Experts, Gate, Groups, Operand
-from ..backends.reference.products import apply_gate, slabs
+from ..backends.interface import Experts, Groups, Operand
 from ..formats import get_activation_format
-from ..tensor import QuantizedTensor
+from ..numerics.gates import Gate, apply_gate
+from ..tensor import QuantizedTensor, row_chunks
 
 
 def product_gradient(gradient: Tensor, w: QuantizedTensor, groups: Groups) -> Tensor:
@@ -23,7 +23,7 @@ def product_gradient(gradient: Tensor, w: QuantizedTensor, groups: Groups) -> Te
     backend = backend_for(w.device)
     for group, (first, end) in enumerate(groups.row_ranges(rows)):
         if first < end:
-            for columns, slab in slabs(w[group] if len(w.shape) == 3 else w):
+            for columns, slab in row_chunks(w[group] if len(w.shape) == 3 else w):
                 weights = backend.dequantize(slab, torch.float32)
                 result[first:end].addmm_(incoming[first:end, columns], weights)
     return result.view(*gradient.shape[:-1], w.shape[-1])
@@ -49,7 +49,7 @@ def moe_gradients(
 
     def forward(rows: Operand, matrix: QuantizedTensor, bias: Tensor | None) -> Tensor:
         out = for_x.new_empty(len(rows), len(matrix))
-        backend.multiply(rows, matrix, Groups(), bias, rounding, out)
+        backend.matmul(rows, matrix, Groups(), bias, rounding, out)
         return out
 
     for expert in range(len(experts.down)):

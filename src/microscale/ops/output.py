@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Operand
-from ..tensor import is_lazy
+from ..tensor import (
+    is_lazy,
+    storage,
+)
+from ..torch_private import is_zero_tensor
 
 
 def refuse_out_with_gradient(out: Tensor | None) -> None:
@@ -41,11 +45,11 @@ def _may_overlap(out: Tensor, inputs: Iterable[Operand | None]) -> bool:
 def _parts(operand: Operand | None) -> tuple[Tensor | None, ...]:
     if operand is None or isinstance(operand, Tensor):
         return (operand,)
-    return operand._codes, operand._scales, operand._global_scale
+    return storage(operand).codes, storage(operand).scales, storage(operand).global_scale
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    if tensor._is_zerotensor():  # which has no memory
+    if is_zero_tensor(tensor):
         return 0, 0
-    storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    memory = tensor.untyped_storage()
+    return memory.data_ptr(), memory.data_ptr() + memory.nbytes()

@@ -1,5 +1,5 @@
 """Expert parallelism: tokens travel, quantized, to the ranks that hold their experts."""
 
-from .exchange import ExpertParallel
+from .expert_parallel import ExpertParallel
 
 __all__ = ["ExpertParallel"]

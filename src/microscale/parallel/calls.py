@@ -10,7 +10,13 @@ from torch import Tensor
 from ..arguments import FLOAT_DTYPES, check_device, check_rank, check_shape, check_tensor
 from ..formats import Format
 from ..ops.codec import quantize
-from ..tensor import QuantizedTensor
+from ..tensor import (
+    QuantizedTensor,
+    format_of,
+    from_storage,
+    storage,
+    unprepared,
+)
 
 _NO_GRADIENT = "{} requires a gradient, but none crosses ranks; use torch.no_grad()"
 
@@ -49,9 +55,9 @@ def encode(
 ) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
     """A token's parts, and what makes tokens of such parts again."""
     if isinstance(x, QuantizedTensor):
-        if travels_in is not None and travels_in != x._format:
+        if travels_in is not None and travels_in != format_of(x):
             raise ValueError(f"x is in {x.format}, but tokens are to travel in {travels_in.name}")
-        if x._lost_gradient and torch.is_grad_enabled():
+        if storage(x).lost_gradient and torch.is_grad_enabled():
             raise ValueError(_NO_GRADIENT.format("x"))
     else:
         check_floats("x", x)
@@ -64,13 +70,16 @@ def encode(
     }
     if isinstance(q, Tensor):
         return [q.detach()], lambda parts: parts[0]
-    q = q._public() if q._format.block_rows == 1 else q[:]
-    format, whole = q._format, [] if q.global_scale is None else [q.global_scale.expand(len(q), 1)]
+    q = unprepared(q) if format_of(q).block_rows == 1 else q[:]
+    format, whole = (
+        format_of(q),
+        [] if q.global_scale is None else [q.global_scale.expand(len(q), 1)],
+    )
 
     def rebuild(parts: Sequence[Tensor]) -> QuantizedTensor:
         codes, scales, *rest = parts
         shape = (*codes.shape[:-1], hidden)
-        return QuantizedTensor._of(format, shape, codes, scales, rest[0] if rest else None)
+        return from_storage(format, shape, codes, scales, rest[0] if rest else None)
 
     return [q.codes, q.scales, *whole], rebuild
 
@@ -81,4 +90,4 @@ def _quantize_rows(x: Tensor, format: Format) -> QuantizedTensor:
         return quantize(x, format.name)
     q = quantize(x[:, None], format.name)
     assert q.global_scale is not None
-    return QuantizedTensor._of(format, x.shape, q.codes[:, 0], q.scales[:, 0], q.global_scale[:, 0])
+    return from_storage(format, x.shape, q.codes[:, 0], q.scales[:, 0], q.global_scale[:, 0])

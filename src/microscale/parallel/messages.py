@@ -1,15 +1,50 @@
-"""A token's parts, such as its codes, scales and expert ids, side by side in one row of bytes."""
+"""Memory for messages, which is used again once nothing refers to it."""
 
 import itertools
+import math
+import threading
+import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends import backend_for
 from ..display import dtype_name
 from ..tensor import materialized
-from .buffers import Buffers
-from .steps import steps_for
+
+# Smaller blocks cost no page faults to speak of.
+_SMALLEST = 1 << 16
+_MOST_IDLE = 8
+
+
+class Buffers:
+    """Fresh pages can take longer than the message. A GPU's allocator keeps its blocks already."""
+
+    def __init__(self) -> None:
+        self._idle: list[np.ndarray] = []
+        self._lock = threading.Lock()
+
+    def bytes(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        size = math.prod(shape)
+        if device.type != "cpu" or size < _SMALLEST:
+            return torch.empty(tuple(shape), dtype=torch.uint8, device=device)
+        with self._lock:
+            fitting = [
+                (len(block), i)
+                for i, block in enumerate(self._idle)
+                if size <= len(block) <= 4 * size
+            ]
+            # With some room to spare, since the next call's traffic will differ a little.
+            block = (
+                self._idle.pop(min(fitting)[1]) if fitting else np.empty(size + size // 8, np.uint8)
+            )
+            del self._idle[:-_MOST_IDLE]
+        lent = block[:size].reshape(shape)  # the tensor and all its views keep this alive
+        weakref.finalize(lent, self._idle.append, block)
+        return torch.from_numpy(lent)
+
 
 _ALIGNMENT = 16
 
@@ -42,7 +77,7 @@ class Message:
         rows = self._buffers.bytes((tokens.shape[0], self.width), tokens.device)
         if self._spans[-1].stop < self.width:
             rows[:, self._spans[-1].stop :] = 0
-        gather = steps_for(rows).gather_rows
+        gather = backend_for(rows.device).gather_rows
         for part, span in zip(self._parts, self._spans, strict=True):
             gather(part, slice(0, span.stop - span.start), tokens, rows, span.start)
         self._parts = []  # so that a message on its way holds none of the caller's tensors
@@ -50,7 +85,7 @@ class Message:
 
     def sort_choices(self, rows: Tensor, experts: range) -> tuple[Tensor, ...]:
         """As in `Steps`, where the last part is the expert ids."""
-        return steps_for(rows).sort_choices(rows, self._spans[-1], experts)
+        return backend_for(rows.device).sort_choices(rows, self._spans[-1], experts)
 
     def part(
         self, rows: Tensor, index: int, picks: Tensor | None = None, out: Tensor | None = None
@@ -61,7 +96,7 @@ class Message:
         if picks is None:
             out.copy_(rows[:, span])
         else:
-            steps_for(rows).gather_rows(rows, span, picks, out, 0)
+            backend_for(rows.device).gather_rows(rows, span, picks, out, 0)
         return _viewed(out, self._dtypes[index])
 
     def scatter(

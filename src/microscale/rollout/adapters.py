@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Values
+from ..checkpoints.checkpoint import AnyTensor
 from ..models.packing import check_finite
 from ..tensor import QuantizedTensor
 
-NamedTensors = Iterable[tuple[str, Values]] | Mapping[str, Values]
+NamedTensors = Iterable[tuple[str, AnyTensor]] | Mapping[str, AnyTensor]
 
 # Of DistributedDataParallel, torch.compile, FSDP, activation checkpointing and peft.
 _WRAPPERS = re.compile(
@@ -43,7 +43,7 @@ _VARIANTS = (
 )
 
 
-def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, Values]]:
+def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, AnyTensor]]:
     """Gathering a DTensor is a collective, so every rank must read the whole stream."""
     for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
@@ -98,9 +98,9 @@ class Merger:
         self._only: str | None = None  # the adapter that a lone LoraConfig is taken to mean
         self._waiting: dict[str, _Wrapped] = {}
 
-    def merged(self, named: Iterable[tuple[str, Values]]) -> Iterator[tuple[str, Values]]:
+    def merged(self, named: Iterable[tuple[str, AnyTensor]]) -> Iterator[tuple[str, AnyTensor]]:
         """A weight waits for its adapters, which follow it at once in peft's order."""
-        originals: dict[str, Values] = {}  # which count unless an adapter has its own copy
+        originals: dict[str, AnyTensor] = {}  # which count unless an adapter has its own copy
         replaced = set()
         for name, values in named:
             base, factor = _BASE.fullmatch(name), _FACTOR.fullmatch(name)
@@ -131,7 +131,7 @@ class Merger:
                 met = ", ".join(sorted(self._met))
                 raise ValueError(f"the weights lack the adapter {adapter!r}; they have {met}")
 
-    def _hold(self, found: re.Match[str], values: Values) -> None:
+    def _hold(self, found: re.Match[str], values: AnyTensor) -> None:
         name, depth = found[0], found["wraps"].count(".")
         if not isinstance(values, Tensor):
             raise ValueError(f"{name} is quantized, so no adapter can be merged into it")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Values, format_of
+from ..checkpoints.checkpoint import AnyTensor, format_name
 from ..checkpoints.finite import check_values
 from ..checkpoints.values import concatenate, stack
 from ..ops.codec import amax_of
@@ -17,10 +17,10 @@ from .intake import Intake, Piece
 
 def whole_tensors(
     intake: Intake, pieces: Iterator[Piece], device: torch.device
-) -> Iterator[tuple[str, Values]]:
+) -> Iterator[tuple[str, AnyTensor]]:
     """Quantized where the plan says so. A stack's experts are quantized as they come."""
     matrices: dict[tuple[str, int], dict[int, Piece]] = {}
-    experts: dict[str, dict[int, Values]] = {}
+    experts: dict[str, dict[int, AnyTensor]] = {}
     for piece in sharing_scales(intake, pieces, device):
         name, expert, matrix, count = piece.place
         if expert is None:
@@ -77,7 +77,7 @@ def _amax_of_floats(pieces: list[Piece]) -> Tensor | None:
     return amax_of(floats) if floats else None
 
 
-def _finished(intake: Intake, piece: Piece, device: torch.device) -> Values:
+def _finished(intake: Intake, piece: Piece, device: torch.device) -> AnyTensor:
     key, place, values = piece
     if place.name in intake.formats:
         return intake.quantized(key, place, values.to(device), intake.recipe.scale_rule)
@@ -93,10 +93,10 @@ def _joined(parts: list[Piece]) -> Piece:
     if len({isinstance(part.values, Tensor) for part in parts}) > 1:
         raise ValueError(f"{key} is quantized and the other is not; send them alike")
     values = concatenate([part.values for part in parts], 0)
-    if format_of(values) != format_of(first.values) and isinstance(values, QuantizedTensor):
-        raise ValueError(f"{key} ends inside a block of {format_of(first.values)}; send floats")
+    if format_name(values) != format_name(first.values) and isinstance(values, QuantizedTensor):
+        raise ValueError(f"{key} ends inside a block of {format_name(first.values)}; send floats")
     return Piece(key, first.place, values)
 
 
-def copy_of(values: Values) -> Values:
+def copy_of(values: AnyTensor) -> AnyTensor:
     return values.clone() if isinstance(values, Tensor) else copy.deepcopy(values)

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoints.checkpoint import Checkpoint, Stored, Values, format_of
+from ..checkpoints.checkpoint import AnyTensor, Checkpoint, LazyTensor, format_name
 from ..checkpoints.folders.hub import HubOptions
-from ..checkpoints.loading import check_options, fill, open_checkpoint
+from ..checkpoints.loading import check_options, load_weights, open_checkpoint
 from ..checkpoints.record import Record
 from ..checkpoints.saving import checkpoint_of
 from ..checkpoints.skeleton import build_skeleton
-from ..checkpoints.transforms import fresh, quantized
+from ..checkpoints.transforms import quantized, with_new_skeleton
 from ..models.generation import Generation, generate
 from ..models.layers import owner_of, to_moe_order
 from ..models.modules import PackedExperts, PackedWeight
@@ -76,10 +76,10 @@ class Engine:
             opened = open_checkpoint(name_or_model, dtype, hub=hub, recipe=checked)  # type: ignore[arg-type]
             source = self._from_checkpoint(opened, checked)
         elif any(isinstance(module, PackedWeight) for module in policy.modules()):
-            source = self._from_checkpoint(fresh(checkpoint_of(policy), dtype), checked)
+            source = self._from_checkpoint(with_new_skeleton(checkpoint_of(policy), dtype), checked)
         else:
             source = self._from_policy(policy, checked, dtype)
-        self._model = fill(source, None, self._device).requires_grad_(False)
+        self._model = load_weights(source, None, self._device).requires_grad_(False)
         if policy:
             inherit_special_tokens(self._model, policy)
         self._version, self._lock = 0, threading.RLock()
@@ -87,7 +87,7 @@ class Engine:
         print(f"microscale rollout: {self.hardware}", file=sys.stderr)
 
     def _from_checkpoint(self, source: Checkpoint, recipe: Recipe) -> Checkpoint:
-        self._intake = Intake(fresh(source, source.skeleton.dtype).skeleton, recipe)
+        self._intake = Intake(with_new_skeleton(source, source.skeleton.dtype).skeleton, recipe)
         tensors = {}
         for name, stored in source.tensors.items():
             if stored.is_packed and name not in self._intake.formats:
@@ -102,13 +102,15 @@ class Engine:
         generation = getattr(policy, "generation_config", None)
         skeletons = [build_skeleton(config, generation, name, dtype or policy.dtype) for _ in "ab"]
         intake = self._intake = Intake(skeletons[0], recipe)
-        found: dict[str, Values] = {}
+        found: dict[str, AnyTensor] = {}
         for key, values in self._whole(policy.named_parameters(), None):
             first = found.setdefault(intake.first_names[key], values)
             if first is not values and not same_values(first, values):
                 raise _untied(key, intake)
         tensors = {
-            key: Stored(tuple(v.shape), format_of(v), v.nbytes, functools.partial(found.pop, key))
+            key: LazyTensor(
+                tuple(v.shape), format_name(v), v.nbytes, functools.partial(found.pop, key)
+            )
             for key, v in found.items()
         }
         record = Record(describe_origin(recipe, intake.plan), recipe.activation_format)
@@ -188,14 +190,16 @@ class Engine:
     def __repr__(self) -> str:
         return f"Engine({type(self._model).__name__}, version {self._version}, {self.hardware})"
 
-    def _whole(self, named_tensors: NamedTensors, peft_config: Any) -> Iterator[tuple[str, Values]]:
+    def _whole(
+        self, named_tensors: NamedTensors, peft_config: Any
+    ) -> Iterator[tuple[str, AnyTensor]]:
         policy = self._policy()
         buffers = () if policy is None else policy.named_buffers()
         peft_config = policy if peft_config is None else peft_config
         pieces = self._intake.pieces(named_tensors, peft_config, buffers=buffers)
         return whole_tensors(self._intake, pieces, self._device)
 
-    def _write(self, name: str, values: Values, is_tied_copy: bool) -> None:
+    def _write(self, name: str, values: AnyTensor, is_tied_copy: bool) -> None:
         module, attribute = owner_of(self._model, name)
         held = getattr(module, attribute)
         if is_tied_copy:

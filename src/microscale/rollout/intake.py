@@ -10,17 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments import FLOAT_DTYPES, check_dtype, check_shape
-from ..checkpoints.checkpoint import Values
+from ..checkpoints.checkpoint import AnyTensor
 from ..checkpoints.finite import check_scales, check_values
-from ..checkpoints.folders.naming import Naming, Place
-from ..checkpoints.skeleton import slots_of
+from ..checkpoints.folders.naming import KeyMap, Location
+from ..checkpoints.skeleton import parameters_of
 from ..formats import Format, get_format
 from ..models.fusion import scale_groups
 from ..models.layers import in_packed_order, owner_of, packed_shape
 from ..models.plan import make_plan
 from ..models.recipe import Recipe
 from ..ops.codec import quantize_with_amax
-from ..tensor import QuantizedTensor
+from ..tensor import (
+    QuantizedTensor,
+    format_of,
+    unprepared,
+)
 from .adapters import Merger, NamedTensors, unwrapped
 from .targets import CODE_DTYPES, SUFFIXES, decode
 from .ties import warn_of_ties
@@ -28,19 +32,19 @@ from .ties import warn_of_ties
 
 class Piece(NamedTuple):
     key: str  # what the trainer called it
-    place: Place
-    values: Values  # floats are the trainer's own memory, and may change once the next is read
+    place: Location
+    values: AnyTensor  # floats are the trainer's own memory, and may change once the next is read
 
 
 class Intake:
     """One model's tensors, from its skeleton, and the format that the recipe gives each."""
 
     def __init__(self, skeleton: Any, recipe: Recipe) -> None:
-        self.skeleton, self.recipe, self.naming = skeleton, recipe, Naming(skeleton)
+        self.skeleton, self.recipe, self.naming = skeleton, recipe, KeyMap(skeleton)
         self.plan = make_plan(skeleton, recipe)
         self.formats = {name: get_format(f) for weight, f in self.plan for name in weight.names}
         self.scale_groups = scale_groups(self.plan)
-        slots = slots_of(skeleton).values()
+        slots = parameters_of(skeleton).values()
         self.slots = {name: slot for slot, names in slots for name in names}
         self.first_names = {name: names[0] for _, names in slots for name in names}
         self._place, self._has_looked_for_ties = functools.cache(self.naming.place), False
@@ -53,7 +57,7 @@ class Intake:
         buffers: NamedTensors = (),
     ) -> Iterator[Piece]:
         """Unless `partial`, every parameter must come. `buffers` stand in for any that do not."""
-        seen: dict[str, set[Place]] = {}
+        seen: dict[str, set[Location]] = {}
         parts: dict[str, dict[str, Tensor]] = {}  # of quantized matrices, by key and then suffix
         # Lazy, so that `seen` is whole by the time that it is asked.
         spare = ((k, v) for k, v in unwrapped(buffers) if k in self.slots and k not in seen)
@@ -66,7 +70,11 @@ class Intake:
                 values = joined
             self._check(key, place, values)
             others = seen.setdefault(place.name, set())
-            if place in others or Place(place.name) in others or (others and place.expert is None):
+            if (
+                place in others
+                or Location(place.name) in others
+                or (others and place.expert is None)
+            ):
                 raise ValueError(f"{key} comes twice in the weights")
             others.add(place)
             yield Piece(key, place, values)
@@ -77,7 +85,12 @@ class Intake:
             self._check_whole(seen)
 
     def quantized(
-        self, key: str, place: Place, values: Values, rule: str | None, amax: Tensor | None = None
+        self,
+        key: str,
+        place: Location,
+        values: AnyTensor,
+        rule: str | None,
+        amax: Tensor | None = None,
     ) -> Any:
         """A stack comes out in `moe`'s arrangement."""
         if isinstance(values, QuantizedTensor):
@@ -91,14 +104,14 @@ class Intake:
         check_scales(key, q)
         return q
 
-    def _locate(self, key: str) -> tuple[str, str, Place]:
+    def _locate(self, key: str) -> tuple[str, str, Location]:
         for suffix in ("", *SUFFIXES):
             stem = key.removesuffix(suffix)
             if (not suffix or stem != key) and (place := self._place(stem)):
                 return stem, suffix, place
         raise ValueError(f"the weights hold {key}, which a {self._kind} has no place for")
 
-    def _is_codes(self, place: Place, values: Values) -> bool:
+    def _is_codes(self, place: Location, values: AnyTensor) -> bool:
         has_format = place.name in self.formats
         return has_format and isinstance(values, Tensor) and values.dtype in CODE_DTYPES
 
@@ -107,8 +120,8 @@ class Intake:
         parts: dict[str, dict[str, Tensor]],
         key: str,
         suffix: str,
-        place: Place,
-        values: Values,
+        place: Location,
+        values: AnyTensor,
     ) -> QuantizedTensor | None:
         own = parts.setdefault(key, {})
         if suffix in own or not isinstance(values, Tensor):
@@ -121,38 +134,38 @@ class Intake:
             del parts[key]
         return joined
 
-    def _check(self, key: str, place: Place, values: Values) -> None:
+    def _check(self, key: str, place: Location, values: AnyTensor) -> None:
         is_packed = isinstance(values, QuantizedTensor)
         check_shape(key, values.shape, self._shape(place, is_packed), f"in this {self._kind}")
         if isinstance(values, QuantizedTensor):
-            if values._format != (format := self._format(key, place)):
+            if format_of(values) != (format := self._format(key, place)):
                 raise ValueError(f"{key} is {values.format}, but the recipe has {format.name}")
             check_values(key, values)
         elif self.slots[place.name].is_floating_point():
             check_dtype(key, values.dtype, FLOAT_DTYPES)
 
-    def _format(self, key: str, place: Place) -> Format:
+    def _format(self, key: str, place: Location) -> Format:
         if place.name not in self.formats:
             raise ValueError(f"{key} is quantized, but the recipe leaves it in floats")
         return self.formats[place.name]
 
-    def _shape(self, place: Place, is_packed: bool) -> tuple[int, ...]:
+    def _shape(self, place: Location, is_packed: bool) -> tuple[int, ...]:
         whole = tuple(self.slots[place.name].shape)
         if place.expert is not None:
             return whole[1] // place.matrices, whole[2]
         return packed_shape(self.skeleton, place.name) if is_packed else whole
 
-    def _check_whole(self, seen: dict[str, set[Place]]) -> None:
+    def _check_whole(self, seen: dict[str, set[Location]]) -> None:
         arrived = {self.first_names[name] for name in seen}
         absent = [name for name in dict.fromkeys(self.first_names.values()) if name not in arrived]
         missing = [name for name in absent if isinstance(self.slots[name], nn.Parameter)]
         for name, places in seen.items():
-            if Place(name) not in places:
+            if Location(name) not in places:
                 missing += [
                     key
                     for expert, keys in enumerate(self.naming.expert_keys(name, always=True) or ())
                     for matrix, key in enumerate(keys)
-                    if Place(name, expert, matrix, len(keys)) not in places
+                    if Location(name, expert, matrix, len(keys)) not in places
                 ]
         if missing:
             more = f" and {len(missing) - 5} more" * (len(missing) > 5)
@@ -173,9 +186,9 @@ class Intake:
         return type(self.skeleton).__name__
 
 
-def same_values(one: Values, other: Values) -> bool:
+def same_values(one: AnyTensor, other: AnyTensor) -> bool:
     if isinstance(one, QuantizedTensor) and isinstance(other, QuantizedTensor):
-        one, other = one._public(), other._public().to(one.device)
+        one, other = unprepared(one), unprepared(other).to(one.device)
         pairs = zip(*((q.codes, q.scales, q.global_scale) for q in (one, other)), strict=True)
         return all(a is b or (a is not None and b is not None and a.equal(b)) for a, b in pairs)
     return isinstance(one, Tensor) and isinstance(other, Tensor) and one.equal(other.to(one))

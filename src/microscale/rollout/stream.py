@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import Values
+from ..checkpoints.checkpoint import AnyTensor
 from ..checkpoints.finite import check_values
-from ..checkpoints.folders.naming import Place, split_stack
+from ..checkpoints.folders.naming import Location, split_stack
 from ..checkpoints.skeleton import build_skeleton
 from ..checkpoints.values import take
 from ..models.fusion import fused_with, shares_format_with
@@ -101,7 +101,7 @@ class _Sender:
         return self.intake.naming.expert_keys(name, always=name in self.intake.formats)
 
     def send(self, pieces: Iterator[Piece]) -> Iterator[tuple[str, Tensor]]:
-        waiting: dict[str, Values] = {}  # NVFP4 matrices, for the rest of their group
+        waiting: dict[str, AnyTensor] = {}  # NVFP4 matrices, for the rest of their group
         for piece in sharing_scales(self.intake, pieces):
             name = piece.place.name
             if name not in self.spellings:
@@ -135,7 +135,7 @@ class _Sender:
         spelling, matrices = self.spellings[piece.place.name], list(group.values())
         rule = self.intake.recipe.scale_rule or spelling.scale_rule
         label = piece.key if len(group) == 1 else " or ".join(group)
-        quantized = functools.partial(self.intake.quantized, label, Place(piece.place.name))
+        quantized = functools.partial(self.intake.quantized, label, Location(piece.place.name))
         if len(group) == 1:
             matrices = [quantized(matrices[0], rule)]
         elif all(isinstance(matrix, Tensor) for matrix in matrices):
@@ -148,7 +148,7 @@ class _Sender:
             yield from encode(key, q, spelling)
 
 
-def _shares_global_scale(one: Values, other: Values) -> bool:
+def _shares_global_scale(one: AnyTensor, other: AnyTensor) -> bool:
     if not isinstance(one, QuantizedTensor) or not isinstance(other, QuantizedTensor):
         return False
     assert one.global_scale is not None and other.global_scale is not None

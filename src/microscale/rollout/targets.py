@@ -9,7 +9,11 @@ from torch import Tensor
 from ..checkpoints.engines import SGLANG_PACKED_EXPERTS
 from ..checkpoints.folders.layouts.compressed_tensors import inverse_scale
 from ..formats import Format
-from ..tensor import QuantizedTensor
+from ..tensor import (
+    QuantizedTensor,
+    format_of,
+    unprepared,
+)
 
 
 class Spelling(NamedTuple):
@@ -56,9 +60,9 @@ def for_experts(target: str, format: str, model_type: str) -> Spelling:
 
 
 def encode(key: str, q: QuantizedTensor, spelling: Spelling) -> list[tuple[str, Tensor]]:
-    q = q._public()
+    q = unprepared(q)
     codes, scales = q.codes, q.scales
-    if q._format.element.bits == 8:
+    if format_of(q).element.bits == 8:
         codes = codes[:, : q.shape[1]].view(torch.float8_e4m3fn)
     if spelling.pairs_scales:
         scales = torch.nn.functional.pad(scales, (0, scales.shape[1] % 2))

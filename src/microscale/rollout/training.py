@@ -12,6 +12,7 @@ from ..models.modules import PackedWeight
 from ..models.plan import make_plan
 from ..models.recipe import RecipeLike, to_recipe
 from ..ops.codec import amax_of, dequantize, quantize_with_amax
+from ..torch_private import forward_hooks, registered_parameter
 
 
 def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitStack:
@@ -27,7 +28,7 @@ def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitSta
             "the sampler rounds a weight after its adapter is merged, which the trainer never "
             "computes; train all weights, or do without straight-through"
         )
-    hooks = [hook for module in modules for hook in module._forward_pre_hooks.values()]
+    hooks = [hook for module in modules for hook in forward_hooks(module)]
     if any(isinstance(m, PackedWeight) for m in modules) or _Rounding in map(type, hooks):
         raise ValueError("the model's weights are rounded already")
 
@@ -74,7 +75,7 @@ class _Rounding:
 
 def _weight_of(layer: nn.Module, like: Tensor) -> Tensor:
     """Where FSDP2 shards each layer apart, the others are not gathered or cast during this call."""
-    weight: Any = layer._parameters["weight"]
+    weight = registered_parameter(layer, "weight")
     whole: Tensor = weight.full_tensor().to(like.dtype) if hasattr(weight, "to_local") else weight
     return whole
 

@@ -4,13 +4,26 @@ import torch
 from torch import Tensor
 
 from ...formats import Format
-from ...tensor import QuantizedTensor, empty_quantized
+from ...tensor import QuantizedTensor, empty_quantized, format_of, storage, unprepared
 from ..interface import Experts, Groups, Operand
 from . import native
 from .native import argument, buffer
 from .panels import LAYOUTS, Panels, prepare
+from .routing import find_route, gather_rows, sort_choices
 
-__all__ = ["LAYOUTS", "dequantize", "describe", "moe", "multiply", "prepare", "quantize", "runs_on"]
+__all__ = [
+    "LAYOUTS",
+    "dequantize",
+    "describe",
+    "find_route",
+    "gather_rows",
+    "matmul",
+    "moe",
+    "prepare",
+    "quantize",
+    "runs_on",
+    "sort_choices",
+]
 
 
 def runs_on(device: torch.device) -> bool:
@@ -32,12 +45,12 @@ def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     *leading, columns = q.shape
-    out = q._codes.new_empty(*leading, q._format.padded(columns), dtype=dtype)
-    native.core.dequantize(argument(q._public()), buffer(out), torch.get_num_threads())
+    out = storage(q).codes.new_empty(*leading, format_of(q).padded(columns), dtype=dtype)
+    native.core.dequantize(argument(unprepared(q)), buffer(out), torch.get_num_threads())
     return out if out.shape[-1] == columns else out[..., :columns].contiguous()
 
 
-def multiply(
+def matmul(
     x: Operand,
     w: QuantizedTensor,
     groups: Groups,
@@ -80,11 +93,12 @@ def moe(
 
 
 def _activations(x: Operand, rounding: Format | None) -> tuple[native.TensorArgument, str]:
-    return argument(x if isinstance(x, Tensor) else x._public()), rounding.name if rounding else ""
+    return argument(
+        x if isinstance(x, Tensor) else unprepared(x)
+    ), rounding.name if rounding else ""
 
 
 def _weights(w: QuantizedTensor) -> tuple[native.TensorArgument, bool]:
-    if not isinstance(w._layout, Panels):
-        w = prepare(w)
-    assert isinstance(w._layout, Panels)
-    return w._layout.argument(w), w._layout.ordinary
+    if not isinstance(layout := storage(w).layout, Panels):
+        return _weights(prepare(w))
+    return layout.argument(w), layout.ordinary

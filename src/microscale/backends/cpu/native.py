@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ... import _core as core
-from ...tensor import QuantizedTensor, materialized
+from ...tensor import (
+    QuantizedTensor,
+    format_of,
+    materialized,
+    storage,
+)
 
 __all__ = ["argument", "buffer", "core", "current_isa", "dimensions", "held", "select_isa"]
 
@@ -63,9 +68,9 @@ def argument(x: Tensor | QuantizedTensor, format_name: str | None = None) -> Ten
     if not isinstance(x, QuantizedTensor):
         return "", dimensions(x.shape), buffer(x), None, None
     return (
-        format_name or x._format.name,
-        dimensions(x._shape),
-        to_dlpack(x._codes.contiguous()),
-        buffer(x._scales),
-        buffer(x._global_scale),
+        format_name or format_of(x).name,
+        dimensions(storage(x).shape),
+        to_dlpack(storage(x).codes.contiguous()),
+        buffer(storage(x).scales),
+        buffer(storage(x).global_scale),
     )

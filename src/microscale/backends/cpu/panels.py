@@ -7,9 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...tensor import QuantizedTensor
+from ...numerics.scales import scale_values
+from ...tensor import (
+    QuantizedTensor,
+    copy_over,
+    format_of,
+    from_storage,
+    prepared_in,
+    storage,
+    unprepared,
+)
 from ..byte_scales import stored_format, with_byte_scales
-from ..reference.scales import scale_values
 from . import native
 
 _PANEL_ROWS = 16
@@ -31,9 +39,9 @@ class Panels:
     def unpack(self, tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         format, columns = stored_format(tensor, self.byte_scales), tensor.shape[-1]
         count = math.prod(tensor.shape[:-1]) if rows is None else len(rows)
-        codes = tensor._codes.new_empty(format.codes_shape((count, columns)))
-        scales = tensor._scales.new_empty(count, format.blocks(columns))
-        out = native.argument(QuantizedTensor._of(format, (count, columns), codes, scales, None))
+        codes = storage(tensor).codes.new_empty(format.codes_shape((count, columns)))
+        scales = storage(tensor).scales.new_empty(count, format.blocks(columns))
+        out = native.argument(from_storage(format, (count, columns), codes, scales, None))
         threads = torch.get_num_threads()
         native.core.unpack_panels(self.argument(tensor), native.buffer(rows), out, threads)
         return codes, scale_values(scales, format) if self.byte_scales else scales
@@ -43,22 +51,27 @@ LAYOUTS = [Panels(ordinary, small) for ordinary in (True, False) for small in (T
 
 
 def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
-    if isinstance(q._layout, Panels):
-        return q if over is None else q._copied_over(over)
-    source = with_byte_scales(q._public())
-    format, (*stack, rows, columns) = source._format, q.shape
+    if isinstance(storage(q).layout, Panels):
+        return q if over is None else copy_over(q, over)
+    source = with_byte_scales(unprepared(q))
+    format, (*stack, rows, columns) = format_of(source), q.shape
     panels = (rows + _PANEL_ROWS - 1) // _PANEL_ROWS
-    byte_scales = format != q._format
-    if over is not None and over._layout in (Panels(True, byte_scales), Panels(False, byte_scales)):
-        codes, scales = over._codes, over._scales
+    byte_scales = format != format_of(q)
+    if over is not None and storage(over).layout in (
+        Panels(True, byte_scales),
+        Panels(False, byte_scales),
+    ):
+        codes, scales = storage(over).codes, storage(over).scales
     else:
-        codes = _allocate((*stack, panels, _PANEL_ROWS * source._codes.shape[-1]))
-        scales = source._scales.new_empty(*stack, panels, _PANEL_ROWS * format.blocks(columns))
+        codes = _allocate((*stack, panels, _PANEL_ROWS * storage(source).codes.shape[-1]))
+        scales = storage(source).scales.new_empty(
+            *stack, panels, _PANEL_ROWS * format.blocks(columns)
+        )
 
-    target = QuantizedTensor._of(format, q.shape, codes, scales, q._global_scale)
+    target = from_storage(format, q.shape, codes, scales, storage(q).global_scale)
     threads = torch.get_num_threads()
     ordinary = native.core.pack_panels(native.argument(source), native.argument(target), threads)
-    return q._with_storage(codes, scales, Panels(ordinary, byte_scales))
+    return prepared_in(q, codes, scales, Panels(ordinary, byte_scales))
 
 
 def _allocate(shape: tuple[int, ...]) -> Tensor:

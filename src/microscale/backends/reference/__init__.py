@@ -2,11 +2,22 @@
 
 import torch
 
-from ...tensor import QuantizedTensor
+from ...tensor import QuantizedTensor, copy_over, prepared_in, storage, unprepared
 from .codec import dequantize, quantize
-from .products import moe, multiply
+from .matmul import matmul, moe
+from .routing import find_route, gather_rows, sort_choices
 
-__all__ = ["dequantize", "describe", "moe", "multiply", "prepare", "quantize"]
+__all__ = [
+    "dequantize",
+    "describe",
+    "find_route",
+    "gather_rows",
+    "matmul",
+    "moe",
+    "prepare",
+    "quantize",
+    "sort_choices",
+]
 
 
 def describe(device: torch.device) -> str:
@@ -15,7 +26,7 @@ def describe(device: torch.device) -> str:
 
 def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
     if over is not None:
-        return q._public()._copied_over(over)
-    if q._is_prepared or q._layout is not None:
+        return copy_over(unprepared(q), over)
+    if storage(q).is_prepared or storage(q).layout is not None:
         return q
-    return q._with_storage(q.codes.clone(), q.scales.clone(), None)
+    return prepared_in(q, q.codes.clone(), q.scales.clone(), None)

@@ -7,9 +7,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...formats import Format
-from ...tensor import QuantizedTensor, global_scale_shape
-from . import scales as rules
-from .elements import regroup, to_codes, to_values
+from ...numerics import scales as rules
+from ...numerics.elements import regroup, to_codes, to_values
+from ...tensor import (
+    QuantizedTensor,
+    format_of,
+    from_storage,
+    global_scale_shape,
+    unprepared,
+)
 
 
 def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
@@ -38,7 +44,7 @@ def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
     scales = scales.where(finite, rules.NAN_SCALES[format.scale])[..., :: format.block_rows, :, 0]
     codes = codes.reshape(format.codes_shape(x.shape)).contiguous()
     scales = scales.reshape(format.scales_shape(x.shape)).contiguous()
-    return QuantizedTensor._of(format, x.shape, codes, scales, global_scale)
+    return from_storage(format, x.shape, codes, scales, global_scale)
 
 
 def _share_between_rows(amax: Tensor, block_rows: int) -> Tensor:
@@ -49,8 +55,8 @@ def _share_between_rows(amax: Tensor, block_rows: int) -> Tensor:
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    q = q._public()
-    format, columns = q._format, q.shape[-1]
+    q = unprepared(q)
+    format, columns = format_of(q), q.shape[-1]
     elements = to_values(regroup(q.codes, 8, format.element.bits), format.element)
     scale = rules.scale_values(q.scales, format)
     if format.block_rows > 1:

@@ -2,12 +2,25 @@
 
 import torch
 
+from ..reference.routing import find_route, gather_rows, sort_choices
 from .codec import dequantize, quantize
 from .layout import LAYOUTS, prepare
-from .products import moe, multiply
+from .matmul import matmul, moe
 from .runtime import INTERPRETED, target_of
 
-__all__ = ["LAYOUTS", "dequantize", "describe", "moe", "multiply", "prepare", "quantize", "runs_on"]
+__all__ = [
+    "LAYOUTS",
+    "dequantize",
+    "describe",
+    "find_route",
+    "gather_rows",
+    "matmul",
+    "moe",
+    "prepare",
+    "quantize",
+    "runs_on",
+    "sort_choices",
+]
 
 
 def runs_on(device: torch.device) -> bool:

@@ -8,8 +8,14 @@ import triton
 from torch import Tensor
 
 from ...formats import Format
-from ...tensor import QuantizedTensor, empty_quantized, materialized
-from ..reference.scales import global_scale
+from ...numerics.scales import global_scale
+from ...tensor import (
+    QuantizedTensor,
+    empty_quantized,
+    format_of,
+    materialized,
+    unprepared,
+)
 from . import runtime
 from .kernels.codec import dequantize_kernel, matrix_amax_kernel, quantize_kernel
 
@@ -50,9 +56,9 @@ def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    q = q._public()
+    q = unprepared(q)
     out = q.codes.new_empty(q.shape, dtype=dtype)
-    grid, rows, options = _plan(q._format, q.shape, q.device)
+    grid, rows, options = _plan(format_of(q), q.shape, q.device)
     whole = None if q.global_scale is None else q.global_scale.contiguous()
     sharing = 1 if whole is None else rows[0] // max(whole.numel(), 1)
     parts = (q.codes.contiguous(), q.scales.contiguous(), whole)

@@ -14,10 +14,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...tensor import QuantizedTensor
+from ...numerics.elements import regroup
+from ...numerics.scales import scale_values
+from ...tensor import (
+    QuantizedTensor,
+    copy_over,
+    format_of,
+    from_storage,
+    prepared_in,
+    storage,
+    take_rows,
+    unprepared,
+)
 from ..byte_scales import stored_format, with_byte_scales
-from ..reference.elements import regroup
-from ..reference.scales import scale_values
 from . import runtime
 
 # How many bytes of codes are rearranged at a time; the work takes some 30 times as much memory.
@@ -37,13 +46,15 @@ class Rows:
     def stored(self, q: QuantizedTensor) -> QuantizedTensor:
         """The parts as they lie, under the format that their scales are in."""
         format = stored_format(q, self.byte_scales)
-        return QuantizedTensor._of(format, q.shape, q._codes, q._scales, q._global_scale)
+        return from_storage(
+            format, q.shape, storage(q).codes, storage(q).scales, storage(q).global_scale
+        )
 
     def unpack(self, tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         if rows is None:
             rows = torch.arange(math.prod(tensor.shape[:-1]), device=tensor.device)
-        taken = self.stored(tensor)._take_rows(rows)
-        codes, format = taken.codes, taken._format
+        taken = take_rows(self.stored(tensor), rows)
+        codes, format = taken.codes, format_of(taken)
         codes = _rearrange(codes, format.element.bits, to_halves=False) if self.halves else codes
         return codes, scale_values(taken.scales, format) if self.byte_scales else taken.scales
 
@@ -53,20 +64,22 @@ LAYOUTS = [Rows(halves, small) for halves in (True, False) for small in (True, F
 
 def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
     if over is not None:
-        return prepare(q)._copied_over(over)
-    if isinstance(q._layout, Rows):
+        return copy_over(prepare(q), over)
+    if isinstance(storage(q).layout, Rows):
         return q
-    source = with_byte_scales(q._public())
-    bits = source._format.element.bits
+    source = with_byte_scales(unprepared(q))
+    bits = format_of(source).element.bits
     # The block-scaled instruction reads FP4 in the public order, and NVFP4's blocks are too short.
     public_order = bits == 4 and runtime.target_of(q.device).has_block_scales
-    halves = bits < 8 and source._format.block >= 32 and not public_order
+    halves = bits < 8 and format_of(source).block >= 32 and not public_order
     if halves:
         codes = _rearrange(source.codes, bits, to_halves=True)
     else:
         codes = source.codes.clone(memory_format=torch.contiguous_format)
     scales = source.scales.mT.clone(memory_format=torch.contiguous_format).mT
-    return q._with_storage(codes, scales, Rows(halves, byte_scales=source._format != q._format))
+    return prepared_in(
+        q, codes, scales, Rows(halves, byte_scales=format_of(source) != format_of(q))
+    )
 
 
 def _rearrange(codes: Tensor, bits: int, to_halves: bool) -> Tensor:
@@ -74,8 +87,8 @@ def _rearrange(codes: Tensor, bits: int, to_halves: bool) -> Tensor:
     if result.numel():
         width = codes.shape[-1]
         step = max(_SLAB_BYTES // width, 1)
-        slabs = codes.reshape(-1, width).split(step), result.view(-1, width).split(step)
-        for source, target in zip(*slabs, strict=True):
+        row_chunks = codes.reshape(-1, width).split(step), result.view(-1, width).split(step)
+        for source, target in zip(*row_chunks, strict=True):
             target.copy_(_to_halves(source, bits) if to_halves else _from_halves(source, bits))
     return result
 

@@ -12,16 +12,19 @@ from torch import Tensor
 
 from ...display import listed
 from ...formats import FORMATS
-from ..checkpoint import WHOLE, Stored, Values
+from ...transformers_private import ignorable_keys
+from ..checkpoint import WHOLE, AnyTensor, LazyTensor
 from ..values import concatenate, stack
-from .naming import EXPERT_KEY, Naming
+from .naming import EXPERT_KEY, KeyMap
 
 # Buffers that older checkpoints stored, and that are computed from the configuration.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.attn\.masked_bias$")
 _LAYER = re.compile(r"(?P<layers>.+?)\.(?P<index>\d{1,9})\.")
 
 
-def _stacked(name: str, keys: list[list[str]], left: dict[str, Stored], source: str) -> Stored:
+def _stacked(
+    name: str, keys: list[list[str]], left: dict[str, LazyTensor], source: str
+) -> LazyTensor:
     """Takes a stack's matrices out of `left`."""
     if missing := [key for expert in keys for key in expert if key not in left]:
         raise ValueError(f"{source} lacks parts of {name}: {listed(missing)}")
@@ -38,23 +41,23 @@ def _stacked(name: str, keys: list[list[str]], left: dict[str, Stored], source: 
     if first.is_packed and len(keys[0]) > 1 and rows % FORMATS[format].block_rows:
         format = FORMATS[format].by_rows().name
 
-    def read_expert(index: int) -> Values:
+    def read_expert(index: int) -> AnyTensor:
         parts = [part.read() for part in experts[index]]
         return concatenate(parts, 0) if len(parts) > 1 else parts[0]
 
-    def read(part: slice = WHOLE) -> Values:
+    def read(part: slice = WHOLE) -> AnyTensor:
         run = range(len(experts))[part]
         return stack(len(run), lambda index: read_expert(run[index]))
 
     nbytes = sum(part.nbytes for expert in experts for part in expert)
     shape = (len(keys), rows * len(keys[0]), columns)
-    return Stored(shape, format, nbytes, read)
+    return LazyTensor(shape, format, nbytes, read)
 
 
-class Assembly(Naming):
+class Assembly(KeyMap):
     def to_model(
-        self, tensors: dict[str, Stored], settings: dict[str, Any], source: str
-    ) -> tuple[dict[str, Stored], dict[str, Stored]]:
+        self, tensors: dict[str, LazyTensor], settings: dict[str, Any], source: str
+    ) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
         """A folder's tensors under the model's names, and by their keys those that it never runs.
 
         One that the model might need, but has no place for, is an error.
@@ -89,7 +92,7 @@ class Assembly(Naming):
 
     def _check_unused(self, extra: dict[str, str], settings: dict[str, Any], source: str) -> None:
         """`extra` has the model's name for each key that fills no slot."""
-        ignored = [*_OBSOLETE, *(self._skeleton._keys_to_ignore_on_load_unexpected or ())]
+        ignored = [*_OBSOLETE, *ignorable_keys(self._skeleton)]
         mtp = self._mtp_layers(extra.values(), settings)
         unknown = {
             key: name
@@ -140,8 +143,8 @@ class Assembly(Naming):
         return name, self._keys(name, match["experts"], matrices)
 
     def _converted(
-        self, name: str, parts: list[tuple[str, str]], tensors: dict[str, Stored], source: str
-    ) -> dict[str, Stored]:
+        self, name: str, parts: list[tuple[str, str]], tensors: dict[str, LazyTensor], source: str
+    ) -> dict[str, LazyTensor]:
         """What one of transformers' converters makes of some floats."""
         if packed := [key for key, _ in parts if tensors[key].is_packed]:
             raise ValueError(f"microscale cannot make {name} of the quantized {packed[0]}")
@@ -164,10 +167,10 @@ class Assembly(Naming):
                 ) from error
             return {target: v[0] if isinstance(v, list) else v for target, v in made.items()}
 
-        def stored(target: str, shape: torch.Size) -> Stored:
+        def stored(target: str, shape: torch.Size) -> LazyTensor:
             first = tensors[parts[0][0]]
             nbytes = first.nbytes * shape.numel() // max(first.count, 1)
-            return Stored(
+            return LazyTensor(
                 tuple(shape), first.format, nbytes, lambda part=WHOLE: convert(False)[target][part]
             )
 

@@ -7,26 +7,26 @@ from torch import Tensor
 
 from ...formats import FORMATS
 from ...tensor import QuantizedTensor
-from ..checkpoint import Checkpoint, Stored, Values
+from ..checkpoint import AnyTensor, Checkpoint, LazyTensor
 from ..engines import sglang_needs_plain_keys
 from ..exact import exact_floats, is_exact_in, survives_as_floats
 from ..finite import check_values
 from ..skeleton import wide_dtype
 from .layouts import compressed_tensors, native, published
-from .naming import Naming
+from .naming import KeyMap
 
 Encoded = tuple[dict[str, Tensor], dict[str, str]]  # tensors by key, and notes for their shard
 
 
 def choose_layout(source: Checkpoint) -> str | None:
     """The quant_method that other engines know, if one can express the model, or else our own."""
-    naming = Naming(source.skeleton)
+    naming = KeyMap(source.skeleton)
     packed = {name: stored for name, stored in source.tensors.items() if stored.is_packed}
     carried = [stored for stored in source.carried.tensors.values() if stored.is_packed]
     if not packed and not carried:
         return None
 
-    def can_hold(stored: Stored) -> bool:
+    def can_hold(stored: LazyTensor) -> bool:
         return compressed_tensors.can_hold(stored.format, stored.shape[-1])
 
     def suits_compressed_tensors(name: str) -> bool:
@@ -51,13 +51,13 @@ def choose_layout(source: Checkpoint) -> str | None:
 class Encoder:
     def __init__(self, source: Checkpoint, method: str | None, engine: str) -> None:
         self._source, self._method = source, method
-        self._naming = Naming(source.skeleton, source.carried.prefixes)
+        self._naming = KeyMap(source.skeleton, source.carried.prefixes)
         self._slots = source.skeleton.state_dict()
         self._recorded: dict[str, str] = {}
         self.global_scales: dict[str, float] = {}  # of NVFP4 matrices, by key
         self.has_plain_keys = engine == "sglang" and sglang_needs_plain_keys(source)
 
-    def encode(self, name: str, values: Values) -> Encoded:
+    def encode(self, name: str, values: AnyTensor) -> Encoded:
         check_values(name, values)
         key = self._naming.key(name)
         if isinstance(values, Tensor):
@@ -75,7 +75,7 @@ class Encoder:
             return {key: exact_floats(values)}, {}
         return self._compressed(self._naming.matrices(name, values), kind == "experts")
 
-    def encode_carried(self, key: str, values: Values) -> Encoded:
+    def encode_carried(self, key: str, values: AnyTensor) -> Encoded:
         if isinstance(values, Tensor):
             return {key: values}, {}
         if self._method == "microscale":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...models.layers import is_experts, owner_of
-from ..checkpoint import Values
+from ..checkpoint import AnyTensor
 from ..values import take
 
 # What the matrices of a stack are called where each expert is stored by itself.
@@ -18,7 +18,7 @@ _SPELLINGS = (
 EXPERT_KEY = re.compile(r"(?P<experts>.+)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """One of a model's tensors, or one expert's matrix in a stack."""
 
     name: str
@@ -27,7 +27,7 @@ class Place(NamedTuple):
     matrices: int = 1
 
 
-class Naming:
+class KeyMap:
     def __init__(self, skeleton: Any, prefixes: tuple[str, str] = ("", "")) -> None:
         """`prefixes` are how keys begin in the model and in the folder, where those differ."""
         from transformers import core_model_loading as rules
@@ -87,18 +87,18 @@ class Naming:
         count = len(self._slots[name])
         return [[f"{experts}.{e}.{matrix}.weight" for matrix in matrices] for e in range(count)]
 
-    def place(self, key: str) -> Place | None:
+    def place(self, key: str) -> Location | None:
         """Where the model keeps what a folder or a trainer calls `key`, if anywhere."""
         if key in self._slots:
-            return Place(key)
+            return Location(key)
         if (match := EXPERT_KEY.fullmatch(key)) and (found := self._stack_of(match)):
             (name, matrices), expert = found, int(match["expert"])
-            place = Place(name, expert, matrices.index(match["matrix"]), len(matrices))
+            place = Location(name, expert, matrices.index(match["matrix"]), len(matrices))
             return place if expert < len(self._slots[name]) else None
         name, pattern = self._in_model(key)
-        return Place(name) if name in self._slots and pattern is None else None
+        return Location(name) if name in self._slots and pattern is None else None
 
-    def matrices(self, name: str, values: Values) -> list[tuple[str, Any]]:
+    def matrices(self, name: str, values: AnyTensor) -> list[tuple[str, Any]]:
         """The tensor under its key, or each expert's matrices under theirs."""
         keys = self.expert_keys(name, always=not isinstance(values, Tensor))
         return [(self.key(name), values)] if keys is None else split_stack(values, keys)
@@ -114,7 +114,7 @@ class Naming:
         return None
 
 
-def split_stack(values: Values, keys: list[list[str]]) -> list[tuple[str, Any]]:
+def split_stack(values: AnyTensor, keys: list[list[str]]) -> list[tuple[str, Any]]:
     rows, matrices = values.shape[1] // len(keys[0]), []
     for index, expert_keys in enumerate(keys):
         expert = take(values, 0, index)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..carried import Carried
-from ..checkpoint import Checkpoint, Stored
+from ..checkpoint import Checkpoint, LazyTensor
 from ..raw_files import check_one_version
 from ..skeleton import USUAL_LAYERS, build_skeleton, check_layer_count, fitted
 from .assembly import Assembly
@@ -70,5 +70,5 @@ def open_folder(
     )
 
 
-def _has_float64(tensors: dict[str, Stored]) -> bool:
+def _has_float64(tensors: dict[str, LazyTensor]) -> bool:
     return any(stored.format == "float64" for stored in tensors.values())

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...display import listed
-from ..checkpoint import WHOLE, Stored
+from ..checkpoint import WHOLE, LazyTensor
 from ..raw_files import OpenFile, cut_short, refuse_lfs_pointer
 from .files import Folder
 from .guards import named_weights
@@ -49,7 +49,7 @@ _DTYPES = {
 
 @dataclass
 class Shards:
-    tensors: dict[str, Stored] = field(default_factory=dict)
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)  # the files' metadata
     files: list[OpenFile] = field(default_factory=list)
 
@@ -77,7 +77,7 @@ def open_shards(folder: Folder, files: Sequence[Path] | None = None) -> Shards:
     return shards
 
 
-def _are_same(one: Stored, other: Stored) -> bool:
+def _are_same(one: LazyTensor, other: LazyTensor) -> bool:
     if (one.shape, one.format) != (other.shape, other.format):
         return False
     return torch.equal(*(stored.read().flatten().view(torch.uint8) for stored in (one, other)))
@@ -87,7 +87,7 @@ def _header_end(file: OpenFile) -> int:
     return 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
 
 
-def _stored(file: OpenFile, start: int, entry: dict[str, Any]) -> Stored:
+def _stored(file: OpenFile, start: int, entry: dict[str, Any]) -> LazyTensor:
     shape, (first, end) = tuple(entry["shape"]), entry["data_offsets"]
     dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
 
@@ -97,7 +97,7 @@ def _stored(file: OpenFile, start: int, entry: dict[str, Any]) -> Stored:
         data, own_shape = file.read_part(start + first, end - first, shape, part)
         return data.view(getattr(torch, dtype)).view(own_shape)
 
-    return Stored(shape, dtype, end - first, read)
+    return LazyTensor(shape, dtype, end - first, read)
 
 
 class ShardWriter:

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ...display import size_text
-from ..checkpoint import Checkpoint, Values
+from ..checkpoint import AnyTensor, Checkpoint
 from ..engines import Verdict, folder_verdicts, unshared_scale
 from ..output import flushing_early, matching, new_folder, reporting_write_errors
 from ..progress import Progress
@@ -54,7 +54,7 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
             with reporting_write_errors(path, SafetensorError):
                 shards.add(*encoded)
 
-        def write_tensor(name: str, values: Values) -> None:
+        def write_tensor(name: str, values: AnyTensor) -> None:
             add(encoder.encode(name, values.to("cpu")))
 
         with reporting_write_errors(path):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...models.layers import from_moe_order, is_experts, owner_of, to_moe_order
-from ..checkpoint import Stored, Values
+from ..checkpoint import AnyTensor, LazyTensor
 from ..values import concatenate, take
 from .architectures import Architecture
 from .settings import head_size
@@ -20,7 +20,7 @@ def pieces_of(tensor_name: str) -> list[str]:
     return [tensor_name]
 
 
-def split_qkv(key: str, fused: Stored, config: Any) -> dict[str, Stored]:
+def split_qkv(key: str, fused: LazyTensor, config: Any) -> dict[str, LazyTensor]:
     """The three tensors that the converter's --fuse-qkv has joined; or none, if they do not fit."""
     kv_heads = config.num_key_value_heads
     heights = [head_size(config) * n for n in (config.num_attention_heads, kv_heads, kv_heads)]
@@ -28,12 +28,14 @@ def split_qkv(key: str, fused: Stored, config: Any) -> dict[str, Stored]:
     for letter, rows in zip("qkv", heights, strict=True):
         part = fused.mapped(functools.partial(take, axis=0, index=slice(first, first + rows)))
         shape, nbytes = (rows, *fused.shape[1:]), fused.nbytes * rows // sum(heights)
-        parts[key.replace("qkv", letter)] = Stored(shape, fused.format, nbytes, part.read)
+        parts[key.replace("qkv", letter)] = LazyTensor(shape, fused.format, nbytes, part.read)
         first += rows
     return parts if fused.shape[0] == first else {}
 
 
-def to_file(architecture: Architecture, skeleton: Any, name: str, values: Values) -> list[Values]:
+def to_file(
+    architecture: Architecture, skeleton: Any, name: str, values: AnyTensor
+) -> list[AnyTensor]:
     """One of the model's tensors as its `pieces_of`."""
     module, attribute = owner_of(skeleton, name)
     if isinstance(values, Tensor):
@@ -45,7 +47,9 @@ def to_file(architecture: Architecture, skeleton: Any, name: str, values: Values
     return [values if rows is None else take(values, 0, rows)]
 
 
-def to_model(architecture: Architecture, skeleton: Any, name: str, pieces: list[Values]) -> Values:
+def to_model(
+    architecture: Architecture, skeleton: Any, name: str, pieces: list[AnyTensor]
+) -> AnyTensor:
     values = concatenate(pieces, 1) if len(pieces) > 1 else pieces[0]
     module, attribute = owner_of(skeleton, name)
     if is_experts(module) and isinstance(values, Tensor):

@@ -8,10 +8,13 @@ import gguf
 import torch
 from torch import Tensor
 
-from ...backends.reference.scales import E8M0_BIAS, scale_values
 from ...formats import FORMATS
+from ...numerics.scales import E8M0_BIAS, scale_values
 from ...ops.codec import dequantize
-from ...tensor import QuantizedTensor
+from ...tensor import (
+    QuantizedTensor,
+    format_of,
+)
 from ..values import slabs
 
 
@@ -87,8 +90,8 @@ def encode(q: QuantizedTensor, packed: bool) -> tuple[TensorType, Tensor] | None
     if kind is None or (q.format == "nvfp4" and (q.scales > 127).any()):
         return None  # ggml's E4M3 scales have no sign
     count, codes = q.shape.numel() // kind.block, q.codes
-    if q._format.element.bits == 4:
-        codes = _to_halves(codes.reshape(-1, q._format.block // 2))
+    if format_of(q).element.bits == 4:
+        codes = _to_halves(codes.reshape(-1, format_of(q).block // 2))
     return kind, torch.cat([q.scales.reshape(count, -1), codes.reshape(count, -1)], 1)
 
 
@@ -97,14 +100,14 @@ def _as_q8_0(q: QuantizedTensor) -> tuple[TensorType, Tensor] | None:
     codes, steps = q.codes.reshape(count, -1), _STEPS[q.format]
     blocks = torch.empty(count, Q8_0.block_bytes, dtype=torch.uint8)
     integers = blocks[:, 2:].view(torch.int8)
-    if q._format.element.is_integer:
+    if format_of(q).element.is_integer:
         integers.copy_(codes.view(torch.int8))
     else:
         for rows in slabs(integers.shape):  # decoding under a scale of `steps` counts the steps
             scales = codes.new_full((len(codes[rows]), 1), E8M0_BIAS + int(math.log2(steps)))
             integers[rows] = dequantize(QuantizedTensor(q.format, codes[rows], scales))
 
-    wanted = scale_values(q.scales, q._format).reshape(count) / steps
+    wanted = scale_values(q.scales, format_of(q)).reshape(count) / steps
     halves = wanted.half()
     unfit = halves.float() != wanted
     if integers[unfit].any():

@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from ...display import listed
-from ..checkpoint import Stored
+from ..checkpoint import LazyTensor
 
 _AT_ANY_VALUE = (
     "tensor_data_layout",
@@ -93,7 +93,7 @@ def _following(config: Any) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def without_unused(tensors: dict[str, Stored]) -> dict[str, Stored]:
+def without_unused(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Leaves out the tensors that the logits do not pass through, and says so."""
     scales = [key for key in tensors if key.endswith(_FOR_ACTIVATIONS)]
     heads = [key for key in tensors if key.startswith(_OTHER_HEADS)]
@@ -105,7 +105,7 @@ def without_unused(tensors: dict[str, Stored]) -> dict[str, Stored]:
     return {key: stored for key, stored in tensors.items() if key not in unused}
 
 
-def is_identity(key: str, stored: Stored) -> bool:
+def is_identity(key: str, stored: LazyTensor) -> bool:
     """Whether this is a bias of zeros, or a factor of ones."""
     if stored.is_packed or not key.endswith((".bias", ".scale", "rope_freqs.weight")):
         return False

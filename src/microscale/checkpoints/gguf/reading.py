@@ -15,10 +15,10 @@ from ...models.layers import packed_shape
 from ...models.special_tokens import end_of_generation
 from ...models.token_tables import of_gguf
 from ...tensor import QuantizedTensor
-from ..checkpoint import WHOLE, Checkpoint, Stored, Values
+from ..checkpoint import WHOLE, AnyTensor, Checkpoint, LazyTensor
 from ..exact import are_powers_of_two, as_mxint8, repack
 from ..record import Record
-from ..skeleton import build_skeleton, check_layer_count, fitted, slots_of
+from ..skeleton import build_skeleton, check_layer_count, fitted, parameters_of
 from . import arrangement, blocks, neutral, rope_factors, settings
 from .architectures import Architecture, for_file
 from .header import Header, TensorInfo, read_header
@@ -56,7 +56,7 @@ def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Ch
             left |= parts
 
     tensors, missing = {}, []
-    for first, (slot, names) in slots_of(skeleton).items():
+    for first, (slot, names) in parameters_of(skeleton).items():
         for name in names:
             whole = architecture.tensor_name(name)
             keys = [whole] if whole in left else arrangement.pieces_of(whole)
@@ -65,7 +65,7 @@ def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Ch
                 tensors[name] = _joined(architecture, skeleton, name, pieces, source)
             elif architecture.may_lack(whole):
                 zeros = functools.partial(torch.zeros, slot.shape, dtype=torch.float32)
-                tensors[name] = Stored(tuple(slot.shape), "float32", 0, zeros)
+                tensors[name] = LazyTensor(tuple(slot.shape), "float32", 0, zeros)
             elif name == first:
                 missing += [key for key in keys if key not in left]
     if missing:
@@ -131,10 +131,10 @@ def read_record(header: Header, source: str) -> tuple[Record, dict[str, dict[str
 
 def stored_tensors(
     header: Header, record: Record, extras: dict[str, dict[str, Any]], source: str
-) -> dict[str, Stored]:
+) -> dict[str, LazyTensor]:
     """By GGUF's names. NVFP4's global scales go into their tensors."""
     left = dict(header.tensors)
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     for key, info in header.tensors.items():
         if key not in left:
             continue
@@ -155,12 +155,12 @@ def stored_tensors(
     return tensors
 
 
-def _plain(info: TensorInfo) -> Stored:
-    def read(part: slice = WHOLE) -> Values:
+def _plain(info: TensorInfo) -> LazyTensor:
+    def read(part: slice = WHOLE) -> AnyTensor:
         data, shape = info.file.read_part(info.offset, info.nbytes, info.shape, part)
         return blocks.decode(data, info.kind, shape)
 
-    return Stored(info.shape, info.kind.format or info.kind.name, info.nbytes, read)
+    return LazyTensor(info.shape, info.kind.format or info.kind.name, info.nbytes, read)
 
 
 def _is_mxint8(info: TensorInfo) -> bool:
@@ -174,7 +174,7 @@ def _is_mxint8(info: TensorInfo) -> bool:
     return True
 
 
-def _with_global_scale(stored: Stored, scale: TensorInfo, key: str, source: str) -> Stored:
+def _with_global_scale(stored: LazyTensor, scale: TensorInfo, key: str, source: str) -> LazyTensor:
     matrices = stored.shape[:-2]
     if scale.kind.format != "float32" or scale.shape not in (matrices, (1,)):
         raise ValueError(f"{key} is {scale.kind.name} {list(scale.shape)} in {source}")
@@ -190,7 +190,7 @@ def _with_global_scale(stored: Stored, scale: TensorInfo, key: str, source: str)
 def _build(
     architecture: Architecture,
     header: Header,
-    left: dict[str, Stored],
+    left: dict[str, LazyTensor],
     extras: dict[str, dict[str, Any]],
     dtype: torch.dtype | None,
     source: str,
@@ -227,7 +227,7 @@ def _build(
     return build_skeleton(config, generation if extras["config"] else None, source, dtype)
 
 
-def _usual_dtype(tensors: dict[str, Stored]) -> str:
+def _usual_dtype(tensors: dict[str, LazyTensor]) -> str:
     """That of most unpacked weights. Norms and routers are float32."""
     counts: Counter[str] = Counter({"float32": 0})
     for stored in tensors.values():
@@ -236,8 +236,8 @@ def _usual_dtype(tensors: dict[str, Stored]) -> str:
 
 
 def _joined(
-    architecture: Architecture, skeleton: Any, name: str, pieces: dict[str, Stored], source: str
-) -> Stored:
+    architecture: Architecture, skeleton: Any, name: str, pieces: dict[str, LazyTensor], source: str
+) -> LazyTensor:
     """One of the model's tensors, from its pieces in the file."""
     expected, first = list(packed_shape(skeleton, name)), next(iter(pieces.values()))
     whole = tuple(expected if first.is_packed else skeleton.get_parameter(name).shape)
@@ -252,9 +252,9 @@ def _joined(
         if piece.format != first.format:
             raise ValueError(f"{listed(pieces)} differ in type in {source}; microscale needs one")
 
-    def read(*part: slice) -> Values:
+    def read(*part: slice) -> AnyTensor:
         return arrangement.to_model(
             architecture, skeleton, name, [p.read(*part) for p in pieces.values()]
         )
 
-    return Stored(whole, first.format, sum(piece.nbytes for piece in pieces.values()), read)
+    return LazyTensor(whole, first.format, sum(piece.nbytes for piece in pieces.values()), read)

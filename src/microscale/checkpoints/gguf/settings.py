@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from ...transformers_private import NAME_KEY
 from .architectures import Architecture
 from .neutral import is_neutral
 
 # Settings that do not change the logits, or that show in others.
 _WITHOUT_EFFECT = {
-    *("dtype", "architectures", "transformers_version", "_name_or_path", "use_cache"),
+    *("dtype", "architectures", "transformers_version", NAME_KEY, "use_cache"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "head_dim"),
     *("initializer_range", "attention_dropout", "pretraining_tp", "max_window_layers"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "rope_parameters"),

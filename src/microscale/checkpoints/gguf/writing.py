@@ -14,14 +14,14 @@ from torch import Tensor
 from ...display import dtype_name, size_text
 from ...models.special_tokens import configured_ids
 from ...tensor import QuantizedTensor
-from ..checkpoint import Checkpoint, Values
+from ..checkpoint import AnyTensor, Checkpoint
 from ..engines import llama_cpp
 from ..exact import exact_floats, survives_as_floats
 from ..finite import check_values
 from ..output import flushing_early, new_file, reporting_write_errors
 from ..progress import Progress
 from ..raw_files import check_one_version
-from ..skeleton import slots_of
+from ..skeleton import parameters_of
 from ..target import Target
 from . import arrangement, blocks, rope_factors, settings, tokenizer
 from .architectures import Architecture, for_model
@@ -54,7 +54,7 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
         if (factors := rope_factors.to_tensor(source.skeleton)) is not None:
             encoder.add_floats(rope_factors.KEY, factors)
 
-        def write_tensor(name: str, values: Values) -> None:
+        def write_tensor(name: str, values: AnyTensor) -> None:
             encoder.add(name, values.to("cpu"))
             flush(draft)
 
@@ -135,13 +135,13 @@ class _Encoder:
         self, stream: Stream, architecture: Architecture, source: Checkpoint, packed: bool
     ) -> None:
         self._stream, self._architecture, self._source = stream, architecture, source
-        self._packed, self._slots = packed, slots_of(source.skeleton)
+        self._packed, self._slots = packed, parameters_of(source.skeleton)
         self.formats: dict[str, str] = {}  # of the tensors that another type stands in for
         self.types: dict[str, str] = {}  # those types
         self.counts: Counter[blocks.TensorType] = Counter()  # of weights
         self._growth: Counter[tuple[str, str]] = Counter()  # bytes, by format and type
 
-    def add(self, name: str, values: Values) -> None:
+    def add(self, name: str, values: AnyTensor) -> None:
         check_values(name, values)
         pieces = arrangement.to_file(self._architecture, self._source.skeleton, name, values)
         aliases = self._slots[name][1] if self._architecture.needs_output else [name]

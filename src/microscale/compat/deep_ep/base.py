@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...parallel.courier import Courier
-from ...parallel.wire import Wire
+from ...parallel.communicator import Communicator
+from ...parallel.dispatcher import TokenDispatcher
 from .events import EventOverlap
 
 
@@ -37,12 +37,12 @@ class BufferBase:
     ) -> None:
         if layout not in ("deepep", "ascend"):
             raise ValueError(f"layout is {layout!r}, but must be 'deepep' or 'ascend'")
-        self._wire, self._timeout = Wire(group, timeout), timeout
+        self._comm, self._timeout = Communicator(group, timeout), timeout
         self._is_ascend = layout == "ascend"
-        self.group, self.rank, self.group_size = group, self._wire.rank, self._wire.ranks
+        self.group, self.rank, self.group_size = group, self._comm.rank, self._comm.ranks
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
-        self._couriers: dict[tuple[Any, ...], Courier] = {}
+        self._couriers: dict[tuple[Any, ...], TokenDispatcher] = {}
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
@@ -75,8 +75,10 @@ class BufferBase:
     def destroy(self) -> None:
         self._couriers.clear()
 
-    def _courier(self, experts: int, capacity: int | None = None, *kind: Any) -> Courier:
+    def _dispatcher(self, experts: int, capacity: int | None = None, *kind: Any) -> TokenDispatcher:
         key = (experts, capacity, *kind)
         if key not in self._couriers:
-            self._couriers[key] = Courier(Wire(self.group, self._timeout), experts, None, capacity)
+            self._couriers[key] = TokenDispatcher(
+                Communicator(self.group, self._timeout), experts, None, capacity
+            )
         return self._couriers[key]

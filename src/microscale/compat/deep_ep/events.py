@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...parallel.wire import Pending
+from ...parallel.communicator import Pending
 
 
 class EventOverlap:

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ...arguments import check_shape
 from ...parallel.calls import Call, check_floats, check_weights
-from ...parallel.courier import Courier, Routed
-from ...parallel.wire import Pending
+from ...parallel.communicator import Pending
+from ...parallel.dispatcher import Routed, TokenDispatcher
 from .base import BufferBase
 from .events import EventOverlap, ending
 from .payloads import ascend_parts, deepep_parts
 
 
 class _LowLatencyHandle(NamedTuple):
-    courier: Courier
+    dispatcher: TokenDispatcher
     routed: Pending[Routed]
 
 
@@ -52,15 +52,15 @@ class LowLatencyCalls(BufferBase):
             else:
                 parts = deepep_parts(x, use_fp8, round_scale, use_ue8m0)
             kind = [(part.dtype, part.shape[1]) for part in parts]
-            courier = self._courier(num_experts, None if self._is_ascend else most, *kind)
-        if call.problem and any(courier.agreed for courier in self._couriers.values()):
+            dispatcher = self._dispatcher(num_experts, None if self._is_ascend else most, *kind)
+        if call.problem and any(dispatcher.agreed for dispatcher in self._couriers.values()):
             raise call.problem  # the other ranks no longer listen before they send
         if call.problem:
-            with self._wire.exclusive(call):
-                self._wire.agree(call.settings, call.problem)  # which raises on every rank
+            with self._comm.exclusive(call):
+                self._comm.agree(call.settings, call.problem)  # which raises on every rank
 
         # The results are handed out before the tokens come, so these are filled in place.
-        local = len(courier.shares.own)
+        local = len(dispatcher.partition.own)
         raw: list[Tensor] = []
         with call.noting_mistakes():
             ordered, rows = topk_idx.sort(1).values, self.group_size * most
@@ -68,8 +68,8 @@ class LowLatencyCalls(BufferBase):
                 raise ValueError("topk_idx names an expert twice for one token")
             shape = (rows * min(topk_idx.shape[1], local),) if self._is_ascend else (local, rows)
             sizes = [(math.prod(shape) + 1, part.shape[1] * part.itemsize) for part in parts]
-            raw = [self._wire.buffers.bytes(size, x.device) for size in sizes]
-        arriving = courier.dispatch(call, parts, topk_idx, outs=raw)
+            raw = [self._comm.buffers.bytes(size, x.device) for size in sizes]
+        arriving = dispatcher.dispatch(call, parts, topk_idx, outs=raw)
         results = [
             room[:-1].view(part.dtype).view(*shape, part.shape[1])
             for room, part in zip(raw, parts, strict=True)
@@ -90,7 +90,7 @@ class LowLatencyCalls(BufferBase):
         return (
             received,
             counts,
-            _LowLatencyHandle(courier, pending),
+            _LowLatencyHandle(dispatcher, pending),
             *ending(pending, async_finish, return_recv_hook),
         )
 
@@ -117,7 +117,7 @@ class LowLatencyCalls(BufferBase):
                 check_shape(
                     "out", out[: len(weights)].shape, (len(weights), x.shape[-1]), "at least"
                 )
-        arriving = handle.courier.combine(call, outputs, routed, weights)
+        arriving = handle.dispatcher.combine(call, outputs, routed, weights)
         result = x.new_empty(len(topk_idx), x.shape[-1]) if out is None else out
         pending = arriving._then(lambda total: result[: len(total)].copy_(total))
         return result, *ending(pending, async_finish, return_recv_hook)

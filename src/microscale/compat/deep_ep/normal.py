@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from ...arguments import check_shape
-from ...parallel import routes
+from ...backends.reference.routing import find_order
 from ...parallel.calls import Call
-from ...parallel.courier import Courier
+from ...parallel.communicator import Pending
+from ...parallel.dispatcher import TokenDispatcher
 from ...parallel.messages import Message
-from ...parallel.steps.portable import find_order
-from ...parallel.wire import Pending
+from ...parallel.routing import Route, send, send_back
 from .base import BufferBase, Config
 from .events import EventOverlap, ending
 
@@ -21,7 +21,7 @@ class NormalCalls(BufferBase):
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """An id out of range is left for `dispatch` to report, on every rank."""
         ids = topk_idx.masked_fill((topk_idx < 0) | (topk_idx >= num_experts), -1)
-        is_token_in_rank = self._courier(num_experts).shares.ranks_needing(ids).contiguous()
+        is_token_in_rank = self._dispatcher(num_experts).partition.ranks_needing(ids).contiguous()
         per_expert = (ids.flatten() + 1).bincount(minlength=num_experts + 1)[1:]
         return (
             is_token_in_rank.sum(0).int(),
@@ -34,7 +34,7 @@ class NormalCalls(BufferBase):
     def dispatch(
         self,
         x: Tensor | tuple[Tensor, Tensor],
-        handle: routes.Route | None = None,
+        handle: Route | None = None,
         num_tokens_per_rank: Tensor | None = None,
         num_tokens_per_rdma_rank: Tensor | None = None,
         is_token_in_rank: Tensor | None = None,
@@ -60,43 +60,45 @@ class NormalCalls(BufferBase):
             elif is_token_in_rank is None or num_tokens_per_expert is None:
                 raise ValueError("dispatch needs a handle, or the results of get_dispatch_layout")
             else:
-                courier = self._courier(len(num_tokens_per_expert))
+                dispatcher = self._dispatcher(len(num_tokens_per_expert))
                 call.settings["number of experts"] = len(num_tokens_per_expert)
                 shape = (len(is_token_in_rank), self.group_size)
                 check_shape("is_token_in_rank", is_token_in_rank.shape, shape, "for this group")
                 order, sent = find_order(
-                    is_token_in_rank if topk_idx is None else courier.shares.ranks_needing(topk_idx)
+                    is_token_in_rank
+                    if topk_idx is None
+                    else dispatcher.partition.ranks_needing(topk_idx)
                 )
                 extras = [part for part in (topk_idx, topk_weights) if part is not None]
             tokens = handle.tokens if handle else len(is_token_in_rank)  # type: ignore[arg-type]
             if any(part.ndim != 2 or len(part) != tokens for part in parts + extras):
                 raise ValueError(f"x, topk_idx and topk_weights must each have {tokens} rows")
-            message = Message(parts + extras, self._wire.buffers)
+            message = Message(parts + extras, self._comm.buffers)
             call.settings["parts of a token"] = message.describe()
-        with self._wire.exclusive(call):
-            heard = self._wire.agree(call.settings, call.problem, sent)
+        with self._comm.exclusive(call):
+            heard = self._comm.agree(call.settings, call.problem, sent)
             assert sent is not None
-            route = routes.Route(tokens, order, sent, heard, self._wire.next_number())
-            rows = routes.send(self._wire, "sending the tokens of dispatch", message, route).wait()
+            route = Route(tokens, order, sent, heard, self._comm.next_number())
+            rows = send(self._comm, "sending the tokens of dispatch", message, route).wait()
             if handle is None:
                 assert num_tokens_per_expert is not None
-                counts = self._counts_for(courier, num_tokens_per_expert)
+                counts = self._counts_for(dispatcher, num_tokens_per_expert)
         came = [message.part(rows, index) for index in range(len(parts + extras))]
         received = tuple(came[: len(parts)]) if isinstance(x, tuple) else came[0]
         if handle is not None:
             return received, None, None, None, None, EventOverlap()
 
-        ids = None if topk_idx is None else courier.shares.localize(came[len(parts)])
+        ids = None if topk_idx is None else dispatcher.partition.localize(came[len(parts)])
         weights = None if topk_weights is None else came[-1]
         if weights is not None and ids is not None:
             weights = weights.masked_fill(ids < 0, 0)
         aligned = [-(-count // expert_alignment) * expert_alignment for count in counts]
         return received, ids, weights, aligned, route, EventOverlap()
 
-    def _counts_for(self, courier: Courier, per_expert: Tensor) -> list[int]:
+    def _counts_for(self, dispatcher: TokenDispatcher, per_expert: Tensor) -> list[int]:
         """How many tokens each local expert gets from all the ranks."""
-        sent, local = courier.shares.sizes, len(courier.shares.own)
-        pending = self._wire.all_to_all(
+        sent, local = dispatcher.partition.sizes, len(dispatcher.partition.own)
+        pending = self._comm.all_to_all(
             "sending counts", per_expert.long()[:, None], sent, [local] * self.group_size
         )
         counts: list[int] = pending.wait().view(self.group_size, local).sum(0).tolist()
@@ -105,7 +107,7 @@ class NormalCalls(BufferBase):
     def combine(
         self,
         x: Tensor,
-        handle: routes.Route,
+        handle: Route,
         topk_weights: Tensor | None = None,
         bias: Tensor | tuple[Tensor, Tensor] | None = None,
         config: Config | None = None,
@@ -122,12 +124,12 @@ class NormalCalls(BufferBase):
                 raise ValueError(
                     f"x and topk_weights must have the {sum(handle.received)} rows that came"
                 )
-            call.settings["parts of a token"] = Message(parts, self._wire.buffers).describe()
+            call.settings["parts of a token"] = Message(parts, self._comm.buffers).describe()
             call.settings["dispatch to combine"] = handle.number
-        with self._wire.exclusive(call):
-            self._wire.agree(call.settings, call.problem)
+        with self._comm.exclusive(call):
+            self._comm.agree(call.settings, call.problem)
             arriving = [
-                routes.send_back(self._wire, "sending results back", part, handle) for part in parts
+                send_back(self._comm, "sending results back", part, handle) for part in parts
             ]
         results = [part.new_empty(handle.tokens, part.shape[1]) for part in parts]
         biases = [b for b in (bias if isinstance(bias, tuple) else (bias,)) if b is not None]

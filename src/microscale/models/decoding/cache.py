@@ -1,12 +1,12 @@
 """The lean decoder's keys and values, and where a call's tokens go among them."""
 
-import copy
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...torch_private import with_own_buffers
 from .network import Network
 from .rope import fixed_length
 
@@ -102,8 +102,7 @@ class Rotations:
         rotary, last = self._network.rotary, positions.new_full((1, 1), length - 1)
         if self._fixed < math.inf:
             # The module keeps its last frequencies as state, and other threads may be using it.
-            rotary = copy.copy(rotary)
-            rotary._buffers = {name: buffer.clone() for name, buffer in rotary._buffers.items()}
+            rotary = with_own_buffers(rotary)
             rotary(last.float(), 0 * last)  # a short sequence resets dynamic NTK
         ids = torch.cat([positions[None], last], 1)
         parts = rotary(ids.float(), ids)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...transformers_private import is_stateful, makes_own_cache
 from ..packing import embedding_weight
 from ..routing import recording_routing
 from .eval_mode import eval_mode
@@ -27,7 +28,7 @@ class TransformersRunner:
         if self._cache_name not in accepted:
             raise ValueError(f"{type(model).__name__} takes no key-value cache; use its generate()")
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-        self._makes_cache = not getattr(inner, "_supports_default_dynamic_cache", lambda: True)()
+        self._makes_cache = makes_own_cache(inner)
         self._cache: Any = None
         self._history: list[int] = []  # the tokens in the cache, if it has one sequence
 
@@ -36,7 +37,7 @@ class TransformersRunner:
         kinds = set(getattr(config, "layer_types", None) or ())
         self._is_recurrent = kinds == {"linear_attention"}
         # Some models keep state in their modules, where rows cannot be copied or dropped.
-        self._keeps_rows = getattr(model, "_is_stateful", False) or hasattr(model, "_setup_cache")
+        self._keeps_rows = is_stateful(model)
         # Recurrent layers take a whole prompt or one token.
         self._takes_parts = kinds <= {"full_attention", "sliding_attention"} and not (
             self._keeps_rows or self._makes_cache

@@ -9,6 +9,9 @@ from ...backends import backend_for, cpu
 from ...backends.cpu import native
 from ...backends.cpu.panels import Panels
 from ...formats import get_format
+from ...tensor import (
+    storage,
+)
 from ..distributed import DistributedExperts
 from ..modules import PackedExperts, PackedLinear, PackedWeight
 from .cache import Cache, Tokens
@@ -35,7 +38,7 @@ def _products(network: Network) -> list[nn.Module]:
 
 
 def _is_prepared(weight: Any) -> bool:
-    return isinstance(weight, PackedWeight) and isinstance(weight.tensor._layout, Panels)
+    return isinstance(weight, PackedWeight) and isinstance(storage(weight.tensor).layout, Panels)
 
 
 def can_run(network: Network) -> bool:
@@ -166,7 +169,8 @@ def _norm(norm: Norm | None) -> tuple[Any, float]:
 
 
 def _matrix(weight: Any, bias: Tensor | None) -> tuple[Any, ...]:
-    q, layout = weight.tensor, weight.tensor._layout
+    q, layout = weight.tensor, storage(weight.tensor).layout
+    assert isinstance(layout, Panels)
     name, dimensions, *_ = layout.argument(q)
-    parts = map(native.held, (q._codes, q._scales, q._global_scale))
+    parts = map(native.held, (storage(q).codes, storage(q).scales, storage(q).global_scale))
     return (name, dimensions, *parts), layout.ordinary, native.held(bias)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from ...torch_private import forward_hooks, has_global_hooks
+from ...transformers_private import attention_implementation
 from ..distributed import DistributedExperts
 from ..modules import PackedLinear
 
@@ -24,13 +26,12 @@ _FUNCTIONS = {
 
 def find_patch(model: Any) -> str | None:
     """What makes this model's code differ from transformers' own, if anything."""
-    home, registry = type(model).__module__, vars(nn.modules.module)
-    if registry["_global_forward_hooks"] or registry["_global_forward_pre_hooks"]:
+    home = type(model).__module__
+    if has_global_hooks():
         return "hooks are attached"
     names: dict[type, str] = {}
     for name, module in model.named_modules():
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if "forward" in vars(module) or not all(map(_only_records, hooks)):
+        if "forward" in vars(module) or not all(map(_only_records, forward_hooks(module))):
             return "hooks are attached"
         names.setdefault(type(module), name)
     for kind, name in names.items():
@@ -44,7 +45,7 @@ def find_patch(model: Any) -> str | None:
     for name, file in _FUNCTIONS.items():
         if name in functions and not _is_stock(functions[name], file or home):
             return f"{name} is replaced"
-    return _find_custom_attention(model.config._attn_implementation)
+    return _find_custom_attention(attention_implementation(model.config))
 
 
 def _find_custom_attention(name: str | None) -> str | None:

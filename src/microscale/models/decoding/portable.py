@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ...ops.products import linear
+from ...ops.matmul import linear
 from ..modules import PackedLinear
 from .cache import Cache, Tokens
 from .network import Attention, ExpertsBlock, Mlp, Network

@@ -5,7 +5,7 @@ import re
 import warnings
 from dataclasses import dataclass
 
-from ...checkpoint import Stored
+from ...checkpoint import LazyTensor
 from ...record import Record
 from ..files import Folder
 from ..shards import Shards
@@ -26,7 +26,7 @@ _RUN_TIME_SCALES = re.compile(r"\.(input_scale|input_global_scale|activation_sca
 @dataclass(frozen=True)
 class Contents:
     method: str | None
-    tensors: dict[str, Stored]  # by the keys that an unquantized folder would have
+    tensors: dict[str, LazyTensor]  # by the keys that an unquantized folder would have
     record: Record
     left_out: str | None = None
 

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ....backends.reference.scales import scale_values
 from ....formats import FORMATS, get_format
-from ....tensor import QuantizedTensor
+from ....numerics.scales import scale_values
+from ....tensor import (
+    QuantizedTensor,
+    format_of,
+)
 from ...exact import are_powers_of_two, as_mxint8, repack
 from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
 
@@ -178,7 +181,7 @@ def encode(key: str, q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, s
     codes, scales, more, notes = q.codes, q.scales, {}, {}
     if q.format == "mxint8":  # bfloat16 reaches down to 2^-133, so it holds every such scale
         codes = (codes ^ _INT8_OFFSET).view(torch.int32)
-        scales = (scale_values(scales, q._format) / _INT8_STEPS).bfloat16()
+        scales = (scale_values(scales, format_of(q)) / _INT8_STEPS).bfloat16()
         more = {f"{key}_shape": torch.tensor(q.shape)}
     elif q.global_scale is not None:
         scales = scales.view(torch.float8_e4m3fn)

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from ....formats import FORMATS
-from ....tensor import QuantizedTensor
+from ....tensor import (
+    QuantizedTensor,
+    format_of,
+)
 from .parts import Parts
 
 
@@ -27,7 +30,7 @@ def read(parts: Parts) -> None:
 
 def encode(key: str, q: QuantizedTensor) -> dict[str, Tensor]:
     tensors = {
-        key: q.codes.unflatten(-1, (q._format.blocks(q.shape[-1]), -1)),
+        key: q.codes.unflatten(-1, (format_of(q).blocks(q.shape[-1]), -1)),
         f"{key}_scale": q.scales,
         f"{key}_shape": torch.tensor(q.shape),
     }

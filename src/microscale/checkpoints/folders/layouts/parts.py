@@ -8,7 +8,7 @@ import torch
 
 from ....formats import FORMATS
 from ....tensor import QuantizedTensor
-from ...checkpoint import WHOLE, Stored
+from ...checkpoint import WHOLE, LazyTensor
 from ...record import Record
 
 E8M0_DTYPES = ("uint8", "float8_e8m0fnu")
@@ -19,7 +19,7 @@ FLOAT_SCALE_DTYPES = ("float32", "bfloat16", "float16")
 @dataclasses.dataclass(frozen=True)
 class Parts:
     source: str
-    tensors: dict[str, Stored]  # readers change this in place
+    tensors: dict[str, LazyTensor]  # readers change this in place
     notes: dict[str, str]
     settings: dict[str, Any]  # the quantization_config
     record: Record
@@ -31,7 +31,7 @@ class Parts:
     def stems(self, suffix: str) -> list[str]:
         return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
 
-    def take(self, key: str, dtypes: Sequence[str], axes: int | None = None) -> Stored:
+    def take(self, key: str, dtypes: Sequence[str], axes: int | None = None) -> LazyTensor:
         if key not in self.tensors:
             raise ValueError(f"{self.source} lacks {key}; download the model again")
         part = self.tensors.pop(key)
@@ -42,7 +42,7 @@ class Parts:
             )
         return part
 
-    def take_scalar(self, key: str) -> Stored:
+    def take_scalar(self, key: str) -> LazyTensor:
         part = self.take(key, ["float32"])
         if part.count != 1:
             raise ValueError(f"{key} has {part.count} values in {self.source}, but must have one")
@@ -53,9 +53,9 @@ class Parts:
         key: str,
         format: str,
         shape: Sequence[int],
-        codes: Stored,
-        scales: Stored,
-        global_scale: Stored | None = None,
+        codes: LazyTensor,
+        scales: LazyTensor,
+        global_scale: LazyTensor | None = None,
     ) -> None:
         """The codes may be of any dtype, and cut into any axes after the rows."""
         shape, record = tuple(shape), FORMATS[format]
@@ -80,7 +80,7 @@ class Parts:
                 raise ValueError(f"{key} is misshapen in {self.source}: {error}") from None
 
         nbytes = sum(part.nbytes for part in (codes, scales, global_scale) if part)
-        self.tensors[key] = Stored(shape, format, nbytes, read)
+        self.tensors[key] = LazyTensor(shape, format, nbytes, read)
 
     def change(self, key: str, format: str, change: Callable[[Any], Any]) -> None:
         self.tensors[key] = self.tensors[key].mapped(change, format)

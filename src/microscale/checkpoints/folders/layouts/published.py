@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....tensor import QuantizedTensor
-from ...checkpoint import Values
+from ...checkpoint import AnyTensor
 from ...values import take
 from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
 
@@ -29,7 +29,7 @@ def read_gpt_oss(parts: Parts) -> None:
             parts.change(key, "mxfp4", _gate_first)
 
 
-def _gate_first(q: QuantizedTensor) -> Values:
+def _gate_first(q: QuantizedTensor) -> AnyTensor:
     return take(q, 1, torch.arange(q.shape[1]).view(-1, 2).T.flatten())
 
 

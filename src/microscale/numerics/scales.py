@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...formats import E4M3, Element, Format
+from ..formats import E4M3, Element, Format
 from .elements import to_codes, to_values
 
 E8M0_BIAS = 127

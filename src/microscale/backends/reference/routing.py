@@ -1,4 +1,4 @@
-"""`Steps` on any device."""
+"""The routing steps of an expert-parallel dispatch, in plain PyTorch."""
 
 import torch
 from torch import Tensor

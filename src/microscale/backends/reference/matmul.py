@@ -1,39 +1,22 @@
 """The products, as plain sums over dequantized operands."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...formats import Format
-from ...tensor import QuantizedTensor
-from ..interface import Experts, Gate, Groups, Operand
+from ...numerics.gates import apply_gate
+from ...tensor import (
+    QuantizedTensor,
+    format_of,
+    row_chunks,
+)
+from ..interface import Experts, Groups, Operand
 from .codec import dequantize, quantize
 
-_SLAB_ELEMENTS = 1 << 21
 
-
-def slabs(matrix: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
-    """A matrix in runs of rows, so that no more than a few megabytes are ever expanded."""
-    rows, columns = matrix.shape
-    step = max(_SLAB_ELEMENTS // max(columns, 1), 1)
-    for first in range(0, rows, step):
-        yield slice(first, first + step), matrix[first : first + step]
-
-
-def apply_gate(both: Tensor, gate: Gate) -> Tensor:
-    g, up = both.tensor_split(2, dim=-1)
-    if gate.name == "clamped_swiglu":
-        g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
-        return g * torch.sigmoid(gate.alpha * g) * (up + 1)
-    if gate.name == "gelu":  # by erfc, since 1 + erf cancels where g is negative
-        return g * 0.5 * torch.erfc(g * -math.sqrt(0.5)) * up
-    return functional.silu(g) * up
-
-
-def multiply(
+def matmul(
     x: Operand,
     w: QuantizedTensor,
     groups: Groups,
@@ -82,7 +65,7 @@ def _as_floats(x: Operand, activation_format: Format | None) -> tuple[Tensor, Fo
     """The values of `x`, and the format that they have yet to be rounded to."""
     if isinstance(x, Tensor):
         return x, activation_format
-    already_rounded = x._format == activation_format
+    already_rounded = format_of(x) == activation_format
     return dequantize(x, torch.float32), None if already_rounded else activation_format
 
 
@@ -94,6 +77,6 @@ def _product(
         rows = rows[:, 0]
     rows = rows.to(_widest_dtype(rows.device))
     sums = rows.new_empty(len(rows), len(matrix))
-    for columns, slab in slabs(matrix):
+    for columns, slab in row_chunks(matrix):
         sums[:, columns] = rows @ dequantize(slab, torch.float32).to(rows.dtype).T
     return (sums if bias is None else sums + bias).float()

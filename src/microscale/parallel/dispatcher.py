@@ -11,13 +11,10 @@ from torch import Tensor
 from ..arguments import INDEX_DTYPES, check_device, check_rank, check_shape, check_tensor
 from ..formats import Format
 from ..tensor import QuantizedTensor
-from . import routes
 from .calls import Call, check_floats, check_weights, encode
+from .communicator import Communicator, Pending
 from .messages import Message, as_bytes
-from .places import padded_places, weighted_sum
-from .routes import Route
-from .shares import Shares
-from .wire import Pending, Wire
+from .routing import ExpertPartition, Route, padded_places, send, send_back, weighted_sum
 
 _IDLE = -1  # in place of a count, from a rank that only serves the others
 
@@ -43,11 +40,11 @@ class Routed:
     _places: Tensor = field(repr=False)  # for each choice of each row that came, its row or -1
 
 
-class Courier:
+class TokenDispatcher:
     """Each method is collective, and first lets every rank hear of the others' mistakes."""
 
     def __init__(
-        self, wire: Wire, experts: int, format: Format | None, capacity: int | None = None
+        self, comm: Communicator, experts: int, format: Format | None, capacity: int | None = None
     ) -> None:
         for name, value in (
             ("num_experts", experts),
@@ -55,8 +52,8 @@ class Courier:
         ):
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} is {value!r}, but must be an integer from 1 up")
-        self.wire, self.format, self.capacity = wire, format, capacity
-        self.shares = Shares(experts, wire.rank, wire.ranks)
+        self.comm, self.format, self.capacity = comm, format, capacity
+        self.partition = ExpertPartition(experts, comm.rank, comm.ranks)
         self.invalid: Tensor | bool = False  # as Routed's, of the last `run_experts`
         self.agreed: dict[str, dict[str, Any]] = {}  # by call, where a GPU is not waited for
 
@@ -69,10 +66,10 @@ class Courier:
         outs: Sequence[Tensor] = (),
     ) -> Pending[Routed]:
         """`rebuild` makes tokens of their parts. `outs` are bytes for those, with a spare row."""
-        with self.wire.exclusive(call):
+        with self.comm.exclusive(call):
             message, route, arriving = self._send(call, parts, ids)
         assert arriving is not None
-        own = self.shares.own
+        own = self.partition.own
         rooms: Sequence[Tensor | None] = outs or [None] * len(parts)
 
         def without_gaps(rows: Tensor) -> Routed:
@@ -83,12 +80,12 @@ class Courier:
 
         def padded(rows: Tensor) -> Routed:
             given = message.part(rows, -1)
-            places, counts = padded_places(self.shares.localize(given), len(own))
+            places, counts = padded_places(self.partition.localize(given), len(own))
             size = len(own) * len(rows)
             targets = places.masked_fill(places < 0, size)
             tokens = [message.scatter(rows, i, targets, size, out) for i, out in enumerate(rooms)]
             tokens = [part.view(len(own), len(rows), part.shape[1]) for part in tokens]
-            invalid = self.shares.any_invalid(given)
+            invalid = self.partition.any_invalid(given)
             return Routed(rebuild(tokens), counts.cumsum(0), counts, invalid, route, places)
 
         return arriving._then(padded if self.capacity else without_gaps)
@@ -103,12 +100,12 @@ class Courier:
                 "dtype": str(outputs.dtype),
             }
             call.passing["dispatch to combine"] = routed._route.number
-        with self.wire.exclusive(call):
+        with self.comm.exclusive(call):
             self._agree(call, getattr(outputs, "device", None))
             route = routed._route
-            message = Message([self._padded(weights.float(), 0)], self.wire.buffers)
-            came = message.part(routes.send(self.wire, "sending weights", message, route).wait(), 0)
-            sums = weighted_sum(outputs.flatten(0, -2), routed._places, came, self.wire.reads_back)
+            message = Message([self._padded(weights.float(), 0)], self.comm.buffers)
+            came = message.part(send(self.comm, "sending weights", message, route).wait(), 0)
+            sums = weighted_sum(outputs.flatten(0, -2), routed._places, came, self.comm.reads_back)
             return self._send_back(sums.to(outputs.dtype), route, outputs.dtype)
 
     def _check_results(self, outputs: Any, routed: Any, weights: Any) -> None:
@@ -142,21 +139,21 @@ class Courier:
             if rehearses:
                 run(rebuild([part[:0] for part in parts]), ids[:0], weights[:0])
             parts.append(weights.float())
-        with self.wire.exclusive(call):
+        with self.comm.exclusive(call):
             message, route, arriving = self._send(call, parts, ids)
             if arriving is None:
                 return None
             rows = arriving.wait()
             *tokens, came, given = (message.part(rows, index) for index in range(len(parts) + 1))
-            self.invalid = self.shares.any_invalid(given) if self.capacity else False
-            sums = run(rebuild(tokens), self.shares.localize(given), came)
+            self.invalid = self.partition.any_invalid(given) if self.capacity else False
+            sums = run(rebuild(tokens), self.partition.localize(given), came)
             return self._send_back(sums, route, torch.float32).wait()
 
     def _send(
         self, call: Call, parts: Sequence[Tensor], ids: Tensor
     ) -> tuple[Message, Route, Pending[Tensor] | None]:
         """The ids go along as the last part. Nothing is sent if every rank is idle."""
-        wire, experts, counts = self.wire, self.shares.experts, None
+        comm, experts, counts = self.comm, self.partition.experts, None
         with call.noting_mistakes():
             check_tensor("expert_ids", ids, INDEX_DTYPES)
             check_rank("expert_ids", ids.shape, ["tokens", "k"])
@@ -164,27 +161,27 @@ class Courier:
             check_shape("expert_ids", ids.shape, (parts[0].shape[0], top_k), "for the rows of x")
             check_device("expert_ids", ids.device, "x", parts[0].device)
             if self.capacity is None:
-                order, counts = self.shares.find_route(ids)
+                order, counts = self.partition.find_route(ids)
             elif tokens > self.capacity:
                 raise ValueError(f"x has {tokens} tokens, over the capacity of {self.capacity}")
             else:  # every place goes to every rank, used or not
-                order = torch.arange(self.capacity, device=ids.device).repeat(wire.ranks)
-                counts, ids = [self.capacity] * wire.ranks, ids.long().clamp(-2, experts)
+                order = torch.arange(self.capacity, device=ids.device).repeat(comm.ranks)
+                counts, ids = [self.capacity] * comm.ranks, ids.long().clamp(-2, experts)
             padded = [*(self._padded(part, 0) for part in parts), self._padded(ids.int(), -1)]
-            message = Message(padded, wire.buffers)
+            message = Message(padded, comm.buffers)
             call.settings |= {"number of experts": experts, "capacity": self.capacity}
             call.settings |= {"k": top_k, "parts of a token": message.describe()}
-        told = [_IDLE] * wire.ranks if call.is_idle else counts
+        told = [_IDLE] * comm.ranks if call.is_idle else counts
         rows: list[Tensor] = []  # packed while the agreement is on its way
         heard = self._agree(
             call, getattr(ids, "device", None), told, lambda: rows.append(message.pack(order))
         )
         assert counts is not None
-        route = Route(tokens, order, counts, [max(count, 0) for count in heard], wire.next_number())
+        route = Route(tokens, order, counts, [max(count, 0) for count in heard], comm.next_number())
         if all(count == _IDLE for count in heard):
             return message, route, None
         phase = f"sending the tokens of {call.name}"
-        return message, route, wire.all_to_all(phase, rows[0], counts, route.received)
+        return message, route, comm.all_to_all(phase, rows[0], counts, route.received)
 
     def _agree(
         self,
@@ -195,9 +192,9 @@ class Courier:
     ) -> list[int]:
         """With a capacity, a GPU agrees once. A later mistake raises only where it is made."""
         if call.name not in self.agreed:
-            heard = self.wire.agree(call.settings | call.passing, call.problem, counts, meanwhile)
+            heard = self.comm.agree(call.settings | call.passing, call.problem, counts, meanwhile)
             if self.capacity is not None and device is not None and not _is_host(device):
-                self.agreed[call.name], self.wire.reads_back = call.settings, False
+                self.agreed[call.name], self.comm.reads_back = call.settings, False
             return heard
         if call.problem is not None:
             raise call.problem
@@ -208,7 +205,7 @@ class Courier:
 
     def _send_back(self, sums: Tensor, route: Route, dtype: torch.dtype) -> Pending[Tensor]:
         whole = dataclasses.replace(route, tokens=self.capacity or route.tokens)
-        pending = routes.send_back(self.wire, "sending results back", sums, whole)
+        pending = send_back(self.comm, "sending results back", sums, whole)
         return pending._then(lambda total: total[: route.tokens].to(dtype))
 
     def _padded(self, part: Tensor, value: int) -> Tensor:

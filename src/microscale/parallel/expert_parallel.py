@@ -11,8 +11,8 @@ from ..ops.checks import output_dtype
 from ..ops.experts import moe
 from ..tensor import QuantizedTensor
 from .calls import Call, encode
-from .courier import Courier, Routed
-from .wire import Pending, Wire
+from .communicator import Communicator, Pending
+from .dispatcher import Routed, TokenDispatcher
 
 
 class ExpertParallel:
@@ -38,18 +38,20 @@ class ExpertParallel:
         *,
         capacity: int | None = None,
     ) -> None:
-        wire = Wire(group, timeout)
-        self._courier = Courier(wire, num_experts, get_activation_format(format), capacity)
+        comm = Communicator(group, timeout)
+        self._dispatcher = TokenDispatcher(
+            comm, num_experts, get_activation_format(format), capacity
+        )
 
     @property
     def local_experts(self) -> range:
         """The ids of this rank's experts."""
-        return self._courier.shares.own
+        return self._dispatcher.partition.own
 
     @property
     def invalid(self) -> Tensor:
         """With a capacity: whether any rank gave an id out of range in the last `moe`."""
-        return torch.as_tensor(self._courier.invalid)
+        return torch.as_tensor(self._dispatcher.invalid)
 
     def dispatch(self, x: Tensor | QuantizedTensor, expert_ids: Tensor) -> Routed:
         """Sends x [T, H] to the experts [T, k]; an id of -1 is skipped."""
@@ -63,16 +65,16 @@ class ExpertParallel:
         """As `dispatch`, once the ranks have agreed; `.wait()` gives the result."""
         call = Call("dispatch")
         with call.noting_mistakes():
-            parts, rebuild = encode(x, self._courier.format, call)
+            parts, rebuild = encode(x, self._dispatcher.format, call)
         if call.problem:
-            return self._courier.dispatch(call, [], expert_ids)  # which raises on every rank
-        return self._courier.dispatch(call, parts, expert_ids, rebuild)
+            return self._dispatcher.dispatch(call, [], expert_ids)  # which raises on every rank
+        return self._dispatcher.dispatch(call, parts, expert_ids, rebuild)
 
     def start_combine(
         self, outputs: Tensor, routed: Routed, expert_weights: Tensor
     ) -> Pending[Tensor]:
         """As `combine`, once the ranks have agreed; `.wait()` gives the result."""
-        return self._courier.combine(Call("combine"), outputs, routed, expert_weights)
+        return self._dispatcher.combine(Call("combine"), outputs, routed, expert_weights)
 
     def moe(
         self,
@@ -107,6 +109,8 @@ class ExpertParallel:
             rounding = get_activation_format(options.get("activation_format"))
             call.settings["gate"] = str(options.get("gate", "silu"))[:20]
             call.settings["activation_format"] = rounding and rounding.name
-        sums = self._courier.run_experts(call, x, expert_ids, expert_weights, run, rehearses=True)
+        sums = self._dispatcher.run_experts(
+            call, x, expert_ids, expert_weights, run, rehearses=True
+        )
         assert sums is not None
         return sums.to(output_dtype(x, sums.shape, None, out_dtype))

@@ -1,9 +1,4 @@
-"""Checks that the ranks of a process group all load the same model.
-
-Each rank hashes the tensors that it loads. Ranks that apply one recipe to the same files share a
-replica, and need no more. Where there are several replicas, the ranks of each divide among them
-the experts that none of them holds, so that each replica's experts are read once in all.
-"""
+"""Loads a model with its experts spread over the ranks of a process group."""
 
 import dataclasses
 import functools
@@ -15,58 +10,109 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..formats import get_activation_format
+from ..models.distributed import distribute
 from ..models.layers import is_experts, owner_of
-from ..parallel.wire import Wire
-from .checkpoint import Checkpoint, Values
+from ..parallel.communicator import Communicator
+from ..parallel.dispatcher import TokenDispatcher
+from ..tensor import unprepared
+from ..transformers_private import NAME_KEY
+from .checkpoint import AnyTensor, Checkpoint
+from .loading import load_weights
+from .progress import Progress, no_progress
 from .transforms import with_experts
+
+
+def load_expert_parallel(
+    source: Checkpoint,
+    activation_format: str | None,
+    device: torch.device | str,
+    group: Any,
+    progress: Progress = no_progress,
+) -> Any:
+    """As `load_weights`. Tokens travel in the format that the experts would round them to, if any.
+
+    Every rank raises if one fails, or if they do not all load the same model.
+    """
+    comm = Communicator(group)
+    with comm.raise_on_all_ranks():
+        experts, top_k = _routing(source, comm.ranks)
+        rounding = activation_format or source.record.activation_format
+        dispatcher = TokenDispatcher(comm, experts, get_activation_format(rounding))
+        check = ReplicaCheck(source, comm, dispatcher.partition.runs)
+    check.compare_headers()
+    with comm.raise_on_all_ranks():
+        check.hash_other_experts()
+        model = load_weights(check.own_part(), activation_format, device, progress)
+    check.compare_values()
+    distribute(model, dispatcher, top_k)
+    return model
+
+
+def _routing(source: Checkpoint, ranks: int) -> tuple[int, int]:
+    """How many experts each layer has, and how many of them a token chooses."""
+    stacks = [source.tensors[name] for name, w in source.packable.items() if w.kind == "experts"]
+    if not stacks or not all(stored.is_packed for stored in stacks):
+        raise ValueError(
+            f"expert parallelism needs packed experts, which {source.name} lacks; "
+            "a recipe such as mxfp4_moe packs them"
+        )
+    counts = {stored.shape[0] for stored in stacks}
+    top_k = getattr(source.skeleton.config.get_text_config(), "num_experts_per_tok", None)
+    if len(counts) > 1 or not isinstance(top_k, int):
+        raise ValueError(f"the layers of {source.name} do not all route alike")
+    if min(counts) < ranks:
+        raise ValueError(f"{source.name} has {min(counts)} experts, too few for {ranks} ranks")
+    return min(counts), top_k
+
 
 _REMEDY = "every rank must load the same checkpoint, with the same recipe and dtype"
 # These say where a configuration came from, and change no result.
-_PROVENANCE = ("_name_or_path", "transformers_version", "architectures", "auto_map")
+_PROVENANCE = (NAME_KEY, "transformers_version", "architectures", "auto_map")
 
 
 class ReplicaCheck:
     """The two `compare` methods are collective, and raise on every rank or on none."""
 
-    def __init__(self, source: Checkpoint, wire: Wire, runs: Sequence[range]) -> None:
-        self._source, self._wire, self._runs = source, wire, runs
+    def __init__(self, source: Checkpoint, comm: Communicator, runs: Sequence[range]) -> None:
+        self._source, self._comm, self._runs = source, comm, runs
         self._stacks = {n for n in source.tensors if is_experts(owner_of(source.skeleton, n)[0])}
         self._replica, self._header = _replica_id(source), _header(source)
-        self._peers = [wire.rank]  # the ranks that share this one's replica
+        self._peers = [comm.rank]  # the ranks that share this one's replica
         self._hashes: dict[str, str] = {}
 
     def compare_headers(self) -> None:
-        heard = self._wire.gather("comparing checkpoints", [self._replica, self._header])
+        heard = self._comm.gather("comparing checkpoints", [self._replica, self._header])
         keys = dict.fromkeys(key for _, header in heard for key in header)
         _compare([{key: header.get(key, "none") for key in keys} for _, header in heard])
         self._peers = [
             rank
             for rank, (replica, _) in enumerate(heard)
-            if rank == self._wire.rank or (replica is not None and replica == self._replica)
+            if rank == self._comm.rank or (replica is not None and replica == self._replica)
         ]
 
     def own_part(self) -> Checkpoint:
         """With this rank's experts only. Its tensors are hashed as they are read."""
-        part = with_experts(self._source, self._runs[self._wire.rank])
-        is_one_replica = len(self._peers) == self._wire.ranks
+        part = with_experts(self._source, self._runs[self._comm.rank])
+        is_one_replica = len(self._peers) == self._comm.ranks
         tensors = {
-            name: stored.mapped(functools.partial(self._hashed, name, self._wire.rank))
+            name: stored.mapped(functools.partial(self._hashed, name, self._comm.rank))
             for name, stored in part.tensors.items()
             if not (is_one_replica and name in self._stacks)
         }
         return dataclasses.replace(part, tensors=part.tensors | tensors)
 
     def hash_other_experts(self) -> None:
-        others = [rank for rank in range(self._wire.ranks) if rank not in self._peers]
-        for rank in others[self._peers.index(self._wire.rank) :: len(self._peers)]:
+        others = [rank for rank in range(self._comm.ranks) if rank not in self._peers]
+        for rank in others[self._peers.index(self._comm.rank) :: len(self._peers)]:
             for name, stored in with_experts(self._source, self._runs[rank]).tensors.items():
                 if name in self._stacks:
                     self._hashed(name, rank, stored.read())
 
     def compare_values(self) -> None:
-        _compare(self._wire.gather("comparing weights", self._hashes))
+        _compare(self._comm.gather("comparing weights", self._hashes))
 
-    def _hashed(self, name: str, rank: int, values: Values) -> Values:
+    def _hashed(self, name: str, rank: int, values: AnyTensor) -> AnyTensor:
         run = self._runs[rank]
         which = f", experts {run[0]} to {run[-1]}" if name in self._stacks else ""
         self._hashes[f"values of {name}{which}"] = _hash(values)
@@ -114,12 +160,12 @@ def _replica_id(source: Checkpoint) -> str | None:
     return hashlib.sha256(repr((facts, source.record.origin)).encode()).hexdigest()
 
 
-def _hash(values: Values) -> str:
+def _hash(values: AnyTensor) -> str:
     parts: list[Tensor | None]
     if isinstance(values, Tensor):
         parts = [values]
     else:
-        public = values._public()
+        public = unprepared(values)
         whole = public.global_scale  # which a container may hold once, or once for each row
         per_row = None if whole is None else whole.expand(*public.shape[:-1], 1)
         parts = [public.codes, public.scales, per_row]

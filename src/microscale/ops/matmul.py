@@ -11,7 +11,11 @@ from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_shape
 from ..backends import CPU, backend_for
 from ..backends.interface import Groups, Operand
 from ..formats import get_activation_format
-from ..tensor import QuantizedTensor, materialized
+from ..tensor import (
+    QuantizedTensor,
+    materialized,
+    storage,
+)
 from . import checks
 from .dispatch import (
     FLAT_LENGTH,
@@ -53,14 +57,16 @@ def linear(
     """
     if bias is None and out is None and out_dtype in _OUT_DTYPES and is_routine(x, w):
         assert isinstance(x, Tensor)
-        out = x.new_empty((*x.shape[:-1], w._shape[0]), dtype=out_dtype)
+        out = x.new_empty((*x.shape[:-1], storage(w).shape[0]), dtype=out_dtype)
         rounding = get_activation_format(activation_format)
-        backend_for(CPU).multiply(x, w, _ONE_GROUP, None, rounding, out)
+        backend_for(CPU).matmul(x, w, _ONE_GROUP, None, rounding, out)
         return out
     checks.check_activations(x, None)
     checks.check_weights("w", w, "NK", x)
     if bias is not None:
-        checks.check_companion("bias", bias, FLOAT_DTYPES, w._shape[:1], "for the rows of w", x)
+        checks.check_companion(
+            "bias", bias, FLOAT_DTYPES, storage(w).shape[:1], "for the rows of w", x
+        )
     return _product(x, w, _ONE_GROUP, bias, activation_format, out, out_dtype)
 
 
@@ -80,7 +86,7 @@ def grouped_linear(
     """
     checks.check_activations(x, "MK")
     checks.check_weights("w", w, "GNK", x)
-    checks.check_companion("offsets", offsets, INDEX_DTYPES, w._shape[:1], _EACH_MATRIX, x)
+    checks.check_companion("offsets", offsets, INDEX_DTYPES, storage(w).shape[:1], _EACH_MATRIX, x)
     return _product(x, w, Groups(ends=offsets.long()), None, activation_format, out, out_dtype)
 
 
@@ -100,8 +106,8 @@ def masked_linear(
     """
     checks.check_activations(x, "GMK")
     checks.check_weights("w", w, "GNK", x)
-    check_shape("x", x.shape, (w._shape[0], *x.shape[1:]), _EACH_MATRIX)
-    checks.check_companion("counts", counts, INDEX_DTYPES, w._shape[:1], _EACH_MATRIX, x)
+    check_shape("x", x.shape, (storage(w).shape[0], *x.shape[1:]), _EACH_MATRIX)
+    checks.check_companion("counts", counts, INDEX_DTYPES, storage(w).shape[:1], _EACH_MATRIX, x)
     return _product(x, w, Groups(counts=counts.long()), None, activation_format, out, out_dtype)
 
 
@@ -127,7 +133,7 @@ def _product(
         write_into(out, inputs, lambda to: _run(x, w, groups, bias, activation_format, to))
         return out
 
-    result: Tensor = _multiply(*flatten(x), *flatten(w), *groups, bias, activation_format, dtype)
+    result: Tensor = _matmul(*flatten(x), *flatten(w), *groups, bias, activation_format, dtype)
     if out is None:
         return result
     if groups.ends is not None:
@@ -140,7 +146,7 @@ def _product(
 
 
 def _result_shape(x: Operand, w: QuantizedTensor) -> tuple[int, ...]:
-    return (*x.shape[:-1], w._shape[-2])
+    return (*x.shape[:-1], storage(w).shape[-2])
 
 
 def _compute(
@@ -152,7 +158,7 @@ def _compute(
     activation_format: str | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    out = w._codes.new_empty(_result_shape(x, w), dtype=dtype)
+    out = storage(w).codes.new_empty(_result_shape(x, w), dtype=dtype)
     if ends is not None or counts is not None:
         out.zero_()
     _run(x, w, Groups(ends, counts), bias, activation_format, out)
@@ -176,7 +182,7 @@ def _run(
             if after < before:
                 raise ValueError(f"offsets must not decrease, but {after} follows {before}")
     rounding = get_activation_format(activation_format)
-    backend_for(out.device).multiply(x, w, groups, bias, rounding, out)
+    backend_for(out.device).matmul(x, w, groups, bias, rounding, out)
 
 
 @torch.library.custom_op(
@@ -185,11 +191,11 @@ def _run(
     schema=f"({flat_schema('x')}, {flat_schema('w')}, Tensor? ends, Tensor? counts, Tensor? bias, "
     "str? activation_format, ScalarType dtype) -> Tensor",
 )
-def _multiply(*arguments: Any) -> Tensor:
+def _matmul(*arguments: Any) -> Tensor:
     return _compute(*unflatten(arguments, 2))
 
 
-@_multiply.register_fake
+@_matmul.register_fake
 def _multiply_shape(*arguments: Any) -> Tensor:
     x, w, *_, dtype = unflatten(arguments, 2)
     return torch.empty(_result_shape(x, w), dtype=dtype, device=x.device)
@@ -229,4 +235,4 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(gradients)
 
 
-_multiply.register_autograd(_backward, setup_context=_save_weights)
+_matmul.register_autograd(_backward, setup_context=_save_weights)

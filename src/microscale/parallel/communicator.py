@@ -10,6 +10,7 @@ import datetime
 import functools
 import json
 import math
+import os
 import threading
 import time
 import weakref
@@ -21,8 +22,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..tensor import materialized
-from .buffers import Buffers
+from ..torch_private import device_types
 from .calls import Call
+from .messages import Buffers
 
 Result = TypeVar("Result")
 Other = TypeVar("Other")
@@ -68,7 +70,7 @@ class Pending(Generic[Result]):
         return Pending(lambda: step(self.wait()))
 
 
-class Wire:
+class Communicator:
     def __init__(self, group: Any, timeout: float = 60.0) -> None:
         if not dist.is_available() or not dist.is_initialized():
             raise ValueError("there is no process group; call torch.distributed.init_process_group")
@@ -94,7 +96,7 @@ class Wire:
     @functools.cached_property
     def device(self) -> torch.device:
         """One that the group can send from."""
-        kinds = [device.type for device in self._group._device_types]
+        kinds = device_types(self._group)
         return torch.empty(0, device="cpu" if "cpu" in kinds or not kinds else kinds[0]).device
 
     def next_number(self) -> int:
@@ -122,7 +124,7 @@ class Wire:
             lock.release()
 
     @contextlib.contextmanager
-    def sharing_errors(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """For slow work that each rank does alone. If one fails, all raise at the block's end."""
         call = Call("load")
         with call.noting_mistakes():
@@ -222,3 +224,22 @@ def _disagreement(notes: list[dict[str, Any]]) -> str:
         f"the ranks disagree on the {key}: rank 0 has {notes[0].get(key)}, "
         f"and rank {rank} has {notes[rank].get(key)}"
     )
+
+
+@contextlib.contextmanager
+def process_group(device: str, address: str = "env://") -> Iterator[torch.device]:
+    """Gives this rank's device: "cuda" means the GPU of its local rank."""
+    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        raise ValueError(
+            "expert parallelism needs a launcher: torchrun --nproc-per-node N -m microscale"
+        )
+    own = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
+    if own.type == "cuda":
+        if (own.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"there is no {own}; start one process for each GPU")
+        torch.cuda.set_device(own)
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    backend = dist.get_default_backend_for_device(own)
+    dist.init_process_group(backend, address, rank=rank, world_size=ranks)
+    yield own
+    dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone

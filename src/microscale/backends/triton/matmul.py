@@ -8,9 +8,15 @@ import triton
 from torch import Tensor
 
 from ...formats import Format
-from ...tensor import QuantizedTensor, materialized
+from ...numerics.gates import apply_gate
+from ...tensor import (
+    QuantizedTensor,
+    format_of,
+    materialized,
+    storage,
+    unprepared,
+)
 from ..interface import Experts, Groups, Operand
-from ..reference.products import apply_gate
 from . import autotune, runtime
 from .codec import dequantize, quantize
 from .heuristics import Problem, choose_path
@@ -30,7 +36,7 @@ class _Routes(NamedTuple):
     most_rows: int | None = None  # that a group is likely to have
 
 
-def multiply(
+def matmul(
     x: Operand,
     w: QuantizedTensor,
     groups: Groups,
@@ -38,12 +44,12 @@ def multiply(
     activation_format: Format | None,
     out: Tensor,
 ) -> None:
-    _multiply(_rounded(x, activation_format), w, groups, bias, _Routes(), out)
+    _matmul(_rounded(x, activation_format), w, groups, bias, _Routes(), out)
 
 
-def multiply_with_dot_scaled(x: QuantizedTensor, w: QuantizedTensor, out: Tensor) -> None:
+def matmul_with_dot_scaled(x: QuantizedTensor, w: QuantizedTensor, out: Tensor) -> None:
     """A baseline for benchmarks: `tl.dot_scaled`, also where it is emulated. `w` is unprepared."""
-    _multiply(x, w, Groups(), None, _Routes(), out, "block_scaled")
+    _matmul(x, w, Groups(), None, _Routes(), out, "block_scaled")
 
 
 def moe(
@@ -67,18 +73,18 @@ def moe(
 
     both = out.new_empty(len(ids), 2 * inner, dtype=torch.float32)
     gather = _Routes(sources=order // top_k, most_rows=tokens)
-    _multiply(
+    _matmul(
         _rounded(x, activation_format), experts.gate_up, groups, experts.gate_up_bias, gather, both
     )
     gated = _rounded(apply_gate(both, experts.gate), activation_format)
     results = out.new_empty(len(ids), hidden, dtype=torch.float32)
     scatter = _Routes(targets=order, most_rows=tokens)
-    _multiply(gated, experts.down, groups, experts.down_bias, scatter, results)
+    _matmul(gated, experts.down, groups, experts.down_bias, scatter, results)
     _sum(results.view(tokens, top_k, hidden), out, ids, expert_weights.contiguous(), count)
 
 
 def _rounded(x: Operand, format: Format | None) -> Operand:
-    if format is None or (isinstance(x, QuantizedTensor) and x._format == format):
+    if format is None or (isinstance(x, QuantizedTensor) and format_of(x) == format):
         return x
     values = x if isinstance(x, Tensor) else dequantize(x, torch.float32)
     # Each row is a matrix of its own, and so has its own global scale.
@@ -104,7 +110,7 @@ def _sum(
     )
 
 
-def _multiply(
+def _matmul(
     x: Operand,
     w: QuantizedTensor,
     groups: Groups,
@@ -117,20 +123,21 @@ def _multiply(
     if out.numel() == 0 or count == 0:
         return
     rows, target = out.numel() // columns, runtime.target_of(out.device)
-    halves = isinstance(w._layout, Rows) and w._layout.halves
-    w = w._layout.stored(w) if isinstance(w._layout, Rows) else w._public()
+    layout = storage(w).layout
+    halves = isinstance(layout, Rows) and layout.halves
+    w = layout.stored(w) if isinstance(layout, Rows) else unprepared(w)
 
-    x_format = None if isinstance(x, Tensor) else x._format
-    path = path or choose_path(target, x_format, w._format, halves, depth)
+    x_format = None if isinstance(x, Tensor) else format_of(x)
+    path = path or choose_path(target, x_format, format_of(w), halves, depth)
     if path == "wide" and isinstance(x, QuantizedTensor):
         # An MX value is a bfloat16; a float32 scale fills more bits.
-        x = dequantize(x, torch.bfloat16 if x._format.scale == "e8m0" else torch.float32)
+        x = dequantize(x, torch.bfloat16 if format_of(x).scale == "e8m0" else torch.float32)
         x_format = None
     x_parts: tuple[Tensor, Tensor | None]
     if isinstance(x, Tensor):
         x_parts, terms = (materialized(x).contiguous(), None), _TERMS[x.dtype]
     else:
-        x = x._public()
+        x = unprepared(x)
         x_parts, terms = (x.codes.contiguous(), x.scales.contiguous()), 1
 
     grouping: Grouping = "none"
@@ -150,7 +157,7 @@ def _multiply(
             path=path,
             tile=tile,
             depth=depth,
-            format=w._format,
+            format=format_of(w),
             halves=halves,
             x_format=x_format,
             terms=terms,
@@ -183,5 +190,7 @@ def _multiply(
         if tile.splits > 1:
             _sum(sums.transpose(0, 1), out)
 
-    problem = Problem(target, path, w._format, terms, bounds is not None, most_rows, columns, depth)
+    problem = Problem(
+        target, path, format_of(w), terms, bounds is not None, most_rows, columns, depth
+    )
     run(autotune.find_tile(problem, out.device, run))

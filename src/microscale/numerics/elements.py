@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...formats import Element
+from ..formats import Element
 
 
 @functools.cache

@@ -1,12 +1,12 @@
-"""`Steps` in the native core. csrc/core/api.h describes the arguments."""
+"""The routing steps of an expert-parallel dispatch. csrc/core/api.h describes the arguments."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...backends.cpu import native
-from ...backends.cpu.native import buffer
+from . import native
+from .native import buffer
 
 
 def find_route(ids: Tensor, firsts: Tensor) -> tuple[Tensor, list[int]]:

@@ -1,0 +1,80 @@
+"""Every use of a private name in PyTorch. tests/test_private_names.py fails when one moves."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+PYTREE_LOGGER = "torch.utils._pytree"
+_HOOK_TABLES = [key for key in vars(nn.Module()) if "hook" in key and "state_dict" not in key]
+
+
+def is_recording() -> bool:
+    """Whether a dispatch mode, a functorch transform or the JIT tracer is watching operators."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def has_forward_gradients() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether this is one of autograd's all-zero tensors, which have no memory."""
+    return tensor._is_zerotensor()
+
+
+def is_alias(one: Tensor, other: Tensor) -> bool:
+    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+
+
+def without_subclass_dispatch() -> Any:
+    """A context in which tensor subclasses' `__torch_function__` is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_hooks() -> bool:
+    registry = vars(nn.modules.module)
+    return bool(registry["_global_forward_hooks"] or registry["_global_forward_pre_hooks"])
+
+
+def share_hooks(module: nn.Module, original: nn.Module) -> None:
+    """The tables themselves are shared, so that a hook's handle can still remove it."""
+    vars(module).update({key: vars(original)[key] for key in _HOOK_TABLES})
+
+
+def registered_parameter(module: nn.Module, name: str) -> Any:
+    """Returns the parameter even while an instance attribute of that name hides it."""
+    return module._parameters[name]
+
+
+def with_own_buffers(module: nn.Module) -> Any:
+    """A shallow copy whose buffers can change without changing the original's."""
+    twin = copy.copy(module)
+    twin._buffers = {name: b if b is None else b.clone() for name, b in module._buffers.items()}
+    return twin
+
+
+def device_types(group: Any) -> list[str]:
+    """The kinds of device that a process group can send from."""
+    return [device.type for device in group._device_types]
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def scaled_grouped_mm(*arguments: Any, **options: Any) -> Tensor:
+    return torch._scaled_grouped_mm(*arguments, **options)

@@ -1,0 +1,65 @@
+"""Every use of a private name in transformers. tests/test_private_names.py fails when one moves.
+
+It imports nothing of transformers, which is slow to import.
+"""
+
+import re
+from typing import Any
+
+NAME_KEY = "_name_or_path"  # `config.to_dict()` has `name_or_path` under this key.
+
+
+def commit_hash(config: Any) -> str | None:
+    """The commit on the Hub that this configuration was loaded from, if transformers kept it."""
+    return getattr(config, "_commit_hash", None)
+
+
+def attention_implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def reset_loading_state(config: Any, eager_experts: bool) -> None:
+    """Makes a loaded model's configuration fit for building a new, unquantized model."""
+    for own in (config, config.get_text_config()):
+        vars(own).pop("_is_quantized", None)
+    for key in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(getattr(config, key, None)):  # A Hub repository's code must never run.
+            setattr(config, key, None)
+    if eager_experts:
+        config._experts_implementation = "eager"
+
+
+def forced_dtype(model: Any, name: str) -> Any:
+    """The wider dtype that the model asks to keep this parameter in, or None."""
+    plan = model._get_dtype_plan(model.config.dtype)
+    return next((d for glob, d in plan.items() if re.search(glob.replace("*", ".*"), name)), None)
+
+
+def ignorable_keys(model: Any) -> list[str]:
+    """Regular expressions for the keys that a checkpoint may hold and the model does not use."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def forget_initialization(model: Any) -> None:
+    """Makes `initialize_weights` visit every module again."""
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+
+
+def set_tied_keys(model: Any, ties: dict[str, str]) -> None:
+    model.all_tied_weights_keys = model._tied_weights_keys = ties
+
+
+def experts_activation(experts: Any, gate_up: Any) -> Any:
+    """Applies a fused experts module's own gated activation to [tokens, 2F]."""
+    return experts._apply_gate(gate_up)
+
+
+def makes_own_cache(model: Any) -> bool:
+    """Whether the model needs a cache class of its own, in place of DynamicCache."""
+    return not getattr(model, "_supports_default_dynamic_cache", lambda: True)()
+
+
+def is_stateful(model: Any) -> bool:
+    """Whether it has recurrent state, whose rows cannot be copied or dropped."""
+    return getattr(model, "_is_stateful", False) or hasattr(model, "_setup_cache")

@@ -112,9 +112,9 @@ def test_models():
 
 
 def test_caches():
-    llama, minimax, mamba = (tiny(name) for name in ("llama", "minimax", "mamba"))
+    llama, minimax = tiny("llama"), tiny("minimax")
     assert transformers_private.makes_own_cache(minimax)
-    assert transformers_private.is_stateful(mamba)
+    assert transformers_private.is_stateful(tiny("recurrent_gemma"))
     assert not transformers_private.makes_own_cache(llama)
     assert not transformers_private.is_stateful(llama)
 

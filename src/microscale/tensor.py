@@ -164,9 +164,8 @@ class QuantizedTensor:
 
     @property
     def global_scale(self) -> Tensor | None:
-        """NVFP4's float32 multiplier, [..., 1 or rows, 1]. A prepared tensor returns a copy."""
-        own = self._storage
-        return own.global_scale if own.layout is None else _copy_of(own.global_scale)
+        """NVFP4's float32 multiplier, [..., 1 or rows, 1], or None in other formats."""
+        return self._storage.global_scale
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         """Returns the same values on `device`. A prepared tensor needs preparing again there."""
@@ -251,7 +250,7 @@ def unprepared(q: QuantizedTensor) -> QuantizedTensor:
     codes = codes.view(*own.shape[:-1], codes.shape[-1])
     scales = scales.view(*own.shape[:-1], scales.shape[-1])
     scales = scales[..., :: own.format.block_rows, :].contiguous()
-    return from_storage(own.format, own.shape, codes, scales, q.global_scale)
+    return from_storage(own.format, own.shape, codes, scales, _copy_of(own.global_scale))
 
 
 def take_rows(q: QuantizedTensor, rows: Tensor) -> QuantizedTensor:

@@ -160,3 +160,27 @@ def test_saving_says_when_they_are_out_of_reach():
         with pytest.warns(match=r"does not run \(model\.layers\.2\) are not saved"):
             mx.save(own, name)
         assert_same_logits(mx.load(name), model)
+
+
+@pytest.mark.filterwarnings("ignore:.*stay unquantized")
+def test_keys_keep_a_prefix_before_the_whole_text_model(command):
+    text = tiny("llama").config.to_dict() | {"model_type": "llama4_text", "head_dim": 32}
+    text |= {"intermediate_size_mlp": 64, "num_local_experts": 2, "tie_word_embeddings": False}
+    vision = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1}
+    vision |= dict.fromkeys(
+        ("vision_output_dim", "projector_input_dim", "projector_output_dim"), 32
+    )
+    config = transformers.AutoConfig.for_model("llama4", text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained("original")
+    assert command("convert", "original", "-o", "a")[0] == 0
+    torch.testing.assert_close(tensors_of("a"), tensors_of("original"), rtol=0, atol=0)
+
+
+def test_a_change_of_mode_loses_nothing_and_their_only_copy_is_kept():
+    extra = write_glm("model", True)
+    model = mx.load("model", "mxfp4_moe")
+    Path("model/model.safetensors").chmod(0o400)
+    mx.save(model, "a")
+    assert_holds("a", extra)
+    with pytest.raises(ValueError, match="would be lost"):
+        mx.save(pickle.loads(pickle.dumps(model)), "model", force=True)

@@ -140,3 +140,11 @@ def test_revision_token_and_cache_dir(hub, tmp_path, command):
         assert command(*arguments, *flags)[0] == 0
     assert_same_logits(mx.load("b"), model)
     assert not (tmp_path / "cache").exists()
+
+
+def test_the_tokenizer_is_fetched_while_only_the_api_is_down(hub, tmp_path, command):
+    publish(hub, tmp_path)
+    transformers.AutoModelForCausalLM.from_pretrained(NAME)
+    hub.fault = lambda method, path: 503 * ("/api/" in path)
+    assert command("convert", NAME, "-o", "a")[0] == 0
+    assert (tmp_path / "a/tokenizer.json").is_file()

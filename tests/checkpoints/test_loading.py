@@ -200,3 +200,12 @@ def test_a_configuration_cannot_ask_for_code_from_the_hub(folder):
     (folder / "config.json").write_text(json.dumps(settings))
     (folder / "own.py").write_text("raise SystemExit('the model ran its own code')")
     assert mx.load(folder).config._attn_implementation == "sdpa"
+
+
+def test_an_empty_generation_config_and_cached_rotary_tables(folder):
+    expected = mx.load(folder)
+    (folder / "generation_config.json").write_text("")
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    tensors["model.layers.0.self_attn.rotary_emb.cos_cached"] = torch.ones(4)
+    save_file(tensors, folder / "model.safetensors")
+    assert_same_logits(mx.load(folder), expected)

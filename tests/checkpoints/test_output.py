@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from tiny_models import (
     SAMPLE_TEXT,
     assert_same_weights,
@@ -372,3 +373,24 @@ def test_a_place_that_cannot_be_written_is_refused_first(command, original, outp
 def test_the_longest_name(tmp_path, small):
     mx.save(small, tmp_path / ("é" * 127))
     assert torch.equal(mx.load(tmp_path / ("é" * 127)).model.norm.weight, small.model.norm.weight)
+
+
+def test_shards_that_are_not_read_are_not_removed_from_the_source(command, original):
+    blocky("llama").save_pretrained("other", max_shard_size="200kB")
+    for file in Path("other").glob("model*"):
+        shutil.copy(file, "m")
+    assert "which is not read" in command("convert", "m", "-o", "m", "--force")[2]
+
+
+def test_a_tokenizer_without_a_vocabulary_file_is_kept(command, original):
+    blocky("llama").save_pretrained("bytes")
+    transformers.ByT5Tokenizer().save_pretrained("bytes")
+    before = Path("bytes/tokenizer_config.json").read_text()
+    assert command("convert", "bytes", "-o", "bytes", "--force")[0] == 0
+    assert Path("bytes/tokenizer_config.json").read_text() == before
+
+
+def test_an_adapter_beside_either_model_is_named(command, original):
+    Path("m/adapter_config.json").write_text("{}")
+    assert "also holds a peft adapter" in command("convert", "m", "-o", "a")[2]
+    assert "still holds a peft adapter" in command("convert", "a", "-o", "m", "--force")[2]

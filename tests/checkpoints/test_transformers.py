@@ -40,7 +40,11 @@ for folder in sys.argv[2:]:
 assert "microscale" not in sys.modules
 torch.save(results, sys.argv[1])
 """
-LLAMA_4 = {"head_dim": 32, "intermediate_size_mlp": 64, "num_local_experts": 4}
+SIZES = {
+    "llama4_text": {"head_dim": 32, "intermediate_size_mlp": 64, "num_local_experts": 4},
+    "nemotron_h": {"layers_block_type": ["attention", "moe"], "head_dim": 32, "n_routed_experts": 4}
+    | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64},
+}
 CASES = [
     ("llama", mx.Recipe(None, "mxfp4")),
     ("llama", mx.Recipe(None, "mxfp6", "mxint8")),
@@ -55,6 +59,7 @@ CASES = [
     ("granitemoe", mx.Recipe(None, "mxfp4")),
     ("gpt_oss", mx.Recipe(None, "mxint8")),
     ("gpt_oss", mx.Recipe("mxfp4")),
+    ("nemotron_h", mx.Recipe(None, "mxfp4")),
     # Stock transformers would misread the rest.
     ("llama4_text", mx.Recipe(None, "mxfp4")),
     ("granitemoe", mx.Recipe("mxfp4", "mxint8", "mxint8")),
@@ -74,7 +79,7 @@ def saved(tmp_path_factory):
     root, cases = tmp_path_factory.mktemp("saved"), []
     torch.manual_seed(0)
     for index, (architecture, recipe) in enumerate(CASES):
-        sizes = LLAMA_4 if architecture == "llama4_text" else {}
+        sizes = SIZES.get(architecture, {})
         with warnings.catch_warnings(action="ignore"):  # of Llama 4's float experts
             model = mx.quantize_model(blocky(architecture, **sizes).bfloat16(), recipe)
         with warnings.catch_warnings(record=True, action="always") as caught:

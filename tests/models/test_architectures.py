@@ -177,3 +177,21 @@ def test_a_router_that_is_stored_packed_is_not_rounded_to_bfloat16(tmp_path, mon
     (values, formats), (loaded, loaded_formats) = values_of(model), values_of(mx.load(tmp_path))
     assert formats == loaded_formats
     assert all(torch.equal(values[name], loaded[name]) for name in formats)
+
+
+def test_a_state_dict_with_packed_routers(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(layers, "_find_routers", lambda model: set())
+        old = mx.quantize_model(build("zaya"), "nvfp4")
+    new = mx.quantize_model(build("zaya"), "nvfp4")
+    new.load_state_dict(old.state_dict())
+    torch.testing.assert_close(values_of(new)[0], values_of(old)[0], rtol=0, atol=0)
+
+
+def test_phi3_prefills_again_when_longrope_switches():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [3.0] * 12}
+    lengths = {"max_position_embeddings": 256, "original_max_position_embeddings": 64}
+    model, prompt = tiny("phi3", rope_parameters=rope, **lengths), torch.randint(3, 130, (1, 60))
+    theirs = model.generate(prompt, max_new_tokens=10, do_sample=False, eos_token_id=None)
+    ours = mx.generate(model, prompt.tolist() * 2, 10, stop_token_ids=[])
+    assert ours.token_ids == theirs[:, 60:].tolist() * 2

@@ -4,10 +4,12 @@ import copy
 import json
 import subprocess
 import sys
+import weakref
 
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tiny_models import assert_same_logits, logits, tiny, twin
 
 import microscale as mx
@@ -150,3 +152,27 @@ peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], modules_to_save
 assert model[1].weight.requires_grad
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("saved", ["lm_head", "mlp"])
+def test_an_adapter_whose_saved_modules_are_packed(tmp_path, saved):
+    """Users have such adapters. Their LoRA tensors are trained, and those modules are not."""
+    tuned = trained(pair()[0], lora())
+    tuned.save_pretrained(tmp_path)
+    copies = {k: v.clone() for k, v in tuned.state_dict().items() if f".{saved}." in k}
+    file = tmp_path / "adapter_model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(file).items()} | copies, file)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": [saved]}))
+    assert_same_logits(peft.PeftModel.from_pretrained(pair()[0], tmp_path), tuned)
+
+
+def test_virtual_tokens_are_refused_by_generate():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with pytest.raises(ValueError, match="virtual tokens"):
+        mx.generate(peft.get_peft_model(pair()[0], config), [[5, 6]], 2)
+
+
+def test_a_packed_model_is_freed_without_the_collector():
+    experts = weakref.ref(pair()[0].model.layers[0].mlp.experts)
+    assert experts() is None

@@ -76,10 +76,12 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 def test_every_source_counts(way, tmp_path):
-    folder = write(tmp_path / "model", "<done>", "<|im_end|>", "<|im_start|>", eos="<done>")
+    folder = write(
+        tmp_path / "model", "<done>", "<|im_end|>", "<|im_start|>", "<fin>", eos="<done>"
+    )
     edit(folder / "generation_config.json", eos_token_id=[20, 21])
-    edit(folder / "config.json", eos_token_id=30)
-    assert stops_of(WAYS[way](folder)) == {2, 20, 21, 30, STOP, STOP + 1}  # 2 is </s>
+    edit(folder / "config.json", eos_token_id=[30, STOP + 3])  # 30 is an ordinary word
+    assert stops_of(WAYS[way](folder)) == {2, 20, 21, STOP, STOP + 1, STOP + 3}  # 2 is </s>
 
 
 @pytest.mark.parametrize("name", ["saved", "saved.gguf"])
@@ -114,6 +116,7 @@ def test_a_gguf_file_that_declares_harmonys_end(tmp_path):
 
 def test_an_id_that_only_config_json_has_reaches_gguf(tmp_path):
     edit(write(tmp_path / "model") / "config.json", eos_token_id=30)
+    edit(tmp_path / "model/generation_config.json", eos_token_id=None)
     assert stops_of(reloaded(tmp_path / "model", "saved.gguf")) == {2, 30}
 
 

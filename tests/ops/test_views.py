@@ -93,8 +93,10 @@ def test_out_over_the_codes_of_x(backend):
 def test_a_prepared_tensor_shares_nothing_with_its_source(backend, format):
     q = mx.quantize(torch.randn(2, 16, 32), format)
     expected, prepared = mx.dequantize(q), mx.prepare(q)
-    for owner in (q,) if backend == "reference" else (q, prepared):
-        for part in (owner.codes, owner.scales, owner.global_scale):
-            if part is not None:
-                part.zero_()
+    for part in (q.codes, q.scales, q.global_scale):
+        if part is not None:
+            part.zero_()
     assert torch.equal(mx.dequantize(prepared), expected)
+    if prepared.global_scale is not None:  # It is the prepared tensor's own, and not a copy.
+        prepared.global_scale.mul_(2)
+        assert torch.equal(mx.dequantize(prepared), 2 * expected)

@@ -20,7 +20,7 @@ class Carried:
     # Where we run the text model of a multimodal one: the whole model's configuration, and how
     # the text model's keys begin in the model and in the folder.
     outer_config: Any = None
-    prefixes: tuple[str, str] = ("", "")
+    prefixes: dict[str, str] = field(default_factory=dict)
     texts: "Texts | None" = None  # which has the image processor's files, if there are any
     files: tuple[OpenFile, ...] = ()  # which the tensors are read from
     lost: str = ""  # describes tensors that can no longer be read
@@ -30,7 +30,7 @@ class Carried:
         return f"{len(self.tensors):,} tensors that microscale does not run ({listed(groups)})"
 
     def without_tensors(self) -> "Carried":
-        return Carried(lost=self.describe()) if self.tensors else self
+        return Carried(texts=self.texts, lost=self.describe()) if self.tensors else self
 
     def __deepcopy__(self, memo: Any) -> "Carried":
         return self

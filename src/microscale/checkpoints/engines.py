@@ -19,6 +19,7 @@ _SGLANG_TAKES_PACKED_KEYS = (
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm_moe_dsa"),
     "qwen3_5_moe_text",
 )
+_OWN_PREFIX = "model.language_model."  # Multimodal classes keep their text model under this name.
 
 
 class Verdict(NamedTuple):
@@ -44,6 +45,10 @@ def _stock_transformers(method: str | None, source: Checkpoint, has_plain_keys: 
         return Verdict(None, f"has its own loader for {method}, which may need a GPU")
     if any(type(module).__name__ == "Llama4TextExperts" for module in source.skeleton.modules()):
         return Verdict(False, "splits Llama 4's experts in this layout, and leaves them random")
+    if source.carried.prefixes.get("model.", _OWN_PREFIX) != _OWN_PREFIX:
+        return Verdict(
+            False, "renames this multimodal model's layers, and then misses their scales"
+        )
     experts, naming = _formats(source, "experts"), KeyMap(source.skeleton)
     stacks = [name for name, weight in source.packable.items() if weight.kind == "experts"]
     one_by_one = bool(stacks) and naming.expert_keys(stacks[0], always=False) is not None

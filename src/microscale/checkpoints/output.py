@@ -84,8 +84,7 @@ def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
 def _staging(path: Path, parent: Path, force: bool) -> Iterator[Path]:
     """A hidden folder on the output's file system. What a killed run left there is cleared up."""
     check_output(path, force)
-    name = os.fsdecode(os.fsencode(path.absolute().name)[:200])  # a name may have 255 bytes
-    staging = parent / f".{name}{_STAGING_SUFFIX}"
+    staging = parent / _staging_name(path)
     staging.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(staging / "lock", timeout=0)
     try:
@@ -104,6 +103,19 @@ def _staging(path: Path, parent: Path, force: bool) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
         finally:
             lock.release()
+
+
+def recover(path: Path, force: bool) -> None:
+    """Settles what a killed run left of its swap."""
+    parent = path if path.is_dir() else path.parent
+    if (parent / _staging_name(path)).exists():
+        with _staging(path, parent, force):
+            pass
+
+
+def _staging_name(path: Path) -> str:
+    name = os.fsdecode(os.fsencode(path.absolute().name)[:200])  # A name may have 255 bytes.
+    return f".{name}{_STAGING_SUFFIX}"
 
 
 def _clear(folder: Path, work: Path) -> None:

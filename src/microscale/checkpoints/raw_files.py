@@ -85,9 +85,11 @@ class OpenFile:
         return self.read(0, self.status.st_size).numpy().tobytes()
 
     def was_written(self) -> bool:
-        """`cp -p` can put the old mtime back, but not the ctime. Linking changes that too."""
+        """`cp -p` can put the old mtime back, but not the ctime. Links and chmod move it too."""
         then, now = self.status, os.fstat(self.descriptor)
-        is_touched = now.st_ctime_ns != then.st_ctime_ns and now.st_nlink == then.st_nlink
+        fields = ("st_nlink", "st_mode", "st_uid", "st_gid")
+        is_explained = any(getattr(now, field) != getattr(then, field) for field in fields)
+        is_touched = now.st_ctime_ns != then.st_ctime_ns and not is_explained
         return is_touched or _version(now) != _version(then)
 
     def is_replaced(self) -> bool:

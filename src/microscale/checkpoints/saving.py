@@ -28,7 +28,7 @@ from .progress import Progress, no_progress
 from .raw_files import unmapped_reads
 from .record import Record
 from .skeleton import build_skeleton, fitted, parameters_of
-from .target import Target, check_target
+from .target import Target, check_target, keep_source
 
 
 def save(
@@ -59,6 +59,7 @@ def write(source: Checkpoint, target: Target, progress: Progress) -> str:
     """Returns a line that says what was written."""
     carried = source.carried
     if carried.lost:
+        keep_source(target, source, f"{carried.lost} would be lost")
         warnings.warn(
             f"{carried.lost} are not saved, since the model or its files have changed or moved "
             f"since {source.name} was loaded",
@@ -163,5 +164,14 @@ def _find_beside(config: Any) -> tuple[Vocabulary | None, Carried | None]:
     except FileNotFoundError:
         warnings.warn(f"no tokenizer is saved, since {source} is gone; pass one", stacklevel=4)
         return None, None
-    is_whole = folder.settings().get("model_type") == config.model_type
-    return folder.vocabulary(), Carried(texts=folder.texts) if is_whole else None
+    if folder.is_remote and not commit and len(list(folder.path.parent.iterdir())) > 1:
+        warnings.warn(
+            f"the tokenizer is that of {source}'s main branch; for another revision, pass one",
+            stacklevel=4,
+        )
+    if folder.settings().get("model_type") != config.model_type:
+        warnings.warn(
+            f"only the text model of {source} is saved; microscale.load would keep the rest",
+            stacklevel=4,
+        )
+    return folder.vocabulary(), Carried(texts=folder.texts)

@@ -9,7 +9,7 @@ from pathlib import Path
 from .checkpoint import Checkpoint
 from .folders.shards import INDEX, SHARD_FILES
 from .folders.texts import CONFIG_FILES, PROCESSOR_FILES, TOKENIZER_FILES
-from .output import check_output, is_gguf, matching
+from .output import check_output, is_gguf, matching, recover
 
 ENGINES = ("vllm", "sglang")
 
@@ -58,6 +58,7 @@ def check_target(
     if engine != ENGINES[0] and is_gguf(path):
         raise ValueError(f"target {engine} is a choice for folders, but {path} ends in .gguf")
     check_output(path, force)
+    recover(path, force)  # This renames files, so it must come before the source is opened.
     return Target(path, force, packed, engine)
 
 
@@ -75,6 +76,12 @@ def replaces_source(target: Target, source: Checkpoint) -> bool:
 
 def keep_source(target: Target, source: Checkpoint, loss: str | None) -> None:
     """Refuses to replace the source by something that holds less. `loss` says what is lost."""
+    if not target.is_gguf:
+        read = {_entry(hop) for file in source.files for hop in _hops(file.absolute_path)}
+        replaced = matching(target.path, target.replaced_patterns())
+        unread = [path.name for path in replaced if _entry(path) not in read]
+        if unread and any(_entry(path) in read for path in replaced):
+            loss = loss or f"{unread[0]}, which is not read, would be removed"
     if loss and replaces_source(target, source):
         raise ValueError(
             f"{target.path} exists already, and is the original; even --force keeps that, since "

@@ -1,6 +1,5 @@
 """Quantizes a model's weights by a plan, and swaps the packed modules in."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,7 +14,7 @@ from ..transformers_private import set_tied_keys
 from .fusion import shared_amax
 from .layers import Weight, find_gate, in_packed_order, is_experts, to_moe_order
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
-from .peft_support import load_adapter
+from .peft_support import dequantize_entries, guard_load_adapter
 from .plan import describe_origin, for_method, make_plan
 from .recipe import Recipe
 
@@ -136,7 +135,14 @@ def _adapt_transformers_model(model: Any) -> None:
     set_tied_keys(model, {target: source for target, source in ties if target not in packed})
     if packed:
         model.save_pretrained = _refuse_to_save
-        model.load_adapter = functools.partial(load_adapter, model)
+        guard_load_adapter()
+        model.register_load_state_dict_pre_hook(_accept_packed_entries)
+
+
+def _accept_packed_entries(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Some saved state dicts hold a router packed, though the model keeps it in floats."""
+    floats = {prefix + name for name, _ in model.named_parameters(remove_duplicate=False)}
+    dequantize_entries(state, floats.__contains__)
 
 
 def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:

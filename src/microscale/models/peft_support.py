@@ -1,10 +1,11 @@
 """Makes peft train, or refuse, what it would skip in a packed model.
 
-peft looks for parameters, and a packed weight is none. It offers no hook, so three of its
+peft looks for parameters, and a packed weight is none. It offers no hook, so a few of its
 functions are wrapped. On a model without packed weights they do as they did.
 """
 
 import functools
+import json
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 from ..ops.codec import dequantize
+from ..tensor import QuantizedTensor
 from .layers import EXPERT_WEIGHTS
 from .tensor_reads import TensorReads
 
@@ -42,6 +44,8 @@ def _wrap_peft() -> None:
     tuner, saver = peft.tuners.tuners_utils.BaseTuner, peft.utils.other.ModulesToSaveWrapper
     tuner.inject_adapter = _checking_targets(tuner.inject_adapter)
     saver.update = _unpacking_copies(saver.update)
+    models = peft.peft_model
+    models.set_peft_model_state_dict = _reading_packed_copies(models.set_peft_model_state_dict)
     for module in (peft.tuners.tuners_utils, peft.utils.other):
         if hasattr(module, _FIND_TIES):
             setattr(module, _FIND_TIES, _finding_packed_ties(getattr(module, _FIND_TIES)))
@@ -66,6 +70,14 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(inject)
     def inject_adapter(self: Any, model: Any, adapter_name: str, *rest: Any, **more: Any) -> None:
         config = self.peft_config[adapter_name]
+        saved = () if config.inference_mode else getattr(config, "modules_to_save", None) or ()
+        for name, module in _packed_layers(model):
+            is_saved = any(f"{target}." in f"{name}." for target in saved)
+            if is_saved and not isinstance(module, nn.Linear | nn.Embedding):
+                raise ValueError(
+                    f"modules_to_save includes packed experts ({name}), which cannot be trained; "
+                    + _UNPACK_REMEDY
+                )
         packed = _packed_targets(model, config)
         # peft itself turns target_modules such as up_proj into these bare names, and saves them
         # even if they got no adapter. So a saved adapter is judged by its tensors, as it loads.
@@ -93,13 +105,45 @@ def refuse_adapter_keys(keys: Iterable[str]) -> None:
         )
 
 
-def load_adapter(model: Any, *arguments: Any, **options: Any) -> Any:
-    """transformers' own only logs the tensors that it has no place for."""
-    report = type(model).load_adapter(model, *arguments, **options)
-    owners = tuple(f"{name}." for name, _ in _packed_layers(model))
-    unexpected = getattr(report, "unexpected_keys", ())
-    refuse_adapter_keys(key for key in unexpected if key.startswith(owners))
-    return report
+@functools.cache
+def guard_load_adapter() -> None:
+    """transformers' `load_adapter` only logs the tensors that it has no place for."""
+    from transformers.integrations.peft import PeftAdapterMixin
+
+    stock = PeftAdapterMixin.load_adapter
+
+    @functools.wraps(stock)
+    def load_adapter(model: Any, *arguments: Any, **options: Any) -> Any:
+        report = stock(model, *arguments, **options)
+        owners = tuple(f"{name}." for name, _ in _packed_layers(model))
+        unexpected = getattr(report, "unexpected_keys", ())
+        refuse_adapter_keys(key for key in unexpected if key.startswith(owners))
+        return report
+
+    PeftAdapterMixin.load_adapter = load_adapter  # type: ignore[method-assign, assignment]
+
+
+def dequantize_entries(state: dict[str, Any], wants_floats: Callable[[str], bool]) -> None:
+    """Turns a state dict's packed matrices into floats, where the model has floats for them."""
+    for name in [key.removesuffix(".label") for key in state if key.endswith(".weight.label")]:
+        if wants_floats(name):
+            format, _, shape = bytes(state.pop(f"{name}.label").tolist()).decode().partition(", ")
+            codes, scales = state.pop(f"{name}.codes"), state.pop(f"{name}.scales")
+            global_scale = state.pop(f"{name}.global_scale", None)
+            packed = QuantizedTensor(format, codes, scales, json.loads(shape), global_scale)
+            state[name] = dequantize(packed)
+
+
+def _reading_packed_copies(load: Callable[..., Any]) -> Callable[..., Any]:
+    """Some saved adapters hold their `modules_to_save` packed."""
+
+    @functools.wraps(load)
+    def set_state(model: Any, state: dict[str, Any], *rest: Any, **more: Any) -> Any:
+        copied = [f"{n}." for n, m in model.named_modules() if hasattr(m, "original_module")]
+        dequantize_entries(state := dict(state), lambda name: name.startswith(tuple(copied)))
+        return load(model, state, *rest, **more)
+
+    return set_state
 
 
 def _packed_targets(model: nn.Module, config: Any) -> dict[str, str]:
@@ -124,16 +168,11 @@ def _refusal(packed: dict[str, str]) -> str:
 def _unpacking_copies(update: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(update)
     def update_copy(self: Any, adapter_name: str, *rest: Any, **more: Any) -> None:
-        for name, module in _packed_layers(self.original_module):
-            if not isinstance(module, nn.Linear | nn.Embedding):
-                raise ValueError(
-                    f"modules_to_save includes packed experts{name and f' ({name})'}, which cannot "
-                    f"be trained; {_UNPACK_REMEDY}"
-                )
         update(self, adapter_name, *rest, **more)
         copies, is_active = self.modules_to_save, adapter_name in self.active_adapters
         for name, module in _packed_layers(copies[adapter_name], adapter_name):
-            copies.set_submodule(name, _unpacked(module).requires_grad_(is_active))
+            if isinstance(module, nn.Linear | nn.Embedding):
+                copies.set_submodule(name, _unpacked(module).requires_grad_(is_active))
 
     return update_copy
 

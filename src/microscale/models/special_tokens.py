@@ -3,6 +3,7 @@
 What generation_config lacks is kept in an attribute of the model, so that saving does not change.
 """
 
+import re
 import warnings
 from collections.abc import Set
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ _EXCEPTIONS = (
     ("</s>", {"<|tool_response>"}),  # Gemma 4 has it as an HTML tag
     ("</s>", {"<|plamo:eos|>"}),
 )
+_SPECIAL = re.compile(r"<.{2,}>|\[[A-Z_/]{3,}\]")
 _KEY = "_microscale_special_tokens"
 
 
@@ -100,10 +102,24 @@ def remember(
         table = table or TokenTable({}, [], None)
     if table is not None:
         pads = frozenset([table.pad] if isinstance(table.pad, int) else [])
-        stops = known.stops | end_of_generation(table)
+        stops = _trusted(known, table) | end_of_generation(table)
         known = replace(known, stops=stops, pads=pads, has_tokenizer=True)
     vars(model)[_KEY] = known
     return known
+
+
+def _trusted(known: _Remembered, table: TokenTable) -> frozenset[int]:
+    """config.json's EOS may be a leftover default that is an ordinary word in this vocabulary.
+
+    Both peers use it only as a last resort, so otherwise it must look like a special token.
+    """
+    if not known.stops - known.listed or not known.listed or not any(map(_is_id, table.stops)):
+        return known.stops
+    return known.stops & {index for text, index in table.ids.items() if _SPECIAL.fullmatch(text)}
+
+
+def _is_id(value: Any) -> bool:
+    return isinstance(value, int)
 
 
 def inherit_special_tokens(model: Any, original: Any) -> None:

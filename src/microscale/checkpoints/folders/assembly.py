@@ -18,7 +18,11 @@ from ..values import concatenate, stack
 from .naming import EXPERT_KEY, KeyMap
 
 # Buffers that older checkpoints stored, and that are computed from the configuration.
-_OBSOLETE = (r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.attn\.masked_bias$")
+_OBSOLETE = (
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",
+    r"\.position_ids$",
+    r"\.attn\.masked_bias$",
+)
 _LAYER = re.compile(r"(?P<layers>.+?)\.(?P<index>\d{1,9})\.")
 
 
@@ -81,14 +85,19 @@ class Assembly(KeyMap):
             named |= self._converted(name, parts, tensors, source)
         return named, {key: tensors[key] for key in extra}
 
-    def find_prefixes(self, keys: Iterable[str]) -> tuple[str, str]:
-        """How a text model's keys begin in the model, and in a multimodal model's folder."""
-        own = f"{self._skeleton.base_model_prefix}."
+    def find_prefixes(self, keys: Iterable[str]) -> dict[str, str]:
+        """Maps how a text model's names begin to how its keys begin in a multimodal folder."""
+        prefixes: dict[str, str] = {}
         for key in keys:
-            name = self._in_model(key)[0]
-            if name in self._slots and name.startswith(own) and key.endswith(name[len(own) :]):
-                return own, key.removesuffix(name[len(own) :])
-        return "", ""
+            name, pattern = self._in_model(key)
+            if name in self._slots and pattern is None:
+                root, _, own = self._in_file(name).partition(".")
+                # A key that follows no such rule is kept whole.
+                is_regular = key.endswith(f".{own}")
+                stored = key.removesuffix(own)
+                if not is_regular or prefixes.setdefault(f"{root}.", stored) != stored:
+                    prefixes[self._in_file(name)] = key
+        return prefixes
 
     def _check_unused(self, extra: dict[str, str], settings: dict[str, Any], source: str) -> None:
         """`extra` has the model's name for each key that fills no slot."""

@@ -7,9 +7,22 @@ from typing import Any
 from ..output import matching
 from ..raw_files import OpenFile
 from .hub import HubOptions, Snapshot
-from .texts import CONFIG_FILES, PROCESSOR_FILES, TOKENIZER_FILES, FolderVocabulary, Texts
+from .texts import (
+    ADAPTER_FILE,
+    CONFIG_FILES,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    FolderVocabulary,
+    Texts,
+)
 
-_SMALL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, "*.safetensors.index.json")
+_SMALL_FILES = (
+    *CONFIG_FILES,
+    *TOKENIZER_FILES,
+    *PROCESSOR_FILES,
+    ADAPTER_FILE,
+    "*.safetensors.index.json",
+)
 
 
 class Folder:
@@ -63,7 +76,7 @@ class Folder:
             )
         with self.texts.for_transformers(CONFIG_FILES) as clean:
             config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
-            has_own = (clean / "generation_config.json").is_file()
+            has_own = self.texts.contents.get("generation_config.json", b"").strip()
             return config, GenerationConfig.from_pretrained(clean) if has_own else None
 
     def settings(self) -> dict[str, Any]:

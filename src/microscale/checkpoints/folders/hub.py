@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -44,11 +45,21 @@ class Snapshot:
         self._listing = self._list_files()
 
     def fetch_small(self, patterns: Sequence[str]) -> None:
-        names = [
-            name for name in self._listing or () if any(fnmatchcase(name, p) for p in patterns)
-        ]
+        names = [n for n in self._listing or () if any(fnmatchcase(n, p) for p in patterns)]
         with disable_progress_bars(), ThreadPoolExecutor(8) as pool:
             list(pool.map(self.fetch, names))
+            if self._listing is None and self._is_reachable:
+                self._try_each([pattern for pattern in patterns if "*" not in pattern])
+
+    def _try_each(self, names: Sequence[str]) -> None:
+        """Files may still download while the API is down."""
+        for name in names:
+            try:
+                self.fetch(name)
+            except FileNotFoundError as error:
+                if not isinstance(error.__cause__, errors.RemoteEntryNotFoundError):
+                    warnings.warn(f"only cached files are used: {error}", stacklevel=1)
+                    return
 
     def fetch(self, name: str) -> None:
         """Downloads this file, if the repository has it."""
@@ -83,6 +94,7 @@ class Snapshot:
             return set(_retrying(listing, is_worth_retrying))
         except Exception as error:
             if has_weights:
+                self._is_reachable = _status(error) is not None
                 return None
             raise self._explained(error, "its weights") from error
 

@@ -28,14 +28,14 @@ class Location(NamedTuple):
 
 
 class KeyMap:
-    def __init__(self, skeleton: Any, prefixes: tuple[str, str] = ("", "")) -> None:
-        """`prefixes` are how keys begin in the model and in the folder, where those differ."""
+    def __init__(self, skeleton: Any, prefixes: dict[str, str] | None = None) -> None:
+        """`prefixes` map how names begin in the model to how they begin in the folder."""
         from transformers import core_model_loading as rules
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         mapping = get_model_conversion_mapping(skeleton)
         self._skeleton, self._rules, self._slots = skeleton, rules, skeleton.state_dict()
-        self._prefixes = prefixes
+        self._prefixes = prefixes or {}
         self._renamings = [rule for rule in mapping if isinstance(rule, rules.WeightRenaming)]
         self._converters = [rule for rule in mapping if isinstance(rule, rules.WeightConverter)]
 
@@ -57,8 +57,8 @@ class KeyMap:
     def _in_file(self, name: str) -> str:
         for rule in self._reversed_renamings:
             name = rule.rename_source_key(name)[0]
-        own, stored = self._prefixes
-        return stored + name.removeprefix(own) if name.startswith(own) else name
+        own = name if name in self._prefixes else name[: name.find(".") + 1]
+        return self._prefixes.get(own, own) + name.removeprefix(own)
 
     def key(self, name: str) -> str:
         """The name that the model's publisher would store this tensor under, as it is."""
@@ -68,7 +68,11 @@ class KeyMap:
     def can_split(self, name: str) -> bool:
         """Whether this is a stack of experts that can be stored one by one."""
         module, attribute = owner_of(self._skeleton, name)
-        if not is_experts(module) or attribute not in _SPELLINGS[0]:
+        if (
+            not is_experts(module)
+            or attribute not in _SPELLINGS[0]
+            or not hasattr(module, "gate_up_proj")
+        ):
             return False
         return bool(module.is_concatenated and not module.is_transposed and not module.has_bias)
 

@@ -1,6 +1,7 @@
 """A folder as a Checkpoint."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from .assembly import Assembly
 from .files import Folder
 from .layouts import check_layout, read_layout
 from .shards import open_shards
+from .texts import ADAPTER_FILE
 
 
 def open_folder(
@@ -55,8 +57,14 @@ def open_folder(
     if type(config) is not type(skeleton.config):  # the text model of a multimodal one
         prefixes = assembly.find_prefixes(contents.tensors)
         whole = dataclasses.replace(carried, outer_config=config, prefixes=prefixes)
-        carried = whole if unused else Carried()
+        carried = whole if unused else carried
     left_out = "its config.json names code of its own" if "auto_map" in settings else None
+    if (folder.path / ADAPTER_FILE).is_file():
+        warnings.warn(
+            f"{folder.name} also holds a peft adapter, which transformers would apply and "
+            "microscale does not; attach it with peft, or merge it first",
+            stacklevel=1,
+        )
     check_one_version(folder.opened)
     return Checkpoint(
         folder.name,

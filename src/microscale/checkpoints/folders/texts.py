@@ -24,6 +24,7 @@ PROCESSOR_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+ADAPTER_FILE = "adapter_config.json"
 CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 
 

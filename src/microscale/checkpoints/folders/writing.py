@@ -18,7 +18,7 @@ from ..target import Target
 from .encoding import Encoded, Encoder, choose_layout
 from .guards import add_guards
 from .shards import ShardWriter
-from .texts import PROCESSOR_FILES, TOKENIZER_FILES
+from .texts import ADAPTER_FILE, PROCESSOR_FILES, TOKENIZER_FILES
 
 
 class _UnsharedScaleError(Exception):
@@ -67,14 +67,22 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
             _write_configs(source, encoder.settings(), verdicts, draft)
         check_one_version(source.files)
 
-    if loses_tokenizer and source.vocabulary is None:
+    has_tokenizer = matching(path, TOKENIZER_FILES)
+    if loses_tokenizer and not has_tokenizer:
         warnings.warn(
             f"{source.name} has no tokenizer, and that of the previous model in {path} went with "
             "it; copy the right one in",
             stacklevel=6,
         )
+    if (path / ADAPTER_FILE).is_file():
+        warnings.warn(
+            f"{path} still holds a peft adapter, which transformers will apply to the new model; "
+            "move it away unless it belongs to this one",
+            stacklevel=6,
+        )
     _warn_of_engines(verdicts, target)
-    return f"{size_text(shards.nbytes)}, layout: {method or 'unquantized'}"
+    report = f"{size_text(shards.nbytes)}, layout: {method or 'unquantized'}"
+    return report if has_tokenizer else f"{report}; no tokenizer"
 
 
 def _write_texts(source: Checkpoint, target: Target, draft: Path) -> None:
@@ -83,6 +91,8 @@ def _write_texts(source: Checkpoint, target: Target, draft: Path) -> None:
 
     if source.vocabulary is not None and not is_kept(TOKENIZER_FILES):
         source.vocabulary.save(draft)
+    elif source.carried.texts is not None and not is_kept(TOKENIZER_FILES):
+        source.carried.texts.save(TOKENIZER_FILES, draft)  # ByT5's, for one, has no vocabulary.
     if source.carried.texts is not None and not is_kept(PROCESSOR_FILES):
         source.carried.texts.save(PROCESSOR_FILES, draft)
     if target.recipe is not None:

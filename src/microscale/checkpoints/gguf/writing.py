@@ -89,7 +89,7 @@ def _add_settings(
     if source.vocabulary is None:
         raise ValueError(f"{source.name} has no tokenizer, and a GGUF file needs one")
     stops = np.ravel([] if generation.eos_token_id is None else generation.eos_token_id).tolist()
-    stops += sorted(configured_ids(source.skeleton, "eos_token_id") - {*stops})
+    stops = stops or sorted(configured_ids(source.skeleton, "eos_token_id"))
     stops = [index for index in stops if 0 <= index < config.vocab_size]
     words, template = tokenizer.to_metadata(
         source.vocabulary, config.vocab_size, stops, source.name

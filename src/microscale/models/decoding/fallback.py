@@ -20,6 +20,8 @@ class TransformersRunner:
 
     def __init__(self, model: Any, records_experts: bool) -> None:
         self._model, self._records = model, records_experts
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise ValueError("this adapter adds virtual tokens; use the model's own generate()")
         self._modules = list(model.modules())
         inner = getattr(model, "get_base_model", lambda: model)()
         accepted = _forward_arguments(inner)
@@ -34,6 +36,8 @@ class TransformersRunner:
 
         config = model.config.get_text_config()
         self._fixed_length = fixed_length(config)
+        # These rebuild their KV cache when LongRoPE changes to its long frequencies.
+        self._prefills_again = config.model_type in ("phi3", "phimoe", "phi4_multimodal")
         kinds = set(getattr(config, "layer_types", None) or ())
         self._is_recurrent = kinds == {"linear_attention"}
         # Some models keep state in their modules, where rows cannot be copied or dropped.
@@ -85,6 +89,10 @@ class TransformersRunner:
 
     def step(self, sequences: list[int], ids: list[int]) -> Output:
         history, self._history = self._history, []  # in case the step is interrupted
+        if self._prefills_again and len(history) == self._fixed_length:
+            logits, rows = self.start([history + ids])
+            self._sequences = list(sequences)
+            return Output(logits, rows and [rows[0][-1:]])
         if not self._keeps_rows:
             self._select([self._sequences.index(sequence) for sequence in sequences])
             self._sequences = list(sequences)

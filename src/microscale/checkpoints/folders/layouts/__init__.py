@@ -46,6 +46,9 @@ def read_layout(folder: Folder, shards: Shards) -> Contents:
     if parts.method == "compressed-tensors" and record.activation_format is None:
         declared = compressed_tensors.activation_format(parts)
         record = dataclasses.replace(record, activation_format=declared)
+        groups = parts.settings["config_groups"].values()
+        if any(group.get("input_activations") for group in groups) and not declared:
+            left_out = "its input_activations would be lost"
     if unused := [key for key in parts.tensors if _RUN_TIME_SCALES.search(key)]:
         warnings.warn(
             f"{len(unused)} scales for activations or the cache, such as {unused[0]}, are left "

@@ -28,21 +28,8 @@ target_include_directories(settings INTERFACE csrc)
 target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-strict-aliasing -Wall -Wextra $<$<BOOL:${MICROSCALE_WERROR}>:-Werror>)
 
-add_library(core STATIC
-  csrc/core/attention_block.cpp
-  csrc/core/block.cpp
-  csrc/core/codec.cpp
-  csrc/core/dispatch.cpp
-  csrc/core/exchange.cpp
-  csrc/core/feed_forward_blocks.cpp
-  csrc/core/moe.cpp
-  csrc/core/multiply.cpp
-  csrc/core/panels.cpp
-  csrc/core/product.cpp
-  csrc/core/runtime.cpp
-  csrc/core/staging.cpp
-  csrc/core/tensor.cpp
-  csrc/core/vocabulary.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
+add_library(core STATIC ${core_sources})
 target_link_libraries(core PUBLIC settings)
 
 find_package(OpenMP COMPONENTS CXX)

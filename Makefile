@@ -9,6 +9,10 @@ export PATH := $(BIN):$(PATH)
 CORE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE_SOURCES) $(shell find tests/native -name '*.h' -o -name '*.cpp')
 
+DEV_PACKAGES = import tomllib; \
+	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
+	print(*(p for name in ('plot', 'compressed-tensors', 'trl', 'dev') for p in extras[name] if '[' not in p))
+
 # $(call build,FOLDER,TARGETS,OPTIONS) builds in build/FOLDER, with warnings as errors.
 build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	-DCMAKE_BUILD_TYPE=Release -DMICROSCALE_WERROR=ON $(3) && \
@@ -18,15 +22,20 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 
 install: .venv/installed
 
-# Python files are used where they lie; a change to the C++ installs again.
-.venv/installed: pyproject.toml CMakeLists.txt $(CORE_SOURCES)
+# Python files are used where they lie; a change to the C++ or to a format installs again.
+.venv/product: pyproject.toml CMakeLists.txt $(CORE_SOURCES) src/microscale/formats.py
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet "$(TORCH)"
 	@echo "Compiling the kernels, which takes about two minutes."
-	"$(BIN)/python" -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	"$(BIN)/python" -m pip install --quiet "$(TORCH)" --editable .
 	touch $@
 
-demo: install
+# The tools for tests and lint, without compiling the kernels a second time.
+.venv/installed: pyproject.toml | .venv/product
+	"$(BIN)/python" -m pip install --quiet "$(TORCH)" $$("$(BIN)/python" -c "$(DEV_PACKAGES)")
+	touch $@
+
+demo: .venv/product
 	"$(BIN)/microscale" run ibm-granite/granite-3.1-1b-a400m-instruct \
 		"What is the capital of France?" --recipe mxfp4_moe
 

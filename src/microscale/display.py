@@ -6,7 +6,7 @@ _MOST_NAMES, _LONGEST_NAME = 5, 200
 
 
 def aligned(rows: list[list[str]], left: int) -> str:
-    """The first `left` columns are flush left, and the others flush right. No line wraps."""
+    """Formats a table whose first `left` columns are flush left, and the others flush right."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
@@ -31,7 +31,7 @@ def dtype_name(dtype: object) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    """The first few names and a count of the rest, since a checkpoint can have 100,000."""
+    """Lists the first few names and counts the rest, since a checkpoint can have 100,000."""
     ordered = sorted(names)
     shown = [n[:_LONGEST_NAME] + "..." * (len(n) > _LONGEST_NAME) for n in ordered[:_MOST_NAMES]]
     rest = len(ordered) - len(shown)

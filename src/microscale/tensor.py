@@ -63,7 +63,7 @@ def scale_dtype(format: Format) -> torch.dtype:
 
 
 def global_scale_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """One scale for each matrix of a stack."""
+    """NVFP4 has one global scale for each matrix of a stack."""
     return (*shape[:-2], 1, 1) if len(shape) > 1 else (1,)
 
 
@@ -107,7 +107,7 @@ class QuantizedTensor:
         for name, tensor in (("scales", scales), ("global_scale", global_scale)):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 raise ValueError(f"{name} requires a gradient, but would get none; detach it")
-        if not torch.compiler.is_compiling():  # which cannot trace the question
+        if not torch.compiler.is_compiling():  # The compiler cannot trace `is_lazy`.
             codes, scales, global_scale = map(materialized, (codes, scales, global_scale))  # type: ignore[assignment]
 
         if shape is None:
@@ -310,7 +310,7 @@ def _check_global_scale(
         if scale is not None:
             raise ValueError(f"global_scale is given, but {format.name} has none")
         return None
-    if scale is None:  # assuming 1 would turn a forgotten scale into wrong values
+    if scale is None:  # Assuming 1 would turn a forgotten scale into wrong values.
         raise ValueError(f"{format.name} needs global_scale; pass torch.ones(()) if there is none")
     check_tensor("global_scale", scale, (torch.float32,))
     check_device("global_scale", scale.device, "codes", device)
@@ -326,7 +326,7 @@ def _check_global_scale(
 
 
 def empty_quantized(format: Format, like: Tensor) -> QuantizedTensor:
-    """Uninitialized storage for `like`'s values, on its device."""
+    """Allocates uninitialized codes and scales for a tensor of `like`'s shape and device."""
     shape = tuple(like.shape)
     codes = like.new_empty(format.codes_shape(shape), dtype=torch.uint8)
     scales = like.new_empty(format.scales_shape(shape), dtype=scale_dtype(format))

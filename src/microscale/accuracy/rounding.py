@@ -1,7 +1,7 @@
-"""Rounding that knows a matrix's inputs: a weighted search for scales, and GPTQ.
+"""Calibrated rounding for any format with byte scales: a weighted search for scales, and GPTQ.
 
-Weights are stacks [E, N, K]. Inside they are transposed, so that one column of all their rows is
-contiguous. A `global_scale` [E, 1, 1] replaces the one that NVFP4 would take from the weights.
+Weights are stacks [E, N, K]. They are transposed inside, so that each column is contiguous. A
+`global_scale` [E, 1, 1] replaces the one that NVFP4 would compute from the weights.
 """
 
 import functools
@@ -15,17 +15,17 @@ from ..numerics import scales as rules
 from ..numerics.elements import regroup, to_codes
 from ..tensor import QuantizedTensor
 
-# NVFP4 tries the scales that bring a block's largest magnitude to each of these elements.
-_NVFP4_TARGETS = (6.0, 4.0, 6.5, 5.5, 5.0)
-# Errors reach the columns of a panel one by one, and all later columns in one product.
+# Candidate E4M3 scales map a block's amax to these values, in sixths of the largest element.
+_E4M3_TARGETS = (6.0, 4.0, 6.5, 5.5, 5.0)
+# GPTQ updates this many columns one by one, and then all the later ones with one matmul.
 _PANEL = 32
 
 
 def nearest(values: Tensor, element: Element) -> Tensor:
-    """The nearest elements, as floats."""
+    """Rounds float32 values to the nearest element, and returns them as floats."""
     values = values.clamp(-element.largest, element.largest)
     binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
-    # The last place of `anchor` is the element's step in this binade, so adding it rounds.
+    # One ulp of `anchor` equals the element's step in this binade, so adding it rounds.
     anchor = binade.clamp_(min=2.0**element.min_exponent)
     anchor *= 1.5 * 2.0 ** (23 - element.mantissa_bits)
     return values.add_(anchor).sub_(anchor)
@@ -38,27 +38,28 @@ class _Rounder:
         self.format, self.shape = format, tuple(weights.shape)
         self.padding = format.padded(self.shape[-1]) - self.shape[-1]
         self.columns = pad(weights.float(), (0, self.padding)).mT.contiguous()
-        self.whole = global_scale
+        self.global_scale = global_scale
         if format.has_global_scale and global_scale is None:
             amax = self.columns.abs().amax((1, 2), keepdim=True)
-            self.whole = rules.global_scale(amax, format.element, "search")
+            self.global_scale = rules.choose_global_scale(amax, format.element, "search")
         blocks = format.blocks(self.shape[-1])
         self.scales = weights.new_empty(len(weights), blocks, self.shape[1], dtype=torch.uint8)
 
     def factors(self, scales: Tensor) -> Tensor:
         values = rules.scale_values(scales, self.format)
-        return values if self.whole is None else values * self.whole
+        return values if self.global_scale is None else values * self.global_scale
 
     def best_scales(self, block: Tensor, importance: Tensor) -> Tensor:
-        """[E, 1, N], for a block [E, block, N] whose squared errors count `importance` times."""
+        """Returns the scales [E, 1, N] with the least weighted error for a block [E, block, N]."""
         amax, element = block.abs().amax(1, keepdim=True), self.format.element
-        if self.whole is None:
+        if self.global_scale is None:
             floor = rules.choose(block, amax, self.format, "floor", None).int()
             highest = 2 * rules.E8M0_BIAS - element.emax
             candidates = [(floor + step).clamp(0, highest).byte() for step in (0, 1, -1)]
         else:
-            candidates = [to_codes(amax / (t * self.whole), E4M3) for t in _NVFP4_TARGETS]
-        errors, unit = [], 1 / amax.clamp(min=2.0**-126)  # or the squares could overflow
+            targets = [target * element.largest / 6 for target in _E4M3_TARGETS]
+            candidates = [to_codes(amax / (t * self.global_scale), E4M3) for t in targets]
+        errors, unit = [], 1 / amax.clamp(min=2.0**-126)  # Normalized errors cannot overflow.
         for scales in candidates:
             factor = self.factors(scales)
             error = nearest(block * _inverse(factor), element).mul_(factor).sub_(block).mul_(unit)
@@ -72,14 +73,16 @@ class _Rounder:
             self.scales[:, index : index + 1] = self.best_scales(block, own)
 
     def pack(self, elements: Tensor) -> QuantizedTensor:
-        """From [E, K, N]."""
+        """Packs rounded elements [E, K, N] with the chosen scales."""
         element, table = self.format.element, _code_table(self.format.element, elements.device)
         codes = [
             regroup(table[matrix.bfloat16().view(torch.uint16).int()].mT, element.bits, 8)
             for matrix in elements
         ]
         scales = self.scales.mT.contiguous()
-        return QuantizedTensor(self.format.name, torch.stack(codes), scales, self.shape, self.whole)
+        return QuantizedTensor(
+            self.format.name, torch.stack(codes), scales, self.shape, self.global_scale
+        )
 
 
 def _inverse(factor: Tensor) -> Tensor:
@@ -88,7 +91,7 @@ def _inverse(factor: Tensor) -> Tensor:
 
 @functools.cache
 def _code_table(element: Element, device: torch.device) -> Tensor:
-    """By bfloat16's bits, which hold every element."""
+    """Maps a bfloat16's bits to the element's code. bfloat16 holds every element exactly."""
     values = torch.arange(1 << 16, device=device).short().view(torch.bfloat16).float()
     return to_codes(values.nan_to_num(), element)
 
@@ -107,7 +110,7 @@ def weighted_search(
 def gptq(
     weights: Tensor, hessians: Tensor, format: Format, global_scale: Tensor | None = None
 ) -> QuantizedTensor:
-    """Rounds a column at a time, and moves the later ones to make up for its error.
+    """Rounds a column at a time, and updates the later columns to compensate for its error.
 
     `hessians` [E, K, K] are the inputs' second moments, and must be positive definite.
     """
@@ -119,8 +122,8 @@ def gptq(
     spread = torch.stack([_error_spread(h, o) for h, o in zip(hessians, order, strict=True)])
     pivots = spread.diagonal(dim1=1, dim2=2).clone()
     spread /= pivots[:, None, :]
-    # What is left of a column's error, once the later ones have made up for it, counts this much.
-    # Choosing scales on the way, from the moved columns, was no better and constrains the order.
+    # A column's error, after later columns compensate for it, is weighted by its squared pivot.
+    # Scales are fixed first: choosing them from updated columns is no better, and ties the order.
     rounder.choose_every_scale(torch.empty_like(pivots).scatter_(1, order, pivots.square()))
 
     stack = torch.arange(len(weights), device=weights.device)[:, None]
@@ -143,10 +146,10 @@ def gptq(
 
 
 def _error_spread(hessian: Tensor, order: Tensor) -> Tensor:
-    """The upper triangular U with U Uᵀ = the Hessian in this order.
+    """Returns the upper triangular U for which U Uᵀ is the Hessian, permuted by `order`.
 
     Column k is best rounded from its own value plus the sum over j < k of U[j, k] / U[k, k] times
-    column j's error. That is GPTQ, without its inverse.
+    column j's error. That is GPTQ's update, without inverting the Hessian.
     """
     backwards = order.flip(0)
     return torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)

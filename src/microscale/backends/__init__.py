@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from ..tensor import Layout
-from .interface import Backend
+from ..formats import Format
+from ..tensor import Layout, QuantizedTensor, format_of
+from .interface import Backend, Operand
 
 _NAMES = ("reference", "cpu", "triton")
 CPU = torch.device("cpu")
@@ -47,11 +48,25 @@ def use_backend(name: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def backend_for(device: torch.device) -> Backend:
+def backend_for(device: torch.device, *operands: Operand | Format | None) -> Backend:
+    """The one place that chooses a backend. `operands` are a call's tensors and formats."""
     name = _chosen.get()
     # The usual case comes first, and comparing is quicker than reading device.type.
-    if name is None and (device is CPU or device == CPU):
-        return _load("cpu")
+    is_default_cpu = name is None and (device is CPU or device == CPU)
+    backend: Backend = _load("cpu") if is_default_cpu else _for_device(name, device)
+    for operand in operands:
+        format = format_of(operand) if isinstance(operand, QuantizedTensor) else operand
+        if type(format) is Format and not backend.supports(format):
+            warnings.warn(
+                f"{backend.describe(device)} has no kernels for {format.name}, so microscale uses "
+                "the slow reference backend; use_backend('reference') accepts that in silence",
+                stacklevel=1,
+            )
+            return _load("reference")
+    return backend
+
+
+def _for_device(name: str | None, device: torch.device) -> Backend:
     if name == "reference" or device.type == "meta":
         return _load("reference")
     if name is not None:
@@ -83,6 +98,6 @@ def kernel_device(name: str) -> torch.device:
 
 
 def find_layout(name: str) -> Layout:
-    """A layout crosses torch.library as its name, which starts with its backend's."""
+    """A layout passes through torch.library as its name, which starts with its backend's name."""
     layouts = _load(name.partition("-")[0]).LAYOUTS
     return next(layout for layout in layouts if layout.name == name)

@@ -52,6 +52,9 @@ class Backend(Protocol):
 
     def describe(self, device: torch.device) -> str: ...
 
+    def supports(self, format: Format) -> bool:
+        """Whether the kernels serve this format. `backend_for` sends any other to the reference."""
+
     def quantize(self, x: Tensor, format: Format, rule: str) -> QuantizedTensor: ...
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> Tensor: ...

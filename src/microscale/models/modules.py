@@ -44,7 +44,7 @@ class PackedWeight(TensorReads):
 
     def overwrite(self, tensor: QuantizedTensor) -> None:
         """Takes new values of the same format and shape, into the memory of the old ones."""
-        self._hold(backend_for(self.device).prepare(tensor.to(self.device), self.tensor))
+        self._hold(backend_for(self.device, tensor).prepare(tensor.to(self.device), self.tensor))
 
     def extra_repr(self) -> str:
         return self._label()

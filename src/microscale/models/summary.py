@@ -69,7 +69,7 @@ def _kernels(model: nn.Module) -> str:
     weights = [module.tensor for module in model.modules() if isinstance(module, PackedWeight)]
     if not weights:
         return "PyTorch's own"
-    parts = sorted({backend_for(tensor.device).describe(tensor.device) for tensor in weights})
+    parts = sorted({backend_for(tensor.device, tensor).describe(tensor.device) for tensor in weights})
     products = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
     parts += sorted({f"{module.activation_format or 'exact'} activations" for module in products})
     if slow := sum(

@@ -1,4 +1,4 @@
-"""Elements by table: values to codes, codes to values, and codes to and from the bit stream."""
+"""Converts between an element's values, its codes and the packed bit stream, by table."""
 
 import functools
 import math
@@ -28,19 +28,20 @@ def to_codes(values: Tensor, element: Element) -> Tensor:
     magnitude = values.abs().contiguous()
     below = torch.bucketize(magnitude, midpoints, out_int32=True)
     above = torch.bucketize(magnitude, midpoints, out_int32=True, right=True)
-    code = torch.where(below % 2 == 0, below, above)  # the two differ only at a tie
+    code = torch.where(below % 2 == 0, below, above)  # The two differ only at a tie.
 
     negative = -code if element.is_integer else code + sign_bit
-    return (torch.where(values.signbit(), negative, code) & 255).to(torch.uint8)
+    return (torch.where(values.signbit(), negative, code) & (2 * sign_bit - 1)).to(torch.uint8)
 
 
 def regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
-    """Reads the last axis as a little-endian stream of `bits`-wide fields, and cuts it anew."""
+    """Repacks the last axis, a little-endian bit stream, from `bits` to `new_bits` a field."""
     word_bits = math.lcm(bits, new_bits)
+    dtype = torch.int32 if word_bits < 32 else torch.int64
     shifts, new_shifts = (
-        torch.arange(0, word_bits, width, dtype=torch.int32, device=fields.device)
+        torch.arange(0, word_bits, width, dtype=dtype, device=fields.device)
         for width in (bits, new_bits)
     )
-    groups = fields.unflatten(-1, (fields.shape[-1] // len(shifts), len(shifts))).int()
-    words = (groups << shifts).sum(-1, keepdim=True, dtype=torch.int32)
+    groups = fields.unflatten(-1, (fields.shape[-1] // len(shifts), len(shifts))).to(dtype)
+    words = (groups << shifts).sum(-1, keepdim=True, dtype=dtype)
     return ((words >> new_shifts) & ((1 << new_bits) - 1)).flatten(-2).to(torch.uint8)

@@ -1,28 +1,29 @@
 """The scale rules. All arithmetic is float32, and its order is part of each rule.
 
-Values come as [..., rows, blocks, block], finite, and scales as [..., rows, blocks, 1].
+Values are finite and have shape [..., rows, blocks, block]. Scales are [..., rows, blocks, 1].
 """
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..formats import E4M3, Element, Format
 from .elements import to_codes, to_values
 
 E8M0_BIAS = 127
-_LARGEST_SCALE = float.fromhex("0x1.020406p127")  # times 127 / 64, the next would overflow
+_LARGEST_SCALE = float.fromhex("0x1.020406p127")  # Any larger scale times 127 / 64 overflows.
 NAN_SCALES = {"e8m0": 255, "e4m3": 0x7F, "float32": math.nan}
 
 
 def divide(x: Tensor, constant: float) -> Tensor:
-    """A true division: on a GPU, PyTorch multiplies by the reciprocal of a Python number."""
+    """Divides exactly. On a GPU, PyTorch would multiply by the constant's rounded reciprocal."""
     return x / x.new_full((), constant)
 
 
 def power_of_two(exponent: Tensor) -> Tensor:
-    """For exponents from -127, which is subnormal, to 127."""
+    """Returns 2^exponent as float32, for exponents from -127 (a subnormal) to 127."""
     return ((exponent.int() + E8M0_BIAS) << 23).clamp(min=1 << 22).view(torch.float32)
 
 
@@ -37,23 +38,25 @@ def scale_values(scales: Tensor, format: Format) -> Tensor:
 
 
 def as_e8m0(scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Float32 scales as E8M0 bytes, NaN where none is equal; and where each kept its value."""
+    """Returns float32 scales as E8M0 bytes (NaN if not a power of two), and which are exact."""
     exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
     equal = _e8m0_values(exponents) == scales
     return exponents.where(equal, NAN_SCALES["e8m0"]), equal | scales.isnan()
 
 
-def global_scale(amax: Tensor, element: Element, rule: str) -> Tensor:
+def choose_global_scale(amax: Tensor, element: Element, rule: str) -> Tensor:
     # The search may multiply a block's scale by 6 / 4, which must still fit E4M3.
     largest_scale = 256.0 if rule == "search" else E4M3.largest
     return divide(amax, element.largest * largest_scale).clamp(min=2.0**-149).where(amax > 0, 1.0)
 
 
-def choose(values: Tensor, amax: Tensor, format: Format, rule: str, whole: Tensor | None) -> Tensor:
-    """The scales as they are stored. `whole` is NVFP4's global scale."""
+def choose(
+    values: Tensor, amax: Tensor, format: Format, rule: str, global_scale: Tensor | None
+) -> Tensor:
+    """Returns the block scales in their stored form. Only NVFP4 has a `global_scale`."""
     element = format.element
-    if whole is not None:
-        return _choose_e4m3(values, amax, element, rule, whole)
+    if global_scale is not None:
+        return _choose_e4m3(values, amax, element, rule, global_scale)
     if rule == "amax":
         return divide(amax, element.largest).clamp(2.0**-E8M0_BIAS, _LARGEST_SCALE)
     exponent = _exponent(amax, element, rule)
@@ -65,7 +68,7 @@ def choose(values: Tensor, amax: Tensor, format: Format, rule: str, whole: Tenso
 
 
 def unscale(values: Tensor, scale: Tensor) -> Tensor:
-    """The values in their block's units. A scale that has vanished leaves signed zeros."""
+    """Divides values by their block's scale. A scale that underflowed gives signed zeros."""
     return torch.where(scale != 0, values / scale, values * 0)
 
 
@@ -86,12 +89,12 @@ def _exponent(amax: Tensor, element: Element, rule: str) -> Tensor:
 
 
 def _squared_error(values: Tensor, scale: Tensor, unit: Tensor, element: Element) -> Tensor:
-    """In units that `unit` makes the same for all of a block's candidates."""
+    """Returns each block's rounding error. `unit` makes its candidate scales comparable."""
     scaled = unscale(values, scale)
     error = (scaled - to_values(to_codes(scaled, element), element)) * unit
     squares = error * error
-    while squares.shape[-1] > 1:  # a fixed order of additions, because it decides near ties
-        first, second = squares.chunk(2, dim=-1)
+    while squares.shape[-1] > 1:  # The order of additions is fixed, because it decides near ties.
+        first, second = pad(squares, (0, squares.shape[-1] % 2)).chunk(2, dim=-1)
         squares = first + second
     return squares.where(scale != 0, math.inf)
 
@@ -110,14 +113,14 @@ def _best_neighbour(values: Tensor, floor: Tensor, element: Element) -> Tensor:
 
 
 def _choose_e4m3(
-    values: Tensor, amax: Tensor, element: Element, rule: str, whole: Tensor
+    values: Tensor, amax: Tensor, element: Element, rule: str, global_scale: Tensor
 ) -> Tensor:
     def error(codes: Tensor) -> Tensor:
         scale = to_values(codes, E4M3)
-        return _squared_error(values, scale * whole, scale, element)
+        return _squared_error(values, scale * global_scale, scale, element)
 
-    for_six = to_codes(amax / (element.largest * whole), E4M3)
+    for_six = to_codes(amax / (element.largest * global_scale), E4M3)
     if rule != "search":
         return for_six
-    for_four = to_codes(amax / (4 * whole), E4M3)
+    for_four = to_codes(amax / (4 * global_scale), E4M3)
     return torch.where(error(for_four) < error(for_six), for_four, for_six)

@@ -1,4 +1,4 @@
-"""Argument checks that the products share."""
+"""Argument checks that the matmuls share. They run on every decode step, so they are kept flat."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,21 +15,20 @@ from ..arguments import (
     check_tensor,
 )
 from ..backends.interface import Operand
-from ..tensor import (
-    QuantizedTensor,
-    storage,
-)
+from ..tensor import QuantizedTensor, Storage, storage
 
 
-def check_quantized(name: str, value: Any) -> None:
+def check_quantized(name: str, value: Any) -> Storage:
     if not isinstance(value, QuantizedTensor):
         raise TypeError(
             f"{name} is a {type(value).__name__}, but must be a QuantizedTensor; "
             "microscale.quantize makes one"
         )
+    return storage(value)
 
 
-def check_activations(x: Any, axes: Sequence[str] | None) -> None:
+def check_activations(x: Any, axes: Sequence[str] | None) -> torch.Size:
+    """Returns the shape of `x`. `axes` names each of its axes, and None allows any [..., K]."""
     if not isinstance(x, QuantizedTensor):
         check_tensor("x", x, FLOAT_DTYPES)
     elif storage(x).lost_gradient and torch.is_grad_enabled():
@@ -37,43 +36,43 @@ def check_activations(x: Any, axes: Sequence[str] | None) -> None:
             "x was quantized from a tensor that requires a gradient, which would be lost; "
             "pass that tensor with activation_format=, or detach it before quantizing"
         )
+    shape = x.shape
     if axes is not None:
-        check_rank("x", x.shape, axes)
-    elif len(x.shape) == 0:
+        check_rank("x", shape, axes)
+    elif not shape:
         raise ValueError("x has shape [], but must be [..., K]")
+    return shape
 
 
-def check_weights(name: str, w: Any, axes: Sequence[str], x: Operand) -> None:
-    check_quantized(name, w)
-    check_rank(name, storage(w).shape, axes)
-    check_device(name, w.device, "x", x.device)
-
-
-def check_columns(name: str, w: QuantizedTensor, x: Operand) -> None:
-    if storage(w).shape[-1] != x.shape[-1]:
+def check_weights(
+    name: str, w: Any, axes: Sequence[str], x: Operand, columns: int | None
+) -> tuple[int, ...]:
+    """Returns the shape of `w`, whose last axis must have `columns` entries if that is given."""
+    own = check_quantized(name, w)
+    check_rank(name, own.shape, axes)
+    if not (own.codes.is_cpu and getattr(x, "is_cpu", False)):  # Reading `device` is slower.
+        check_device(name, w.device, "x", x.device)
+    if columns is not None and own.shape[-1] != columns:
         raise ValueError(
             f"x has shape {list(x.shape)} and {name} has shape {list(w.shape)}, "
             "but their last axes must be equal"
         )
+    return own.shape
 
 
-def check_companion(
-    name: str,
-    value: Any,
-    dtypes: Sequence[torch.dtype],
-    shape: Sequence[int],
-    reason: str,
-    x: Operand,
+def check_beside(
+    x: Operand, name: str, value: Any, dtypes: Sequence[Any], shape: Sequence[int], reason: str
 ) -> None:
+    """Checks another tensor argument, which must be on the same device as `x`."""
     check_tensor(name, value, dtypes)
     check_shape(name, value.shape, shape, reason)
     check_device(name, value.device, "x", x.device)
 
 
 def check_range(name: str, values: Tensor, least: int, most: int, meaning: str) -> None:
-    """Values on a GPU are not read back: there the kernels bound them."""
+    """Checks indices on the CPU. A GPU's are never read back, so its kernels clamp them."""
     if values.is_cpu and values.numel() > 0:
-        # A list is quicker than a reduction for the handful of values that decoding brings.
+        # A list is quicker than a reduction for the handful of values in a decode step.
         few = values.numel() <= 64
         found = values.flatten().tolist() if few else [int(end) for end in values.aminmax()]
         for value in (min(found), max(found)):
@@ -89,5 +88,5 @@ def output_dtype(
     if out is None:
         return out_dtype or (x.dtype if isinstance(x, Tensor) else torch.bfloat16)
     dtypes = FLOAT_DTYPES if out_dtype is None else (out_dtype,)
-    check_companion("out", out, dtypes, shape, "to hold the result", x)
+    check_beside(x, "out", out, dtypes, shape, "to hold the result")
     return out.dtype

@@ -24,9 +24,9 @@ from .dispatch import flat_schema, flatten, is_traced, unflatten
 
 
 def quantize(x: Tensor, format: str, scale_rule: str | None = None) -> QuantizedTensor:
-    """Rounds `x` to `format`, in blocks along its last axis.
+    """Returns `x` [..., K] as a QuantizedTensor of that shape, in blocks along its last axis.
 
-    No gradient flows through this; the products' `activation_format=` does pass one.
+    No gradient flows through this; the matmuls' `activation_format=` does pass one.
 
     Args:
         x: float32, bfloat16 or float16, with any strides.
@@ -42,14 +42,14 @@ def quantize(x: Tensor, format: str, scale_rule: str | None = None) -> Quantized
         global_scale = global_scale if record.has_global_scale else None
         q = from_storage(record, x.shape, codes, scales, global_scale)
     else:
-        q = backend_for(x.device).quantize(x.detach(), record, rule)
+        q = backend_for(x.device, record).quantize(x.detach(), record, rule)
     if x.requires_grad and torch.is_grad_enabled():
         return from_storage(*storage(q)._replace(lost_gradient=True))
     return q
 
 
 def amax_of(tensors: Iterable[Tensor]) -> Tensor:
-    """The largest magnitude in any of them, in a dtype that holds it. Keeps one at a time."""
+    """Returns the largest magnitude in any of the tensors, holding one at a time."""
 
     def largest(x: Tensor) -> Tensor:
         x = x.detach()
@@ -62,10 +62,7 @@ def amax_of(tensors: Iterable[Tensor]) -> Tensor:
 def quantize_with_amax(
     x: Tensor, format: str, scale_rule: str | None, amax: Tensor | None
 ) -> QuantizedTensor:
-    """Rounds a matrix under the global scale of a larger one, whose `amax` is given.
-
-    With None, this is `quantize`.
-    """
+    """Quantizes a matrix with the NVFP4 global scale that `amax` implies, or else its own."""
     if amax is None:
         return quantize(x, format, scale_rule)
     # Kernels find the global scale themselves, so they get one more row that holds `amax`.
@@ -75,21 +72,21 @@ def quantize_with_amax(
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The values that `q` stands for, as float32, bfloat16 or float16."""
+    """Returns the values of `q`, in its shape, as float32, bfloat16 or float16."""
     check_quantized("q", q)
     check_dtype("dtype", dtype, FLOAT_DTYPES)
     return decode(q, None, dtype)
 
 
 def prepare(q: QuantizedTensor) -> QuantizedTensor:
-    """The same values, arranged for the kernels of `q`'s device.
+    """Returns weights [..., N, K] with the same values, laid out for their device's GEMM kernels.
 
-    A product does this on every call to weights that are not prepared.
+    A matmul repeats this work on every call if its weights are not prepared.
     """
     check_quantized("q", q)
     if len(q.shape) < 2:
         raise ValueError(f"q has shape {list(q.shape)}, but must be [..., N, K] to be prepared")
-    return q if is_traced(q) else backend_for(q.device).prepare(q)
+    return q if is_traced(q) else backend_for(q.device, q).prepare(q)
 
 
 def decode(q: QuantizedTensor, rows: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -104,17 +101,17 @@ def _decode(q: QuantizedTensor, rows: Tensor | None, dtype: torch.dtype) -> Tens
     if rows is not None:
         check_range("the index", rows, 0, math.prod(q.shape[:-1]) - 1, "the rows of the table")
         q = take_rows(q, rows)
-    return backend_for(q.device).dequantize(q, dtype)
+    return backend_for(q.device, q).dequantize(q, dtype)
 
 
 def _parts(q: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor]:
-    absent = q.codes.new_empty(0, dtype=torch.float32)  # an operator cannot return None
+    absent = q.codes.new_empty(0, dtype=torch.float32)  # An operator cannot return None.
     return q.codes, q.scales, absent if q.global_scale is None else q.global_scale
 
 
 @torch.library.custom_op("microscale::quantize", mutates_args=())
 def _quantize(x: Tensor, format: str, rule: str) -> tuple[Tensor, Tensor, Tensor]:
-    return _parts(backend_for(x.device).quantize(x, FORMATS[format], rule))
+    return _parts(backend_for(x.device, FORMATS[format]).quantize(x, FORMATS[format], rule))
 
 
 @_quantize.register_fake

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import FLOAT_DTYPES
 from ..backends import find_layout
 from ..backends.interface import Operand
 from ..formats import FORMATS
@@ -17,7 +16,8 @@ from ..tensor import (
 )
 from ..torch_private import has_forward_gradients, is_recording
 
-# Data, scales, global scale, "format" or "format:layout" ("" for plain floats), and shape.
+# An operand crosses the dispatcher as its data, scales, global scale, encoding and shape. The
+# encoding is "format" or "format:layout", and is empty for plain floats.
 Flat = tuple[Tensor, Tensor | None, Tensor | None, str, list[int]]
 FLAT_LENGTH = 5
 
@@ -40,20 +40,14 @@ def flatten(x: Operand) -> Flat:
 
 
 def unflatten(arguments: Sequence[Any], count: int) -> list[Any]:
-    """`arguments`, with the `count` flattened operands that it starts with put together again."""
+    """Rebuilds the first `count` operands of an operator's arguments, and keeps the rest."""
     operands = []
     for first in range(0, count * FLAT_LENGTH, FLAT_LENGTH):
         data, scales, global_scale, encoding, shape = arguments[first : first + FLAT_LENGTH]
         if encoding:
             name, _, layout = encoding.partition(":")
-            data = from_storage(
-                FORMATS[name],
-                shape,
-                data,
-                scales,
-                global_scale,
-                find_layout(layout) if layout else None,
-            )
+            layout = find_layout(layout) if layout else None
+            data = from_storage(FORMATS[name], shape, data, scales, global_scale, layout)
         operands.append(data)
     return [*operands, *arguments[count * FLAT_LENGTH :]]
 
@@ -63,42 +57,20 @@ def is_traced(*operands: Operand | None) -> bool:
     if torch.compiler.is_compiling():
         return True
     for operand in operands:
-        tensor = storage(operand).codes if isinstance(operand, QuantizedTensor) else operand
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
-            return True
+        if operand is not None:
+            tensor = storage(operand).codes if isinstance(operand, QuantizedTensor) else operand
+            if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+                return True
     return is_recording()
 
 
-def is_routine(x: Any, w: Any) -> bool:
-    """Whether this is decoding's call: floats by a matrix that fits them, on the CPU, unrecorded.
-
-    Such a call skips the checks that explain what is wrong with the others. Between products the
-    interpreter's caches are cold, and those checks add up over a small model's token.
-    """
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and type(w) is QuantizedTensor
-        and type(storage(w).codes) is Tensor
-        and x.is_cpu
-        and storage(w).codes.is_cpu
-        and x.dtype in FLOAT_DTYPES
-        and x.layout is torch.strided
-        and not x.requires_grad
-        and len(storage(w).shape) == 2
-        and x.ndim > 0
-        and x.size(-1) == storage(w).shape[-1]
-        and not has_forward_gradients()
-        and not is_recording()
-    )
-
-
 def needs_gradient(*operands: Operand | None) -> bool:
-    if has_forward_gradients():  # custom operators would drop the tangents in silence
-        raise NotImplementedError("microscale's products have no forward-mode gradients")
-    return torch.is_grad_enabled() and any(
-        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
-    )
+    if has_forward_gradients():  # A custom operator would drop the tangents without an error.
+        raise NotImplementedError("microscale's matmuls have no forward-mode gradients")
+    for operand in operands:
+        if getattr(operand, "requires_grad", False):
+            return torch.is_grad_enabled()
+    return False
 
 
 def save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""moe: a whole layer of gated experts."""
+"""`moe`: both GEMMs of a mixture-of-experts layer, with the gated activation between them."""
 
 from typing import Any
 
@@ -10,11 +10,7 @@ from ..backends import backend_for
 from ..backends.interface import Experts, Operand
 from ..formats import get_activation_format
 from ..numerics.gates import GATES, Gate
-from ..tensor import (
-    QuantizedTensor,
-    materialized,
-    storage,
-)
+from ..tensor import QuantizedTensor, materialized
 from . import checks
 from .dispatch import (
     FLAT_LENGTH,
@@ -44,14 +40,14 @@ def moe(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """For each token, the weighted sum of its experts' `down(gate(g) * up)`.
+    """Returns [T, H]: for each token, the weighted sum of its experts' `down(gate(g) * up)`.
 
     Args:
         x: [T, H], floats or quantized.
         gate_up: [E, 2F, H], the gate's rows first.
         down: [E, H, F].
-        expert_ids: [T, k]; -1 is skipped.
-        expert_weights: [T, k].
+        expert_ids: [T, k], the router's choices; -1 is skipped.
+        expert_weights: [T, k], the routing weights.
         gate_up_bias: [E, 2F].
         down_bias: [E, H].
         gate: "silu", "gelu" (the exact one), or gpt-oss's "clamped_swiglu".
@@ -74,7 +70,7 @@ def run_experts(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`moe`, for callers whose gate has constants of its own."""
+    """Does what `moe` does, but takes a `Gate`, which may have constants of its own."""
     _check(x, experts, expert_ids, expert_weights)
     get_activation_format(activation_format)
     dtype = checks.output_dtype(x, x.shape, out, out_dtype)
@@ -85,7 +81,8 @@ def run_experts(
         refuse_out_with_gradient(out)
     elif not is_traced(*floats, experts.gate_up, experts.down, expert_ids, out):
         if out is None:
-            return _compute(x, experts, *routing, activation_format, dtype)
+            out = expert_ids.new_empty(x.shape, dtype=dtype)
+            return _run(x, experts, *routing, activation_format, out)
         inputs = (*floats, experts.gate_up, experts.down, expert_ids)
         write_into(out, inputs, lambda to: _run(x, experts, *routing, activation_format, to))
         return out
@@ -99,43 +96,21 @@ def run_experts(
 
 
 def _check(x: Operand, experts: Experts, expert_ids: Tensor, expert_weights: Tensor) -> None:
-    checks.check_activations(x, "TH")
-    checks.check_weights("gate_up", experts.gate_up, ("E", "2F", "H"), x)
-    checks.check_weights("down", experts.down, "EHF", x)
-    checks.check_columns("gate_up", experts.gate_up, x)
-    count, both, hidden = storage(experts.gate_up).shape
+    tokens, hidden = checks.check_activations(x, "TH")
+    count, both, _ = checks.check_weights("gate_up", experts.gate_up, ("E", "2F", "H"), x, hidden)
+    down_shape = checks.check_weights("down", experts.down, "EHF", x, None)
     if both % 2:
         raise ValueError(f"gate_up has shape {[count, both, hidden]}, but must be [E, 2F, H]")
-    check_shape(
-        "down", storage(experts.down).shape, (count, hidden, both // 2), "to follow gate_up"
-    )
+    check_shape("down", down_shape, (count, hidden, both // 2), "to follow gate_up")
 
     check_tensor("expert_ids", expert_ids, INDEX_DTYPES)
     check_rank("expert_ids", expert_ids.shape, "Tk")
-    choices = (x.shape[0], expert_ids.shape[1])
-    checks.check_companion("expert_ids", expert_ids, INDEX_DTYPES, choices, "for the rows of x", x)
-    checks.check_companion(
-        "expert_weights", expert_weights, FLOAT_DTYPES, choices, "like expert_ids", x
-    )
-    for name, bias, rows in (
-        ("gate_up_bias", experts.gate_up_bias, both),
-        ("down_bias", experts.down_bias, hidden),
-    ):
-        if bias is not None:
-            checks.check_companion(name, bias, FLOAT_DTYPES, (count, rows), "for its weights", x)
-
-
-def _compute(
-    x: Operand,
-    experts: Experts,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    activation_format: str | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    out = expert_ids.new_empty(x.shape, dtype=dtype)
-    _run(x, experts, expert_ids, expert_weights, activation_format, out)
-    return out
+    shape = (tokens, expert_ids.shape[1])
+    checks.check_beside(x, "expert_ids", expert_ids, INDEX_DTYPES, shape, "for the rows of x")
+    checks.check_beside(x, "expert_weights", expert_weights, FLOAT_DTYPES, shape, "like expert_ids")
+    for name, rows in (("gate_up_bias", both), ("down_bias", hidden)):
+        if (bias := getattr(experts, name)) is not None:
+            checks.check_beside(x, name, bias, FLOAT_DTYPES, (count, rows), "for its weights")
 
 
 def _run(
@@ -145,14 +120,16 @@ def _run(
     expert_weights: Tensor,
     activation_format: str | None,
     out: Tensor,
-) -> None:
+) -> Tensor:
     experts = Experts._make(map(materialized, experts))
     expert_ids, expert_weights = materialized(expert_ids), materialized(expert_weights)
     checks.check_range(
-        "expert_ids", expert_ids, -1, storage(experts.down).shape[0] - 1, "none to the last expert"
+        "expert_ids", expert_ids, -1, len(experts.down) - 1, "none to the last expert"
     )
-    rounding = get_activation_format(activation_format)
-    backend_for(out.device).moe(x, experts, expert_ids, expert_weights, rounding, out)
+    format = get_activation_format(activation_format)
+    backend = backend_for(out.device, x, experts.gate_up, experts.down, format)
+    backend.moe(x, experts, expert_ids, expert_weights, format, out)
+    return out
 
 
 _SCHEMA = (
@@ -160,7 +137,7 @@ _SCHEMA = (
     "Tensor? down_bias, str gate, float alpha, float limit, Tensor expert_ids, "
     "Tensor expert_weights, str? activation_format"
 )
-# The places in that schema of x, the two biases and expert_weights.
+# These are the indices in that schema of x, the two biases and expert_weights.
 _DIFFERENTIABLE = (0, 3 * FLAT_LENGTH, 3 * FLAT_LENGTH + 1, 3 * FLAT_LENGTH + 6)
 
 
@@ -173,7 +150,8 @@ def _assemble(arguments: tuple[Any, ...]) -> list[Any]:
     "microscale::moe", mutates_args=(), schema=f"({_SCHEMA}, ScalarType dtype) -> Tensor"
 )
 def _moe(*arguments: Any) -> Tensor:
-    return _compute(*_assemble(arguments))
+    x, *others, dtype = _assemble(arguments)
+    return _run(x, *others, torch.empty(x.shape, dtype=dtype, device=x.device))  # type: ignore[call-arg]
 
 
 @_moe.register_fake

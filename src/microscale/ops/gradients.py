@@ -1,7 +1,7 @@
-"""Gradients of the products for their float inputs, in float32, on any backend.
+"""The matmuls' gradients with respect to their float inputs, in float32, on any backend.
 
-The weights are frozen, and are expanded a slab at a time. Rounding by `activation_format=` counts
-as the identity (a straight-through estimate).
+The weights are frozen, and are dequantized a few rows at a time. Rounding by `activation_format=`
+counts as the identity (a straight-through estimator).
 """
 
 import math
@@ -16,21 +16,21 @@ from ..numerics.gates import Gate, apply_gate
 from ..tensor import QuantizedTensor, row_chunks
 
 
-def product_gradient(gradient: Tensor, w: QuantizedTensor, groups: Groups) -> Tensor:
+def matmul_gradient(gradient: Tensor, w: QuantizedTensor, groups: Groups) -> Tensor:
     rows = math.prod(gradient.shape[:-1])
     incoming = gradient.reshape(rows, gradient.shape[-1]).float()
     result = incoming.new_zeros(rows, w.shape[-1])
-    backend = backend_for(w.device)
+    backend = backend_for(w.device, w)
     for group, (first, end) in enumerate(groups.row_ranges(rows)):
         if first < end:
-            for columns, slab in row_chunks(w[group] if len(w.shape) == 3 else w):
-                weights = backend.dequantize(slab, torch.float32)
+            for columns, chunk in row_chunks(w[group] if len(w.shape) == 3 else w):
+                weights = backend.dequantize(chunk, torch.float32)
                 result[first:end].addmm_(incoming[first:end, columns], weights)
     return result.view(*gradient.shape[:-1], w.shape[-1])
 
 
 def zero_moe_gradients(x: Operand, experts: Experts, expert_ids: Tensor) -> tuple[Tensor, ...]:
-    """For x, gate_up_bias, down_bias and expert_weights."""
+    """Returns zero gradients for x, gate_up_bias, down_bias and expert_weights."""
     shapes = (x.shape, experts.gate_up.shape[:2], experts.down.shape[:2], expert_ids.shape)
     return tuple(torch.zeros(shape, dtype=torch.float32, device=x.device) for shape in shapes)
 
@@ -43,13 +43,14 @@ def moe_gradients(
     activation_format: str | None,
     gradient: Tensor,
 ) -> tuple[Tensor, ...]:
-    """Runs each expert again, since keeping its inner values would take more memory than x."""
-    for_x, for_gate_up_bias, for_down_bias, for_weights = zero_moe_gradients(x, experts, expert_ids)
-    backend, rounding = backend_for(x.device), get_activation_format(activation_format)
+    """Recomputes each expert, since saving its activations would take more memory than x."""
+    d_x, d_gate_up_bias, d_down_bias, d_weights = zero_moe_gradients(x, experts, expert_ids)
+    format = get_activation_format(activation_format)
+    backend = backend_for(x.device, x, experts.gate_up, experts.down, format)
 
     def forward(rows: Operand, matrix: QuantizedTensor, bias: Tensor | None) -> Tensor:
-        out = for_x.new_empty(len(rows), len(matrix))
-        backend.matmul(rows, matrix, Groups(), bias, rounding, out)
+        out = d_x.new_empty(len(rows), len(matrix))
+        backend.matmul(rows, matrix, Groups(), bias, format, out)
         return out
 
     for expert in range(len(experts.down)):
@@ -62,16 +63,16 @@ def moe_gradients(
         results = forward(apply_gate(both, experts.gate), down, down_bias)
 
         incoming = gradient[tokens].float()
-        for_weights[tokens, slots] = (incoming * results).sum(-1)
-        for_results = incoming * expert_weights[tokens, slots, None]
-        for_both = _gate_gradient(product_gradient(for_results, down, Groups()), both, experts.gate)
-        for_down_bias[expert], for_gate_up_bias[expert] = for_results.sum(0), for_both.sum(0)
-        for_x.index_add_(0, tokens, product_gradient(for_both, gate_up, Groups()))
-    return for_x, for_gate_up_bias, for_down_bias, for_weights
+        d_weights[tokens, slots] = (incoming * results).sum(-1)
+        d_results = incoming * expert_weights[tokens, slots, None]
+        d_both = _gate_gradient(matmul_gradient(d_results, down, Groups()), both, experts.gate)
+        d_down_bias[expert], d_gate_up_bias[expert] = d_results.sum(0), d_both.sum(0)
+        d_x.index_add_(0, tokens, matmul_gradient(d_both, gate_up, Groups()))
+    return d_x, d_gate_up_bias, d_down_bias, d_weights
 
 
 def _gate_gradient(gradient: Tensor, both: Tensor, gate: Gate) -> Tensor:
-    # Written out, because autograd does not run inside an operator. Each gate is g * p(g) * up.
+    # Autograd does not run inside an operator, so this is by hand. Each gate is g * p(g) * up.
     g, up = both.tensor_split(2, dim=-1)
     g_passes: Tensor | bool = True
     up_passes: Tensor | bool = True

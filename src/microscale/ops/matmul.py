@@ -1,4 +1,4 @@
-"""linear, grouped_linear and masked_linear: three ways to say which rows meet which matrix."""
+"""The dense, grouped and masked matmuls (GEMMs) over packed weights."""
 
 import itertools
 import math
@@ -10,29 +10,23 @@ from torch import Tensor
 from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_shape
 from ..backends import CPU, backend_for
 from ..backends.interface import Groups, Operand
-from ..formats import get_activation_format
-from ..tensor import (
-    QuantizedTensor,
-    materialized,
-    storage,
-)
+from ..formats import Format, get_activation_format
+from ..tensor import QuantizedTensor, materialized, storage
 from . import checks
 from .dispatch import (
     FLAT_LENGTH,
     flat_schema,
     flatten,
-    is_routine,
     is_traced,
     needs_gradient,
     save_arguments,
     saved_arguments,
     unflatten,
 )
-from .gradients import product_gradient
+from .gradients import matmul_gradient
 from .output import refuse_out_with_gradient, write_into
 
 _ONE_GROUP = Groups()
-_OUT_DTYPES = (None, *FLOAT_DTYPES)
 _EACH_MATRIX = "to have an entry for each matrix of w"
 
 
@@ -45,7 +39,7 @@ def linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x @ w.T + bias`, straight from the packed weights.
+    """Returns `x @ w.T + bias`, [..., N], computed straight from the packed weights.
 
     Args:
         x: [..., K], floats or quantized.
@@ -55,19 +49,11 @@ def linear(
         out: Receives the result, [..., N].
         out_dtype: By default the dtype of `x`, or bfloat16 if `x` is quantized.
     """
-    if bias is None and out is None and out_dtype in _OUT_DTYPES and is_routine(x, w):
-        assert isinstance(x, Tensor)
-        out = x.new_empty((*x.shape[:-1], storage(w).shape[0]), dtype=out_dtype)
-        rounding = get_activation_format(activation_format)
-        backend_for(CPU).matmul(x, w, _ONE_GROUP, None, rounding, out)
-        return out
-    checks.check_activations(x, None)
-    checks.check_weights("w", w, "NK", x)
+    *leading, columns = checks.check_activations(x, None)
+    rows, _ = checks.check_weights("w", w, "NK", x, columns)
     if bias is not None:
-        checks.check_companion(
-            "bias", bias, FLOAT_DTYPES, storage(w).shape[:1], "for the rows of w", x
-        )
-    return _product(x, w, _ONE_GROUP, bias, activation_format, out, out_dtype)
+        checks.check_beside(x, "bias", bias, FLOAT_DTYPES, (rows,), "for the rows of w")
+    return _call(x, w, _ONE_GROUP, bias, activation_format, (*leading, rows), out, out_dtype)
 
 
 def grouped_linear(
@@ -79,15 +65,17 @@ def grouped_linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Multiplies consecutive groups of the rows of `x` [M, K] by the matrices of `w` [G, N, K].
+    """A grouped GEMM: each group of rows of `x` [M, K] meets its matrix of `w` [G, N, K].
 
-    `offsets` [G] holds each group's end row; groups may be empty, and need no alignment. Rows past
-    the last group are zero in a fresh output, and untouched in `out`. The rest is as in `linear`.
+    It returns [M, N]. `offsets` [G] holds each group's end row; groups may be empty, and need no
+    alignment. Rows past the last group are zero in a fresh output, and untouched in `out`. The
+    other arguments are as in `linear`.
     """
-    checks.check_activations(x, "MK")
-    checks.check_weights("w", w, "GNK", x)
-    checks.check_companion("offsets", offsets, INDEX_DTYPES, storage(w).shape[:1], _EACH_MATRIX, x)
-    return _product(x, w, Groups(ends=offsets.long()), None, activation_format, out, out_dtype)
+    tokens, columns = checks.check_activations(x, "MK")
+    count, rows, _ = checks.check_weights("w", w, "GNK", x, columns)
+    checks.check_beside(x, "offsets", offsets, INDEX_DTYPES, (count,), _EACH_MATRIX)
+    groups = Groups(ends=offsets.long())
+    return _call(x, w, groups, None, activation_format, (tokens, rows), out, out_dtype)
 
 
 def masked_linear(
@@ -99,38 +87,38 @@ def masked_linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Multiplies the first `counts[g]` rows of `x` [G, M, K] by matrix g of `w` [G, N, K].
+    """A masked GEMM: the first `counts[g]` rows of `x` [G, M, K] meet matrix g of `w` [G, N, K].
 
-    The other rows never reach a result. They are zero in a fresh output, and untouched in `out`.
-    The rest is as in `linear`.
+    It returns [G, M, N]. The other rows are never read; they are zero in a fresh output, and
+    untouched in `out`. The other arguments are as in `linear`.
     """
-    checks.check_activations(x, "GMK")
-    checks.check_weights("w", w, "GNK", x)
-    check_shape("x", x.shape, (storage(w).shape[0], *x.shape[1:]), _EACH_MATRIX)
-    checks.check_companion("counts", counts, INDEX_DTYPES, storage(w).shape[:1], _EACH_MATRIX, x)
-    return _product(x, w, Groups(counts=counts.long()), None, activation_format, out, out_dtype)
+    _, capacity, columns = checks.check_activations(x, "GMK")
+    count, rows, _ = checks.check_weights("w", w, "GNK", x, columns)
+    check_shape("x", x.shape, (count, capacity, columns), _EACH_MATRIX)
+    checks.check_beside(x, "counts", counts, INDEX_DTYPES, (count,), _EACH_MATRIX)
+    groups = Groups(counts=counts.long())
+    return _call(x, w, groups, None, activation_format, (count, capacity, rows), out, out_dtype)
 
 
-def _product(
+def _call(
     x: Operand,
     w: QuantizedTensor,
     groups: Groups,
     bias: Tensor | None,
     activation_format: str | None,
+    shape: tuple[int, ...],
     out: Tensor | None,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    checks.check_columns("w", w, x)
-    get_activation_format(activation_format)
-    dtype = checks.output_dtype(x, _result_shape(x, w), out, out_dtype)
-
+    """Runs the backend directly, unless autograd or a tracer needs to see an operator."""
+    format = get_activation_format(activation_format)
+    dtype = checks.output_dtype(x, shape, out, out_dtype)
     if needs_gradient(x, bias, out):
         refuse_out_with_gradient(out)
     elif not is_traced(x, w, bias, out, *groups):
         if out is None:
-            return _compute(x, w, *groups, bias, activation_format, dtype)
-        inputs = (x, w, bias, *groups)
-        write_into(out, inputs, lambda to: _run(x, w, groups, bias, activation_format, to))
+            return _run(x, w, groups, bias, format, _new_output(w, groups, shape, dtype))
+        write_into(out, (x, w, bias, *groups), lambda to: _run(x, w, groups, bias, format, to))
         return out
 
     result: Tensor = _matmul(*flatten(x), *flatten(w), *groups, bias, activation_format, dtype)
@@ -149,20 +137,10 @@ def _result_shape(x: Operand, w: QuantizedTensor) -> tuple[int, ...]:
     return (*x.shape[:-1], storage(w).shape[-2])
 
 
-def _compute(
-    x: Operand,
-    w: QuantizedTensor,
-    ends: Tensor | None,
-    counts: Tensor | None,
-    bias: Tensor | None,
-    activation_format: str | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    out = storage(w).codes.new_empty(_result_shape(x, w), dtype=dtype)
-    if ends is not None or counts is not None:
-        out.zero_()
-    _run(x, w, Groups(ends, counts), bias, activation_format, out)
-    return out
+def _new_output(w: QuantizedTensor, groups: Groups, shape: Any, dtype: torch.dtype) -> Tensor:
+    """Rows that belong to no group are never written, so a grouped output starts as zeros."""
+    out = storage(w).codes.new_empty(shape, dtype=dtype)
+    return out if groups.ends is None and groups.counts is None else out.zero_()
 
 
 def _run(
@@ -170,19 +148,23 @@ def _run(
     w: QuantizedTensor,
     groups: Groups,
     bias: Tensor | None,
-    activation_format: str | None,
+    activation_format: Format | None,
     out: Tensor,
-) -> None:
-    groups, bias = Groups(*map(materialized, groups)), materialized(bias)
+) -> Tensor:
     if groups.counts is not None:
-        checks.check_range("counts", groups.counts, 0, x.shape[1], "the capacity of a group")
-    if groups.ends is not None and groups.ends.is_cpu:
-        checks.check_range("offsets", groups.ends, 0, x.shape[0], "the rows of x")
-        for before, after in itertools.pairwise(groups.ends.tolist()):
+        groups = Groups(counts=(counts := materialized(groups.counts)))
+        checks.check_range("counts", counts, 0, x.shape[1], "the capacity of a group")
+    if groups.ends is not None:
+        groups = Groups(ends=(ends := materialized(groups.ends)))
+        checks.check_range("offsets", ends, 0, x.shape[0], "the rows of x")
+        for before, after in itertools.pairwise(ends.tolist() if ends.is_cpu else ()):
             if after < before:
                 raise ValueError(f"offsets must not decrease, but {after} follows {before}")
-    rounding = get_activation_format(activation_format)
-    backend_for(out.device).matmul(x, w, groups, bias, rounding, out)
+    backend = backend_for(CPU if out.is_cpu else out.device, x, w, activation_format)
+    backend.matmul(
+        x, w, groups, bias if bias is None else materialized(bias), activation_format, out
+    )
+    return out
 
 
 @torch.library.custom_op(
@@ -192,7 +174,9 @@ def _run(
     "str? activation_format, ScalarType dtype) -> Tensor",
 )
 def _matmul(*arguments: Any) -> Tensor:
-    return _compute(*unflatten(arguments, 2))
+    x, w, ends, counts, bias, activation_format, dtype = unflatten(arguments, 2)
+    out = _new_output(w, groups := Groups(ends, counts), _result_shape(x, w), dtype)
+    return _run(x, w, groups, bias, get_activation_format(activation_format), out)
 
 
 @_matmul.register_fake
@@ -208,7 +192,7 @@ def _multiply_shape(*arguments: Any) -> Tensor:
 )
 def _multiply_backward(*arguments: Any) -> Tensor:
     w, ends, counts, gradient = unflatten(arguments, 1)
-    return product_gradient(gradient, w, Groups(ends, counts))
+    return matmul_gradient(gradient, w, Groups(ends, counts))
 
 
 @_multiply_backward.register_fake
@@ -217,7 +201,7 @@ def _multiply_backward_shape(*arguments: Any) -> Tensor:
     return torch.empty(*gradient.shape[:-1], w.shape[-1], dtype=torch.float32, device=w.device)
 
 
-_BIAS = 2 * FLAT_LENGTH + 2  # its place among the operator's arguments
+_BIAS = 2 * FLAT_LENGTH + 2  # This is the bias's index among the operator's arguments.
 
 
 def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

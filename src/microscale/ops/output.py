@@ -1,4 +1,4 @@
-"""Writing a product's result into the caller's `out`."""
+"""Writes a matmul's result into the caller's `out`."""
 
 from collections.abc import Callable, Iterable
 
@@ -22,21 +22,21 @@ def refuse_out_with_gradient(out: Tensor | None) -> None:
 
 
 def write_into(
-    out: Tensor, inputs: Iterable[Operand | None], run: Callable[[Tensor], None]
+    out: Tensor, inputs: Iterable[Operand | None], run: Callable[[Tensor], object]
 ) -> None:
-    """Calls `run` with `out`, or with a stand-in if `out` is strided, lazy or overlaps an input."""
+    """Calls `run` on `out`, or on a temporary if `out` is strided, lazy or overlaps an input."""
     if out.is_contiguous() and not is_lazy(out) and not _may_overlap(out, inputs):
         run(out)
         # Autograd may have saved `out` for another operation, and cannot see a native write.
         torch.autograd.graph.increment_version(out)
     else:
-        stand_in = out.clone(memory_format=torch.contiguous_format)
-        run(stand_in)
-        out.copy_(stand_in)
+        temporary = out.clone(memory_format=torch.contiguous_format)
+        run(temporary)
+        out.copy_(temporary)
 
 
 def _may_overlap(out: Tensor, inputs: Iterable[Operand | None]) -> bool:
-    # By address, since two storages can share memory, as views of one NumPy array do.
+    # Addresses are compared, since two storages can share memory, as views of a NumPy array do.
     first, end = _span(out)
     spans = (_span(part) for operand in inputs for part in _parts(operand) if part is not None)
     return any(start < end and first < stop for start, stop in spans)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...formats import Format
+from ...formats import FORMATS, Format
 from ...tensor import QuantizedTensor, empty_quantized, format_of, storage, unprepared
 from ..interface import Experts, Groups, Operand
 from . import native
@@ -23,11 +23,18 @@ __all__ = [
     "quantize",
     "runs_on",
     "sort_choices",
+    "supports",
 ]
+
+_FORMATS = frozenset(FORMATS)
 
 
 def runs_on(device: torch.device) -> bool:
     return device.type == "cpu"
+
+
+def supports(format: Format) -> bool:
+    return format.name in _FORMATS
 
 
 def describe(device: torch.device) -> str:

@@ -2,6 +2,7 @@
 
 import torch
 
+from ...formats import Format
 from ...tensor import QuantizedTensor, copy_over, prepared_in, storage, unprepared
 from .codec import dequantize, quantize
 from .matmul import matmul, moe
@@ -17,7 +18,12 @@ __all__ = [
     "prepare",
     "quantize",
     "sort_choices",
+    "supports",
 ]
+
+
+def supports(format: Format) -> bool:
+    return True
 
 
 def describe(device: torch.device) -> str:

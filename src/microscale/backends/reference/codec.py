@@ -1,4 +1,4 @@
-"""quantize and dequantize."""
+"""The reference quantize and dequantize, whose bytes every kernel must match."""
 
 import math
 
@@ -29,16 +29,16 @@ def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
     finite = amax.isfinite()
     values, amax = values.where(finite, 0.0), amax.where(finite, 0.0)
 
-    global_scale = whole = None
+    global_scale = multiplier = None
     if format.has_global_scale:
-        matrix_amax = pad(amax.flatten(-3), (0, 1)).amax(-1)  # the zero serves empty matrices
-        global_scale = rules.global_scale(matrix_amax, format.element, rule)
-        whole = global_scale[..., None, None, None]
+        matrix_amax = pad(amax.flatten(-3), (0, 1)).amax(-1)  # The zero is for empty matrices.
+        global_scale = rules.choose_global_scale(matrix_amax, format.element, rule)
+        multiplier = global_scale[..., None, None, None]
         global_scale = global_scale.reshape(global_scale_shape(x.shape))
 
-    scales = rules.choose(values, amax, format, rule, whole)
+    scales = rules.choose(values, amax, format, rule, multiplier)
     scale = rules.scale_values(scales, format)
-    elements = rules.unscale(values, scale if whole is None else scale * whole)
+    elements = rules.unscale(values, scale if multiplier is None else scale * multiplier)
     codes = regroup(to_codes(elements, format.element).flatten(-2), format.element.bits, 8)
 
     scales = scales.where(finite, rules.NAN_SCALES[format.scale])[..., :: format.block_rows, :, 0]

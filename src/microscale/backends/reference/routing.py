@@ -5,13 +5,13 @@ from torch import Tensor
 
 
 def ranks_needing(ids: Tensor, firsts: Tensor) -> Tensor:
-    """Bool [tokens, ranks]."""
+    """Returns bool [tokens, ranks]: whether each rank holds one of each token's experts."""
     experts = int(firsts[-1])
     for extreme in torch.stack(ids.aminmax()).tolist() if ids.numel() else ():
         if not -1 <= extreme < experts:
             raise ValueError(f"expert_ids holds {extreme}, outside -1 to {experts - 1}")
     columns = torch.bucketize(ids.long().contiguous(), firsts.to(ids.device), right=True)
-    marks = ids.new_zeros(len(ids), len(firsts), dtype=torch.bool)  # the first is for -1
+    marks = ids.new_zeros(len(ids), len(firsts), dtype=torch.bool)  # Column 0 collects the -1s.
     return marks.scatter_(1, columns, True)[:, 1:]
 
 
@@ -29,7 +29,7 @@ def gather_rows(source: Tensor, span: slice, picks: Tensor, out: Tensor, first: 
 
 
 def localize(ids: Tensor, experts: range) -> Tensor:
-    """Counts the ids of `experts` from 0, and makes the others -1."""
+    """Turns global expert ids into indices within `experts`, and any other id into -1."""
     is_foreign = (ids < experts.start) | (ids >= experts.stop)
     return (ids.long() - experts.start).masked_fill_(is_foreign, -1)
 

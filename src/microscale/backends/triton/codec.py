@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from ...formats import Format
-from ...numerics.scales import global_scale
+from ...numerics.scales import choose_global_scale as global_scale
 from ...tensor import (
     QuantizedTensor,
     empty_quantized,

@@ -22,9 +22,18 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-# Contraction would let the compiler change how sums round, from one variant or kernel to the next.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+set(format_table "${CMAKE_BINARY_DIR}/format_table.inc")
+set(generator csrc/generate_formats.py src/microscale/formats.py)
+add_custom_command(OUTPUT "${format_table}" DEPENDS ${generator}
+  COMMAND "${Python_EXECUTABLE}" ${generator} "${format_table}"
+  WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}" VERBATIM)
+add_custom_target(format_table DEPENDS "${format_table}")
+
+# FMA contraction is off, or the compiler could round the same sum differently in each kernel.
 add_library(settings INTERFACE)
-target_include_directories(settings INTERFACE csrc)
+add_dependencies(settings format_table)
+target_include_directories(settings INTERFACE csrc "${CMAKE_BINARY_DIR}")
 target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-strict-aliasing -Wall -Wextra $<$<BOOL:${MICROSCALE_WERROR}>:-Werror>)
 
@@ -63,6 +72,6 @@ if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION microscale)
 endif()
 
-# Serves the same functions over a pipe, for the tests of builds that Python cannot load.
+# This program serves the core's functions over a pipe, to test builds that Python cannot load.
 add_executable(core_server EXCLUDE_FROM_ALL tests/native/server.cpp)
 target_link_libraries(core_server PRIVATE core)

@@ -30,7 +30,7 @@ static inline void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// For exponents from -149 to 127.
+// The exponent must lie between -149 and 127.
 static constexpr float power_of_two(int exponent) {
   return as_float(exponent >= -126 ? uint32_t(exponent + 127) << 23 : 1u << (exponent + 149));
 }
@@ -53,13 +53,13 @@ static inline float scale_at(Scale kind, const uint8_t* scales, int64_t index) {
 
 // Packs `count` codes, one to a byte, into a bit stream. `count` is a multiple of 8.
 static inline void pack_codes(int bits, const uint8_t* __restrict codes, int count,
-                              uint8_t* __restrict stream) {
+                              uint8_t* __restrict packed) {
   if (bits == 8) {
-    std::memcpy(stream, codes, size_t(count));
+    std::memcpy(packed, codes, size_t(count));
   } else if (bits == 4) {
-    for (int i = 0; i < count / 2; ++i) stream[i] = uint8_t(codes[2 * i] | codes[2 * i + 1] << 4);
+    for (int i = 0; i < count / 2; ++i) packed[i] = uint8_t(codes[2 * i] | codes[2 * i + 1] << 4);
   } else {
-    // The arithmetic has a loop of its own, since the compiler vectorizes no store of six bytes.
+    // The shifts have a loop of their own, because a loop with six-byte stores is not vectorized.
     constexpr int kWords = 64;
     uint64_t words[kWords];
     for (int first = 0; first < count / 8; first += kWords) {
@@ -70,25 +70,23 @@ static inline void pack_codes(int bits, const uint8_t* __restrict codes, int cou
         word = (word & 0x00000FFF00000FFF) | (word >> 4 & 0x00FFF00000FFF000);
         words[i] = (word & 0xFFFFFF) | (word >> 32 << 24);
       }
-      for (int i = 0; i < length; ++i) std::memcpy(stream + 6 * (first + i), words + i, 6);
+      for (int i = 0; i < length; ++i) std::memcpy(packed + 6 * (first + i), words + i, 6);
     }
   }
 }
 
 // The inverse of pack_codes.
-static inline void unpack_codes(int bits, const uint8_t* __restrict stream, int count,
+static inline void unpack_codes(int bits, const uint8_t* __restrict packed, int count,
                                 uint8_t* __restrict codes) {
   if (bits == 8) {
-    std::memcpy(codes, stream, size_t(count));
+    std::memcpy(codes, packed, size_t(count));
   } else if (bits == 4) {
     for (int i = 0; i < count / 2; ++i) {
-      codes[2 * i] = stream[i] & 15;
-      codes[2 * i + 1] = stream[i] >> 4;
+      codes[2 * i] = packed[i] & 15;
+      codes[2 * i + 1] = packed[i] >> 4;
     }
   } else {
-    for (int i = 0; i < count / 8; ++i) {
-      std::memcpy(codes + 8 * i, stream + 6 * i, 6);
-    }
+    for (int i = 0; i < count / 8; ++i) std::memcpy(codes + 8 * i, packed + 6 * i, 6);
     for (int i = 0; i < count / 8; ++i) {
       uint64_t word = read<uint64_t>(codes + 8 * i);
       word = (word & 0xFFFFFF) | (word << 8 & 0x00FFFFFF00000000);

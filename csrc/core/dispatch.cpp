@@ -21,34 +21,29 @@ namespace neon { extern const Kernels kKernels; }
 
 namespace {
 
-struct Variant {
-  const char* name;
-  const Kernels* kernels;
-};
+using Variant = std::pair<const char*, const Kernels*>;
 
 std::vector<Variant> usable_variants() {
   std::vector<Variant> variants;
-  [[maybe_unused]] const auto add = [&](const char* name, const Kernels& table, bool usable) {
-    if (usable) variants.push_back({name, &table});
-  };
 #ifdef MICROSCALE_HAS_scalar
-  add("scalar", scalar::kKernels, true);
+  variants.emplace_back("scalar", &scalar::kKernels);
 #endif
 #ifdef MICROSCALE_HAS_avx2
-  // Every processor with these two also has F16C.
-  add("avx2", avx2::kKernels, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
+  // Every processor with AVX2 and FMA also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    variants.emplace_back("avx2", &avx2::kKernels);
 #endif
 #if defined(MICROSCALE_EMULATE_AVX512)
-  add("avx512", avx512::kKernels, true);
+  variants.emplace_back("avx512", &avx512::kKernels);
 #elif defined(MICROSCALE_HAS_avx512)
-  add("avx512", avx512::kKernels,
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"));
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
+    variants.emplace_back("avx512", &avx512::kKernels);
 #endif
 #if defined(MICROSCALE_HAS_neon) && defined(__linux__)
-  add("neon", neon::kKernels, getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) variants.emplace_back("neon", &neon::kKernels);
 #elif defined(MICROSCALE_HAS_neon) && defined(__APPLE__)
-  add("neon", neon::kKernels, true);  // every Arm Mac has the dot product extension
+  variants.emplace_back("neon", &neon::kKernels);  // Every Arm Mac has the dot product extension.
 #endif
   return variants;
 }
@@ -57,24 +52,27 @@ std::atomic<const Kernels*> selected = nullptr;
 
 }  // namespace
 
+std::vector<std::string> supported_formats() {
+  std::vector<std::string> names;
+  for (const Format& format : kFormats) names.push_back(format.name);
+  return names;
+}
+
 std::vector<std::string> available_isas() {
   std::vector<std::string> names;
-  for (const Variant& variant : usable_variants()) names.push_back(variant.name);
+  for (const auto& [isa, table] : usable_variants()) names.push_back(isa);
   return names;
 }
 
 void select_isa(const std::string& name) {
-  for (const Variant& variant : usable_variants()) {
-    if (name == variant.name) {
-      selected = variant.kernels;
-      return;
-    }
+  for (const auto& [isa, table] : usable_variants()) {
+    if (name == isa) return selected.store(table);
   }
   throw std::invalid_argument("this build cannot run the variant '" + name + "' here");
 }
 
 const Kernels& kernels() {
-  if (!selected) selected = usable_variants().back().kernels;
+  if (!selected) selected = usable_variants().back().second;
   return *selected;
 }
 

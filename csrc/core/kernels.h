@@ -5,6 +5,10 @@
 // and run on the calling thread.
 #pragma once
 
+#include <algorithm>
+#include <string>
+#include <vector>
+
 #include "core/formats.h"
 
 namespace microscale {
@@ -12,7 +16,7 @@ namespace microscale {
 // ---- Prepared weights -------------------------------------------------------------------------
 //
 // A matrix is cut into panels of 16 rows, padded with zero rows. Each row takes one 32-bit lane
-// of a vector, so a product needs no horizontal sums. The layout is the same for every
+// of a vector, so a GEMM needs no horizontal sums. The layout is the same for every
 // instruction set.
 //
 //   codes   [matrix][panel][step of 16 k][bits / 2 lines of 64 bytes]
@@ -25,13 +29,13 @@ namespace microscale {
 //           quads, and their bits 5-6 hold the fourth's code, two bits each, lowest first.
 //
 // Within a quad, elements that decode to integers sit at byte 4 * row + k, as the dot
-// instructions want them. The others decode as float16 and sit at 32 * (k / 2) + 2 * row + k % 2.
+// instructions require. The others decode as float16 and sit at 32 * (k / 2) + 2 * row + k % 2.
 inline constexpr int kPanelRows = 16;
 inline constexpr int kLineBytes = 64;
 inline constexpr int kStep = 16;
 
-// For an element whose values are all multiples of its smallest and fit a byte: the power of two
-// that makes them unsigned when added. Zero for the other elements.
+// The power of two that makes an element unsigned when it is decoded to an integer multiple of its
+// smallest step: 16 for E2M1. It is zero if those integers do not fit a byte.
 static constexpr int integer_offset(const Element& element) {
   const int width = element.emax - element.min_exponent + element.mantissa_bits + 1;
   return width <= 7 ? 1 << width : 0;
@@ -39,9 +43,8 @@ static constexpr int integer_offset(const Element& element) {
 
 // ---- Staged activations -----------------------------------------------------------------------
 //
-// Rows are zero-padded, cut into chunks and stored [chunk][row], so that the rows of a tile lie
-// at fixed distances whatever K is. A chunk of one panel, decoded to float32, is half of a 32 KiB
-// L1 cache.
+// Rows are zero-padded, cut into chunks along K and stored [chunk][row], so that a tile's row
+// stride does not depend on K. A chunk of one panel, as float32, fills half of a 32 KiB L1 cache.
 inline constexpr int kChunk = 256;
 inline constexpr int kIntegerBlock = 32;
 
@@ -51,19 +54,19 @@ struct FloatChunk {
 
 struct IntegerChunk {
   int8_t value[kChunk];
-  int32_t start[kChunk / kStep];  // a dot product's first value, which cancels the weights' offset
+  int32_t start[kChunk / kStep];  // initial accumulators, which cancel the weights' integer_offset
   float scale[kChunk / kIntegerBlock];
 };
 
-// A single row of wide activations is split, exactly, into base-256 digits, stored [chunk][digit]
-// with the highest first. The first digit's `scale` is the worth of a 1 in the middle digit; the
-// last digit's is zero for a block that needs only the other two.
+// The digit GEMM splits one row of float activations exactly into base-256 digits, stored
+// [chunk][digit], highest first. The first digit's `scale` is the value of a 1 in the middle digit.
+// The last digit's `scale` is zero for a block that needs only two digits.
 inline constexpr int kDigits = 3;
 
-// With few rows, a kernel reads up to this many runs of its panels at once.
+// A GEMM with few rows reads its weights as up to this many concurrent memory streams.
 inline constexpr int kMostStreams = 4;
 
-// One thread's piece of a product: some activation rows by a run of panels.
+// One thread's part of a GEMM: some activation rows times consecutive panels.
 struct Task {
   const uint8_t* codes;
   const uint8_t* scales;
@@ -74,48 +77,103 @@ struct Task {
   int rows;
   const FloatChunk* floats;
   const IntegerChunk* integers;
-  const int64_t* leftovers;  // digit kernel: the first k of each block that only `floats` has
+  const int64_t* leftovers;  // the first k of each block that could not be split into digits
   int64_t leftover_count;
 
   float* sums;  // out: [panel][row][16]
 };
 
-// Where a task's sums go.
+// The arguments of the GEMM epilogue, which writes sums * factors + bias.
 struct Output {
-  const float* factors;  // for each column, or null
-  const float* bias;     // likewise
+  const float* factors;  // [columns], or null
+  const float* bias;     // [columns], or null
   int columns;
   void* first;
   int64_t row_stride;  // in elements
   Dtype dtype;
 };
 
-// ---- The key-value cache ----------------------------------------------------------------------
+// ---- The KV cache -----------------------------------------------------------------------------
 //
-// A head's size is padded with zeros to whole tiles. Keys have one position to a lane, so that
+// head_dim is padded with zeros to whole tiles. Keys have one position to a lane, so that
 // scores need no horizontal sums.
 //
-//   keys    [slot][head][tile of 16 positions][dimension][16]
-//   values  [slot][head][position][dimension]
+//   keys    [slot][head][tile of 16 positions][head_dim][16]
+//   values  [slot][head][position][head_dim]
 inline constexpr int kCacheTile = 16;
-// The most queries that a kernel takes through the cache at once.
+// The attention kernel handles at most this many queries in one pass over the KV cache.
 inline constexpr int kAttentionRows = 6;
 
-// The positions that a query sees.
+// The range of positions that a query attends to.
 struct Span {
   int64_t begin, end;
 };
 
 struct Attention {
-  const float* queries;  // [row][size], scaled already
-  const Span* spans;     // for each row; neither end ever moves back
+  const float* queries;  // [row][head_dim], already multiplied by the softmax scale
+  const Span* spans;     // [row]; `begin` and `end` never decrease from row to row
   int64_t rows;
-  const void *keys, *values;  // of one slot's one head
+  const void *keys, *values;  // the KV cache of one head of one sequence
   Dtype dtype;
-  int64_t size;
-  float* scores;  // room for kAttentionRows times the last end, rounded up to a tile
-  float* out;     // [row][size]
+  int64_t size;   // head_dim, padded
+  float* scores;  // scratch: [kAttentionRows][the last span's end, rounded up to a tile]
+  float* out;     // [row][head_dim]
 };
+
+// ---- What the kernels assume of a format ------------------------------------------------------
+
+// The bit streams hold 4, 6 or 8 bits, and an integer is a whole byte. Blocks are whole vectors,
+// and never straddle a chunk.
+static constexpr bool can_decode(const Format& format) {
+  const int bits = format.element.bits;
+  return (bits == 8 || (!format.element.is_integer && (bits == 4 || bits == 6))) &&
+         format.block % kStep == 0 && kChunk % format.block == 0;
+}
+
+// E8M0 scales are computed for blocks of 32. The `search` rule reads at most 32 values of one row,
+// and the global scale that goes with E4M3 scales is computed for E2M1.
+static constexpr bool can_encode(const Format& format) {
+  if (format.scale == Scale::kFloat32) return can_decode(format);
+  return can_decode(format) && format.block_rows == 1 &&
+         (format.scale == Scale::kE8M0 ? format.block == 32
+                                       : format.block <= 32 && format.element == kE2M1);
+}
+
+// Panel has a decoder for each of these elements. Staged activations keep one scale for 32 values,
+// unless it is E4M3. Packing does not check that a float32 scale times E2M3's step is exact.
+static constexpr bool can_gemm(const Format& format) {
+  const Element& element = format.element;
+  return (element == kE2M1 || element == kE3M2 || element == kE4M3 || element == kE5M2 ||
+          element == kInt8 || (element == kE2M3 && format.scale == Scale::kE8M0)) &&
+         (format.block % kIntegerBlock == 0 || format.scale == Scale::kE4M3);
+}
+
+static constexpr bool can_integer_gemm(const Format& format) {
+  return can_gemm(format) && integer_offset(format.element) != 0;
+}
+
+// With larger weights, the dot products of the top two digits would overflow their shared int32.
+static constexpr bool can_digit_gemm(const Format& format) {
+  return can_integer_gemm(format) && integer_offset(format.element) <= 64;
+}
+
+static constexpr bool has_kernels(const Format& format) {
+  return can_encode(format) && can_gemm(format);
+}
+
+// kFormats holds the records that have kernels. The core refuses the name of any other format.
+inline constexpr int kFormatCount = int(std::ranges::count_if(kFormatRecords, has_kernels));
+struct FormatList {
+  Format formats[kFormatCount];
+};
+inline constexpr FormatList kFormatList = [] {
+  FormatList list{};
+  std::ranges::copy_if(kFormatRecords, list.formats, has_kernels);
+  return list;
+}();
+inline constexpr auto& kFormats = kFormatList.formats;
+
+std::vector<std::string> supported_formats();  // the names in kFormats
 
 // ---- The table --------------------------------------------------------------------------------
 
@@ -128,7 +186,7 @@ struct Blocks {
   float global_scale;
 };
 
-// A product with a matrix that is not packed: out[t][r] = x[t] * matrix[r].
+// A GEMM with unquantized weights: out[t][r] is the dot product of x[t] and matrix[r].
 struct Dots {
   const float* x;
   int64_t tokens;
@@ -148,7 +206,7 @@ struct Gate {
 
 struct ProductKernels {
   void (*floats)(const Task&);
-  // The rest are null unless the weights decode to integers; `digits` is for those under 8 bits.
+  // These are null unless can_integer_gemm holds; `digits` also needs can_digit_gemm.
   void (*integers)(const Task&);
   void (*digits)(const Task&);
   void (*set_starts)(IntegerChunk&);
@@ -158,7 +216,7 @@ struct Kernels {
   // The largest magnitude in `count` blocks, leaving out those with a NaN or an infinity.
   float (*finite_amax)(const void* x, Dtype, int64_t count, int block);
   void (*encode)(const Blocks&, Rule, const void* x, Dtype, uint8_t* codes, uint8_t* scales);
-  // One row. With null `scales`, gives the bare elements.
+  // Dequantizes one row. If `scales` is null, the elements are left unscaled.
   void (*decode)(const Blocks&, const uint8_t* codes, const uint8_t* scales, void* out, Dtype);
 
   void (*to_floats)(const void* from, Dtype, int64_t count, float* to);
@@ -173,12 +231,12 @@ struct Kernels {
 
   void (*rms_norm)(const float* x, const void* weight, Dtype, int64_t count, float epsilon,
                    float* out);
-  // Turns each pair (x[i], x[i + half]).
+  // Applies RoPE in place to each pair (x[i], x[i + half]).
   void (*rotate)(const float* cosines, const float* sines, int64_t half, float* x);
   void (*dot_rows)(const Dots&);
   void (*attend)(const Attention&);
 
-  ProductKernels products[kFormatCount];  // by the weights' format
+  ProductKernels products[kFormatCount];  // indexed like kFormats, by the weights' format
 };
 
 }  // namespace microscale

@@ -4,20 +4,16 @@
 #include <immintrin.h>
 
 #define MICROSCALE_REGISTER_CONSTRAINT "+x"
+#define MICROSCALE_REGISTER_BYTES 32
+#include "isa/register.h"
 
 namespace microscale::avx2 {
 
 inline constexpr bool kFusedMultiplyAdd = true;
-inline constexpr int kRegisterBytes = 32;
+inline constexpr bool kFastLookup = true;
 inline constexpr int kFloatTileRows = 6;
 inline constexpr int kIntegerTileRows = 4;
-inline constexpr int kStreams = 4;  // on Zen 3, a fifth faster than one
-
-}  // namespace microscale::avx2
-
-#include "isa/register.h"
-
-namespace microscale::avx2 {
+inline constexpr int kStreams = 4;  // On Zen 3, four streams are a fifth faster than one.
 
 inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) {
   return _mm256_fmadd_ps(a, b, c);
@@ -27,17 +23,10 @@ inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
   return Reg<uint8_t>(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
-template <int kByte>
-inline Reg<uint32_t> lane_byte(Reg<uint32_t> v) {
-  if constexpr (kByte == 0 || kByte == 3) return v >> 8 * kByte & 255;
-  const auto pick = Reg<uint32_t>{0, 4, 8, 12, 0, 4, 8, 12} + (0x80808000 + kByte);
-  return Reg<uint32_t>(lookup(Reg<uint8_t>(v), Reg<uint8_t>(pick)));
-}
-
 inline __m128i low_half(__m256i v) { return _mm256_castsi256_si128(v); }
 inline __m128i high_half(__m256i v) { return _mm256_extracti128_si256(v, 1); }
 
-inline int32_t largest_lane(Reg<int32_t> v) {
+inline int32_t reduce_max(Reg<int32_t> v) {
   __m128i m = _mm_max_epi32(low_half(__m256i(v)), high_half(__m256i(v)));
   m = _mm_max_epi32(m, _mm_shuffle_epi32(m, 0x4E));
   return _mm_cvtsi128_si32(_mm_max_epi32(m, _mm_shuffle_epi32(m, 0xB1)));
@@ -60,19 +49,19 @@ inline void store_words(Reg<uint32_t> v, uint16_t* to) {
   _mm_storeu_si128((__m128i_u*)to, _mm_packus_epi32(low_half(__m256i(v)), high_half(__m256i(v))));
 }
 
-inline Reg<float> load_halves(const uint16_t* from) {
+inline Reg<float> load_float16(const uint16_t* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u*)from));
 }
 
-inline void store_halves(Reg<float> v, uint16_t* to) {
+inline void store_float16(Reg<float> v, uint16_t* to) {
   _mm_storeu_si128((__m128i_u*)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// vpmaddubsw adds two products into 16 bits and saturates, so each weight width goes its own way.
+// vpmaddubsw adds two products into 16 bits and saturates, so the method depends on the weights.
 template <int kOffset>
 struct Dot {
-  // 16 products of 4-bit weights, offset removed, are at most 16 * 12 * 128 = 24,576. So they
-  // can gather in 16 bits, wrapping on the way, and widen once at the end.
+  // A sum of 16 products with E2M1 weights is at most 16 * 12 * 128 = 24,576 without the offset. So
+  // it can accumulate in 16 bits, wrapping on the way, and be widened once at the end.
   static constexpr bool kNarrow = kOffset == 16;
   // With 8-bit weights even two products would saturate. Moving the activation's sign over to
   // the weight bounds them by 2 * 128 * 127, and needs no offset.

@@ -1,5 +1,4 @@
-// The vector interface for AVX-512 (F, BW, DQ, VL) with VNNI. isa/scalar.h documents each
-// operation.
+// The vector interface (see isa/scalar.h) for AVX-512 F, BW, DQ and VL with VNNI.
 #pragma once
 
 #include <immintrin.h>
@@ -7,23 +6,19 @@
 #ifdef __AVX512F__  // not under emulation
 #define MICROSCALE_REGISTER_CONSTRAINT "+v"
 #endif
-
-namespace microscale::avx512 {
-
-inline constexpr bool kFusedMultiplyAdd = true;
-inline constexpr int kRegisterBytes = 64;
-inline constexpr int kFloatTileRows = 12;
-inline constexpr int kIntegerTileRows = 8;
-inline constexpr int kStreams = 2;  // on Zen 4, faster than four
-
-}  // namespace microscale::avx512
-
+#define MICROSCALE_REGISTER_BYTES 64
 #include "isa/register.h"
 
 namespace microscale::avx512 {
 
-// The zero-masking forms of the conversions compile to the plain ones, and GCC 12's headers for
-// the plain ones trip its own warning about uninitialized values.
+inline constexpr bool kFusedMultiplyAdd = true;
+inline constexpr bool kFastLookup = true;
+inline constexpr int kFloatTileRows = 12;
+inline constexpr int kIntegerTileRows = 8;
+inline constexpr int kStreams = 2;  // On Zen 4, two streams are faster than four.
+
+// The conversions use zero-masking intrinsics with a full mask, which compile to the same code. GCC
+// 12's unmasked intrinsics trigger its own warning about uninitialized values.
 inline constexpr uint16_t kAllLanes = 0xFFFF;
 
 inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) {
@@ -34,19 +29,12 @@ inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
   return Reg<uint8_t>(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
 
-template <int kByte>
-inline Reg<uint32_t> lane_byte(Reg<uint32_t> v) {
-  if constexpr (kByte == 0 || kByte == 3) return v >> 8 * kByte & 255;
-  const Reg<uint32_t> lane_starts = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
-  return Reg<uint32_t>(lookup(Reg<uint8_t>(v), Reg<uint8_t>(lane_starts + (0x80808000 + kByte))));
-}
-
 template <int kHalf>
 inline __m256i half_of(__m512i v) {
   return _mm512_maskz_extracti64x4_epi64(0xF, v, kHalf);
 }
 
-inline int32_t largest_lane(Reg<int32_t> v) {
+inline int32_t reduce_max(Reg<int32_t> v) {
   const __m256i eight = _mm256_max_epi32(half_of<0>(__m512i(v)), half_of<1>(__m512i(v)));
   __m128i m = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
   m = _mm_max_epi32(m, _mm_shuffle_epi32(m, 0x4E));
@@ -67,11 +55,11 @@ inline void store_words(Reg<uint32_t> v, uint16_t* to) {
   write(to, _mm512_maskz_cvtepi32_epi16(kAllLanes, __m512i(v)));
 }
 
-inline Reg<float> load_halves(const uint16_t* from) {
+inline Reg<float> load_float16(const uint16_t* from) {
   return Reg<float>(_mm512_maskz_cvtph_ps(kAllLanes, read<__m256i>(from)));
 }
 
-inline void store_halves(Reg<float> v, uint16_t* to) {
+inline void store_float16(Reg<float> v, uint16_t* to) {
   write(to, _mm512_maskz_cvtps_ph(kAllLanes, __m512(v), _MM_FROUND_TO_NEAREST_INT));
 }
 
@@ -81,7 +69,7 @@ struct Dot {
 
   static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {
 #ifdef __AVX512F__
-    // GCC would broadcast with an instruction of its own, which costs Zen 4 a third more time.
+    // With the intrinsic, GCC emits a separate broadcast, which takes a third longer on Zen 4.
     asm("vpdpbusd %2%{1to16%}, %1, %0"
         : "+v"(sums)
         : "v"(weights), "m"(*static_cast<const int32_t*>(four)));

@@ -1,24 +1,19 @@
-// The vector interface for 64-bit Arm with the dot product extension. isa/scalar.h documents each
-// operation.
+// The vector interface (see isa/scalar.h) for 64-bit Arm with the dot product extension.
 #pragma once
 
 #include <arm_neon.h>
 
 #define MICROSCALE_REGISTER_CONSTRAINT "+w"
+#define MICROSCALE_REGISTER_BYTES 16
+#include "isa/register.h"
 
 namespace microscale::neon {
 
 inline constexpr bool kFusedMultiplyAdd = true;
-inline constexpr int kRegisterBytes = 16;
+inline constexpr bool kFastLookup = true;
 inline constexpr int kFloatTileRows = 5;
 inline constexpr int kIntegerTileRows = 4;
 inline constexpr int kStreams = 4;
-
-}  // namespace microscale::neon
-
-#include "isa/register.h"
-
-namespace microscale::neon {
 
 inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) {
   return Reg<float>(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
@@ -28,14 +23,7 @@ inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
   return Reg<uint8_t>(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
 }
 
-template <int kByte>
-inline Reg<uint32_t> lane_byte(Reg<uint32_t> v) {
-  if constexpr (kByte == 0 || kByte == 3) return v >> 8 * kByte & 255;
-  const auto pick = Reg<uint32_t>{0, 4, 8, 12} + (0x80808000 + kByte);
-  return Reg<uint32_t>(lookup(Reg<uint8_t>(v), Reg<uint8_t>(pick)));
-}
-
-inline int32_t largest_lane(Reg<int32_t> v) { return vmaxvq_s32(int32x4_t(v)); }
+inline int32_t reduce_max(Reg<int32_t> v) { return vmaxvq_s32(int32x4_t(v)); }
 
 inline Reg<uint32_t> load_bytes(const uint8_t* from) {
   const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(read<uint32_t>(from)));
@@ -52,15 +40,15 @@ inline void store_bytes(const Reg<uint32_t>* parts, uint8_t* to) {
 }
 inline void store_words(Reg<uint32_t> v, uint16_t* to) { vst1_u16(to, vmovn_u32(uint32x4_t(v))); }
 
-inline Reg<float> load_halves(const uint16_t* from) {
+inline Reg<float> load_float16(const uint16_t* from) {
   return Reg<float>(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))));
 }
 
-inline void store_halves(Reg<float> v, uint16_t* to) {
+inline void store_float16(Reg<float> v, uint16_t* to) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v))));
 }
 
-// sdot takes signed weights. Narrow ones stay under 128 with their offset on; 8-bit ones shed it.
+// sdot takes signed bytes. 4- and 6-bit weights fit with their offset; 8-bit weights drop theirs.
 template <int kOffset>
 struct Dot {
   static constexpr bool kSigned = kOffset == 128;

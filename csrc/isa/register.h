@@ -1,7 +1,7 @@
-// Included by each instruction set's header, after it has set kRegisterBytes.
+// Included by each instruction set's header, after it has defined MICROSCALE_REGISTER_BYTES.
 //
 // Registers are the compiler's own vector types, so arithmetic, shifts and comparisons need no
-// intrinsics. A header adds only what those cannot say; isa/scalar.h documents each operation.
+// intrinsics. A header adds only the operations that do; isa/scalar.h documents each of them.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +11,18 @@
 
 namespace microscale::MICROSCALE_ISA {
 
-template <class T, int kBytes>
+inline constexpr int kRegisterBytes = MICROSCALE_REGISTER_BYTES;
+inline constexpr int kRegisterLanes = kRegisterBytes / 4;
+
+template <class T>
 struct RegisterOf {
-  typedef T type __attribute__((vector_size(kBytes)));
+  typedef T type __attribute__((vector_size(kRegisterBytes)));
 };
 
 template <class T>
-using Reg = typename RegisterOf<T, kRegisterBytes>::type;
+using Reg = typename RegisterOf<T>::type;
 
-inline constexpr int kRegisterLanes = kRegisterBytes / 4;
-
-// Any four bytes, in every lane. Loaded as a float, they never pass through an integer register.
+// Copies four bytes to every lane. Loading them as a float avoids a general-purpose register.
 inline Reg<int32_t> broadcast_bytes(const void* from) {
   Reg<float> all = [four = read<float>(from)]<int... kLane>(std::integer_sequence<int, kLane...>) {
     return Reg<float>{(void(kLane), four)...};

@@ -2,42 +2,32 @@
 // what the other instruction sets' headers provide.
 #pragma once
 
-// A header may define MICROSCALE_REGISTER_CONSTRAINT as inline assembly's name for its registers.
+// A header may define MICROSCALE_REGISTER_CONSTRAINT as the asm constraint for its registers.
+#define MICROSCALE_REGISTER_BYTES 16
+#include "isa/register.h"
 
 namespace microscale::scalar {
 
 inline constexpr bool kFusedMultiplyAdd = false;
-inline constexpr int kRegisterBytes = 16;
-// How many activation rows a tile takes, so that their sums stay in registers.
+inline constexpr bool kFastLookup = false;  // whether `lookup` is a single instruction
+// A GEMM tile has as many activation rows as can keep their accumulators in registers.
 inline constexpr int kFloatTileRows = 3;
 inline constexpr int kIntegerTileRows = 1;
-// With few rows, how many runs of weights a core reads at once. It divides kMostStreams.
+// A GEMM with few rows reads this many memory streams at once. It must divide kMostStreams.
 inline constexpr int kStreams = 4;
-
-}  // namespace microscale::scalar
-
-#include "isa/register.h"
-
-namespace microscale::scalar {
 
 // a * b + c, rounded once if kFusedMultiplyAdd.
 inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) { return a * b + c; }
 
 // Within each 16 bytes: table[index] for an index under 16, and zero for one of 128 or more.
-// Inlining these 16 steps at every use would take the compiler minutes.
+// Inlining this loop at every call would take the compiler minutes.
 __attribute__((noinline)) inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
   Reg<uint8_t> result{};
   for (int i = 0; i < kRegisterBytes; ++i) result[i] = table[index[i] & 15];
   return index < 128 ? result : 0;
 }
 
-// Byte kByte of each 32-bit lane, zero-extended.
-template <int kByte>
-inline Reg<uint32_t> lane_byte(Reg<uint32_t> v) {
-  return v >> 8 * kByte & 255;
-}
-
-inline int32_t largest_lane(Reg<int32_t> v) {
+inline int32_t reduce_max(Reg<int32_t> v) {
   int32_t result = v[0];
   for (int i = 1; i < kRegisterLanes; ++i) result = v[i] > result ? v[i] : result;
   return result;
@@ -51,7 +41,7 @@ inline Reg<uint32_t> load_words(const uint16_t* from) {
   return Reg<uint32_t>{from[0], from[1], from[2], from[3]};
 }
 
-// Their inverses. Each lane must fit; the byte store takes 16 lanes, in however many registers.
+// Stores that narrow each lane, whose value must fit. store_bytes always writes 16 lanes.
 inline void store_bytes(const Reg<uint32_t>* parts, uint8_t* to) {
   for (int i = 0; i < 16; ++i) to[i] = uint8_t(parts[i / 4][i % 4]);
 }
@@ -59,8 +49,7 @@ inline void store_words(Reg<uint32_t> v, uint16_t* to) {
   for (int i = 0; i < kRegisterLanes; ++i) to[i] = uint16_t(v[i]);
 }
 
-// float16 to float32.
-inline Reg<float> load_halves(const uint16_t* from) {
+inline Reg<float> load_float16(const uint16_t* from) {
   const Reg<uint32_t> halves = load_words(from);
   const Reg<uint32_t> magnitude = (halves & 0x7FFF) << 13;
   const auto finite = Reg<uint32_t>(Reg<float>(magnitude) * 0x1p112f);
@@ -68,8 +57,8 @@ inline Reg<float> load_halves(const uint16_t* from) {
   return Reg<float>(bits | (halves & 0x8000) << 16);
 }
 
-// float32 to float16, rounding to nearest even.
-inline void store_halves(Reg<float> v, uint16_t* to) {
+// The conversion to float16 rounds to nearest, ties to even.
+inline void store_float16(Reg<float> v, uint16_t* to) {
   const Reg<uint32_t> bits = Reg<uint32_t>(v), magnitude = bits & kMagnitudeMask;
   // Adding 0.5 leaves a count of float16's smallest steps in the low mantissa bits.
   const auto subnormal = Reg<uint32_t>(Reg<float>(magnitude) + 0.5f) - as_bits(0.5f);
@@ -80,16 +69,16 @@ inline void store_halves(Reg<float> v, uint16_t* to) {
   store_words(half | (bits >> 16 & 0x8000), to);
 }
 
-// Dot products of up to 32 weights a lane, four at a time. A weight w arrives as the unsigned
-// byte w + kOffset, with |w| < kOffset; all lanes share four activations, which are any signed
-// bytes. What `add` carries between `start` and `finish` is the instruction set's own affair.
+// Integer dot products of up to 32 weights per lane, four at a time. A weight w arrives as the
+// unsigned byte w + kOffset, with |w| < kOffset. All lanes share four int8 activations. Between
+// `start` and `finish`, the accumulator's representation is up to the instruction set.
 template <int kOffset>
 struct Dot {
-  // From the sums of the activations at k % 4 < 2 and at k % 4 >= 2.
+  // The initial accumulator, given the sums of the activations at k % 4 < 2 and at k % 4 >= 2.
   static int32_t start(int32_t first, int32_t second) { return -kOffset * (first + second); }
 
   static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {
-    // One product fits 16 bits, which the baseline processors multiply fastest.
+    // Each product fits 16 bits, the width that baseline processors multiply fastest.
     const auto w = Reg<uint16_t>(weights), x = Reg<uint16_t>(broadcast_bytes(four));
     const auto even = Reg<int16_t>(w & 255) * (Reg<int16_t>(x << 8) >> 8);
     const auto odd = Reg<int16_t>(w >> 8) * (Reg<int16_t>(x) >> 8);

@@ -28,10 +28,10 @@ inline void unroll(Body body) {
   }(std::make_integer_sequence<int, kCount>{});
 }
 
-// Calls body(count) with `count`, from 1 to kMost, as a compile-time constant.
-template <int kMost, class Body>
+// Calls body(count) with `count`, from 1 to kMax, as a compile-time constant.
+template <int kMax, class Body>
 inline void with_constant(int count, Body body) {
-  unroll<kMost>([&](auto i) {
+  unroll<kMax>([&](auto i) {
     if (count == i + 1) body(std::integral_constant<int, i + 1>{});
   });
 }
@@ -83,13 +83,13 @@ inline void store(void* to, Vec<T> v) {
   unroll<kParts>([&](int i) { write(static_cast<char*>(to) + i * kRegisterBytes, v.part[i]); });
 }
 
-// The same bits as another type.
+// Reinterprets the bits as another type.
 template <class To, class From>
 inline Vec<To> view(Vec<From> v) {
   return from_parts<To>([&](int i) { return v.part[i]; });
 }
 
-// The same numbers as another 32-bit type; floats are truncated.
+// Converts each lane to another 32-bit type. Floats are truncated toward zero.
 template <class To, class From>
 inline Vec<To> convert(Vec<From> v) {
   return from_parts<To>([&](int i) { return __builtin_convertvector(v.part[i], Reg<To>); });
@@ -123,7 +123,7 @@ inline Vec<U> where_less(Vec<T> a, Vec<T> b, Vec<U> if_less, Vec<U> otherwise) {
       [&](int i) { return a.part[i] < b.part[i] ? if_less.part[i] : otherwise.part[i]; });
 }
 
-// A NaN in `a` comes through both.
+// Both min and max propagate a NaN in `a`.
 template <class T>
 inline Vec<T> min(Vec<T> a, Vec<T> b) {
   return from_parts<T>([&](int i) { return lesser(a.part[i], b.part[i]); });
@@ -141,16 +141,16 @@ inline F32 multiply_add(F32 a, F32 b, F32 c) {
 // The bits of |v|. As integers they order like the floats, with NaN above infinity.
 inline I32 magnitude_bits(F32 v) { return view<int32_t>(v) & int32_t(kMagnitudeMask); }
 
-inline Reg<int32_t> largest_part(I32 v) {
+inline Reg<int32_t> max_of_parts(I32 v) {
   Reg<int32_t> largest = v.part[0];
   unroll<kParts>([&](int i) { largest = greater(largest, v.part[i]); });
   return largest;
 }
 
-inline int32_t largest_lane(I32 v) { return largest_lane(largest_part(v)); }
+inline int32_t reduce_max(I32 v) { return reduce_max(max_of_parts(v)); }
 
-// Halves each of two registers, by taking the larger of every two neighbouring lanes.
-inline Reg<int32_t> larger_neighbours(Reg<int32_t> a, Reg<int32_t> b) {
+// Takes the maximum of each pair of adjacent lanes: first those of `a`, then those of `b`.
+inline Reg<int32_t> pairwise_max(Reg<int32_t> a, Reg<int32_t> b) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
 #ifdef __clang__  // GCC has this builtin only from 12 on
     return greater(__builtin_shufflevector(a, b, (2 * kLane)...),
@@ -163,29 +163,24 @@ inline Reg<int32_t> larger_neighbours(Reg<int32_t> a, Reg<int32_t> b) {
 }
 
 template <int kCount, class Make>
-inline Reg<int32_t> fold_vectors(int first, Make make) {
+inline Reg<int32_t> max_tree(int first, Make make) {
   if constexpr (kCount == 1) {
-    return largest_part(make(first));
+    return max_of_parts(make(first));
   } else {
-    return larger_neighbours(fold_vectors<kCount / 2>(first, make),
-                             fold_vectors<kCount / 2>(first + kCount / 2, make));
+    return pairwise_max(max_tree<kCount / 2>(first, make),
+                        max_tree<kCount / 2>(first + kCount / 2, make));
   }
 }
 
-// Lane i gets largest_lane(make(i)), for a quarter of the shuffles.
+// Lane i gets reduce_max(make(i)), with a quarter of the shuffles of 16 separate reductions.
 template <class Make>
-inline I32 largest_lanes(Make make) {
+inline I32 reduce_max_each(Make make) {
   return from_parts<int32_t>(
-      [&](int i) { return fold_vectors<kRegisterLanes>(i * kRegisterLanes, make); });
+      [&](int i) { return max_tree<kRegisterLanes>(i * kRegisterLanes, make); });
 }
 
 inline U8 lookup(U8 table, U8 index) {
   return from_parts<uint8_t>([&](int i) { return lookup(table.part[i], index.part[i]); });
-}
-
-template <int kByte>
-inline I32 lane_byte(U8 v) {
-  return from_parts<int32_t>([&](int i) { return lane_byte<kByte>(Reg<uint32_t>(v.part[i])); });
 }
 
 // The constant vector that repeats entry(0), ..., entry(15).
@@ -196,14 +191,22 @@ inline U8 byte_table(Entry entry) {
   }(std::make_integer_sequence<int, kRegisterBytes>{});
 }
 
+// Byte kByte of each 32-bit lane, zero-extended. A middle byte takes one shuffle where possible.
+template <int kByte>
+inline I32 lane_byte(U8 v) {
+  if constexpr (kFastLookup && (kByte == 1 || kByte == 2))
+    return view<int32_t>(lookup(v, byte_table([](int i) { return i % 4 ? 128 : i + kByte; })));
+  return from_parts<int32_t>([&](int i) { return Reg<uint32_t>(v.part[i]) >> 8 * kByte & 255; });
+}
+
 inline U32 widen_bytes(const uint8_t* from) {
   return from_parts<uint32_t>([&](int i) { return load_bytes(from + i * kRegisterLanes); });
 }
 
 inline void narrow_to_bytes(uint8_t* to, U32 v) { store_bytes(v.part, to); }
 
-// Fixes a value's place in the order of operations. Without this the compiler gathers long
-// unrolled sums into one expression, works out all the operands first, and spills them.
+// Forces `v` to be computed here, in registers. Otherwise the compiler gathers a long unrolled sum
+// into one expression, computes all the operands first, and spills them.
 template <class T>
 inline Vec<T> pin(Vec<T> v) {
 #if defined(MICROSCALE_REGISTER_CONSTRAINT)
@@ -212,8 +215,8 @@ inline Vec<T> pin(Vec<T> v) {
   return v;
 }
 
-// Hides where a pointer came from. Otherwise the compiler works out every fixed offset from it
-// before the loop, and spills those too.
+// Hides a pointer's origin from the compiler, which would otherwise compute every fixed offset from
+// the pointer before the loop, and spill them.
 template <class T>
 inline T* opaque(T* pointer) {
   asm volatile("" : "+r"(pointer));
@@ -224,14 +227,14 @@ inline I32 splat_bytes(const void* from) {
   return from_parts<int32_t>([all = broadcast_bytes(from)](int) { return all; });
 }
 
-// Keeps the compiler from holding loaded values across this point. It would hoist a loop's
-// broadcasts out of it, only to spill them. `local` names a local array to forget as well.
-inline void forget_memory(const void* local = nullptr) {
+// Stops the compiler from keeping loaded values across this point, because it would hoist a loop's
+// broadcasts and then spill them. Pass a local array as `local` to force its reload too.
+inline void compiler_barrier(const void* local = nullptr) {
   asm volatile("" : : "g"(local) : "memory");
 }
 
-// For data that is read once, so that it does not push the caller's own out of L2 and L3. The
-// address may lie past a buffer's end: a prefetch never faults.
+// A non-temporal prefetch, so that data which is read once does not evict other data from L2 and
+// L3. The address may lie past a buffer's end, because a prefetch never faults.
 inline void prefetch(const void* base, uint64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 0);
 }

@@ -1,20 +1,19 @@
-// Some queries against one head's cache. core/kernels.h gives the layout.
+// Attention over one head's KV cache, for prefill and decode. core/kernels.h gives the layout.
 //
 // Every sum runs in order of dimension or of position, and a position outside a query's span adds
-// an exact zero. So a query's result does not depend on the queries beside it.
+// an exact zero. So a query's result does not depend on the other queries in the batch.
 #pragma once
 
-#include "kernels/gate.h"
-#include "kernels/vectors.h"
+#include "kernels/elementwise.h"
 
 namespace microscale::MICROSCALE_ISA {
 
 static_assert(kCacheTile == kLanes);
 
-// out[r][c] = the sum over i of factors[r][i] * the vector at(c, i).
+// The matmul for both Q K^T and P V: out[r][c] is the sum over i of factors[r][i] * at(c, i).
 template <int kRows, int kColumns, class At>
-inline void weigh_vectors(const float* factors, int64_t factor_stride, int64_t count, At at,
-                          float* out, int64_t out_stride) {
+inline void attention_matmul(const float* factors, int64_t factor_stride, int64_t count, At at,
+                             float* out, int64_t out_stride) {
   F32 sums[kRows][kColumns] = {};
   for (int64_t i = 0; i < count; ++i) {
     unroll<kColumns>([&](int c) {
@@ -30,7 +29,7 @@ inline void weigh_vectors(const float* factors, int64_t factor_stride, int64_t c
   });
 }
 
-// Calls body(first, width) over `count` columns, as many at once as kRows leave registers for.
+// Calls body(first, width) over `count` columns, in groups whose accumulators fit in registers.
 template <int kRows, class Body>
 inline void for_each_column_group(int64_t count, Body body) {
   constexpr int kWidth = kRows == 1 && kFloatTileRows >= 4 ? 4
@@ -44,9 +43,9 @@ inline void for_each_column_group(int64_t count, Body body) {
   }
 }
 
-// Turns scores[begin, end) into weights, and the rest of the `count` into zeros. Gives their sum.
-inline float exponentiate(float* scores, int64_t begin, int64_t end, int64_t count) {
-  // A smaller weight changes nothing, and its products could be subnormal, which is slow.
+// Replaces scores[begin, end) with exp(score - max), zeroes the other scores, and returns the sum.
+inline float softmax_numerators(float* scores, int64_t begin, int64_t end, int64_t count) {
+  // Weights under e^-50 are dropped: they change no sum, and could give slow subnormal products.
   constexpr float kNegligible = -50;
   const float minus_infinity = -as_float(kInfinityBits);
   for (int64_t i = 0; i < begin; ++i) scores[i] = minus_infinity;
@@ -65,48 +64,48 @@ inline float exponentiate(float* scores, int64_t begin, int64_t end, int64_t cou
     store(scores + i, weights);
     total = total + weights;
   }
-  return sum_of_lanes(total);
+  return reduce_sum(total);
 }
 
 template <Dtype kDtype, int kRows>
 MICROSCALE_KERNEL void attend_rows(const Attention& task, int64_t first_row) {
   constexpr uint64_t kAheadBytes = 8192;
   const Span* spans = task.spans + first_row;
-  const int64_t size = task.size, begin = spans[0].begin, end = spans[kRows - 1].end;
+  const int64_t head_dim = task.size, begin = spans[0].begin, end = spans[kRows - 1].end;
   const int64_t origin = begin / kLanes * kLanes, count = round_up(end, kLanes) - origin;
-  float *const scores = task.scores, *const out = task.out + first_row * size;
-  const bool is_first = first_row == 0;  // later rows find the cache in L2
+  float *const scores = task.scores, *const out = task.out + first_row * head_dim;
+  const bool is_first = first_row == 0;  // Later rows find the keys and values in L2.
 
-  const auto* keys = static_cast<const char*>(task.keys) + origin * size * size_of(kDtype);
+  const auto* keys = static_cast<const char*>(task.keys) + origin * head_dim * size_of(kDtype);
   for_each_column_group<kRows>(count / kLanes, [&](int64_t tile, auto width) {
     const auto key = [&](int c, int64_t d) {
-      const int64_t index = ((tile + c) * size + d) * kLanes;
+      const int64_t index = ((tile + c) * head_dim + d) * kLanes;
       if (kRows < kFloatTileRows && is_first) prefetch(keys, index * size_of(kDtype) + kAheadBytes);
       return load_floats<kDtype>(keys, index);
     };
-    weigh_vectors<kRows, width()>(task.queries + first_row * size, size, size, key,
-                                  scores + tile * kLanes, count);
+    attention_matmul<kRows, width()>(task.queries + first_row * head_dim, head_dim, head_dim, key,
+                                     scores + tile * kLanes, count);
   });
 
   float totals[kRows];
   for (int r = 0; r < kRows; ++r) {
-    totals[r] =
-        exponentiate(scores + r * count, spans[r].begin - origin, spans[r].end - origin, count);
+    totals[r] = softmax_numerators(scores + r * count, spans[r].begin - origin,
+                                   spans[r].end - origin, count);
   }
 
-  const auto* values = static_cast<const char*>(task.values) + begin * size * size_of(kDtype);
-  for_each_column_group<kRows>(size / kLanes, [&](int64_t column, auto width) {
+  const auto* values = static_cast<const char*>(task.values) + begin * head_dim * size_of(kDtype);
+  for_each_column_group<kRows>(head_dim / kLanes, [&](int64_t column, auto width) {
     const auto value = [&](int c, int64_t position) {
-      const int64_t index = position * size + (column + c) * kLanes;
+      const int64_t index = position * head_dim + (column + c) * kLanes;
       if (kRows < kFloatTileRows && is_first)
         prefetch(values, index * size_of(kDtype) + kAheadBytes);
       return load_floats<kDtype>(values, index);
     };
-    weigh_vectors<kRows, width()>(scores + begin - origin, count, end - begin, value,
-                                  out + column * kLanes, size);
+    attention_matmul<kRows, width()>(scores + begin - origin, count, end - begin, value,
+                                     out + column * kLanes, head_dim);
   });
   for (int r = 0; r < kRows; ++r) {
-    for (float* at = out + r * size; at < out + (r + 1) * size; at += kLanes) {
+    for (float* at = out + r * head_dim; at < out + (r + 1) * head_dim; at += kLanes) {
       store(at, load<float>(at) / totals[r]);
     }
   }

@@ -1,23 +1,20 @@
 // One variant's table of kernels. The build compiles this file once for each instruction set.
 #include "kernels/attention.h"
-#include "kernels/decode.h"
-#include "kernels/digit_product.h"
-#include "kernels/encode.h"
-#include "kernels/float_product.h"
-#include "kernels/gate.h"
+#include "kernels/float_gemm.h"
+#include "kernels/integer_gemm.h"
+#include "kernels/quantize.h"
 
 namespace microscale::MICROSCALE_ISA {
 
 template <int kFormat>
-constexpr ProductKernels product_kernels() {
+constexpr ProductKernels gemm_kernels() {
   using Weights = Panel<kFormat>;
-  ProductKernels kernels{multiply_floats<kFormat>, nullptr, nullptr, nullptr};
-  if constexpr (Weights::kOffset != 0) {
-    kernels.integers = multiply_integers<kFormat>;
+  ProductKernels kernels{float_gemm<kFormat>, nullptr, nullptr, nullptr};
+  if constexpr (can_integer_gemm(kFormats[kFormat])) {
+    kernels.integers = integer_gemm<kFormat>;
     kernels.set_starts = set_starts<Weights::kOffset, Weights::kSpan>;
   }
-  if constexpr (Weights::kOffset != 0 && kFormats[kFormat].element.bits < 8)
-    kernels.digits = multiply_digits<kFormat>;
+  if constexpr (can_digit_gemm(kFormats[kFormat])) kernels.digits = digit_gemm<kFormat>;
   return kernels;
 }
 
@@ -29,19 +26,19 @@ constexpr Kernels make_table(std::integer_sequence<int, kFormat...>) {
       .decode = decode,
       .to_floats = to_floats,
       .from_floats = from_floats,
-      .write_sums = write_sums,
+      .write_sums = gemm_epilogue,
       .apply_gate = apply_gate,
       .add_scaled = add_scaled,
       .split_digits = split_digits,
       .rms_norm = rms_norm,
-      .rotate = rotate,
-      .dot_rows = dot_rows,
+      .rotate = apply_rope,
+      .dot_rows = dense_gemm,
       .attend = attend,
-      .products = {product_kernels<kFormat>()...},
+      .products = {gemm_kernels<kFormat>()...},
   };
 }
 
-// Constant-initialized: loading the library must not run this instruction set's code.
+// The table is constinit, because loading the library must not run this instruction set's code.
 extern constinit const Kernels kKernels =
     make_table(std::make_integer_sequence<int, kFormatCount>{});
 

@@ -1,4 +1,7 @@
-"""Element, scale and block formats as frozen records. csrc/core/formats.h holds the same ones."""
+"""Element and block formats as frozen records.
+
+The build generates the C++ table from this file, so it may import only the standard library.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,11 +10,11 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Element:
-    """A narrow number: sign, exponent and mantissa bits, or a two's complement integer."""
+    """An element type: a low-precision float, or a two's complement fixed-point integer."""
 
     bits: int
     mantissa_bits: int
-    min_exponent: int  # of the smallest normal value; subnormals share its step
+    min_exponent: int  # the exponent of the smallest normal value
     largest: float
     has_infinity: bool = False
     is_integer: bool = False
@@ -51,7 +54,7 @@ _RULES: dict[ScaleType, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Format:
-    """Elements that share one scale for each `block_rows` rows by `block` columns."""
+    """A block format: each tile of `block_rows` by `block` elements shares one scale."""
 
     name: str
     element: Element
@@ -80,15 +83,13 @@ class Format:
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self.block_rows == 1:
             return (*shape[:-1], self.blocks(shape[-1]))
-        bands = (shape[-2] + self.block_rows - 1) // self.block_rows
-        return (*shape[:-2], bands, self.blocks(shape[-1]))
+        scale_rows = (shape[-2] + self.block_rows - 1) // self.block_rows
+        return (*shape[:-2], scale_rows, self.blocks(shape[-1]))
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        """Of the codes and the scales."""
-        scale_bytes = 4 if self.scale == "float32" else 1
-        return math.prod(self.codes_shape(shape)) + scale_bytes * math.prod(
-            self.scales_shape(shape)
-        )
+        """The bytes that the codes and block scales of a tensor of this shape take."""
+        scale_bytes = math.prod(self.scales_shape(shape)) * (4 if self.scale == "float32" else 1)
+        return math.prod(self.codes_shape(shape)) + scale_bytes
 
     def by_rows(self) -> "Format":
         """The format that holds the same values when each row has scales of its own."""
@@ -98,7 +99,7 @@ class Format:
         )
 
     def check_rule(self, rule: str | None) -> str:
-        """The rule's proper name, or the format's default for None."""
+        """Validates a scale rule and returns it in lower case. None gives the default rule."""
         if rule is None:
             return self.default_rule
         if not isinstance(rule, str) or rule.lower() not in self.rules:
@@ -122,7 +123,7 @@ FORMATS = {
         Format("fp8_b128", E4M3, "float32", 128, "amax", block_rows=128),
         Format("fp4_g32", E2M1, "float32", 32, "amax"),
         Format("fp4_g128", E2M1, "float32", 128, "amax"),
-        Format("int8_g32", INT8, "float32", 32, "amax"),  # holds GGUF's Q8_0
+        Format("int8_g32", INT8, "float32", 32, "amax"),  # GGUF's Q8_0 converts to this exactly.
     )
 }
 FORMAT_NAMES = {"mxfp8": FORMATS["mxfp8_e4m3"], "mxfp6": FORMATS["mxfp6_e2m3"], **FORMATS}

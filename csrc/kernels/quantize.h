@@ -1,15 +1,105 @@
-// Floats to codes and scales. Every step mirrors backends/reference/codec.py, bit for bit.
+// Quantization and dequantization in the public layout. Both match the reference bit for bit.
 #pragma once
 
-#include "kernels/elements.h"
-#include "kernels/floats.h"
+#include "kernels/elementwise.h"
 
 namespace microscale::MICROSCALE_ISA {
 
-// The largest of these lanes is the bits of the largest magnitude among `count` values.
+// Rounds to nearest, ties to even, and saturates.
+inline U32 to_codes(const Element& element, F32 value) {
+  const int32_t smallest_normal = (element.min_exponent + 127) << 23;
+  const int32_t dropped_bits = 23 - element.mantissa_bits;
+
+  const I32 magnitude = min(magnitude_bits(value), splat(int32_t(as_bits(element.largest))));
+  const I32 binade = max(magnitude & int32_t(kInfinityBits), splat(smallest_normal));
+  // One ulp of `anchor` equals the element's step in this binade. So adding `anchor` rounds the
+  // value, and leaves the number of steps in the low bits.
+  const I32 anchor = binade + (dropped_bits << 23);
+  const I32 steps = view<int32_t>(view<float>(magnitude) + view<float>(anchor)) - anchor;
+
+  const I32 negative = view<int32_t>(value) >> 31;
+  if (element.is_integer) return view<uint32_t>(((steps ^ negative) - negative) & 255);
+  const I32 code = steps + ((binade - smallest_normal) >> dropped_bits);
+  return view<uint32_t>(code | (negative & (1 << (element.bits - 1))));
+}
+
+// Rounds 32 finite bfloat16 values, times the power of two `factor`, to E2M1 codes. Its 16-bit
+// lanes halve the work of to_codes for MXFP4. Subnormal inputs are treated as normal, and still
+// round to zero because `factor` is at most 2^124.
+inline U16 bfloat16_to_e2m1(U16 values, float factor) {
+  const auto bits = [](float v) { return int16_t(as_bits(v) >> 16); };
+  const auto all = [](int v) { return splat(int16_t(v)); };
+  const auto scaled = view<int16_t>(values & 0x7FFF) + int16_t(bits(factor) - bits(1));
+  const auto x = min(scaled, all(bits(6)));
+  const auto normal = (x + (x >> 6 & 1) + int16_t(31 - bits(0.5f))) >> 6;  // ties to even
+  const auto small = where_less(all(bits(0.25f)), x, all(1), all(0));
+  const auto code = where_less(x, all(bits(0.75f)), small, max(normal, all(2)));
+  return view<uint16_t>(code) | (values >> 12 & 8);
+}
+
+inline F32 from_codes(const Element& element, U32 codes) {
+  const float step = power_of_two(element.min_exponent - element.mantissa_bits);
+  if (element.is_integer) return convert<float>(view<int32_t>(codes << 24) >> 24) * step;
+
+  const I32 code = view<int32_t>(codes) & ((1 << (element.bits - 1)) - 1);
+  const I32 subnormal = view<int32_t>(convert<float>(code) * step);
+  const I32 normal = (code << (23 - element.mantissa_bits)) + ((element.min_exponent + 126) << 23);
+  I32 bits = where_less(code, splat(1 << element.mantissa_bits), subnormal, normal);
+  if (element.has_infinity) {
+    bits = where_less(splat(element.largest_code), code, splat(int32_t(kInfinityBits)), bits);
+  }
+  if (element.bits == 8) {
+    const int32_t last_number = element.largest_code + element.has_infinity;
+    bits = where_less(splat(last_number), code, splat(int32_t(kNanBits)), bits);
+  }
+  return view<float>(view<uint32_t>(bits) | (codes >> uint32_t(element.bits - 1) << 31));
+}
+
+// Calls body(index) with the format's place in kFormats as a compile-time constant.
+template <class Body>
+inline void with_format(const Format* format, Body body) {
+  unroll<kFormatCount>([&](auto index) {
+    if (format == &kFormats[index]) body(index);
+  });
+}
+
+// The codec works on runs of this many elements, whose unpacked codes stay in L1.
+inline constexpr int kRun = 512;
+
+template <int kFormat, Dtype kDtype>
+MICROSCALE_KERNEL void decode_row(const Blocks& blocks, const uint8_t* codes, const uint8_t* scales,
+                                  void* out) {
+  static constexpr Format kSpec = kFormats[kFormat];
+  static_assert(can_decode(kSpec) && kRun % kSpec.block == 0);
+  const int64_t length = blocks.count * kSpec.block;
+  const float global_scale = blocks.global_scale;
+
+  for (int64_t first = 0; first < length; first += kRun) {
+    const int count = int(lesser<int64_t>(kRun, length - first));
+    alignas(64) uint8_t unpacked[kRun];
+    unpack_codes(kSpec.element.bits, codes + first / 8 * kSpec.element.bits, count, unpacked);
+    for (int at = 0; at < count; at += kSpec.block) {
+      const float scale = scales ? scale_at(kSpec.scale, scales, (first + at) / kSpec.block) : 1.0f;
+      for (int i = at; i < at + kSpec.block; i += kLanes) {
+        F32 value = from_codes(kSpec.element, widen_bytes(unpacked + i)) * scale;
+        if constexpr (kSpec.scale == Scale::kE4M3) value = value * global_scale;
+        store_floats<kDtype>(out, first + i, value);
+      }
+    }
+  }
+}
+
+inline void decode(const Blocks& blocks, const uint8_t* codes, const uint8_t* scales, void* out,
+                   Dtype dtype) {
+  with_format(blocks.format, [&](auto format) {
+    with_dtype(dtype, [&](auto type) { decode_row<format(), type()>(blocks, codes, scales, out); });
+  });
+}
+
+// Returns lanes whose maximum is the amax of `count` values, as float32 bits.
 template <Dtype kDtype>
 inline I32 amax_lanes(const void* x, int64_t first, int count) {
-  if (kDtype == Dtype::kBfloat16 && count == 2 * kLanes) {  // two to a lane
+  if (kDtype == Dtype::kBfloat16 && count == 2 * kLanes) {  // Each lane holds two values.
     const I32 pairs = load<int32_t>(static_cast<const uint16_t*>(x) + first);
     return max(pairs & 0x7FFF0000, pairs << 16 & 0x7FFF0000);
   }
@@ -22,20 +112,20 @@ inline I32 amax_lanes(const void* x, int64_t first, int count) {
 
 template <Dtype kDtype>
 inline uint32_t amax_bits(const void* x, int64_t first, int count) {
-  return uint32_t(largest_lane(amax_lanes<kDtype>(x, first, count)));
+  return uint32_t(reduce_max(amax_lanes<kDtype>(x, first, count)));
 }
 
-// The E8M0 scales of a whole run, a block to a lane, and their inverses. Writes nothing and returns
-// false if a block's amax is not finite, or so small that a float32's exponent field could mislead.
+// Computes the E8M0 scales of a run of 16 blocks, one block per lane, and their inverses. Writes
+// nothing and returns false if an amax is not finite, or is under 2^-111 and may need clamping.
 template <Dtype kDtype>
-MICROSCALE_KERNEL bool usual_scales(const void* x, int64_t first, int32_t carry, int emax,
-                                    uint8_t* scales, float* factors) {
+MICROSCALE_KERNEL bool fast_e8m0_scales(const void* x, int64_t first, int32_t carry, int emax,
+                                        uint8_t* scales, float* factors) {
   constexpr int kBlock = kRun / kLanes;
   constexpr int32_t kSmallest = 16 << 23, kPastLargest = int32_t(kInfinityBits);
   const I32 amax =
-      largest_lanes([&](int b) { return amax_lanes<kDtype>(x, first + b * kBlock, kBlock); });
-  const I32 unusual = where_less(amax, splat(kSmallest), splat(kPastLargest), amax);
-  if (largest_lane(unusual) >= kPastLargest) return false;
+      reduce_max_each([&](int b) { return amax_lanes<kDtype>(x, first + b * kBlock, kBlock); });
+  const I32 checked = where_less(amax, splat(kSmallest), splat(kPastLargest), amax);
+  if (reduce_max(checked) >= kPastLargest) return false;
   const I32 bytes = min((amax + carry) >> 23, splat(254)) - emax;
   narrow_to_bytes(scales, view<uint32_t>(bytes));
   // Byte 254's inverse is subnormal.
@@ -54,7 +144,7 @@ MICROSCALE_KERNEL inline float finite_amax(const void* x, Dtype dtype, int64_t c
   return as_float(largest);
 }
 
-// What, added to a float64's bits, carries into its exponent just when the rule rounds up.
+// Adding this to amax's float64 bits carries into the exponent exactly when the rule rounds up.
 inline uint64_t rule_carry(const Element& element, Rule rule) {
   constexpr uint64_t kFraction = (uint64_t{1} << 52) - 1;
   switch (rule) {
@@ -69,8 +159,8 @@ inline uint64_t rule_carry(const Element& element, Rule rule) {
   }
 }
 
-// How a block's values become elements: times `factor` where the scale is a power of two, else
-// divided by it. A factor of zero leaves signed zeros.
+// Brings a block's values into the element's range. It multiplies by the inverse of a power-of-two
+// scale, and divides by any other scale. A factor of zero leaves signed zeros.
 struct Scaling {
   float factor;
   bool divides;
@@ -89,15 +179,16 @@ class Encoder {
     for (int64_t first = 0; first < length; first += kRun) {
       const int count = int(lesser<int64_t>(kRun, length - first));
 
-      // Scales first: each is a long chain of dependent steps, and this way the chains overlap.
+      // All scales are computed first, so that their long dependency partials overlap.
       Scaling scalings[kRun / kBlock];
       bool finite[kRun / kBlock];
       float factors[kLanes];
-      const bool is_usual = kScale == Scale::kE8M0 && count == kRun && rule_ != Rule::kSearch &&
-                            usual_scales<kDtype>(x_, first, int32_t(carry_ >> 29), kElement.emax,
-                                                 scales + first / kBlock, factors);
+      const bool has_fast_scales =
+          kScale == Scale::kE8M0 && count == kRun && rule_ != Rule::kSearch &&
+          fast_e8m0_scales<kDtype>(x_, first, int32_t(carry_ >> 29), kElement.emax,
+                                   scales + first / kBlock, factors);
 
-      if (kHasHalfWidthPath && is_usual) {
+      if (kHasMxfp4FastPath && has_fast_scales) {
         for (int b = 0; b < kRun / kBlock; ++b) {
           const int64_t at = first + b * kBlock;
           prefetch(x_, (at + 4 * kRun) * size_of(kDtype));
@@ -109,7 +200,7 @@ class Encoder {
       }
 
       for (int b = 0; b < count / kBlock; ++b) {
-        if (is_usual) {
+        if (has_fast_scales) {
           finite[b] = true, scalings[b] = {factors[b], false};
           continue;
         }
@@ -141,11 +232,12 @@ class Encoder {
   }
 
  private:
+  static_assert(can_encode(kFormats[kFormat]));
   static constexpr Element kElement = kFormats[kFormat].element;
   static constexpr Scale kScale = kFormats[kFormat].scale;
   static constexpr int kBlock = kFormats[kFormat].block;
-  static constexpr bool kHasHalfWidthPath =
-      kDtype == Dtype::kBfloat16 && kElement.bits == 4 && kScale == Scale::kE8M0;
+  static constexpr bool kHasMxfp4FastPath =
+      kDtype == Dtype::kBfloat16 && kElement == kE2M1 && kScale == Scale::kE8M0;
 
   int rows() const { return kFormats[kFormat].block_rows == 1 ? 1 : blocks_.rows; }
 
@@ -212,15 +304,15 @@ class Encoder {
     return {divisor, divisor != 0};
   }
 
-  // A block whose scale vanishes has no error to compare.
+  // A scale that underflows to zero gets an infinite error, so that the search avoids it.
   float e4m3_error(uint8_t scale, int64_t at) const {
     const Scaling scaling = e4m3_scaling(scale);
     return scaling.divides ? squared_error(at, scaling, e4m3_value(scale))
                            : as_float(kInfinityBits);
   }
 
-  // In units that `unit` makes the same for all of a block's candidates. The order of the
-  // additions is part of the rule, since it decides near ties: halves are folded onto each other.
+  // A block's squared quantization error; `unit` makes it comparable between candidate scales. The
+  // order of summation decides near ties, so it must match the reference's pairwise order.
   MICROSCALE_KERNEL float squared_error(int64_t at, Scaling scaling, float unit) const {
     static_assert(kBlock <= 2 * kLanes);
     F32 squares{};

@@ -142,8 +142,8 @@ def test_two_batches_overlap(on_ranks):
 def test_fixed_capacity(on_ranks, as_on_a_gpu):
     def run(rank):
         ep, agreements = ExpertParallel(EXPERTS, "mxfp8", capacity=33), []
-        agree, is_host = ep._dispatcher.comm.agree, dispatcher._is_host
-        ep._dispatcher.comm.agree = lambda *arguments: agreements.append(1) or agree(*arguments)
+        agree, is_host = ep._dispatcher.comm.handshake, dispatcher._is_host
+        ep._dispatcher.comm.handshake = lambda *arguments: agreements.append(1) or agree(*arguments)
         dispatcher._is_host = lambda device: not as_on_a_gpu
         for turn in range(3):
             x, ids, weights = inputs(rank, [TOKENS[rank], 4, 2][turn])

@@ -1,4 +1,4 @@
-"""A model's experts, spread over the ranks of a process group."""
+"""Expert parallelism for a whole model: each rank holds a shard of every layer's experts."""
 
 import contextlib
 import functools
@@ -9,17 +9,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ..parallel.calls import Call
-from ..parallel.communicator import all_ranks_know
+from ..parallel.communicator import Call, is_raised_on_all_ranks
 from ..parallel.dispatcher import TokenDispatcher
 from .modules import PackedExperts
 
 
 class _PassLock:
-    """Gives one thread all the layers of a forward pass, so that ranks meet at the same layer.
+    """Lets one thread run a whole forward pass, so that all ranks meet at the same layer.
 
-    A pass may end early without a word, as on an error in attention. So the lock also passes on
-    when its thread has ended, or has not reached another layer within the timeout.
+    A pass can end early without releasing the lock, as on an error in attention. So the lock is
+    also released when its thread has ended, or has not reached another layer within the timeout.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -46,65 +45,64 @@ class _PassLock:
         return is_late or self._owner is None or not self._owner.is_alive()
 
 
-class _Spread:
-    """What the layers of one model share."""
+class _SharedState:
+    """The state that the expert layers of one model share."""
 
     def __init__(self, dispatcher: TokenDispatcher, top_k: int, last_layer: str) -> None:
         self.dispatcher, self.top_k, self.last_layer = dispatcher, top_k, last_layer
-        self.number = dispatcher.comm.next_number()  # tells the models of one group apart
-        # Half of the time that the other ranks wait, so that they are still there afterwards.
+        self.number = dispatcher.comm.next_number()  # distinguishes models on one process group
+        # The lock times out in half the time that the other ranks wait, so they do not fail first.
         self.lock = _PassLock(dispatcher.comm.timeout / 2)
 
 
 class DistributedExperts(PackedExperts):
-    """Holds this rank's experts. Every rank's forward pass must come through here together."""
+    """Holds this rank's experts. All ranks must call each layer together."""
 
-    def __init__(self, local: PackedExperts, spread: _Spread, name: str) -> None:
+    def __init__(self, local: PackedExperts, shared: _SharedState, name: str) -> None:
+        weights = local.gate_up_proj, local.down_proj
         biases = local.gate_up_proj_bias, local.down_proj_bias
-        super().__init__(
-            local.gate_up_proj, local.down_proj, *biases, local.gate, local.activation_format
-        )
-        self._spread, self._name = spread, name
+        super().__init__(*weights, *biases, local.gate, local.activation_format)
+        self._shared, self._name = shared, name
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return self.sums(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
 
     def sums(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """In float32."""
+        """Returns the layer's output [T, H] in float32."""
         sums = self._call(x, ids, weights, is_idle=False)
         assert sums is not None
         return sums
 
     def serve(self) -> bool:
-        """Takes part with no tokens. Returns False if no rank had any either."""
+        """Joins the all-to-all with no tokens of its own. Returns False if every rank is idle."""
         down = self.down_proj
         x = torch.empty(0, down.shape[1], dtype=down.dtype, device=down.device)
-        ids = x.new_empty(0, self._spread.top_k, dtype=torch.int64)
+        ids = x.new_empty(0, self._shared.top_k, dtype=torch.int64)
         return self._call(x, ids, ids.float(), is_idle=True) is not None
 
     def _call(self, x: Tensor, ids: Tensor, weights: Tensor, is_idle: bool) -> Tensor | None:
-        call, spread, sums = Call("a layer of experts", is_idle), self._spread, None
-        call.settings |= {"model": f"model {spread.number}", "layer": self._name[-100:]}
+        call, shared, sums = Call("a layer of experts", is_idle), self._shared, None
+        call.settings |= {"model": f"model {shared.number}", "layer": self._name[-100:]}
         run = functools.partial(self.run, out_dtype=torch.float32)
-        spread.lock.enter_layer()
+        shared.lock.enter_layer()
         try:
-            sums = spread.dispatcher.run_experts(call, x, ids, weights, run)
+            sums = shared.dispatcher.run_experts(call, x, ids, weights, run)
         finally:
-            spread.lock.leave_layer(ends_pass=sums is None or self._name == spread.last_layer)
+            shared.lock.leave_layer(ends_pass=sums is None or self._name == shared.last_layer)
         return sums
 
 
 def distribute(model: nn.Module, dispatcher: TokenDispatcher, top_k: int) -> None:
-    """Joins a model that holds this rank's experts to those of the other ranks."""
+    """Replaces the model's local experts with modules that exchange tokens with the other ranks."""
     layers = {name: m for name, m in model.named_modules() if isinstance(m, PackedExperts)}
-    spread = _Spread(dispatcher, top_k, last_layer=list(layers)[-1])
+    shared = _SharedState(dispatcher, top_k, last_layer=list(layers)[-1])
     for name, local in layers.items():
-        model.set_submodule(name, DistributedExperts(local, spread, name).eval())
+        model.set_submodule(name, DistributedExperts(local, shared, name).eval())
 
 
 @torch.inference_mode()
 def serve_other_ranks(model: nn.Module) -> None:
-    """Runs this rank's experts for the others' forward passes, until every rank is here."""
+    """Runs this rank's experts for the other ranks' forward passes, until all ranks are idle."""
     layers = [module for module in model.modules() if isinstance(module, DistributedExperts)]
     while layers and all(layer.serve() for layer in layers):
         pass
@@ -112,10 +110,10 @@ def serve_other_ranks(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def serve_peers_on_error(model: nn.Module) -> Iterator[None]:
-    """One rank's bad argument does not strand the others."""
+    """After a local error, serves the other ranks until they finish, and then raises it."""
     try:
         yield
     except Exception as error:
-        if not all_ranks_know(error):
+        if not is_raised_on_all_ranks(error):
             serve_other_ranks(model)
         raise

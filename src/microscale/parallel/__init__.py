@@ -1,4 +1,4 @@
-"""Expert parallelism: tokens travel, quantized, to the ranks that hold their experts."""
+"""Expert parallelism: an all-to-all sends quantized tokens to the ranks that hold their experts."""
 
 from .expert_parallel import ExpertParallel
 

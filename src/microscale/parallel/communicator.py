@@ -1,7 +1,7 @@
-"""Collectives that cannot hang, and the agreement that makes them safe.
+"""The all-to-all exchange between ranks, with a timeout, and the handshake that precedes it.
 
 gloo aborts on a message that is too long, and leaves stale bytes under one that is too short. So
-before a payload, every rank hears every other's settings, counts and mistakes.
+before a payload, the ranks exchange their settings, row counts and errors in a handshake.
 """
 
 import contextlib
@@ -23,39 +23,55 @@ from torch import Tensor
 
 from ..tensor import materialized
 from ..torch_private import device_types
-from .calls import Call
-from .messages import Buffers
+from .messages import BufferPool
 
 Result = TypeVar("Result")
 Other = TypeVar("Other")
 
-_NOTE_BYTES = 504
-_LONGEST_PROBLEM = 240
+_HEADER_BYTES = 504
+_MAX_ERROR_LENGTH = 240
 
 
 class ExchangeError(RuntimeError, OSError):
     """A rank has died or stalled. The process group cannot be used again."""
 
 
+class Call:
+    """A call's settings and its first error, which the handshake shares with the other ranks."""
+
+    def __init__(self, name: str, is_idle: bool = False) -> None:
+        self.name, self.is_idle = name, is_idle  # an idle rank only serves the others' tokens
+        self.settings: dict[str, Any] = {"call": name}  # must be equal on all ranks
+        self.varying: dict[str, Any] = {}  # must be equal on all ranks, but may change per call
+        self.error: Exception | None = None
+
+    @contextlib.contextmanager
+    def deferring_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # raising now would leave the other ranks waiting
+            self.error = self.error or error
+
+
 @dataclasses.dataclass
-class _History:
-    """Of one process group, whichever Wires use it."""
+class _GroupState:
+    """The state that all Communicators of one process group share."""
 
     calls: int = 0
-    failure: str | None = None  # after which a late rank would take one message for another
+    failure: str | None = None  # once set, a late rank could mistake one message for another
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
 
-_HISTORIES: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+_GROUP_STATES: weakref.WeakKeyDictionary[Any, _GroupState] = weakref.WeakKeyDictionary()
 
 
-def all_ranks_know(error: Exception) -> bool:
-    """Whether the other ranks have an error of their own, and so wait for nothing."""
+def is_raised_on_all_ranks(error: Exception) -> bool:
+    """Whether the other ranks have raised too, and so are not waiting for this one."""
     return isinstance(error, ExchangeError) or hasattr(error, "_is_on_every_rank")
 
 
 class Pending(Generic[Result]):
-    """A message on its way. `wait` may be called any number of times."""
+    """The result of an exchange in flight. `wait` may be called any number of times."""
 
     def __init__(self, finish: Callable[[], Result]) -> None:
         self._finish: Callable[[], Result] | None = finish
@@ -71,6 +87,8 @@ class Pending(Generic[Result]):
 
 
 class Communicator:
+    """Runs the handshake and the all-to-all on one process group."""
+
     def __init__(self, group: Any, timeout: float = 60.0) -> None:
         if not dist.is_available() or not dist.is_initialized():
             raise ValueError("there is no process group; call torch.distributed.init_process_group")
@@ -85,35 +103,35 @@ class Communicator:
                 "torch.distributed.group.WORLD"
             )
         self._group: Any = group or dist.group.WORLD
-        self.timeout, self.buffers = timeout, Buffers()
+        self.timeout, self.buffers = timeout, BufferPool()
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this process is not in the group")
-        self.bytes_sent = 0  # of payloads, to other ranks
-        self.reads_back = True  # whether the host may wait for the device
-        self._history = _HISTORIES.setdefault(self._group, _History())
+        self.bytes_sent = 0  # payload bytes sent to other ranks
+        self.can_sync = True  # whether the host may synchronize with the device
+        self._state = _GROUP_STATES.setdefault(self._group, _GroupState())
 
     @functools.cached_property
     def device(self) -> torch.device:
-        """One that the group can send from."""
+        """A device that the process group can send from."""
         kinds = device_types(self._group)
         return torch.empty(0, device="cpu" if "cpu" in kinds or not kinds else kinds[0]).device
 
     def next_number(self) -> int:
-        """The same on every rank, and new for each call on this group."""
-        self._history.calls += 1
-        return self._history.calls
+        """Returns the group's next sequence number, which is the same on every rank."""
+        self._state.calls += 1
+        return self._state.calls
 
     @contextlib.contextmanager
     def exclusive(self, call: Call) -> Iterator[None]:
-        """Keeps other threads' collectives out from between an agreement and its payloads.
+        """Keeps other threads' collectives from running between a handshake and its payloads.
 
-        Nothing tells which of two threads' calls meets which on another rank, so a call that
-        overlaps another is a mistake. It waits for its turn, to tell the other ranks.
+        Ranks could pair two threads' calls in different orders, so overlapping calls are an error.
+        The later call still waits for the lock, so that it can report the error to the other ranks.
         """
-        lock = self._history.lock
+        lock = self._state.lock
         if not lock.acquire(blocking=False):
-            call.problem = call.problem or RuntimeError(
+            call.error = call.error or RuntimeError(
                 "two threads use one process group at once, so the ranks could pair the wrong "
                 "calls; give each thread a process group of its own"
             )
@@ -125,50 +143,49 @@ class Communicator:
 
     @contextlib.contextmanager
     def raise_on_all_ranks(self) -> Iterator[None]:
-        """For slow work that each rank does alone. If one fails, all raise at the block's end."""
+        """Wraps slow local work. If any rank fails in it, every rank raises at the block's end."""
         call = Call("load")
-        with call.noting_mistakes():
+        with call.deferring_errors():
             yield
         with self.exclusive(call):
-            dist.barrier(self._group)  # under the group's own, longer timeout
-            self.agree(call.settings, call.problem)
+            dist.barrier(self._group)  # waits under the process group's own, longer timeout
+            self.handshake(call)
 
     def gather(self, name: str, value: Any) -> list[Any]:
-        """Every rank's value, which travels as JSON."""
+        """All-gathers a JSON-serializable value."""
         call, text = Call(name), bytearray(json.dumps(value).encode())
         rows = torch.frombuffer(text, dtype=torch.uint8).to(self.device).repeat(self.ranks)
         sent = [len(text)] * self.ranks
         with self.exclusive(call):
-            sizes = self.agree(call.settings, call.problem, sent)
-            heard = self.all_to_all(name, rows[:, None], sent, sizes).wait().cpu()
-        return [json.loads(part.numpy().tobytes()) for part in heard.split(sizes)]
+            sizes = self.handshake(call, sent)
+            received = self.all_to_all(name, rows[:, None], sent, sizes).wait().cpu()
+        return [json.loads(part.numpy().tobytes()) for part in received.split(sizes)]
 
-    def agree(
-        self,
-        settings: dict[str, Any],
-        problem: Exception | None,
-        counts: list[int] | None = None,
-        meanwhile: Callable[[], object] = lambda: None,
+    def handshake(
+        self, call: Call, counts: list[int] | None = None, overlap: Callable[[], Any] = lambda: None
     ) -> list[int]:
-        """Sends each rank its count, and returns theirs. Raises on every rank, or on none."""
-        note = settings
-        if problem is not None:
-            note = {"problem": str(problem).encode("ascii", "replace")[:_LONGEST_PROBLEM].decode()}
-        text = json.dumps(note).encode().ljust(_NOTE_BYTES)
-        told = counts if counts and problem is None else [0] * self.ranks
-        rows = [count.to_bytes(8, "little", signed=True) + text for count in told]
+        """Sends counts[r] to rank r, and returns the count from each. `overlap` runs meanwhile.
+
+        If any rank has an error or different settings, every rank raises.
+        """
+        header, error = call.settings | call.varying, call.error
+        if error is not None:
+            header = {"error": str(error).encode("ascii", "replace")[:_MAX_ERROR_LENGTH].decode()}
+        text = json.dumps(header).encode().ljust(_HEADER_BYTES)
+        send_counts = counts if counts and error is None else [0] * self.ranks
+        rows = [count.to_bytes(8, "little", signed=True) + text for count in send_counts]
         sent = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).to(self.device)
         received = torch.empty_like(sent)
-        phase = f"agreeing on the sizes for {settings['call']}"
+        phase = f"agreeing on the sizes for {call.name}"
         pending = self._start(phase, received, sent, [], [])
-        if problem is None:
-            meanwhile()
+        if error is None:
+            overlap()
         pending.wait()
 
-        data, size = received.cpu().numpy().tobytes(), 8 + _NOTE_BYTES
+        data, size = received.cpu().numpy().tobytes(), 8 + _HEADER_BYTES
         rows = [data[first : first + size] for first in range(0, len(data), size)]
-        if problem is not None or any(row[8:] != text for row in rows):
-            error = problem or ValueError(_disagreement([json.loads(row[8:]) for row in rows]))
+        if error is not None or any(row[8:] != text for row in rows):
+            error = error or ValueError(_disagreement([json.loads(row[8:]) for row in rows]))
             vars(error)["_is_on_every_rank"] = True
             raise error
         return [int.from_bytes(row[:8], "little", signed=True) for row in rows]
@@ -176,7 +193,7 @@ class Communicator:
     def all_to_all(
         self, phase: str, rows: Tensor, sent: list[int], received: list[int]
     ) -> Pending[Tensor]:
-        """Of rows of any dtype, by the counts that were agreed."""
+        """Sends sent[r] rows to rank r and receives received[r], as the handshake agreed."""
         data = materialized(rows).contiguous().view(torch.uint8)
         out = self.buffers.bytes((sum(received), data.shape[1]), rows.device)
         self.bytes_sent += (sum(sent) - sent[self.rank]) * data.shape[1]
@@ -186,13 +203,13 @@ class Communicator:
     def _start(
         self, phase: str, out: Tensor, data: Tensor, received: list[int], sent: list[int]
     ) -> Pending[None]:
-        history, timeout = self._history, datetime.timedelta(seconds=self.timeout)
-        if history.failure:
-            raise ExchangeError(f"earlier, {history.failure}")
-        # Without a wait on the host, only the stream waits, under the group's own timeout.
-        host_waits = self.reads_back or not out.is_cuda
+        state, timeout = self._state, datetime.timedelta(seconds=self.timeout)
+        if state.failure:
+            raise ExchangeError(f"earlier, {state.failure}")
+        # If the host does not wait, only the CUDA stream does, under the group's own timeout.
+        host_waits = self.can_sync or not out.is_cuda
         options = dist.distributed_c10d.AllToAllOptions()
-        if host_waits:  # the collective itself must end too, or this process could not exit
+        if host_waits:  # the collective must time out too, or this process could not exit
             options.timeout = timeout
         # PyTorch renamed this method within the releases that we support.
         collective = getattr(self._group, "all_to_all_single", None) or self._group.alltoall_base
@@ -204,31 +221,34 @@ class Communicator:
             except RuntimeError as error:
                 is_late = time.monotonic() - start >= 0.9 * self.timeout
                 cause = f"no answer in {self.timeout:g} s" if is_late else "a rank is gone"
-                history.failure = (
+                state.failure = (
                     f"rank {self.rank} failed while {phase}: {cause}; make a new process group"
                 )
-                raise ExchangeError(history.failure) from error
+                raise ExchangeError(state.failure) from error
 
         return Pending(finish)
 
 
-def _disagreement(notes: list[dict[str, Any]]) -> str:
-    for rank, note in enumerate(notes):
-        if "problem" in note:
-            return f"on rank {rank}: {note['problem']}"
-    keys = [key for note in notes for key in note]
+def _disagreement(headers: list[dict[str, Any]]) -> str:
+    for rank, header in enumerate(headers):
+        if "error" in header:
+            return f"on rank {rank}: {header['error']}"
+    keys = [key for header in headers for key in header]
     key, rank = next(
-        (k, r) for k in keys for r, note in enumerate(notes) if note.get(k) != notes[0].get(k)
+        (k, r)
+        for k in keys
+        for r, header in enumerate(headers)
+        if header.get(k) != headers[0].get(k)
     )
     return (
-        f"the ranks disagree on the {key}: rank 0 has {notes[0].get(key)}, "
-        f"and rank {rank} has {notes[rank].get(key)}"
+        f"the ranks disagree on the {key}: rank 0 has {headers[0].get(key)}, "
+        f"and rank {rank} has {headers[rank].get(key)}"
     )
 
 
 @contextlib.contextmanager
 def process_group(device: str, address: str = "env://") -> Iterator[torch.device]:
-    """Gives this rank's device: "cuda" means the GPU of its local rank."""
+    """Joins torchrun's process group and yields this rank's device; "cuda" is its local GPU."""
     if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         raise ValueError(
             "expert parallelism needs a launcher: torchrun --nproc-per-node N -m microscale"
@@ -242,4 +262,4 @@ def process_group(device: str, address: str = "env://") -> Iterator[torch.device
     backend = dist.get_default_backend_for_device(own)
     dist.init_process_group(backend, address, rank=rank, world_size=ranks)
     yield own
-    dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
+    dist.destroy_process_group()  # skipped after an error, since it could wait for a dead rank

@@ -1,4 +1,4 @@
-"""Takes a call's tokens to their experts' ranks, and the results back."""
+"""TokenDispatcher: the dispatch all-to-all to the experts, and the combine all-to-all back."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,28 +8,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import INDEX_DTYPES, check_device, check_rank, check_shape, check_tensor
+from ..arguments import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_device,
+    check_rank,
+    check_shape,
+    check_tensor,
+)
 from ..formats import Format
-from ..tensor import QuantizedTensor
-from .calls import Call, check_floats, check_weights, encode
-from .communicator import Communicator, Pending
+from ..ops.codec import quantize
+from ..tensor import QuantizedTensor, format_of, from_storage, storage, unprepared
+from .communicator import Call, Communicator, Pending
 from .messages import Message, as_bytes
-from .routing import ExpertPartition, Route, padded_places, send, send_back, weighted_sum
+from .routing import ExpertPartition, Route, padded_slots, send, send_back, weighted_sum
 
-_IDLE = -1  # in place of a count, from a rank that only serves the others
+_NO_GRADIENT = "{} requires a gradient, but none crosses ranks; use torch.no_grad()"
+_IDLE = -1  # sent in place of a row count by a rank that only serves the others
 
 
 @dataclass(frozen=True)
 class Routed:
-    """What `dispatch` has brought to this rank's experts: by expert, then source rank, then token.
+    """The tokens that `dispatch` delivered to this rank, by expert, source rank and token.
 
     Attributes:
         tokens: [rows, H] for `grouped_linear`; with a capacity, [experts, ranks * capacity, H] for
             `masked_linear`, where the rows past an expert's count may hold anything.
-        offsets: Where each local expert's rows end.
-        counts: How many rows each has.
+        offsets: [local experts], the end row of each.
+        counts: [local experts], the number of rows of each.
         invalid: A bool on the device. With a capacity, it is true on every rank if any rank gave
-            an id out of range, which was skipped. Without one, that is an error.
+            an id out of range, which was skipped. Without a capacity, such an id is an error.
     """
 
     tokens: Any
@@ -37,25 +45,23 @@ class Routed:
     counts: Tensor
     invalid: Tensor
     _route: Route = field(repr=False)
-    _places: Tensor = field(repr=False)  # for each choice of each row that came, its row or -1
+    _slots: Tensor = field(repr=False)  # [received rows, k]: each choice's row in `tokens`, or -1
 
 
 class TokenDispatcher:
-    """Each method is collective, and first lets every rank hear of the others' mistakes."""
+    """Every method is collective, and starts with a handshake that shares any rank's error."""
 
     def __init__(
         self, comm: Communicator, experts: int, format: Format | None, capacity: int | None = None
     ) -> None:
-        for name, value in (
-            ("num_experts", experts),
-            ("capacity", 1 if capacity is None else capacity),
-        ):
+        sizes = {"num_experts": experts, "capacity": 1 if capacity is None else capacity}
+        for name, value in sizes.items():
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} is {value!r}, but must be an integer from 1 up")
         self.comm, self.format, self.capacity = comm, format, capacity
         self.partition = ExpertPartition(experts, comm.rank, comm.ranks)
-        self.invalid: Tensor | bool = False  # as Routed's, of the last `run_experts`
-        self.agreed: dict[str, dict[str, Any]] = {}  # by call, where a GPU is not waited for
+        self.invalid: Tensor | bool = False  # `Routed.invalid` for the last `run_experts`
+        self.agreed: dict[str, dict[str, Any]] = {}  # the settings of calls that skip the handshake
 
     def dispatch(
         self,
@@ -65,58 +71,56 @@ class TokenDispatcher:
         rebuild: Callable[[Sequence[Tensor]], Any] = list,
         outs: Sequence[Tensor] = (),
     ) -> Pending[Routed]:
-        """`rebuild` makes tokens of their parts. `outs` are bytes for those, with a spare row."""
+        """`rebuild` reassembles the parts. `outs` are their byte buffers, each with a spare row."""
         with self.comm.exclusive(call):
             message, route, arriving = self._send(call, parts, ids)
         assert arriving is not None
         own = self.partition.own
-        rooms: Sequence[Tensor | None] = outs or [None] * len(parts)
+        buffers: Sequence[Tensor | None] = outs or [None] * len(parts)
 
-        def without_gaps(rows: Tensor) -> Routed:
-            picks, places, counts, ends = message.sort_choices(rows, own)
-            tokens = [message.part(rows, i, picks, out) for i, out in enumerate(rooms)]
+        def contiguous(rows: Tensor) -> Routed:
+            indices, slots, counts, ends = message.sort_choices(rows, own)
+            tokens = [message.part(rows, i, indices, out) for i, out in enumerate(buffers)]
             invalid = rows.new_zeros((), dtype=torch.bool)
-            return Routed(rebuild(tokens), ends, counts, invalid, route, places)
+            return Routed(rebuild(tokens), ends, counts, invalid, route, slots)
 
         def padded(rows: Tensor) -> Routed:
-            given = message.part(rows, -1)
-            places, counts = padded_places(self.partition.localize(given), len(own))
+            received_ids = message.part(rows, -1)
+            slots, counts = padded_slots(self.partition.localize(received_ids), len(own))
             size = len(own) * len(rows)
-            targets = places.masked_fill(places < 0, size)
-            tokens = [message.scatter(rows, i, targets, size, out) for i, out in enumerate(rooms)]
+            targets = slots.masked_fill(slots < 0, size)
+            tokens = [message.scatter(rows, i, targets, size, out) for i, out in enumerate(buffers)]
             tokens = [part.view(len(own), len(rows), part.shape[1]) for part in tokens]
-            invalid = self.partition.any_invalid(given)
-            return Routed(rebuild(tokens), counts.cumsum(0), counts, invalid, route, places)
+            invalid = self.partition.any_invalid(received_ids)
+            return Routed(rebuild(tokens), counts.cumsum(0), counts, invalid, route, slots)
 
-        return arriving._then(padded if self.capacity else without_gaps)
+        return arriving._then(padded if self.capacity else contiguous)
 
     def combine(
         self, call: Call, outputs: Tensor, routed: Routed, weights: Tensor
     ) -> Pending[Tensor]:
-        with call.noting_mistakes():
+        with call.deferring_errors():
             self._check_results(outputs, routed, weights)
-            call.settings |= {
-                "width of the outputs": outputs.shape[-1],
-                "dtype": str(outputs.dtype),
-            }
-            call.passing["dispatch to combine"] = routed._route.number
+            call.settings["width of the outputs"] = outputs.shape[-1]
+            call.settings["dtype"] = str(outputs.dtype)
+            call.varying["dispatch to combine"] = routed._route.number
         with self.comm.exclusive(call):
-            self._agree(call, getattr(outputs, "device", None))
+            self._handshake(call, getattr(outputs, "device", None))
             route = routed._route
             message = Message([self._padded(weights.float(), 0)], self.comm.buffers)
-            came = message.part(send(self.comm, "sending weights", message, route).wait(), 0)
-            sums = weighted_sum(outputs.flatten(0, -2), routed._places, came, self.comm.reads_back)
+            weights = message.part(send(self.comm, "sending weights", message, route).wait(), 0)
+            sums = weighted_sum(outputs.flatten(0, -2), routed._slots, weights, self.comm.can_sync)
             return self._send_back(sums.to(outputs.dtype), route, outputs.dtype)
 
     def _check_results(self, outputs: Any, routed: Any, weights: Any) -> None:
         if not isinstance(routed, Routed):
             raise TypeError(f"routed is a {type(routed).__name__}, but must come from dispatch")
         check_floats("outputs", outputs)
-        places, width = routed._places, outputs.shape[-1] if outputs.ndim else 1
-        rows = (len(routed.counts), len(places)) if self.capacity else (int(routed.counts.sum()),)
+        slots, width = routed._slots, outputs.shape[-1] if outputs.ndim else 1
+        rows = (len(routed.counts), len(slots)) if self.capacity else (int(routed.counts.sum()),)
         check_shape("outputs", outputs.shape, (*rows, width), "for the routed tokens")
-        check_device("outputs", outputs.device, "the routed tokens", places.device)
-        check_weights(weights, (routed._route.tokens, places.shape[1]), places.device)
+        check_device("outputs", outputs.device, "the routed tokens", slots.device)
+        check_weights(weights, (routed._route.tokens, slots.shape[1]), slots.device)
 
     def run_experts(
         self,
@@ -125,18 +129,15 @@ class TokenDispatcher:
         ids: Tensor,
         weights: Tensor,
         run: Callable[[Any, Tensor, Tensor], Tensor],
-        rehearses: bool = False,
+        dry_run: bool = False,
     ) -> Tensor | None:
-        """Gives float32, or None if every rank is idle.
-
-        A rehearsal is a run on no tokens, which finds mistakes while all can still hear of them.
-        """
+        """Dispatches, calls `run` and combines. Returns float32 [T, H], or None if all are idle."""
         parts: list[Tensor] = []
-        with call.noting_mistakes():
+        with call.deferring_errors():
             parts, rebuild = encode(x, self.format, call)
             check_tensor("expert_ids", ids, INDEX_DTYPES)
             check_weights(weights, ids.shape, x.device)
-            if rehearses:
+            if dry_run:  # on zero tokens, so that every rank sees an error before the all-to-all
                 run(rebuild([part[:0] for part in parts]), ids[:0], weights[:0])
             parts.append(weights.float())
         with self.comm.exclusive(call):
@@ -144,17 +145,17 @@ class TokenDispatcher:
             if arriving is None:
                 return None
             rows = arriving.wait()
-            *tokens, came, given = (message.part(rows, index) for index in range(len(parts) + 1))
-            self.invalid = self.partition.any_invalid(given) if self.capacity else False
-            sums = run(rebuild(tokens), self.partition.localize(given), came)
+            *tokens, weights, ids = (message.part(rows, index) for index in range(len(parts) + 1))
+            self.invalid = self.partition.any_invalid(ids) if self.capacity else False
+            sums = run(rebuild(tokens), self.partition.localize(ids), weights)
             return self._send_back(sums, route, torch.float32).wait()
 
     def _send(
         self, call: Call, parts: Sequence[Tensor], ids: Tensor
     ) -> tuple[Message, Route, Pending[Tensor] | None]:
-        """The ids go along as the last part. Nothing is sent if every rank is idle."""
+        """Sends the parts, with the expert ids as one more. Sends nothing if every rank is idle."""
         comm, experts, counts = self.comm, self.partition.experts, None
-        with call.noting_mistakes():
+        with call.deferring_errors():
             check_tensor("expert_ids", ids, INDEX_DTYPES)
             check_rank("expert_ids", ids.shape, ["tokens", "k"])
             tokens, top_k = ids.shape
@@ -164,48 +165,53 @@ class TokenDispatcher:
                 order, counts = self.partition.find_route(ids)
             elif tokens > self.capacity:
                 raise ValueError(f"x has {tokens} tokens, over the capacity of {self.capacity}")
-            else:  # every place goes to every rank, used or not
+            else:  # with a capacity, every row goes to every rank, used or not
                 order = torch.arange(self.capacity, device=ids.device).repeat(comm.ranks)
                 counts, ids = [self.capacity] * comm.ranks, ids.long().clamp(-2, experts)
             padded = [*(self._padded(part, 0) for part in parts), self._padded(ids.int(), -1)]
             message = Message(padded, comm.buffers)
             call.settings |= {"number of experts": experts, "capacity": self.capacity}
             call.settings |= {"k": top_k, "parts of a token": message.describe()}
-        told = [_IDLE] * comm.ranks if call.is_idle else counts
-        rows: list[Tensor] = []  # packed while the agreement is on its way
-        heard = self._agree(
-            call, getattr(ids, "device", None), told, lambda: rows.append(message.pack(order))
+        send_counts = [_IDLE] * comm.ranks if call.is_idle else counts
+        rows: list[Tensor] = []  # the send buffer is packed while the handshake is in flight
+        recv_counts = self._handshake(
+            call,
+            getattr(ids, "device", None),
+            send_counts,
+            lambda: rows.append(message.pack(order)),
         )
         assert counts is not None
-        route = Route(tokens, order, counts, [max(count, 0) for count in heard], comm.next_number())
-        if all(count == _IDLE for count in heard):
+        route = Route(
+            tokens, order, counts, [max(count, 0) for count in recv_counts], comm.next_number()
+        )
+        if all(count == _IDLE for count in recv_counts):
             return message, route, None
         phase = f"sending the tokens of {call.name}"
         return message, route, comm.all_to_all(phase, rows[0], counts, route.received)
 
-    def _agree(
+    def _handshake(
         self,
         call: Call,
         device: torch.device | None,
         counts: list[int] | None = None,
-        meanwhile: Callable[[], object] = lambda: None,
+        overlap: Callable[[], object] = lambda: None,
     ) -> list[int]:
-        """With a capacity, a GPU agrees once. A later mistake raises only where it is made."""
+        """With a capacity, GPUs handshake on the first call only, so later errors stay local."""
         if call.name not in self.agreed:
-            heard = self.comm.agree(call.settings | call.passing, call.problem, counts, meanwhile)
+            recv_counts = self.comm.handshake(call, counts, overlap)
             if self.capacity is not None and device is not None and not _is_host(device):
-                self.agreed[call.name], self.comm.reads_back = call.settings, False
-            return heard
-        if call.problem is not None:
-            raise call.problem
+                self.agreed[call.name], self.comm.can_sync = call.settings, False
+            return recv_counts
+        if call.error is not None:
+            raise call.error
         if call.settings != self.agreed[call.name]:
             raise ValueError(f"with a capacity, {call.name} keeps to {self.agreed[call.name]}")
-        meanwhile()
+        overlap()
         return counts or []
 
     def _send_back(self, sums: Tensor, route: Route, dtype: torch.dtype) -> Pending[Tensor]:
-        whole = dataclasses.replace(route, tokens=self.capacity or route.tokens)
-        pending = send_back(self.comm, "sending results back", sums, whole)
+        padded = dataclasses.replace(route, tokens=self.capacity or route.tokens)
+        pending = send_back(self.comm, sums, padded)
         return pending._then(lambda total: total[: route.tokens].to(dtype))
 
     def _padded(self, part: Tensor, value: int) -> Tensor:
@@ -215,6 +221,57 @@ class TokenDispatcher:
         data = rows.view(torch.uint8).fill_(value & 255)
         data[: len(part)] = as_bytes(part)
         return rows
+
+
+def check_floats(name: str, value: Any) -> None:
+    check_tensor(name, value, FLOAT_DTYPES)
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(_NO_GRADIENT.format(name))
+
+
+def check_weights(weights: Any, shape: Sequence[int], device: torch.device) -> None:
+    check_floats("expert_weights", weights)
+    check_shape("expert_weights", weights.shape, shape, "as expert_ids")
+    check_device("expert_weights", weights.device, "the tokens", device)
+
+
+def encode(
+    x: Any, wire_format: Format | None, call: Call
+) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+    """Splits x [T, H] into the tensors to send, and returns a function that reassembles them."""
+    if isinstance(x, QuantizedTensor):
+        if wire_format is not None and wire_format != format_of(x):
+            raise ValueError(f"x is in {x.format}, but tokens are to travel in {wire_format.name}")
+        if storage(x).lost_gradient and torch.is_grad_enabled():
+            raise ValueError(_NO_GRADIENT.format("x"))
+    else:
+        check_floats("x", x)
+    check_rank("x", x.shape, ["tokens", "hidden"])
+    hidden = x.shape[1]
+    q = _quantize_rows(x, wire_format) if isinstance(x, Tensor) and wire_format else x
+    call.settings["format"] = q.format if isinstance(q, QuantizedTensor) else None
+    call.settings["hidden size"] = hidden
+    if isinstance(q, Tensor):
+        return [q.detach()], lambda parts: parts[0]
+    q = unprepared(q) if format_of(q).block_rows == 1 else q[:]
+    format = format_of(q)
+    global_scale = [] if q.global_scale is None else [q.global_scale.expand(len(q), 1)]
+
+    def rebuild(parts: Sequence[Tensor]) -> QuantizedTensor:
+        codes, scales, *rest = parts
+        shape = (*codes.shape[:-1], hidden)
+        return from_storage(format, shape, codes, scales, rest[0] if rest else None)
+
+    return [q.codes, q.scales, *global_scale], rebuild
+
+
+def _quantize_rows(x: Tensor, format: Format) -> QuantizedTensor:
+    """Quantizes as `activation_format=` does, so in NVFP4 each token has its own global scale."""
+    if not format.has_global_scale:
+        return quantize(x, format.name)
+    q = quantize(x[:, None], format.name)
+    assert q.global_scale is not None
+    return from_storage(format, x.shape, q.codes[:, 0], q.scales[:, 0], q.global_scale[:, 0])
 
 
 def _is_host(device: torch.device) -> bool:

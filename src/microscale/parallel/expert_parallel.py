@@ -1,4 +1,4 @@
-"""ExpertParallel: the public calls, and the checks of their arguments."""
+"""ExpertParallel: the public dispatch, combine and MoE calls."""
 
 from typing import Any
 
@@ -10,23 +10,23 @@ from ..formats import get_activation_format
 from ..ops.checks import output_dtype
 from ..ops.experts import moe
 from ..tensor import QuantizedTensor
-from .calls import Call, encode
-from .communicator import Communicator, Pending
-from .dispatcher import Routed, TokenDispatcher
+from .communicator import Call, Communicator, Pending
+from .dispatcher import Routed, TokenDispatcher, encode
 
 
 class ExpertParallel:
-    """Every rank of the group makes the same calls in the same order.
+    """Exchanges tokens by all-to-all between ranks that each hold a shard of the experts.
 
-    A mistake on one rank raises on all of them before any token moves.
+    Every rank must make the same calls in the same order. An error on one rank raises on all of
+    them before any token moves.
 
     Args:
-        num_experts: In all. Each rank has a run of them, and the first ranks any that are over.
-        format: What tokens travel in; None sends them as they are.
+        num_experts: The total. Each rank holds a range of them; the first take any remainder.
+        format: The format that tokens are quantized to for sending; None sends them as they are.
         group: A process group; None is the default one.
         timeout: Seconds to wait for the other ranks.
-        capacity: The most tokens that a rank may send at once. Giving it fixes every shape, so
-            that a GPU need not be waited for.
+        capacity: The most tokens that a rank may send at once. It makes every shape static, so
+            that the host never synchronizes with a GPU.
     """
 
     def __init__(
@@ -38,10 +38,8 @@ class ExpertParallel:
         *,
         capacity: int | None = None,
     ) -> None:
-        comm = Communicator(group, timeout)
-        self._dispatcher = TokenDispatcher(
-            comm, num_experts, get_activation_format(format), capacity
-        )
+        comm, wire_format = Communicator(group, timeout), get_activation_format(format)
+        self._dispatcher = TokenDispatcher(comm, num_experts, wire_format, capacity)
 
     @property
     def local_experts(self) -> range:
@@ -54,26 +52,26 @@ class ExpertParallel:
         return torch.as_tensor(self._dispatcher.invalid)
 
     def dispatch(self, x: Tensor | QuantizedTensor, expert_ids: Tensor) -> Routed:
-        """Sends x [T, H] to the experts [T, k]; an id of -1 is skipped."""
+        """Sends x [T, H] to the experts in `expert_ids` [T, k]. An id of -1 is skipped."""
         return self.start_dispatch(x, expert_ids).wait()
 
     def combine(self, outputs: Tensor, routed: Routed, expert_weights: Tensor) -> Tensor:
-        """Gives each token the sum of its experts' `outputs`, times `expert_weights` [T, k]."""
+        """Returns [T, N]: each token's rows of `outputs`, summed with `expert_weights` [T, k]."""
         return self.start_combine(outputs, routed, expert_weights).wait()
 
     def start_dispatch(self, x: Tensor | QuantizedTensor, expert_ids: Tensor) -> Pending[Routed]:
-        """As `dispatch`, once the ranks have agreed; `.wait()` gives the result."""
+        """Starts `dispatch` and returns after the handshake. `.wait()` gives the result."""
         call = Call("dispatch")
-        with call.noting_mistakes():
+        with call.deferring_errors():
             parts, rebuild = encode(x, self._dispatcher.format, call)
-        if call.problem:
-            return self._dispatcher.dispatch(call, [], expert_ids)  # which raises on every rank
+        if call.error:
+            return self._dispatcher.dispatch(call, [], expert_ids)  # raises on every rank
         return self._dispatcher.dispatch(call, parts, expert_ids, rebuild)
 
     def start_combine(
         self, outputs: Tensor, routed: Routed, expert_weights: Tensor
     ) -> Pending[Tensor]:
-        """As `combine`, once the ranks have agreed; `.wait()` gives the result."""
+        """Starts `combine` and returns after the handshake. `.wait()` gives the result."""
         return self._dispatcher.combine(Call("combine"), outputs, routed, expert_weights)
 
     def moe(
@@ -87,16 +85,16 @@ class ExpertParallel:
         out_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> Tensor:
-        """`microscale.moe`, with its keywords, given this rank's experts only.
+        """Computes `microscale.moe` [T, H], where `gate_up` and `down` hold this rank's experts.
 
-        A rank sums its experts for each token, and sends that back in float32.
+        Each rank sums its own experts' outputs for a token, and sends the sum back in float32.
         """
 
         def run(tokens: Any, ids: Tensor, weights: Tensor) -> Tensor:
             return moe(tokens, gate_up, down, ids, weights, out_dtype=torch.float32, **options)
 
         call = Call("moe")
-        with call.noting_mistakes():
+        with call.deferring_errors():
             for name, stack in (("gate_up", gate_up), ("down", down)):
                 if not isinstance(stack, QuantizedTensor) or len(stack) != len(self.local_experts):
                     raise ValueError(
@@ -106,11 +104,9 @@ class ExpertParallel:
             check_dtype("out_dtype", out_dtype or torch.float32, FLOAT_DTYPES)
             if options.get("out") is not None:
                 raise TypeError("ExpertParallel.moe takes no out; copy its result")
-            rounding = get_activation_format(options.get("activation_format"))
+            format = get_activation_format(options.get("activation_format"))
             call.settings["gate"] = str(options.get("gate", "silu"))[:20]
-            call.settings["activation_format"] = rounding and rounding.name
-        sums = self._dispatcher.run_experts(
-            call, x, expert_ids, expert_weights, run, rehearses=True
-        )
+            call.settings["activation_format"] = format and format.name
+        sums = self._dispatcher.run_experts(call, x, expert_ids, expert_weights, run, dry_run=True)
         assert sums is not None
         return sums.to(output_dtype(x, sums.shape, None, out_dtype))

@@ -1,4 +1,7 @@
-"""Which rank holds which experts."""
+"""Which rank holds which experts, and the route of a dispatch's tokens there and back.
+
+The model's router has chosen the experts by now. `models/layers.py` recognizes routers.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -13,18 +16,17 @@ from .messages import Message
 
 
 class ExpertPartition:
-    """Each rank has a run of the experts, and the first ranks have one more if any are over."""
+    """Gives each rank a contiguous range of experts. The first ranks take any remainder."""
 
     def __init__(self, experts: int, rank: int, ranks: int) -> None:
         each, over = divmod(experts, ranks)
         firsts = [other * each + min(other, over) for other in range(ranks + 1)]
-        self.runs = [range(*ends) for ends in itertools.pairwise(firsts)]  # by rank
+        self.runs = [range(*ends) for ends in itertools.pairwise(firsts)]  # each rank's experts
         self.experts, self.own = experts, self.runs[rank]
-        self.sizes = [len(run) for run in self.runs]
         self._firsts = torch.tensor(firsts, device="cpu")
 
     def find_route(self, ids: Tensor) -> tuple[Tensor, list[int]]:
-        """A Route's `order` and `sent`."""
+        """Returns the `order` and `sent` of the Route for expert ids [T, k]."""
         return backend_for(ids.device).find_route(ids, self._firsts)
 
     def ranks_needing(self, ids: Tensor) -> Tensor:
@@ -40,48 +42,48 @@ class ExpertPartition:
 @dataclass(frozen=True)
 class Route:
     tokens: int
-    order: Tensor  # the token of each row that is sent: by rank, then by token
-    sent: list[int]  # rows, for each rank
+    order: Tensor  # the token index of each row sent, by rank and then by token
+    sent: list[int]  # the number of rows sent to each rank
     received: list[int]
-    number: int  # of the dispatch, the same on every rank
+    number: int  # the dispatch's sequence number, which is the same on every rank
 
 
 def send(comm: Communicator, phase: str, message: Message, route: Route) -> Pending[Tensor]:
-    """The rows come by source rank, then by token."""
+    """Starts the dispatch all-to-all. Rows arrive ordered by source rank, then by token."""
     return comm.all_to_all(phase, message.pack(route.order), route.sent, route.received)
 
 
-def send_back(comm: Communicator, phase: str, rows: Tensor, route: Route) -> Pending[Tensor]:
-    """Gives each token the float32 sum of what the ranks made of it, added in order of rank."""
+def send_back(comm: Communicator, rows: Tensor, route: Route) -> Pending[Tensor]:
+    """Starts the combine all-to-all, and sums each token's rows in float32, in order of rank."""
 
     def add(returned: Tensor) -> Tensor:
         total = returned.new_zeros(route.tokens, returned.shape[1], dtype=torch.float32)
-        for tokens, part in zip(
-            route.order.split(route.sent), returned.split(route.sent), strict=True
-        ):
-            total.index_add_(0, tokens, part.float())  # no token comes twice, so the order is fixed
+        # No token appears twice in one rank's rows, so the order of summation is fixed.
+        by_rank = zip(route.order.split(route.sent), returned.split(route.sent), strict=True)
+        for tokens, part in by_rank:
+            total.index_add_(0, tokens, part.float())
         return total
 
-    return comm.all_to_all(phase, rows, route.received, route.sent)._then(add)
+    return comm.all_to_all("sending results back", rows, route.received, route.sent)._then(add)
 
 
-def weighted_sum(outputs: Tensor, places: Tensor, weights: Tensor, reads_back: bool) -> Tensor:
-    """For each row, the sum over j of weights[row, j] * outputs[places[row, j]], skipping -1."""
-    total = outputs.new_zeros(len(places), outputs.shape[1], dtype=torch.float32)
-    for place, weight in zip(places.unbind(1), weights.unbind(1), strict=True):
-        if reads_back:
-            rows = (place >= 0).nonzero()[:, 0]
-            total.index_add_(0, rows, outputs.index_select(0, place[rows]) * weight[rows, None])
-        elif len(outputs):  # a row that belongs to no token may hold anything
-            term = outputs.index_select(0, place.clamp(min=0)) * weight[:, None]
-            total += term.masked_fill_((place < 0)[:, None], 0)
+def weighted_sum(outputs: Tensor, slots: Tensor, weights: Tensor, can_sync: bool) -> Tensor:
+    """Sums weights[row, j] * outputs[slots[row, j]] over j, and skips slots of -1."""
+    total = outputs.new_zeros(len(slots), outputs.shape[1], dtype=torch.float32)
+    for slot, weight in zip(slots.unbind(1), weights.unbind(1), strict=True):
+        if can_sync:
+            rows = (slot >= 0).nonzero()[:, 0]
+            total.index_add_(0, rows, outputs.index_select(0, slot[rows]) * weight[rows, None])
+        elif len(outputs):  # padding rows may hold NaN, so they are masked and not multiplied by 0
+            term = outputs.index_select(0, slot.clamp(min=0)) * weight[:, None]
+            total += term.masked_fill_((slot < 0)[:, None], 0)
     return total
 
 
-def padded_places(local_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Each choice's row in [experts * rows] or -1, and each expert's count. Reads nothing back."""
+def padded_slots(local_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Returns each choice's row in the padded layout (or -1) and expert counts, without a sync."""
     rows, columns = len(local_ids), local_ids + 1
     is_chosen = local_ids.new_zeros(rows, experts + 1).scatter_(1, columns, 1)
     ends = is_chosen.cumsum(0)
-    places = local_ids * rows + ends.gather(1, columns) - 1
-    return places.masked_fill_(local_ids < 0, -1), ends[-1, 1:]
+    slots = local_ids * rows + ends.gather(1, columns) - 1
+    return slots.masked_fill_(local_ids < 0, -1), ends[-1, 1:]

@@ -1,4 +1,4 @@
-"""The two ways to get a packed model, with every method of rounding."""
+"""`load` and `quantize_model`, the two ways to get a packed model."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .accuracy.methods import check_method, rounded
+from .accuracy.methods import check_method, planned, quantize_by_method
 from .accuracy.text import Text
 from .checkpoints import (
     HubOptions,
@@ -19,7 +19,9 @@ from .checkpoints import (
     open_checkpoint,
     with_exact_activations,
 )
-from .models.packing import check_packable, pack_model
+from .models.layers import find_layers
+from .models.packing import check_packable, install_packed, pack_model
+from .models.plan import make_plan
 from .models.recipe import RecipeLike, to_recipe
 from .models.special_tokens import remember
 from .models.token_tables import of_tokenizer
@@ -43,7 +45,7 @@ def load(
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """A transformers causal language model whose weights stay packed.
+    """Loads a transformers causal language model whose weights stay packed.
 
     Only one tensor of the original is in memory at a time, or one layer while calibrating.
 
@@ -52,22 +54,20 @@ def load(
         recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe". None takes the
             weights as they are stored.
         device: Where the model goes.
-        dtype: For activations and unpacked weights; None takes the checkpoint's.
+        dtype: The dtype of activations and unpacked weights; None takes the checkpoint's.
         activation_format: Replaces the recipe's own, or the one that the model was saved with.
             "none" keeps activations exact.
         method: "nearest", "search" or "gptq".
-        calibration: For those last two: the text itself, a Path to it, or token ids.
-        expert_parallel: A process group, each of whose ranks then holds a share of the experts.
+        calibration: Text for search and gptq: the text itself, a Path to it, or token ids.
+        expert_parallel: A process group, each of whose ranks then holds a shard of the experts.
         mxfp6_proposal: Reads GGUF's type ids 40 and 41 as the closed MXFP6 proposal meant them.
         revision: The branch, tag or commit on the Hub; None takes the main branch.
         token: For a gated or private model; None takes HF_TOKEN, or that of `hf auth login`.
         cache_dir: Where downloads are kept; None takes the Hub's usual cache.
     """
     # A rank that cannot open its checkpoint must not leave the others waiting.
-    is_alone = expert_parallel is None
-    with (
-        contextlib.nullcontext() if is_alone else Communicator(expert_parallel).raise_on_all_ranks()
-    ):
+    comm = None if expert_parallel is None else Communicator(expert_parallel)
+    with comm.raise_on_all_ranks() if comm else contextlib.nullcontext():
         is_exact = activation_format == "none"
         activation_format = None if is_exact else activation_format
         checked = check_options(recipe, activation_format, device, dtype)
@@ -77,7 +77,9 @@ def load(
         hub = HubOptions(revision, token, cache_dir)
         source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
         if checked is not None:
-            source = rounded(source, checked, method, calibration, None, device, no_stages)
+            source = quantize_by_method(
+                source, checked, method, calibration, None, device, no_stages
+            )
         source = with_exact_activations(source) if is_exact else source
     if expert_parallel is not None:
         return load_expert_parallel(source, activation_format, device, expert_parallel)
@@ -101,8 +103,8 @@ def quantize_model(
         recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe".
         activation_format: Replaces the recipe's own.
         method: "nearest", "search" or "gptq".
-        calibration: For those last two: the text itself, a Path to it, or token ids.
-        tokenizer: For the text and the stop tokens, if the model was not loaded beside one.
+        calibration: Text for search and gptq: the text itself, a Path to it, or token ids.
+        tokenizer: Encodes the text and gives the stop tokens, if the model's folder has none.
     """
     recipe = to_recipe(recipe, activation_format)
     check_method(method, recipe, calibration)
@@ -111,11 +113,10 @@ def quantize_model(
     if method != "gptq" and calibration is None:
         pack_model(model, recipe, method)
         return model
-    device = next(model.parameters()).device
-    source = rounded(
-        checkpoint_of(model, tokenizer), recipe, method, calibration, None, device, no_stages
-    )
-    pack_model(
-        model, recipe, method, lambda name: source.tensors[name].read(), source.record.origin
-    )
+    source, device = checkpoint_of(model, tokenizer), next(model.parameters()).device
+    result = quantize_by_method(source, recipe, method, calibration, None, device, no_stages)
+    # The checkpoint's skeleton is built from the config, so an edited model needs its own plan.
+    is_edited = find_layers(model).weights != list(source.packable.values())
+    plan = make_plan(model, recipe) if is_edited else planned(source, result)
+    install_packed(model, recipe, plan, lambda n, _: result.tensors[n].read(), result.record.origin)
     return model

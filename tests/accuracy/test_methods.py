@@ -3,15 +3,18 @@
 import copy
 import json
 import re
+import warnings
 
 import pytest
 import torch
 from tiny_models import MOE, SAMPLE_TEXT, assert_same_weights, blocky, trained_tokenizer, values_of
 
 import microscale as mx
-from microscale.accuracy import budget, sensitivity
+from microscale.accuracy import budget, methods
 from microscale.checkpoints.progress import no_progress
 from microscale.checkpoints.saving import checkpoint_of
+from microscale.formats import FORMAT_NAMES, FORMATS, Element, Format
+from microscale.models import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:stock transformers")
 
@@ -54,6 +57,41 @@ def test_an_expert_without_tokens_gets_the_search():
         assert torch.equal(first[2], second[2]) and not torch.equal(first[1], second[1])
 
 
+def test_weights_that_are_not_calibrated_are_named():
+    with pytest.warns(UserWarning, match="without calibration.* in mxint8: .*embed_tokens"):
+        mx.quantize_model(
+            blocky("granitemoe"), "mxfp4_moe", method="gptq", calibration=narrow_text(512)
+        )
+
+
+def test_a_narrow_integer_format_is_calibrated(monkeypatch):
+    element = Element(bits=4, mantissa_bits=2, min_exponent=0, largest=1.75, is_integer=True)
+    for table in (FORMATS, FORMAT_NAMES):
+        monkeypatch.setitem(table, "mxint4", Format("mxint4", element, "e8m0", 32, "rceil"))
+    source, recipe = checkpoint_of(blocky("llama")), mx.Recipe(linear="mxint4")
+    with warnings.catch_warnings(action="error"):
+        methods.quantize_by_method(source, recipe, "gptq", narrow_text(512), None, "cpu", None)
+
+
+@pytest.mark.parametrize("method", ["search", "gptq"])
+def test_a_calibration_makes_its_plan_once(method, monkeypatch):
+    calls, find = [], plan.find_layers
+    monkeypatch.setattr(plan, "find_layers", lambda model: calls.append(1) or find(model))
+    mx.quantize_model(blocky("llama"), "mxfp4", method=method, calibration=narrow_text(512))
+    assert len(calls) == 1
+
+
+def test_calibration_keeps_a_module_that_the_user_replaced():
+    class Custom(torch.nn.Linear):
+        pass
+
+    model = blocky("llama")
+    model.model.layers[0].mlp.up_proj.__class__ = Custom
+    with pytest.warns(UserWarning, match="no packed form of Custom"):
+        mx.quantize_model(model, "mxfp4", method="gptq", calibration=narrow_text(512))
+    assert type(model.model.layers[0].mlp.up_proj) is Custom
+
+
 @pytest.fixture
 def original(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -82,7 +120,7 @@ def test_sensitivity_predicts_kl():
     def visit(name, values, cost):
         predicted[name] = (cost * (mx.dequantize(mx.quantize(values, "mxfp4")) - values) ** 2).sum()
 
-    sensitivity.visit_sensitivities(checkpoint_of(model), names, ids, "cpu", visit, no_progress)
+    budget.visit_sensitivities(checkpoint_of(model), names, ids, "cpu", visit, no_progress)
     recipes = [mx.Recipe(overrides={name: "mxfp4"}) for name in names]
     for name, result in zip(names, mx.compare(model, recipes, ids), strict=True):
         assert float(predicted[name]) == pytest.approx(result.kl, rel=0.2)

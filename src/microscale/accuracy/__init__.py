@@ -1,1 +1,1 @@
-"""What quantizing costs, and ways to lose less."""
+"""Measures quantization error, and reduces it by calibration and mixed precision."""

@@ -4,48 +4,37 @@ import dataclasses
 import glob
 import itertools
 import math
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..checkpoints import (
-    Checkpoint,
-    SizeEstimator,
-    Stages,
-    load_weights,
-    plan_for,
-    quantized,
-    with_new_skeleton,
-)
+from ..checkpoints import Checkpoint, Progress, SizeEstimator, Stages, plan_for, quantized
 from ..display import size_text
 from ..formats import get_format
+from ..models.layers import in_packed_order
+from ..models.packing import to_quantize
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize
-from .layerwise import layer_prefix
+from .layerwise import Layerwise, layer_prefix, load_float32
 from .reference import Distance, Reference
-from .sensitivity import visit_sensitivities
-from .text import Text, gathered
+from .text import Text, calibration_ids
 
 LADDER = ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3")
-_TOKENS = 8192  # half to choose on, and half to confirm on
-_MOST_TRIALS = 6
-_AIM = 0.97  # of the limit, so that the next trial is likely to be under it
+_TOKENS = 8192  # half of them choose the mix, and the other half validate it
+_MAX_TRIALS = 6
+_AIM = 0.97  # trials aim at this fraction of the limit, so that they are likely to pass
 
 
 class Option(NamedTuple):
     nbytes: int
-    kl: float  # predicted
+    kl: float  # as predicted from the weight's sensitivity
 
 
 Options = dict[str, dict[str, Option]]  # by weight, then by format
-Mix = dict[str, str]
-
-
-class Choice(NamedTuple):
-    recipe: Recipe
-    distance: Distance  # with rounding to nearest, on text that the choice did not see
+Mix = dict[str, str]  # each weight's format
 
 
 def default_recipe(source: Checkpoint) -> Recipe:
@@ -55,37 +44,36 @@ def default_recipe(source: Checkpoint) -> Recipe:
 
 
 class Budget:
-    """The weights that `recipe` puts in a format of the ladder are free; the others stay."""
+    """Chooses formats for the weights that `recipe` puts in one of LADDER, and keeps the rest."""
 
     def __init__(
-        self, source: Checkpoint, recipe: Recipe, scale: SizeEstimator, device: torch.device | str
+        self, source: Checkpoint, recipe: Recipe, sizes: SizeEstimator, device: torch.device | str
     ) -> None:
-        self._source, self._recipe, self._sizes, self._device = source, recipe, scale, device
+        self._source, self._recipe, self._sizes, self._device = source, recipe, sizes, device
         prefix = layer_prefix(source)
-        self._free = [
+        with warnings.catch_warnings(action="ignore"):  # the chosen recipe's plan warns, once
+            plan = plan_for(source, recipe)
+        self._open = [
             weight.names[0]
-            for weight, format in plan_for(source, recipe)
+            for weight, format in plan
             if get_format(format).name in LADDER and weight.names[0].startswith(prefix)
         ]
-        if not self._free:
+        if not self._open:
             raise ValueError("a budget chooses among mxfp4, mxfp6 and mxfp8; the recipe has none")
-        smallest = quantized(source, self._as_recipe(dict.fromkeys(self._free, LADDER[0])), device)
-        self._smallest = scale.total(smallest)
-        self._fixed = self._smallest - sum(scale.expected(smallest, name) for name in self._free)
+        smallest = self._quantized(dict.fromkeys(self._open, LADDER[0]))
+        self._smallest = sizes.total(smallest)
+        self._fixed = self._smallest - sum(sizes.expected(smallest, name) for name in self._open)
 
-    def _check_size(self, max_bytes: int) -> None:
-        if max_bytes < self._smallest:
+    def choose(
+        self, text: Text | None, max_bytes: int | None, max_kl: float | None, stages: Stages
+    ) -> tuple[Recipe, Distance]:
+        """Returns the recipe, and its distance when rounded to nearest, on held-out text."""
+        if max_bytes is not None and max_bytes < self._smallest:
             raise ValueError(
                 f"no mix fits in {size_text(max_bytes)}; the smallest, all in MXFP4, takes "
                 f"{math.ceil(self._smallest / 1e4) / 100:g} MB"
             )
-
-    def choose(
-        self, text: Text | None, max_bytes: int | None, max_kl: float | None, stages: Stages
-    ) -> Choice:
-        if max_bytes is not None:
-            self._check_size(max_bytes)
-        ids = gathered(self._source, text, _TOKENS, self._device, stages)
+        ids = calibration_ids(self._source, text, _TOKENS, self._device, stages)
         if len(ids) < 2:
             raise ValueError(
                 "the text is too short: a budget needs a window to choose on, and one more"
@@ -94,17 +82,15 @@ class Budget:
         options = self._measure_options(seen, stages)
         ceiling = math.inf if max_bytes is None else max_bytes - self._fixed
         mixes = frontier(options, ceiling)
-        with Reference(
-            self._source, unseen, len(unseen), self._device, stages("The original")
-        ) as check:
+        progress = stages("The original")
+        with Reference(self._source, unseen, len(unseen), self._device, progress) as reference:
 
             def measure(mix: Mix) -> Distance:
-                packed = quantized(self._source, self._as_recipe(mix), self._device)
-                model = load_weights(with_new_skeleton(packed, torch.float32), None, self._device)
-                return check.measure(model, stages("Confirming"))
+                model = load_float32(self._quantized(mix), None, self._device)
+                return reference.measure(model, stages("Confirming"))
 
             if max_kl is None:
-                return Choice(self._as_recipe(mixes[-1]), measure(mixes[-1]))
+                return self._as_recipe(mixes[-1]), measure(mixes[-1])
             predicted = [sum(options[n][f].kl for n, f in mix.items()) for mix in mixes]
             index, distance = cheapest_within(predicted, max_kl, lambda i: measure(mixes[i]))
         if distance.kl > max_kl:
@@ -112,10 +98,10 @@ class Budget:
             raise ValueError(
                 f"no mix reaches a KL of {max_kl:g}; the best, of {size}, has {distance.kl:.3g}"
             )
-        return Choice(self._as_recipe(mixes[index]), distance)
+        return self._as_recipe(mixes[index]), distance
 
     def _measure_options(self, ids: Tensor, stages: Stages) -> Options:
-        options: Options = {name: {} for name in self._free}
+        options: Options = {name: {} for name in self._open}
 
         def visit(name: str, values: Tensor, cost: Tensor) -> None:
             for format in LADDER:
@@ -124,8 +110,12 @@ class Budget:
                 options[name][format] = Option(self._sizes.exact(q), float(kl))
 
         progress = stages("Measuring sensitivity")
-        visit_sensitivities(self._source, self._free, ids, self._device, visit, progress)
+        visit_sensitivities(self._source, self._open, ids, self._device, visit, progress)
         return options
+
+    def _quantized(self, mix: Mix) -> Checkpoint:
+        with warnings.catch_warnings(action="ignore"):  # every trial would repeat the same warnings
+            return quantized(self._source, self._as_recipe(mix), self._device)
 
     def _as_recipe(self, mix: Mix) -> Recipe:
         chosen = {glob.escape(name): format for name, format in mix.items()}
@@ -134,7 +124,7 @@ class Budget:
 
 
 def frontier(options: Options, ceiling: float) -> list[Mix]:
-    """From the smallest mix up, each time with the step that saves most KL for its bytes."""
+    """Lists mixes from the smallest up. Each step is the upgrade that saves most KL per byte."""
     mix = {name: min(own, key=own.__getitem__) for name, own in options.items()}
     mixes, size = [mix], sum(options[name][format].nbytes for name, format in mix.items())
     while True:
@@ -154,14 +144,14 @@ def frontier(options: Options, ceiling: float) -> list[Mix]:
 def cheapest_within(
     predicted: list[float], limit: float, measure: Callable[[int], Distance]
 ) -> tuple[int, Distance]:
-    """The first mix that a few trials show to be within the limit, or else the last.
+    """Finds the smallest mix that a few trials show to be within the limit, or else the largest.
 
-    Each trial scales the predictions for the next. A mix must pass by its standard error, since
-    the one that is picked for passing was likely lucky.
+    Each trial rescales the predictions for the next. A mix must pass by its standard error,
+    because picking a mix for passing favours measurements that came out low by chance.
     """
     trials: dict[int, Distance] = {}
     too_lossy, enough, factor = -1, len(predicted), 1.0
-    while enough - too_lossy > 1 and len(trials) < _MOST_TRIALS:
+    while enough - too_lossy > 1 and len(trials) < _MAX_TRIALS:
         between = range(too_lossy + 1, enough)
         index = next((i for i in between if factor * predicted[i] <= _AIM * limit), between[-1])
         trials[index] = found = measure(index)
@@ -172,3 +162,57 @@ def cheapest_within(
             break
     index = min(enough, len(predicted) - 1)
     return index, trials.get(index) or measure(index)
+
+
+@torch.enable_grad()
+def visit_sensitivities(
+    source: Checkpoint,
+    names: list[str],
+    ids: Tensor,
+    device: torch.device | str,
+    visit: Callable[[str, Tensor, Tensor], None],
+    progress: Progress,
+) -> None:
+    """Calls visit(name, values, cost); cost is the KL per unit of each value's squared error.
+
+    For small weight changes d, KL is half of dᵀFd, where the Fisher matrix F is the second moment
+    of the gradient with labels drawn from the model itself. Rounding errors are nearly independent,
+    so F's diagonal is enough. Changes of routing have no gradient and are left out, so the ratios
+    between weights are reliable, but the total must be measured.
+
+    Memory holds every layer's input and one layer's weights.
+    """
+    runner, inputs = Layerwise(source, ids.shape[1], device), []
+    count = len(runner.layers)
+    with torch.no_grad():
+        hidden = runner.embed(ids)
+        for index in range(count):
+            inputs.append(hidden.clone())
+            with runner.layer(index) as run:
+                runner.advance(run, hidden)
+            progress(index + 1, 4 * count)  # the backward pass takes three times as long
+
+    generator, gradient = torch.Generator(device).manual_seed(0), torch.empty_like(hidden)
+    for window, last in enumerate(hidden):
+        last = last[None].clone().requires_grad_()
+        logits = runner.logits(last)[0]
+        labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
+        loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        gradient[window] = torch.autograd.grad(loss, last)[0][0]
+
+    for index in reversed(range(count)):
+        hidden, own = inputs.pop(), [name for name in names if runner.layer_of(name) == index]
+        with runner.layer(index) as run:
+            weights = [runner.model.get_parameter(name).requires_grad_() for name in own]
+            fisher = [torch.zeros_like(weight) for weight in weights]
+            for batch in runner.batches(len(ids)):
+                x = hidden[batch].clone().requires_grad_()
+                gradient[batch], *found = torch.autograd.grad(
+                    run(x), [x, *weights], gradient[batch], materialize_grads=True
+                )
+                for total, part in zip(fisher, found, strict=True):
+                    total.addcmul_(part, part, value=0.5 / ids.numel())
+            for name, weight, total in zip(own, weights, fisher, strict=True):
+                total = in_packed_order(runner.model, name, total)
+                visit(name, to_quantize(runner.model, name, weight.detach()), total)
+        progress(count + 3 * (count - index), 4 * count)

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +20,9 @@ from ..checkpoints import (
     checkpoint_of,
     dequantize_parameter,
     is_gguf_file,
-    load_weights,
     no_stages,
     open_checkpoint,
     quantized,
-    with_new_skeleton,
 )
 from ..models.generation import Decoder
 from ..models.layers import in_packed_order
@@ -33,6 +31,7 @@ from ..models.recipe import Recipe, RecipeLike, is_recipe_name, to_recipe
 from ..models.sampling import Sampling
 from ..ops.codec import dequantize
 from . import text as texts
+from .layerwise import load_float32
 from .reference import Distance, Reference
 
 _SAMPLED_TOKENS = 4096
@@ -41,12 +40,12 @@ _TIMED_TOKENS = 24
 
 @dataclasses.dataclass(frozen=True)
 class Comparison(Distance):
-    """One model's figures."""
+    """One candidate's size, speed and distance from the original."""
 
     name: str
     bytes: int
     bits_per_weight: float
-    tokens_per_second: float | None  # of decoding one sequence
+    tokens_per_second: float | None  # the decode speed for one sequence
     layer_sqnr: dict[str, float] | None  # in dB, for each weight that differs from the original's
 
 
@@ -78,60 +77,52 @@ def compare(
         layers: Also gives each weight's SQNR.
         device: Where the work is done.
         activation_format: Replaces each candidate's own.
-        tokenizer: For an original in memory that was not loaded beside one.
+        tokenizer: Encodes the text, if the original is in memory and its folder has none.
         revision, token, cache_dir: For the Hub, as in `load`. The revision is the original's.
     """
     hub = HubOptions(revision, token, cache_dir)
-    options = Options(text, max_tokens, layers, device, activation_format, hub)
-    return run_comparison(model, candidates, options, tokenizer, no_stages)
-
-
-class Options(NamedTuple):
-    text: texts.Text | None
-    max_tokens: int | None
-    layers: bool
-    device: torch.device | str
-    activation_format: str | None
-    hub: HubOptions
+    return run_comparison(
+        model, candidates, text, max_tokens, layers, device, activation_format, hub, tokenizer
+    )
 
 
 def run_comparison(
     model: ModelLike,
     candidates: Sequence[Candidate],
-    options: Options,
-    tokenizer: Any,
-    stage: Stages,
+    text: texts.Text | None,
+    max_tokens: int | None,
+    layers: bool,
+    device: torch.device | str,
+    activation_format: str | None,
+    hub: HubOptions,
+    tokenizer: Any = None,
+    stage: Stages = no_stages,
 ) -> list[Comparison]:
     if isinstance(candidates, str | os.PathLike | Recipe | nn.Module):
         candidates = [candidates]
-    check_options(None, options.activation_format, options.device, None)
-    texts.check_text(options.text, options.max_tokens)
+    check_options(None, activation_format, device, None)
+    texts.check_text(text, max_tokens)
     recipes = [_as_recipe(candidate) for candidate in candidates]
-    source = _open(model, options.hub, tokenizer)
+    source = _open(model, hub, tokenizer)
     sources = [
-        quantized(source, recipe, options.device)
-        if recipe
-        else _saved(candidate, source, options.hub)
+        quantized(source, recipe, device) if recipe else _saved(candidate, source, hub)
         for candidate, recipe in zip(candidates, recipes, strict=True)
     ]
-    if options.text is None:
+    if text is None:
         warnings.warn("no text is given, so it is sampled from the original model", stacklevel=3)
-        tokens = options.max_tokens or _SAMPLED_TOKENS
-        windows = iter(texts.sampled(source, tokens, options.device, stage("Sampling text")))
+        tokens = max_tokens or _SAMPLED_TOKENS
+        windows = iter(texts.sample_ids(source, tokens, device, stage("Sampling text")))
         count = max(tokens // texts.window_length(source), 1)
     else:
-        count = sum(1 for _ in texts.windows(source, options.text, options.max_tokens))
-        windows = texts.windows(source, options.text, options.max_tokens)
+        count = sum(1 for _ in texts.windows(source, text, max_tokens))
+        windows = texts.windows(source, text, max_tokens)
 
     results = []
-    with Reference(source, windows, count, options.device, stage("The original")) as reference:
+    with Reference(source, windows, count, device, stage("The original")) as reference:
         for candidate, checkpoint in zip(candidates, sources, strict=True):
             name = _name(candidate)
             is_packed = any(stored.is_packed for stored in checkpoint.tensors.values())
-            rounding = options.activation_format if is_packed else None
-            loaded = load_weights(
-                with_new_skeleton(checkpoint, torch.float32), rounding, options.device
-            )
+            loaded = load_float32(checkpoint, activation_format if is_packed else None, device)
             nbytes, bits = _size(checkpoint, loaded)
             results.append(
                 Comparison(
@@ -140,7 +131,7 @@ def run_comparison(
                     bytes=nbytes,
                     bits_per_weight=bits,
                     tokens_per_second=_decoding_speed(loaded, reference.last_ids),
-                    layer_sqnr=_layer_sqnr(source, loaded) if options.layers else None,
+                    layer_sqnr=_layer_sqnr(source, loaded) if layers else None,
                 )
             )
             del loaded
@@ -154,7 +145,7 @@ def _open(model: ModelLike, hub: HubOptions, tokenizer: Any = None) -> Checkpoin
 
 
 def _as_recipe(candidate: Candidate) -> Recipe | None:
-    """None for a model. A recipe's name wins over a folder's, which ./ before it tells apart."""
+    """Returns None for a model. A recipe's name wins over a folder's, unless ./ comes first."""
     if isinstance(candidate, nn.Module):
         return None
     if isinstance(candidate, Recipe) or (isinstance(candidate, str) and is_recipe_name(candidate)):
@@ -186,7 +177,7 @@ def _saved(candidate: Any, source: Checkpoint, hub: HubOptions) -> Checkpoint:
 
 
 def _size(checkpoint: Checkpoint, loaded: nn.Module) -> tuple[int, float]:
-    """In memory, with unpacked weights in the model's own dtype."""
+    """Returns bytes in memory and bits per weight, with unpacked weights in the model's dtype."""
     packed = sum(m.tensor.nbytes for m in loaded.modules() if isinstance(m, PackedWeight))
     floats = sum(parameter.numel() for parameter in loaded.parameters())
     nbytes = packed + floats * checkpoint.skeleton.config.dtype.itemsize

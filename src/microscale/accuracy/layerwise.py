@@ -13,36 +13,35 @@ from ..checkpoints import (
     assign,
     compute_buffers,
     dequantize_parameter,
+    load_weights,
     parameters_of,
     with_new_skeleton,
 )
 from ..torch_private import tree_leaves
 
-# Enough rows for each expert to multiply well, and few enough to stay small.
+# This gives each expert enough rows for an efficient GEMM, and keeps the activations small.
 BATCH_TOKENS = 4096
 
 
 class Layerwise:
-    """Hidden states are [windows, length, width]. What lies outside the layers stays loaded."""
+    """Runs hidden states [windows, length, H]. Weights outside the decoder layers stay loaded."""
 
     def __init__(self, source: Checkpoint, length: int, device: torch.device | str) -> None:
-        self.source, self.device, self._length = (
-            with_new_skeleton(source, torch.float32),
-            device,
-            length,
-        )
+        self.source = with_new_skeleton(source, torch.float32)
+        self.device, self._length = device, length
         self.model = self.source.skeleton.eval().requires_grad_(False)
         self._slots = parameters_of(self.model)
         self._prefix, self.layers = _find_layers(self.model, source.name)
         compute_buffers(self.model, device)
-        self._load(name for name in self._slots if self.layer_of(name) is None)
+        self._load(None)
 
+        # A layer's other arguments are recorded once, so they must not depend on the tokens.
         calls = [self._calls(torch.full((1, length), token, device=device)) for token in (0, 1)]
         self._arguments = [(arguments[1:], options) for arguments, options in calls[0]]
         others = [tree_leaves([(a[1:], o) for a, o in found]) for found in calls]
         pairs = [(a, b) for a, b in zip(*others, strict=True) if isinstance(a, Tensor)]
         if len(calls[0]) != len(self.layers) or not all(torch.equal(a, b) for a, b in pairs):
-            raise ValueError(_cannot_walk(source.name))
+            raise ValueError(_not_a_stack(source.name))
 
     def layer_of(self, name: str) -> int | None:
         inside = name.startswith(f"{self._prefix}.")
@@ -53,29 +52,30 @@ class Layerwise:
         return [slice(first, first + step) for first in range(0, windows, step)]
 
     def set(self, name: str, values: AnyTensor) -> None:
-        """Packed values are expanded."""
+        """Assigns a parameter, and dequantizes the values if they are packed."""
         if not isinstance(values, Tensor):
             values = dequantize_parameter(self.source, name, values, torch.float32)
         slot, names = self._slots[name]
         assign(self.model, names, slot, values.to(self.device, slot.dtype).contiguous())
 
-    def _load(self, names: Iterable[str]) -> None:
+    def _load(self, layer: int | None) -> list[str]:
+        names = [name for name in self._slots if self.layer_of(name) == layer]
         for name in names:
             self.set(name, self.source.tensors[name].read())
+        return names
 
     @contextlib.contextmanager
     def layer(self, index: int) -> Iterator[Callable[[Tensor], Tensor]]:
         """Loads one layer, and gives the function that it computes."""
-        names = [name for name in self._slots if self.layer_of(name) == index]
         arguments, options = self._arguments[index]
 
         def run(hidden: Tensor) -> Tensor:
             result = self.layers[index](hidden, *arguments, **options)
             if not isinstance(result, Tensor):
-                raise ValueError(_cannot_walk(self.source.name))
+                raise ValueError(_not_a_stack(self.source.name))
             return result
 
-        self._load(names)
+        names = self._load(index)
         try:
             yield run
         finally:
@@ -83,25 +83,23 @@ class Layerwise:
                 assign(self.model, self._slots[name][1], self._slots[name][0], self._slots[name][0])
 
     def advance(self, run: Callable[[Tensor], Tensor], hidden: Tensor) -> None:
-        """In place."""
+        """Takes the hidden states through one layer, in place."""
         for batch in self.batches(len(hidden)):
             hidden[batch] = run(hidden[batch])
 
     def embed(self, ids: Tensor) -> Tensor:
-        """The first layer's input."""
-        return torch.cat(
-            [self._calls(ids[b].to(self.device))[0][0][0] for b in self.batches(len(ids))]
-        )
+        """Returns the first layer's input for token ids [windows, length]."""
+        batches = (ids[batch].to(self.device) for batch in self.batches(len(ids)))
+        return torch.cat([self._calls(batch)[0][0][0] for batch in batches])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """From the last layer's output."""
+        """Computes the logits from the last layer's output."""
         ids = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
-        with self._skipping_layers(lambda *arguments, **options: hidden):
-            logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
-        return logits
+        with replacing_forward(self.layers, lambda *arguments, **options: hidden):
+            return self.model(input_ids=ids, use_cache=False).logits
 
     def _calls(self, ids: Tensor) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """What the model passes to each of its layers, such as masks and rotations."""
+        """Records the arguments that the model passes to each layer, such as masks and RoPE."""
         calls = []
 
         def record(*arguments: Any, **options: Any) -> Tensor:
@@ -110,36 +108,38 @@ class Layerwise:
             calls.append((arguments, options))
             return arguments[0]
 
-        with self._skipping_layers(record):
+        with replacing_forward(self.layers, record):
             try:
                 self.model.base_model(input_ids=ids, use_cache=False)
             except (RuntimeError, ValueError, LookupError, TypeError) as error:
-                raise ValueError(_cannot_walk(self.source.name)) from error
+                raise ValueError(_not_a_stack(self.source.name)) from error
         return calls
-
-    @contextlib.contextmanager
-    def _skipping_layers(self, stand_in: Callable[..., Tensor]) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for layer in self.layers:
-                stack.enter_context(replacing_forward(layer, stand_in))
-            yield
 
 
 @contextlib.contextmanager
-def replacing_forward(module: nn.Module, stand_in: Callable[..., Any]) -> Iterator[None]:
-    vars(module)["forward"] = stand_in
+def replacing_forward(modules: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
+    for module in modules:
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        del vars(module)["forward"]
+        for module in modules:
+            del vars(module)["forward"]
+
+
+def load_float32(
+    source: Checkpoint, activation_format: str | None, device: torch.device | str
+) -> Any:
+    """Loads the whole model to compute in float32, and leaves `source` usable."""
+    return load_weights(with_new_skeleton(source, torch.float32), activation_format, device)
 
 
 def layer_prefix(source: Checkpoint) -> str:
-    """What the names of the weights inside the layers start with."""
+    """Returns the prefix of the decoder layers' weights, such as "model.layers."."""
     return _find_layers(source.skeleton, source.name)[0] + "."
 
 
-def _cannot_walk(name: str) -> str:
+def _not_a_stack(name: str) -> str:
     return f"{name} is not a plain stack of layers, so microscale cannot run it one at a time"
 
 
@@ -148,4 +148,4 @@ def _find_layers(model: Any, source: str) -> tuple[str, nn.ModuleList]:
     for name, module in model.named_modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return name, module
-    raise ValueError(_cannot_walk(source))
+    raise ValueError(_not_a_stack(source))

@@ -1,13 +1,13 @@
-"""The methods of rounding: nearest, search and gptq."""
+"""The quantization methods: nearest, search and gptq."""
 
 import dataclasses
 import functools
 
 import torch
 
-from ..checkpoints import Checkpoint, Stages, plan_for, quantized
+from ..checkpoints import Checkpoint, Stages, quantized
 from ..formats import get_format
-from ..models.plan import for_method
+from ..models.plan import Plan, for_method
 from ..models.recipe import Recipe
 from . import text as texts
 from .calibration import Calibration
@@ -17,7 +17,7 @@ _DEFAULT_TOKENS = 24576
 
 
 def check_method(method: str, recipe: Recipe | None, calibration: texts.Text | None) -> None:
-    """Finds a caller's mistakes before a model is opened."""
+    """Checks the arguments before a model is opened."""
     if method not in METHODS:
         raise ValueError(f"method is {method!r}, but must be one of {', '.join(METHODS)}")
     if method == "nearest":
@@ -34,7 +34,16 @@ def check_method(method: str, recipe: Recipe | None, calibration: texts.Text | N
     texts.check_text(calibration)
 
 
-def rounded(
+def planned(source: Checkpoint, result: Checkpoint) -> Plan:
+    """Reads back the plan by which `result` was quantized, so that it is not made a second time."""
+    return [
+        (weight, result.tensors[name].format)
+        for name, weight in source.packable.items()
+        if result.tensors[name].is_packed and not source.tensors[name].is_packed
+    ]
+
+
+def quantize_by_method(
     source: Checkpoint,
     recipe: Recipe,
     method: str,
@@ -43,17 +52,19 @@ def rounded(
     device: torch.device | str,
     stages: Stages,
 ) -> Checkpoint:
-    """Its tensors must be read once each, and a layer is worked out when the first of its is."""
-    if method != "nearest" and not plan_for(source, recipe):
-        raise ValueError(f"{source.name} is quantized already; {method} needs the original")
+    """Quantizes lazily. A layer is calibrated at its first read; read each tensor only once."""
     result = quantized(source, for_method(recipe, method), device)
-    origin, tensors = dict(result.record.origin), dict(result.tensors)
-    if method != "nearest":
-        origin["method"] = method
+    if method == "nearest":
+        return result
+    if not (plan := planned(source, result)):
+        raise ValueError(f"{source.name} is quantized already; {method} needs the original")
+    origin, tensors = result.record.origin | {"method": method}, dict(result.tensors)
     if calibration is not None or method == "gptq":
-        ids = texts.gathered(source, calibration, max_tokens or _DEFAULT_TOKENS, device, stages)
+        ids = texts.calibration_ids(
+            source, calibration, max_tokens or _DEFAULT_TOKENS, device, stages
+        )
         origin["calibration_tokens"] = ids.numel()
-        layers = Calibration(source, result, recipe, method == "gptq", ids, device)
+        layers = Calibration(source, result, plan, method == "gptq", ids, device)
         for name in layers.formats:
             read = functools.partial(layers.read, name)
             tensors[name] = dataclasses.replace(tensors[name], read=read)

@@ -20,12 +20,12 @@ from .layerwise import Layerwise
 from .text import window_length
 
 _PART_TOKENS = 8192  # every layer is read once for each part of the text
-_RUN = 128  # neighbouring tokens are alike, so the standard error is that of runs' means
+_RUN = 128  # neighbouring tokens correlate, so the standard error is taken over runs this long
 
 
 @dataclass(frozen=True)
 class Distance:
-    """KL is in nats, from the original's distribution of each next token."""
+    """A model's distance from the original. KL is in nats, over the next-token distribution."""
 
     tokens: int
     kl: float
@@ -38,7 +38,7 @@ class Distance:
 
 
 class Reference:
-    """Keeps the last hidden states and the routing on disk: logits would be 50 times as large."""
+    """Stores the final hidden states and expert ids on disk; logits would be 50 times as large."""
 
     @torch.no_grad()
     def __init__(
@@ -49,17 +49,19 @@ class Reference:
         device: torch.device | str,
         progress: Progress,
     ) -> None:
-        self._walk = walk = Layerwise(source, window_length(source), device)
+        self._runner = runner = Layerwise(source, window_length(source), device)
         self._folder, self._count = tempfile.TemporaryDirectory(), count
         windows, done = iter(windows), 0
         while part := list(itertools.islice(windows, _PART_TOKENS // window_length(source))):
             ids, routing = torch.stack(part), []
-            hidden = walk.embed(ids)
-            for index, layer in enumerate(walk.layers):
-                with walk.layer(index) as run, recording_routing(layer) as choices:
-                    walk.advance(run, hidden)
+            hidden = runner.embed(ids)
+            for index, layer in enumerate(runner.layers):
+                with runner.layer(index) as run, recording_routing(layer) as choices:
+                    runner.advance(run, hidden)
                 routing += [torch.cat(calls).view(*ids.shape, -1) for calls in choices]
-                progress(done * len(walk.layers) + (index + 1) * len(ids), count * len(walk.layers))
+                progress(
+                    done * len(runner.layers) + (index + 1) * len(ids), count * len(runner.layers)
+                )
             for row in range(len(ids)):
                 kept = {"ids": ids[row], "hidden": hidden[row]}
                 kept |= {f"routing {i}": chosen[row] for i, chosen in enumerate(routing)}
@@ -78,17 +80,14 @@ class Reference:
     @torch.no_grad()
     def measure(self, model: Any, progress: Progress) -> Distance:
         divergences, losses, original_losses, agreements, changes = [], [], [], [], []
+        device = embedding_weight(model).device
         for window in range(self._count):
-            kept = {
-                k: v.to(embedding_weight(model).device)
-                for k, v in load(self._path(window).read_bytes()).items()
-            }
+            kept = {k: v.to(device) for k, v in load(self._path(window).read_bytes()).items()}
             ids = kept.pop("ids")
-            expected = self._walk.logits(kept.pop("hidden")[None])[0].log_softmax(-1)
+            expected = self._runner.logits(kept.pop("hidden")[None])[0].log_softmax(-1)
             with recording_routing(model) as choices:
-                found = (
-                    model(input_ids=ids[None], use_cache=False).logits[0].float().log_softmax(-1)
-                )
+                found = model(input_ids=ids[None], use_cache=False).logits[0]
+            found = found.float().log_softmax(-1)
 
             losses.append(-float(found[:-1].gather(1, ids[1:, None]).mean()))
             original_losses.append(-float(expected[:-1].gather(1, ids[1:, None]).mean()))

@@ -1,4 +1,4 @@
-"""What calibration learns of a weight's inputs, and how far it trusts that."""
+"""Calibration statistics: the damped Hessian of a weight's inputs, and a regression on them."""
 
 import math
 
@@ -9,13 +9,13 @@ from ..formats import Format
 from ..ops.codec import dequantize, quantize
 
 _STRIP = 256
-_LEAST_DAMPING = 0.03  # as a share of the mean of the Hessian's diagonal
-_LARGEST_FIT = 0.4  # of the size of the rounding error
-_FIT_CAUTION = 4  # a fit follows noise more readily than rounding does
+_MIN_DAMPING = 0.03  # as a fraction of the mean of the Hessian's diagonal
+_MAX_FIT = 0.4  # the largest change that a fit makes, as a fraction of the RMS rounding error
+_FIT_DAMPING = 4  # a regression overfits more readily than rounding does, so it is damped more
 
 
 class Moments:
-    """Sums over the rows of a weight's inputs."""
+    """Accumulates the second moment xᵀx of a weight's inputs x [rows, K]."""
 
     def __init__(self, like: Tensor) -> None:
         self._lower = like.new_zeros(like.shape[-1], like.shape[-1])
@@ -35,11 +35,11 @@ class Moments:
         """The mean of the diagonal of xᵀx."""
         return self._energy / len(self._lower)
 
-    def hessian(self, caution: float = 1.0) -> Tensor:
-        """xᵀx over the mean of its diagonal, damped so that it holds on other text too.
+    def hessian(self, damping_factor: float = 1.0) -> Tensor:
+        """Returns xᵀx over the mean of its diagonal, damped so that it generalizes to other text.
 
-        Few rows leave directions unseen, which GPTQ would fill with error, and a few large rows
-        are as bad as few. With no rows at all, every direction counts alike.
+        The damping grows as the effective number of rows falls, because GPTQ would push error into
+        directions that no row covers. With no rows, the result is the identity.
         """
         width = len(self._lower)
         identity = torch.eye(width, dtype=self._lower.dtype, device=self._lower.device)
@@ -48,37 +48,36 @@ class Moments:
         if not self._lower.isfinite().all():
             raise ValueError("the model gives a NaN or an infinity on the calibration text")
         effective_rows = self._energy**2 / self._squared_energy
-        damping = _LEAST_DAMPING + caution * width / effective_rows
-        whole = self._lower.tril() + self._lower.tril(-1).T
-        return whole / self.mean_energy + damping * identity
+        damping = _MIN_DAMPING + damping_factor * width / effective_rows
+        symmetric = self._lower.tril() + self._lower.tril(-1).T
+        return symmetric / self.mean_energy + damping * identity
 
 
 class Fit:
-    """Ridge regression of what a projection's output falls short by, on its inputs."""
+    """Ridge regression of a projection's output error on its inputs."""
 
     def __init__(self, weights: Tensor, format: Format) -> None:
         self._cross, self._squares, self._count = torch.zeros_like(weights), 0.0, 0
         rounded = dequantize(quantize(weights, format.name))
         self._rounding_error = float(rounded.sub_(weights).square_().mean())
 
-    def add(self, x: Tensor, shortfall: Tensor) -> "Fit":
-        self._cross.addmm_(shortfall.T, x)
-        self._squares += float(shortfall.norm(dim=1).square().sum())
-        self._count += shortfall.numel()
+    def add(self, x: Tensor, error: Tensor) -> "Fit":
+        self._cross.addmm_(error.T, x)
+        self._squares += float(error.norm(dim=1).square().sum())
+        self._count += error.numel()
         return self
 
     def change(self, moments: Moments) -> Tensor:
-        """For the weights. It is kept well under their rounding error.
+        """Returns the update to the weights [N, K], limited to a fraction of their rounding error.
 
-        Otherwise an expert that is nearly silent on this text would explain the shortfall with
-        huge weights, and ruin the text on which it speaks up.
+        Without the limit, an expert that is barely active on this text would fit the error with
+        huge weights, and ruin the output on text where it is active.
         """
         if moments.mean_energy == 0 or self._rounding_error == 0:
             return torch.zeros_like(self._cross)
-        damped = moments.hessian(_FIT_CAUTION).double() * moments.mean_energy
+        damped = moments.hessian(_FIT_DAMPING).double() * moments.mean_energy
         damped.diagonal().add_(self._squares / self._count / self._rounding_error)
-        change = torch.cholesky_solve(
-            self._cross.T.double(), torch.linalg.cholesky(damped)
-        ).T.float()
+        factor = torch.linalg.cholesky(damped)
+        change = torch.cholesky_solve(self._cross.T.double(), factor).T.float()
         size = math.sqrt(float(change.square().mean()) / self._rounding_error)
-        return change / max(size / _LARGEST_FIT, 1)
+        return change / max(size / _MAX_FIT, 1)

@@ -1,5 +1,6 @@
 """Text for measuring and calibrating, as windows of token ids."""
 
+import glob
 import io
 import itertools
 import os
@@ -12,10 +13,11 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from ..checkpoints import Checkpoint, Progress, Stages, load_weights, quantized, with_new_skeleton
+from ..checkpoints import Checkpoint, Progress, Stages, quantized
 from ..models.generation import Decoder, context_of
 from ..models.recipe import Recipe
 from ..models.sampling import Sampling
+from .layerwise import load_float32
 
 # A str is the text itself, and a path names a file of it. Token ids need no tokenizer.
 Text = str | os.PathLike[str] | Sequence[int] | Tensor
@@ -31,7 +33,7 @@ def window_length(source: Checkpoint) -> int:
 
 
 def check_text(text: Text | None, max_tokens: int | None = None) -> None:
-    """Finds a caller's mistakes before a model is opened."""
+    """Checks the arguments before a model is opened."""
     if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
         raise ValueError(f"the number of tokens is {max_tokens!r}, but must be positive")
     if isinstance(text, list | tuple) and any(isinstance(item, str) for item in text):
@@ -41,19 +43,24 @@ def check_text(text: Text | None, max_tokens: int | None = None) -> None:
 
 
 def windows(source: Checkpoint, text: Text, max_tokens: int | None = None) -> Iterator[Tensor]:
-    """Consecutive whole windows, read as they are asked for. Each starts as a text would."""
+    """Yields consecutive full windows lazily. Each starts with BOS if the tokenizer adds one."""
     length, vocabulary = window_length(source), source.skeleton.config.get_text_config().vocab_size
     if isinstance(text, str | os.PathLike):
         tokenizer = source.tokenizer()
-        start, ids = _start_tokens(tokenizer), _token_ids(tokenizer, text)
+        first = tokenizer("a")["input_ids"][:1]
+        start, ids = first if first == [tokenizer.bos_token_id] else [], _token_ids(tokenizer, text)
     else:
         start, ids = [], iter(torch.as_tensor(text).flatten().tolist())
     for count in itertools.count() if max_tokens is None else range(max(max_tokens // length, 1)):
         window = start + list(itertools.islice(ids, length - len(start)))
-        if len(window) < length:
-            if count == 0:
-                raise ValueError(_too_short(text, len(window) - len(start), length))
+        if len(window) < length and count > 0:
             return
+        if len(window) < length:
+            hint = "; a str is taken as the text itself, so name a file by a Path"
+            raise ValueError(
+                f"{_describe(text)} is too short: it has {len(window) - len(start)} tokens, and a "
+                f"window takes {length}{hint if isinstance(text, str) else ''}"
+            )
         if not all(isinstance(token, int) and 0 <= token < vocabulary for token in window):
             raise ValueError(f"the text holds a token id outside 0 to {vocabulary - 1}")
         yield torch.tensor(window)
@@ -61,18 +68,6 @@ def windows(source: Checkpoint, text: Text, max_tokens: int | None = None) -> It
 
 def _describe(text: Text) -> str:
     return os.fspath(text) if isinstance(text, os.PathLike) else "the text"
-
-
-def _too_short(text: Text, tokens: int, length: int) -> str:
-    hint = "; a str is taken as the text itself, so name a file by a Path" * isinstance(text, str)
-    return (
-        f"{_describe(text)} is too short: it has {tokens} tokens, and a window takes {length}{hint}"
-    )
-
-
-def _start_tokens(tokenizer: Any) -> list[int]:
-    first = tokenizer("a")["input_ids"][:1]
-    return first if first == [tokenizer.bos_token_id] else []
 
 
 def _token_ids(tokenizer: Any, text: str | os.PathLike[str]) -> Iterator[int]:
@@ -83,12 +78,12 @@ def _token_ids(tokenizer: Any, text: str | os.PathLike[str]) -> Iterator[int]:
 
 
 def _pieces(text: str | os.PathLike[str]) -> Iterator[str]:
-    """Cut between words, where the cut changes no token."""
+    """Yields the text in pieces, cut between words so that the cuts change no token."""
     rest = ""
     with _open(text) as file:
         try:
             while more := file.read(_PIECE_CHARACTERS):
-                if "\0" in more:  # UTF-16 without its mark, or no text at all
+                if "\0" in more:  # a NUL means UTF-16 without a byte-order mark, or binary data
                     raise UnicodeError
                 whole = rest + more
                 cut = match.end() if (match := _LAST_WORD.match(whole)) else len(whole)
@@ -102,41 +97,39 @@ def _pieces(text: str | os.PathLike[str]) -> Iterator[str]:
 def _open(text: str | os.PathLike[str]) -> TextIO:
     if isinstance(text, str):
         return io.StringIO(text, newline=None)
-    if Path(text).exists() and not Path(text).is_file():  # it is read more than once
+    if Path(text).exists() and not Path(text).is_file():  # the file is read more than once
         raise ValueError(f"{text} is a folder or a pipe; put the text in a file")
     return Path(text).open(encoding="utf-8-sig")
 
 
-def gathered(
+def calibration_ids(
     source: Checkpoint, text: Text | None, tokens: int, device: torch.device | str, stages: Stages
 ) -> Tensor:
-    """Up to that many tokens as [windows, length], from the text or else sampled."""
+    """Returns up to `tokens` ids as [windows, length], from the text or sampled from the model."""
     if text is None:
         warnings.warn("no calibration text is given, so the model writes some", stacklevel=4)
-        return sampled(source, tokens, device, stages("Sampling text"))
+        return sample_ids(source, tokens, device, stages("Sampling text"))
     return torch.stack(list(windows(source, text, tokens)))
 
 
-def sampled(
+def sample_ids(
     source: Checkpoint, tokens: int, device: torch.device | str, progress: Progress
 ) -> Tensor:
-    """Windows that the model writes itself, the same each time.
+    """Samples windows from the model itself, with a fixed seed.
 
-    It is held in mxint8 meanwhile, which is several times as fast and hardly changes what it says.
+    The model runs in mxint8, which is several times as fast and hardly changes its output.
     """
-    source, length = with_new_skeleton(source, torch.float32), window_length(source)
-    kinds = {w.kind for name, w in source.packable.items()}
-    kinds -= {w.kind for name, w in source.packable.items() if source.tensors[name].is_packed}
-    recipe = Recipe(**dict.fromkeys(kinds, "mxint8")) if kinds else None  # type: ignore[arg-type]
-    model = (
-        load_weights(quantized(source, recipe, device), "mxint8", device)
-        if recipe
-        else load_weights(source, None, device)
-    )
+    length, packable = window_length(source), source.packable
+    kinds = {w.kind for w in packable.values()}
+    kinds -= {w.kind for name, w in packable.items() if source.tensors[name].is_packed}
+    # A recipe of overrides alone does not repeat the warnings about unsupported layers.
+    overrides = {glob.escape(name): "mxint8" for name, w in packable.items() if w.kind in kinds}
+    source = quantized(source, Recipe(overrides=overrides), device) if kinds else source
+    model = load_float32(source, "mxint8" if kinds else None, device)
 
     config, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)
     start = [] if config.bos_token_id is None else [config.bos_token_id]
-    # A common token at random starts each one, or a chat model would say much the same in all.
+    # Each window starts with a random common token, or a chat model would repeat itself in all.
     firsts = torch.randint(config.vocab_size // 4, (max(tokens // length, 1),), generator=generator)
     rows = [[*start, first] for first in firsts.tolist()]
     new, done = length - len(start) - 1, 0

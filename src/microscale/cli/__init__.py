@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import warnings
-from typing import Any
 
 import typer
 
@@ -32,34 +31,31 @@ for command in (run, quantize, compare, convert, inspect, bench, check):
 
 def _say(kind: str, message: object) -> None:
     line = " ".join(str(message).split())
-    if len(line) > _LONGEST_LINE:  # the remedy comes last, so the middle goes
+    if len(line) > _LONGEST_LINE:  # cut the middle, since a message ends with its remedy
         line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
     print(f"microscale: {kind}: {printable(line)}", file=sys.stderr)
 
 
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    _say("warning", message)
-
-
 def _tune_process() -> None:
-    # Collecting garbage would take a third of the time of importing transformers, and of exiting.
+    # Garbage collection would take a third of the time to import transformers, and to exit.
     gc.set_threshold(1_000_000)
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors then fill far faster
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages speed up large tensors
     atexit.register(gc.freeze)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # exiting by an exception removes partial output
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+    for number in (signal.SIGTERM, signal.SIGHUP):  # SystemExit lets partial output be removed
+        # nohup ignores SIGHUP, and that must stay so
+        if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def main() -> None:
     _tune_process()
-    warnings.showwarning = _show_warning
+    warnings.showwarning = lambda message, *details, **more: _say("warning", message)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="microscale", standalone_mode=False)
     except typer.TyperException as error:
         _say("error", f"{error.format_message()} (see --help)")
         status = error.exit_code
-    except BrokenPipeError:  # the reader has gone, as `head` does
+    except BrokenPipeError:  # the reader closed the pipe, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     except (ValueError, OSError) as error:

@@ -26,7 +26,7 @@ def encode(tokenizer: Any, messages: Messages) -> list[int]:
 
 
 class Conversation:
-    """Each turn renders all the messages again, and the decoder skips what it has seen."""
+    """Each turn renders all messages again, and the decoder reuses the KV cache of the prefix."""
 
     def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int, sampling: Sampling) -> None:
         self._decoder, self._config = Decoder(model), model.config
@@ -56,7 +56,7 @@ class Conversation:
             warn_of_cut("the answer", self._config)
 
         speeds = [f"prompt: {_speed(len(prompt), times[1] - times[0])}"]
-        if len(times) > 2:  # the first new token comes with the prompt
+        if len(times) > 2:  # the first new token is timed with the prefill
             speeds.append(f"decoding: {_speed(len(times) - 2, times[-1] - times[1])}")
         return "; ".join(speeds)
 
@@ -66,7 +66,7 @@ def _speed(tokens: int, seconds: float) -> str:
 
 
 def chat(conversation: Conversation) -> None:
-    """Takes a line for each turn. Without a terminal, a mistake or Ctrl-C ends it."""
+    """Reads one line per turn. Without a terminal, an error or Ctrl-C ends the chat."""
     is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if is_terminal:
         if importlib.util.find_spec("readline"):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..display import aligned
+from ..display import aligned, size_text
 from . import options
 from .plots import check_plot, plot_size_against_kl
 
@@ -39,15 +39,15 @@ def compare(
     if plot:
         check_plot(plot)
 
-    from ..accuracy.comparison import Options, run_comparison
+    from ..accuracy.comparison import run_comparison
     from ..checkpoints import HubOptions
     from .progress import progress_stages, quiet_libraries
 
     quiet_libraries()
     hub = HubOptions(revision, token, cache_dir)
-    settings = Options(text, max_tokens, layers, device, activation_format, hub)
+    settings = (text, max_tokens, layers, device, activation_format, hub)
     with progress_stages() as stages:
-        results = run_comparison(model, candidates, settings, None, stages)
+        results = run_comparison(model, candidates, *settings, stage=stages)
     if as_json:
         print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
     else:
@@ -57,8 +57,6 @@ def compare(
 
 
 def _table(results: "list[Comparison]") -> str:
-    from ..display import size_text
-
     def optional(value: float | None, style: str) -> str:
         return "-" if value is None else format(value, style)
 

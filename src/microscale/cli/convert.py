@@ -23,23 +23,17 @@ def convert(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Move a model to another container, keeping every value."""
-    from ..checkpoints import (
-        HubOptions,
-        check_target,
-        dequantized,
-        keep_source,
-        open_checkpoint,
-        write,
-    )
+    from .. import checkpoints
     from .progress import progress_bar, quiet_libraries
 
-    place = check_target(output, force, packed, target)
+    place = checkpoints.check_target(output, force, packed, target)
     quiet_libraries()
-    hub = HubOptions(revision, token, cache_dir)
-    model = open_checkpoint(source, None, mxfp6_proposal, hub, to_gguf=place.is_gguf)
-    keep_source(place, model, model.left_out)
+    hub = checkpoints.HubOptions(revision, token, cache_dir)
+    model = checkpoints.open_checkpoint(source, None, mxfp6_proposal, hub, to_gguf=place.is_gguf)
+    checkpoints.keep_source(place, model, model.left_out)
     if dequantize:
-        model = dequantized(model, functools.partial(keep_source, place, model))
+        before_rounding = functools.partial(checkpoints.keep_source, place, model)
+        model = checkpoints.dequantized(model, before_rounding)
     with progress_bar("Writing") as bar:
-        report = write(model, place, bar)
+        report = checkpoints.write(model, place, bar)
     print(f"{output}: {report}")

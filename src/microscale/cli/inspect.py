@@ -4,6 +4,7 @@ import json
 import re
 from typing import TYPE_CHECKING, Any
 
+from ..display import aligned, printable, size_text
 from . import options
 
 if TYPE_CHECKING:
@@ -54,8 +55,6 @@ def _facts(found: "Inspection") -> dict[str, Any]:
 
 
 def _text(path: str, facts: dict[str, Any]) -> str:
-    from ..display import aligned, printable, size_text
-
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for tensor in facts["tensors"]:
         stored_as = tensor.get("type", tensor["format"])

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[_Update]:
-    """Gives update(done, total)."""
+    """Shows a progress bar, and yields update(done, total)."""
     console = rich.console.Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     if not console.is_terminal:
         yield _Lines(console, title)
@@ -35,7 +35,7 @@ def progress_bar(title: str) -> Iterator[_Update]:
 
 @contextlib.contextmanager
 def progress_stages() -> Iterator[Callable[[str], _Update]]:
-    """Gives stage(title), which ends the bar before it and starts another."""
+    """Yields stage(title), which ends the previous bar and starts a new one."""
     with contextlib.ExitStack() as stack:
 
         def stage(title: str) -> _Update:
@@ -46,7 +46,7 @@ def progress_stages() -> Iterator[Callable[[str], _Update]]:
 
 
 class _Lines:
-    """For a log: a line at each quarter, and more of them in long work."""
+    """Progress for a log file: a line at each quarter, and every 30 seconds in slow work."""
 
     def __init__(self, console: rich.console.Console, title: str) -> None:
         self._console, self._title, self._quarters = console, title, 0
@@ -61,7 +61,7 @@ class _Lines:
 
 
 def quiet_libraries() -> None:
-    """torchao, which transformers imports if it is installed, logs its missing GPU libraries."""
+    """Silences torchao, which transformers imports and which logs its missing GPU libraries."""
     from ..torch_private import PYTREE_LOGGER
 
     for name in ("torchao", PYTREE_LOGGER):

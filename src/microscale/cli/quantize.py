@@ -52,42 +52,35 @@ def quantize(
     if calibration_tokens and method != "gptq" and (method != "search" or not calibration):
         raise ValueError("--calibration-tokens is for gptq, and for search with --calibration")
 
+    from .. import checkpoints
     from ..accuracy import budget, methods, text
-    from ..checkpoints import (
-        HubOptions,
-        SizeEstimator,
-        check_options,
-        check_target,
-        keep_source,
-        open_checkpoint,
-        write,
-    )
     from ..models.recipe import Recipe, to_recipe, to_toml
     from .progress import progress_stages, quiet_libraries
 
-    checked = check_options(recipe, activation_format, device, None)
+    checked = checkpoints.check_options(recipe, activation_format, device, None)
     text.check_text(calibration)
     method_text = None if has_budget and method == "nearest" else calibration
     methods.check_method(method, checked or Recipe(), method_text)
-    place = check_target(output, force, packed, target)
+    place = checkpoints.check_target(output, force, packed, target)
     toml = place.recipe_path
     if has_budget and toml.exists() and not force:
         raise FileExistsError(f"{toml} exists already; move it, or replace it with --force")
     quiet_libraries()
-    hub = HubOptions(revision, token, cache_dir)
-    source = open_checkpoint(model, hub=hub, recipe=checked, to_gguf=place.is_gguf)
-    keep_source(place, source, "quantizing cannot be undone")
+    hub = checkpoints.HubOptions(revision, token, cache_dir)
+    source = checkpoints.open_checkpoint(model, hub=hub, recipe=checked, to_gguf=place.is_gguf)
+    checkpoints.keep_source(place, source, "quantizing cannot be undone")
 
     with progress_stages() as stages:
         checked = checked or to_recipe(budget.default_recipe(source), activation_format)
         if has_budget:
-            limits = budget.Budget(source, checked, SizeEstimator(place.is_gguf, packed), device)
+            sizes = checkpoints.SizeEstimator(place.is_gguf, packed)
+            limits = budget.Budget(source, checked, sizes, device)
             checked, distance = limits.choose(calibration, max_bytes, max_kl, stages)
             place = dataclasses.replace(place, recipe=to_toml(checked))
-        result = methods.rounded(
+        result = methods.quantize_by_method(
             source, checked, method, method_text, calibration_tokens, device, stages
         )
-        report = write(result, place, stages("Quantizing"))
+        report = checkpoints.write(result, place, stages("Quantizing"))
     print(f"{output}: {report}")
     if not has_budget and toml.exists() and to_toml(checked) != toml.read_text("utf-8", "replace"):
         warnings.warn(f"{toml} is left from before, and may not describe this model", stacklevel=1)

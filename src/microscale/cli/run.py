@@ -48,15 +48,7 @@ def run(
 
     import torch
 
-    from ..checkpoints import (
-        HubOptions,
-        check_options,
-        load_expert_parallel,
-        load_weights,
-        open_checkpoint,
-        quantized,
-        with_exact_activations,
-    )
+    from .. import checkpoints
     from ..models.distributed import serve_other_ranks
     from ..models.generation import check_prompts, decoder_in_use
     from ..models.sampling import Sampling
@@ -68,22 +60,23 @@ def run(
     sampling = Sampling(temperature, top_k, top_p)
     is_exact = activation_format == "none"
     activation_format = None if is_exact else activation_format
-    checked = check_options(recipe, activation_format, device, None)
+    checked = checkpoints.check_options(recipe, activation_format, device, None)
     quiet_libraries()
-    hub = HubOptions(revision, token, cache_dir)
-    source = open_checkpoint(model, None, mxfp6_proposal, hub, checked)
-    source = with_exact_activations(source) if is_exact else source
+    hub = checkpoints.HubOptions(revision, token, cache_dir)
+    source = checkpoints.open_checkpoint(model, None, mxfp6_proposal, hub, checked)
+    source = checkpoints.with_exact_activations(source) if is_exact else source
     tokenizer = source.tokenizer()
     if prompt is not None:
         prompt_ids = encode(tokenizer, [{"role": "user", "content": prompt}])
         check_prompts([prompt_ids], source.skeleton.config)
 
     with contextlib.ExitStack() as stack:
-        where, load = torch.device(device), load_weights
+        where, load = torch.device(device), checkpoints.load_weights
         if expert_parallel:
             where = stack.enter_context(process_group(device))
-            load = functools.partial(load_expert_parallel, group=torch.distributed.group.WORLD)
-        source = quantized(source, checked, where) if checked else source
+            world = torch.distributed.group.WORLD
+            load = functools.partial(checkpoints.load_expert_parallel, group=world)
+        source = checkpoints.quantized(source, checked, where) if checked else source
         with progress_bar(f"Loading {model}") as progress:
             loaded = load(source, activation_format, where, progress=progress)
         if seed is not None:
@@ -92,7 +85,7 @@ def run(
         facts = f"{headline(loaded)}; decoder: {decoder_in_use(loaded)}"
         if expert_parallel:
             facts = f"rank {torch.distributed.get_rank()}: {facts}"
-        if expert_parallel and torch.distributed.get_rank() > 0:  # the first rank has the prompt
+        if expert_parallel and torch.distributed.get_rank() > 0:  # only rank 0 runs the prompt
             print(facts, file=sys.stderr)
             serve_other_ranks(loaded)
             return

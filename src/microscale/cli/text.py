@@ -1,4 +1,4 @@
-"""Text on its way in from the terminal, and tokens on their way out to it."""
+"""Checks text from the terminal, and prints generated tokens to it."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def clean_text(text: str) -> str:
-    """Without the byte-order mark that an editor or a shell may have put first."""
+    """Refuses undecodable text, and strips a leading byte-order mark."""
     try:
         text.encode()
     except UnicodeEncodeError:  # Python turns bytes that it cannot decode into lone surrogates
@@ -24,8 +24,8 @@ class Printer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.ids: list[int] = []
-        # Where the last piece printed starts and ends. It is decoded again with the tokens after
-        # it, because SentencePiece drops a space from the start of whatever it decodes.
+        # The last printed piece is ids[_start:_end]. It is decoded again with the tokens after it,
+        # because SentencePiece drops a leading space from whatever it decodes.
         self._start = self._end = 0
 
     def put(self, token: int) -> None:
@@ -34,7 +34,7 @@ class Printer:
         name = self._tokenizer.convert_ids_to_tokens(token) if self.decode([token]) else None
         if name is not None and not re.fullmatch("<0x[0-9A-F]{2}>", name):
             piece = self._unprinted()
-            if not piece.endswith("\ufffd"):  # or the next token may complete a character
+            if not piece.endswith("\ufffd"):  # U+FFFD means that a character is incomplete
                 self._start, self._end = self._end, len(self.ids)
                 print(piece, end="", flush=True)
 

@@ -1,6 +1,6 @@
 """The linear layers that vLLM and SGLang fuse into one GEMM, which has one NVFP4 global scale.
 
-Modules go by their names in transformers.
+The tables use the modules' names in transformers.
 """
 
 import functools
@@ -13,7 +13,7 @@ from ..ops.codec import amax_of
 from .layers import EXPERT_WEIGHTS
 from .plan import Plan
 
-# These are fused wherever they are siblings, so they need one format too.
+# The layers in a row are fused wherever they are siblings, so they must also share one format.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -25,8 +25,8 @@ _FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-# These are fused only in some architectures, or by one engine. They always share a global scale,
-# since that does no harm where they stay apart, but their formats are free.
+# The layers in a row are fused only in some architectures, or by one engine. They always share a
+# global scale, which does no harm where they stay apart, but their formats may differ.
 _SOMETIMES_FUSED = (
     ("q_proj", "g_proj", "r_proj"),  # gated attention, OLMo Hybrid, Inkling
     ("self_attn.q_proj", "self_attn.gate_proj"),  # Beam
@@ -42,7 +42,7 @@ _SOMETIMES_FUSED = (
 
 
 def _members(name: str, names: Container[str], table: Iterable[tuple[str, ...]]) -> list[str]:
-    """Those of `names` that a row of the table puts with `name`."""
+    """Returns the members of `names` that share a row of the table with `name`."""
     module, _, attribute = name.rpartition(".")
     found = [
         f"{module.removesuffix(own)}{other}.{attribute}"
@@ -55,12 +55,12 @@ def _members(name: str, names: Container[str], table: Iterable[tuple[str, ...]])
 
 
 def fused_with(name: str, names: Container[str]) -> list[str]:
-    """In order, and with `name` itself."""
+    """Returns the weights that are fused with `name`, itself included, in the fused order."""
     return _members(name, names, _FUSED) or [name]
 
 
 def shares_format_with(name: str, names: Container[str]) -> list[str]:
-    """Those that are fused with it; or, of a stack of experts, the layer's two."""
+    """Returns the weights fused with `name`, or for experts the layer's gate_up and down."""
     module, _, attribute = name.rpartition(".")
     if attribute in EXPERT_WEIGHTS:
         return [stack for other in EXPERT_WEIGHTS if (stack := f"{module}.{other}") in names]
@@ -68,9 +68,9 @@ def shares_format_with(name: str, names: Container[str]) -> list[str]:
 
 
 def scale_groups(plan: Plan) -> dict[str, frozenset[str]]:
-    """For each weight that shares its global scale, all that do. Tied ones go by their first name.
+    """Maps each weight that shares a global scale to its group. Tied weights use their first name.
 
-    An expert's gate and up are one matrix of a stack, and so share theirs already.
+    An expert's gate and up are one matrix of a stack, so they share a global scale already.
     """
     first_names = {
         name: weight.names[0]
@@ -81,16 +81,16 @@ def scale_groups(plan: Plan) -> dict[str, frozenset[str]]:
     groups = {first: frozenset([first]) for first in first_names.values()}
     for name in first_names:
         members = _members(name, first_names, _FUSED + _SOMETIMES_FUSED)
-        # A weight in two groups, as a tied one may be, makes one group of them.
+        # A weight that is in two groups, as a tied weight can be, merges them.
         merged = frozenset[str]().union(*(groups[first_names[member]] for member in members))
         groups |= dict.fromkeys(merged, merged)
     return {name: group for name, group in groups.items() if len(group) > 1}
 
 
 def shared_amax(plan: Plan, read: Callable[[str], Tensor]) -> Callable[[str], Tensor | None]:
-    """Gives the amax of a weight's scale group, or None if it is in none.
+    """Returns a function from a weight's name to its scale group's amax, or None without a group.
 
-    The first question about a group reads its weights, one at a time.
+    The first call for a group reads the group's weights, one at a time.
     """
     groups = scale_groups(plan)
     of_group = functools.cache(lambda group: amax_of(map(read, sorted(group))))

@@ -1,5 +1,6 @@
 """generate: continues prompts, with each token's log-probability."""
 
+import itertools
 import math
 import operator
 import warnings
@@ -16,20 +17,19 @@ from .decoding.network import describe, why_not_lean
 from .decoding.rope import context_length
 from .decoding.runner import Output, Runner
 from .distributed import serve_other_ranks, serve_peers_on_error
-from .padding import unpadded, warn_of_padding
 from .sampling import Sampling
-from .special_tokens import id_set, own_stop_ids
+from .special_tokens import configured_ids, id_set, own_stop_ids, pad_ids
 
-# More prompts than this take turns, which bounds the cache.
-_MOST_SEQUENCES = 256
+# Prompts run in batches of at most this many, which bounds the KV cache.
+_MAX_BATCH = 256
 
 
 @dataclass
 class Generation:
     """For each prompt, its new tokens and their log-probabilities. A stop token is included.
 
-    `routed_experts` has, for each prompt, int16 [tokens, layers with experts, top_k]. Those tokens
-    are all that the model took in: the prompt's, and the new ones but the last.
+    `routed_experts` has, for each prompt, int16 [tokens, MoE layers, top_k]. It covers every token
+    that passed through the model: the prompt, and all new tokens but the last.
     """
 
     token_ids: list[list[int]]
@@ -41,8 +41,8 @@ class Token(NamedTuple):
     prompt: int
     id: int
     logprob: float
-    experts: Tensor | None  # of the tokens taken in since this prompt's last
-    is_cut: bool  # whether the context ends the answer here, before a stop token or the limit
+    experts: Tensor | None  # expert ids for the tokens processed since this prompt's previous Token
+    is_cut: bool  # whether a full context ends the answer here, before a stop token or the limit
 
 
 def generate(
@@ -69,7 +69,7 @@ def generate(
         attention_mask: For padded prompts: 1 for each token, and 0 for padding on either side.
         seed: Makes sampling repeatable; None draws from PyTorch's global generator.
         top_k: Samples among only this many of the likeliest tokens.
-        top_p: And of those, among the fewest that hold this share of the probability.
+        top_p: Samples among the fewest of the top_k tokens that hold this much probability.
         routed_experts: Also returns the experts that were chosen, if the model has any.
     """
     with serve_peers_on_error(model):
@@ -77,9 +77,9 @@ def generate(
         sampling = Sampling(temperature, top_k, top_p)
         if attention_mask is None:
             prompts = check_prompts(rows, model.config)
-            warn_of_padding(model, prompts)
+            _warn_of_padding(model, prompts)
         else:
-            prompts = check_prompts(unpadded(rows, attention_mask), model.config)
+            prompts = check_prompts(_unpadded(rows, attention_mask), model.config)
     result = Generation([[] for _ in prompts], [[] for _ in prompts])
     experts: list[list[Tensor]] = [[] for _ in prompts]
     decoder, cut = Decoder(model, routed_experts), []
@@ -114,7 +114,7 @@ def decoder_in_use(model: Any) -> str:
 
 
 class Decoder:
-    """Keeps a lone sequence's cache between calls, so the model must not change meanwhile."""
+    """Keeps a single sequence's KV cache between calls, so the model must not change meanwhile."""
 
     def __init__(self, model: Any, records_experts: bool = False) -> None:
         self._model = model
@@ -132,7 +132,7 @@ class Decoder:
         stop_token_ids: Sequence[int] | None = None,
         seed: int | None = None,
     ) -> Iterator[Token]:
-        """`generate`, a token at a time. With experts on other ranks, it ends when they all do."""
+        """Prefills and decodes, yielding each token. Under expert parallelism, ranks end as one."""
         with serve_peers_on_error(self._model):
             yield from self._stream(prompt_ids, max_new_tokens, sampling, stop_token_ids, seed)
         serve_other_ranks(self._model)
@@ -154,27 +154,31 @@ class Decoder:
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         context = context_length(self._model.config)
         longest = min(max(map(len, prompts), default=0) + max_new_tokens, context)
-        size = _MOST_SEQUENCES if self._runner.can_batch(longest) else 1
+        size = _MAX_BATCH if self._runner.can_batch(longest) else 1
         for first in range(0, len(prompts) if max_new_tokens else 0, size):
             group = prompts[first : first + size]
-            room = {i: min(max_new_tokens, context - len(p)) for i, p in enumerate(group)}
+            remaining = {i: min(max_new_tokens, context - len(p)) for i, p in enumerate(group)}
             with torch.inference_mode():
                 output = self._runner.start(group)
-            while room:
-                live = list(room)
+            while remaining:
+                live = list(remaining)
                 ids, logprobs = _sample(output, sampling, live, len(group), generator)
                 for row, (index, token) in enumerate(zip(live, ids, strict=True)):
                     experts = output.experts[row] if output.experts else None
-                    room[index] -= 1
-                    ends_early = room[index] == 0 and context - len(group[index]) < max_new_tokens
+                    remaining[index] -= 1
+                    ends_early = (
+                        remaining[index] == 0 and context - len(group[index]) < max_new_tokens
+                    )
                     is_cut = ends_early and token not in stops
                     yield Token(first + index, token, logprobs[row], experts, is_cut)
-                    if token in stops or room[index] == 0:
-                        del room[index]
-                if room:
-                    kept = [token for index, token in zip(live, ids, strict=True) if index in room]
+                    if token in stops or remaining[index] == 0:
+                        del remaining[index]
+                if remaining:
+                    kept = [
+                        token for index, token in zip(live, ids, strict=True) if index in remaining
+                    ]
                     with torch.inference_mode():
-                        output = self._runner.step(list(room), kept)
+                        output = self._runner.step(list(remaining), kept)
 
 
 def _sample(
@@ -185,15 +189,16 @@ def _sample(
     generator: torch.Generator | None,
 ) -> tuple[list[int], list[float]]:
     draws, logits = None, output.logits
-    logits = logits.cpu() if logits.is_mps else logits  # which has no float64
-    if sampling.temperature:  # for finished sequences too, so that none changes another's luck
+    logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64
+    if sampling.temperature:
+        # Finished sequences draw too, so that stopping early does not change the others' draws.
         draws = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu")
         draws = draws[live].to(logits.device)
     return sampling(logits, draws)
 
 
 def context_of(config: Any) -> float:
-    """The stated context, without RoPE scaling. It sizes calibration and benchmark windows."""
+    """The context length without RoPE scaling, which sizes calibration and benchmark windows."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
@@ -221,3 +226,49 @@ def check_prompts(prompt_ids: Any, config: Any) -> list[list[int]]:
             if not 0 <= token < vocabulary:
                 raise ValueError(f"prompt {index} holds {token}, outside 0 to {vocabulary - 1}")
     return prompts
+
+
+def _unpadded(prompt_ids: list[Any], attention_mask: Any) -> list[list[Any]]:
+    """Drops the tokens where the mask is 0, since the decoders take ragged prompts."""
+    try:
+        masks, prompts = (
+            [list(row.tolist() if hasattr(row, "tolist") else row) for row in rows]
+            for rows in (attention_mask, prompt_ids)
+        )
+    except TypeError:
+        raise TypeError(
+            "prompt_ids and attention_mask must be lists of lists, or 2-D tensors"
+        ) from None
+    if len(masks) != len(prompts):
+        raise ValueError(f"attention_mask has {len(masks)} rows for {len(prompts)} prompts")
+    for index, (prompt, mask) in enumerate(zip(prompts, masks, strict=True)):
+        if len(mask) != len(prompt):
+            raise ValueError(
+                f"row {index} of attention_mask has {len(mask)} values for {len(prompt)} tokens"
+            )
+        if odd := [value for value in mask if value not in (0, 1)]:
+            raise ValueError(
+                f"attention_mask holds {odd[0]!r}, but must be 1 for tokens and 0 for padding"
+            )
+    return [list(itertools.compress(*pair)) for pair in zip(prompts, masks, strict=True)]
+
+
+def _warn_of_padding(model: Any, prompts: list[list[int]]) -> None:
+    """Warns if a prompt looks padded, since without a mask its padding is read as text."""
+    pads, eos, bos = pad_ids(model), own_stop_ids(model), configured_ids(model, "bos_token_id")
+    is_batch = len(prompts) > 1 and len(set(map(len, prompts))) == 1
+    # Many tokenizers pad with EOS or BOS, but a single one may also be a prompt's real first token.
+    repeated, single = pads | eos | bos, pads - bos
+    if is_batch and len({prompt[0] for prompt in prompts}) > 1:
+        single = pads | (eos - bos)
+    for index, prompt in enumerate(prompts):
+        leads = prompt[0] in (repeated if prompt[1:2] == prompt[:1] else single)
+        trails = prompt[-1] in (pads if prompt[-2:-1] == prompt[-1:] else pads - eos - bos)
+        if leads or (is_batch and trails):
+            end, token = ("starts", prompt[0]) if leads else ("ends", prompt[-1])
+            warnings.warn(
+                f"prompt {index} {end} with token {token}, which looks like padding and is read "
+                "as text; pass attention_mask, or leave the padding out",
+                stacklevel=3,
+            )
+            return

@@ -1,4 +1,4 @@
-"""Finds the weights of a model that can be packed, by their modules' types and shapes."""
+"""Finds a model's linear layers, embeddings, experts and routers, by module type and shape."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Weight:
 @dataclass
 class Layers:
     weights: list[Weight] = field(default_factory=list)
-    # No recipe packs these, but a checkpoint may hold them packed.
+    # Recipes never quantize a router, but a checkpoint may hold one packed.
     routers: list[Weight] = field(default_factory=list)
     # Matrices that we have no packed module for, as (kind, name, module type).
     unsupported: list[tuple[str, str, str]] = field(default_factory=list)
@@ -40,9 +40,9 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def to_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
-    """One of these experts' weights or biases, untransposed and with the gate's rows first.
+    """Rearranges an experts module's weight or bias for `moe`: untransposed, with gate rows first.
 
-    Those of any other module stay as they are.
+    The values of any other module are returned unchanged.
     """
     if not is_experts(experts):
         return values
@@ -61,14 +61,23 @@ def from_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor
     return values.mT if experts.is_transposed and attribute in EXPERT_WEIGHTS else values
 
 
+def expert_biases(experts: nn.Module) -> tuple[nn.Parameter | None, nn.Parameter | None]:
+    """Returns the gate_up and down biases in `moe`'s layout."""
+    gate_up, down = (getattr(experts, name, None) for name in _EXPERT_BIASES)
+    if gate_up is not None:
+        values = to_moe_order(gate_up.detach(), experts, _EXPERT_BIASES[0])
+        gate_up = nn.Parameter(values, gate_up.requires_grad)
+    return gate_up, down
+
+
 def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
-    """The module that holds the parameter `name`, and the attribute that it is there."""
+    """Returns the module that holds the parameter `name`, and its attribute name there."""
     module, _, attribute = name.rpartition(".")
     return model.get_submodule(module), attribute
 
 
 def in_packed_order(model: nn.Module, name: str, values: Tensor) -> Tensor:
-    """Values shaped like the parameter `name`, arranged as its packed module wants them."""
+    """Rearranges values shaped like the parameter `name` into its packed module's layout."""
     return to_moe_order(values, *owner_of(model, name))
 
 
@@ -81,9 +90,9 @@ def packed_shape(model: nn.Module, name: str) -> tuple[int, ...]:
 
 
 def find_gate(experts: nn.Module) -> Gate | None:
-    """Our gate that computes what these experts' does, or None if they do anything more.
+    """Returns the gated activation that these experts compute, or None if `moe` cannot run them.
 
-    The module's own function is tried on sample values, which no naming of it can mislead.
+    The module's own function is probed with sample values, since its name could mislead.
     """
     names = {name for name, _ in experts.named_parameters()}
     if names not in ({*EXPERT_WEIGHTS}, {*EXPERT_WEIGHTS, *_EXPERT_BIASES}):
@@ -146,7 +155,7 @@ def _can_pack(module: nn.Module) -> bool:
 
 
 def _find_routers(model: nn.Module) -> set[nn.Module]:
-    """Beside some experts, a module that gives a score for each of them, with all its parts."""
+    """Finds the routers: siblings of an experts module that output one score per expert."""
     routers: set[nn.Module] = set()
     for parent in model.modules():
         counts = {count for child in parent.children() for count in _expert_counts(child)}
@@ -154,11 +163,12 @@ def _find_routers(model: nn.Module) -> set[nn.Module]:
             continue
         widths = {child: _score_count(child) for child in parent.children()}
         for experts in filter(is_experts, parent.children()):
-            # Experts that compute nothing have scores but no weights, so the nearest width counts.
+            # A router also scores zero-computation experts, which have no weights. So the
+            # narrowest sibling with at least one output per expert is taken as the router.
             least = min(_expert_counts(experts), default=1)
             counts |= {1, min((width for width in widths.values() if width >= least), default=1)}
         for child, width in widths.items():
-            if width in counts:  # a width of 1 gates a shared expert
+            if width in counts:  # a module with one output is a shared expert's gate
                 routers.update(child.modules())
     return routers
 
@@ -175,14 +185,14 @@ def _score_count(module: nn.Module) -> int:
 
 
 def _expert_counts(module: nn.Module) -> set[int]:
-    """How many experts this module may hold."""
+    """Returns the numbers of experts that this module's shapes could stand for."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return {len(module)}
     if isinstance(module, nn.Conv1d):
         return set()
     if counts := {len(p) for p in module.parameters(recurse=False) if p.ndim == 3}:
         return counts
-    # DBRX joins its experts' rows into matrices of one shape, which does not show their number.
+    # DBRX concatenates its experts into 2-D matrices, whose shape does not show their number.
     count, shapes = getattr(module, "num_experts", None), [p.shape for p in module.parameters()]
     is_joined = len(shapes) > 1 and len(set(shapes)) == 1 and len(shapes[0]) == 2
     return {count} if is_joined and isinstance(count, int) else set()

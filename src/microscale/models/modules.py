@@ -13,12 +13,7 @@ from ..numerics.gates import Gate
 from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
 from ..ops.matmul import linear
-from ..tensor import (
-    QuantizedTensor,
-    format_of,
-    storage,
-    unprepared,
-)
+from ..tensor import QuantizedTensor, format_of, storage, unprepared
 from .peft_support import refuse_adapter_keys, watch_for_peft
 from .tensor_reads import TensorReads
 
@@ -38,19 +33,19 @@ class PackedWeight(TensorReads):
 
     def _hold(self, tensor: QuantizedTensor) -> None:
         self.tensor = prepare(tensor)
-        # Buffers, so that whatever counts a model's memory sees them.
+        # These are registered as buffers so that tools which count a model's memory see them.
         self.register_buffer("stored_codes", storage(self.tensor).codes, persistent=False)
         self.register_buffer("stored_scales", storage(self.tensor).scales, persistent=False)
 
     def overwrite(self, tensor: QuantizedTensor) -> None:
-        """Takes new values of the same format and shape, into the memory of the old ones."""
+        """Writes new values of the same format and shape into the existing memory."""
         self._hold(backend_for(self.device, tensor).prepare(tensor.to(self.device), self.tensor))
 
     def extra_repr(self) -> str:
         return self._label()
 
     def _label(self) -> str:
-        """State dicts store this, so it must not change."""
+        """The format and shape as text. State dicts store it, so its form must not change."""
         return f"{self.tensor.format}, {list(self.shape)}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -68,7 +63,7 @@ class PackedWeight(TensorReads):
         public = unprepared(self.tensor)
         for part in self._parts():
             destination[prefix + part] = getattr(public, part)
-        # Codes of one shape may be of two formats, and of any width up to a whole block.
+        # The shape of the codes determines neither the format nor the unpadded width.
         label = list(self._label().encode())
         destination[prefix + "label"] = torch.tensor(label, dtype=torch.uint8)
 
@@ -103,7 +98,7 @@ class PackedWeight(TensorReads):
 
 
 class PackedLinear(nn.Linear):
-    """An nn.Linear to the tools that look for one, such as those that attach adapters."""
+    """A linear layer with a packed weight. It subclasses nn.Linear so that peft can find it."""
 
     weight: PackedWeight  # type: ignore[assignment]
 
@@ -136,7 +131,7 @@ class PackedEmbedding(nn.Embedding):
 
 
 class PackedExperts(nn.Module):
-    """In `moe`'s arrangement, whatever the model's own was: [E, 2F, H] gate first, [E, H, F]."""
+    """Packed experts in `moe`'s layout: gate_up [E, 2F, H] with gate first, and down [E, H, F]."""
 
     def __init__(
         self,
@@ -166,6 +161,6 @@ class PackedExperts(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any
     ) -> None:
-        # peft loads with strict=False, which would skip these.
+        # peft loads with strict=False, which would silently drop adapter tensors for the experts.
         refuse_adapter_keys(key for key in state_dict if key.startswith(prefix))
         super()._load_from_state_dict(state_dict, prefix, *rest, **more)

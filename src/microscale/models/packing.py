@@ -12,10 +12,10 @@ from ..tensor import QuantizedTensor
 from ..torch_private import share_hooks
 from ..transformers_private import set_tied_keys
 from .fusion import shared_amax
-from .layers import Weight, find_gate, in_packed_order, is_experts, to_moe_order
+from .layers import Weight, expert_biases, find_gate, in_packed_order, is_experts
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 from .peft_support import dequantize_entries, guard_load_adapter
-from .plan import describe_origin, for_method, make_plan
+from .plan import Plan, describe_origin, for_method, make_plan
 from .recipe import Recipe
 
 
@@ -30,34 +30,39 @@ def check_packable(model: nn.Module) -> None:
         raise ValueError("a lone layer cannot be replaced in place; wrap it in nn.Sequential")
 
 
-@torch.inference_mode(False)  # or no gradient could pass through these weights later
-def pack_model(
-    model: nn.Module,
-    recipe: Recipe,
-    method: str,
-    read: Callable[[str], QuantizedTensor] | None = None,
-    origin: dict[str, Any] | None = None,
-) -> None:
-    """A method that calibrates brings its weights through `read`, and their `origin`."""
+def pack_model(model: nn.Module, recipe: Recipe, method: str) -> None:
+    """Quantizes the model's weights in place, without calibration."""
     recipe = for_method(recipe, method)
-    plan, packer = make_plan(model, recipe), Packer(model, recipe.activation_format)
 
     def floats(name: str) -> Tensor:
         return to_quantize(model, name, model.get_parameter(name).detach())
 
+    def read(name: str, format: str) -> QuantizedTensor:
+        return quantize_with_amax(floats(name), format, recipe.scale_rule, amax(name))
+
+    plan = make_plan(model, recipe)
     amax = shared_amax(plan, floats)
+    install_packed(model, recipe, plan, read, describe_origin(recipe, plan, method))
+
+
+@torch.inference_mode(False)  # gradients could not pass through inference tensors later
+def install_packed(
+    model: nn.Module,
+    recipe: Recipe,
+    plan: Plan,
+    read: Callable[[str, str], QuantizedTensor],
+    origin: dict[str, Any],
+) -> None:
+    """Replaces each weight of the plan with read(name, format)."""
+    packer = Packer(model, recipe.activation_format)
     for weight, format in plan:
         name = weight.names[0]
-        if read is None:
-            tensor = quantize_with_amax(floats(name), format, recipe.scale_rule, amax(name))
-        else:
-            tensor = read(name).to(model.get_parameter(name).device)
-        packer.add(weight, tensor)
-    packer.install(origin or describe_origin(recipe, plan, method))
+        packer.add(weight, read(name, format).to(model.get_parameter(name).device))
+    packer.install(origin)
 
 
 def to_quantize(model: nn.Module, name: str, values: Tensor) -> Tensor:
-    """The values of the parameter `name`, checked, and arranged as its packed module wants them."""
+    """Checks the values of the parameter `name`, and returns them in its packed module's layout."""
     check_dtype(name, values.dtype, FLOAT_DTYPES)
     if values.is_meta:
         raise ValueError(f"{name} is on the meta device; microscale.load packs while it loads")
@@ -71,9 +76,9 @@ def check_finite(name: str, values: Tensor) -> None:
 
 
 def embedding_weight(model: Any) -> Tensor | PackedWeight:
-    """Its `dtype` and `device` are the model's.
+    """Returns the input embedding's weight, whose `dtype` and `device` stand for the model's.
 
-    transformers asks the first parameter, which a packed model may lack, or keep in float32.
+    transformers uses the first parameter, which a packed model may lack, or keep in float32.
     """
     return model.get_input_embeddings().weight
 
@@ -106,22 +111,15 @@ class Packer:
         vars(self.model)["_microscale_origin"] = origin
 
     def _replacement(self, original: nn.Module, weights: dict[str, PackedWeight]) -> nn.Module:
-        rounding = self.activation_format
         if isinstance(original, nn.Linear):
-            return PackedLinear(original, weights["weight"], rounding)
+            return PackedLinear(original, weights["weight"], self.activation_format)
         if isinstance(original, nn.Embedding):
             return PackedEmbedding(original, weights["weight"])
 
         gate = find_gate(original)
         assert gate is not None
-        gate_up_bias, down_bias = (
-            getattr(original, f"{name}_proj_bias", None) for name in ("gate_up", "down")
-        )
-        if gate_up_bias is not None:
-            reordered = to_moe_order(gate_up_bias.detach(), original, "gate_up_proj_bias")
-            gate_up_bias = nn.Parameter(reordered, gate_up_bias.requires_grad)
         gate_up, down = weights["gate_up_proj"], weights["down_proj"]
-        return PackedExperts(gate_up, down, gate_up_bias, down_bias, gate, rounding)
+        return PackedExperts(gate_up, down, *expert_biases(original), gate, self.activation_format)
 
 
 def _adapt_transformers_model(model: Any) -> None:

@@ -1,7 +1,7 @@
-"""Makes peft train, or refuse, what it would skip in a packed model.
+"""Makes peft either train or refuse the packed weights that it would silently skip.
 
-peft looks for parameters, and a packed weight is none. It offers no hook, so a few of its
-functions are wrapped. On a model without packed weights they do as they did.
+peft looks for parameters, and a packed weight is not one. peft offers no hook, so a few of its
+functions are wrapped. They behave as before on a model without packed weights.
 """
 
 import functools
@@ -26,9 +26,9 @@ _FIND_TIES = "_get_module_names_tied_with_embedding"
 
 
 def watch_for_peft() -> None:
-    """peft is optional and slow to import, so this waits until a program has imported it.
+    """Wraps peft once a program has imported it, since peft is optional and slow to import.
 
-    Its wrappers register the module that they wrap before they do anything else.
+    A module registration hook fires in time: peft's wrappers register their inner module first.
     """
 
     def on_registration(*_: Any) -> None:
@@ -79,11 +79,14 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
                     + _UNPACK_REMEDY
                 )
         packed = _packed_targets(model, config)
-        # peft itself turns target_modules such as up_proj into these bare names, and saves them
-        # even if they got no adapter. So a saved adapter is judged by its tensors, as it loads.
+        # peft turns target_modules such as up_proj into bare expert parameter names, and saves them
+        # even if they got no adapter. So a saved adapter is checked by its tensors when it loads.
         may_be_saved = config.inference_mode or packed.keys() <= {*EXPERT_WEIGHTS}
         if packed and not (may_be_saved and config.target_modules):
-            raise ValueError(_refusal(packed))
+            raise ValueError(
+                f"the adapter's target_parameters name {min(packed.values())}, which is packed and "
+                f"cannot take one; {_UNPACK_REMEDY}, or name linear layers in target_modules"
+            )
         inject(self, model, adapter_name, *rest, **more)
         if packed := _packed_targets(model, config):
             config.target_parameters = sorted(set(config.target_parameters) - packed.keys()) or None
@@ -97,7 +100,7 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
 
 
 def refuse_adapter_keys(keys: Iterable[str]) -> None:
-    """`keys` are those of a state dict that fall to packed weights' modules and found no place."""
+    """Raises if any of these unmatched state dict keys of packed modules is a LoRA tensor."""
     if found := [key for key in keys if ".lora_" in key]:
         raise ValueError(
             f"the adapter holds {min(found)}, but packed experts cannot take one; "
@@ -107,7 +110,7 @@ def refuse_adapter_keys(keys: Iterable[str]) -> None:
 
 @functools.cache
 def guard_load_adapter() -> None:
-    """transformers' `load_adapter` only logs the tensors that it has no place for."""
+    """Makes transformers' `load_adapter` raise on LoRA for packed experts, which it only logs."""
     from transformers.integrations.peft import PeftAdapterMixin
 
     stock = PeftAdapterMixin.load_adapter
@@ -135,7 +138,7 @@ def dequantize_entries(state: dict[str, Any], wants_floats: Callable[[str], bool
 
 
 def _reading_packed_copies(load: Callable[..., Any]) -> Callable[..., Any]:
-    """Some saved adapters hold their `modules_to_save` packed."""
+    """Wraps peft's loader to dequantize `modules_to_save`, which some adapters store packed."""
 
     @functools.wraps(load)
     def set_state(model: Any, state: dict[str, Any], *rest: Any, **more: Any) -> Any:
@@ -147,7 +150,7 @@ def _reading_packed_copies(load: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _packed_targets(model: nn.Module, config: Any) -> dict[str, str]:
-    """Each of target_parameters that names a packed weight, with one such weight."""
+    """Maps each entry of target_parameters that names a packed weight to one such weight."""
     modules = model.named_modules(remove_duplicate=False)
     names = [name.replace(".base_layer", "") for name, m in modules if isinstance(m, TensorReads)]
     return {
@@ -156,13 +159,6 @@ def _packed_targets(model: nn.Module, config: Any) -> dict[str, str]:
         for name in reversed(names)
         if f".{name}".endswith(f".{target}")
     }
-
-
-def _refusal(packed: dict[str, str]) -> str:
-    return (
-        f"the adapter's target_parameters name {min(packed.values())}, which is packed and cannot "
-        f"take one; {_UNPACK_REMEDY}, or name linear layers in target_modules"
-    )
 
 
 def _unpacking_copies(update: Callable[..., None]) -> Callable[..., None]:

@@ -54,7 +54,7 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
 
 
 def for_method(recipe: Recipe, method: str) -> Recipe:
-    """What a method does with the weights that it does not calibrate."""
+    """Returns the recipe for the weights that `method` does not calibrate."""
     return recipe if method == "nearest" else dataclasses.replace(recipe, scale_rule="search")
 
 
@@ -84,7 +84,7 @@ def _check_experts(layers: Layers, recipe: Recipe) -> None:
                 f"{name} cannot be packed, because {module_type} is not a plain gated expert with "
                 "SiLU, GELU or clamped SwiGLU; use a Recipe with experts=None"
             )
-    # Where the linear layers get the experts' format too, the recipe is not about experts.
+    # A recipe with one format for experts and linear layers also applies to a dense model.
     covers_dense = recipe.linear and get_format(recipe.linear) == get_format(recipe.experts)
     if not covers_dense and not any(weight.kind == "experts" for weight in layers.weights):
         raise ValueError(

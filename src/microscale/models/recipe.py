@@ -16,13 +16,13 @@ KINDS = ("experts", "linear", "embeddings")
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The formats for a model's weights. None leaves weights alone, as routers and norms are.
+    """The formats for a model's weights. None leaves weights unquantized, like routers and norms.
 
     Args:
         experts: For the experts of mixture-of-experts layers.
         linear: For every other linear layer but the output head.
         embeddings: For the embeddings and the output head.
-        activation_format: Rounds the input of each packed product to this format.
+        activation_format: Quantizes the input of each packed matmul to this format.
         scale_rule: For every format in the recipe; None takes each one's default.
         overrides: Maps glob patterns, over the names of weights or of their modules, to a format
             or None. The last match wins, and a pattern that matches nothing is an error.
@@ -53,7 +53,7 @@ RecipeLike = Recipe | str | os.PathLike[str]
 
 
 def to_recipe(recipe: RecipeLike, activation_format: str | None = None) -> Recipe:
-    """From a Recipe, a name or a TOML file; `activation_format` replaces the recipe's own."""
+    """Accepts a Recipe, a name or a TOML file. `activation_format` replaces the recipe's own."""
     if not isinstance(recipe, Recipe | str | os.PathLike):
         raise TypeError(
             f"recipe is a {type(recipe).__name__}, but must be a Recipe, a name or a TOML file"

@@ -1,4 +1,4 @@
-"""Recording which experts a forward pass chooses."""
+"""Records which experts the routers choose during a forward pass."""
 
 import contextlib
 import threading
@@ -13,14 +13,14 @@ from .modules import PackedExperts
 
 @contextlib.contextmanager
 def recording_routing(root: nn.Module | None) -> Iterator[list[list[Tensor]]]:
-    """For each layer of experts, the ids [T, k] of each call that this thread makes."""
+    """Yields a list per MoE layer, which collects the expert ids [T, k] of this thread's calls."""
     modules = [
         m for m in (root.modules() if root else ()) if is_experts(m) or isinstance(m, PackedExperts)
     ]
     calls: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
     thread = threading.get_ident()
 
-    # Another thread's pass may meet the hook half registered, and so give it no keywords.
+    # `options` has a default because another thread can call a half-registered hook without it.
     def record(module: nn.Module, arguments: tuple[Tensor, ...], options: Any = None) -> None:
         if threading.get_ident() == thread:
             calls[module].append([*arguments, *options.values()][1].int())

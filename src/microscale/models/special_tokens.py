@@ -1,6 +1,6 @@
-"""A model's stop tokens, which are all that transformers or llama.cpp would stop at, and its pad.
+"""A model's pad and stop tokens. It stops wherever transformers or llama.cpp would.
 
-What generation_config lacks is kept in an attribute of the model, so that saving does not change.
+Ids that generation_config lacks are kept in an attribute of the model, so saving is unaffected.
 """
 
 import re
@@ -27,11 +27,11 @@ _END_OF_GENERATION = (
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"),
     "<|plamo:file_separator|>",
 )
-# Each of those texts ends nothing in a vocabulary that has all of the others beside it.
+# A row's first text is not a stop token in a vocabulary that also has all of the row's others.
 _EXCEPTIONS = (
-    ("<|end|>", {"<|return|>", "<|call|>"}),  # in harmony it ends a message within the turn
-    ("<|end|>", {"<|flush|>", "<|calls|>"}),  # and so it does in Solar Open
-    ("</s>", {"<|tool_response>"}),  # Gemma 4 has it as an HTML tag
+    ("<|end|>", {"<|return|>", "<|call|>"}),  # harmony ends each message of a turn with <|end|>
+    ("<|end|>", {"<|flush|>", "<|calls|>"}),  # Solar Open also ends each message with <|end|>
+    ("</s>", {"<|tool_response>"}),  # in Gemma 4, </s> is an HTML tag
     ("</s>", {"<|plamo:eos|>"}),
 )
 _SPECIAL = re.compile(r"<.{2,}>|\[[A-Z_/]{3,}\]")
@@ -40,7 +40,7 @@ _KEY = "_microscale_special_tokens"
 
 @dataclass(frozen=True)
 class _Remembered:
-    listed: frozenset[int]  # in generation_config at first; a program may take these out again
+    listed: frozenset[int]  # generation_config's original EOS ids, which a program may remove
     stops: frozenset[int] = frozenset()
     pads: frozenset[int] = frozenset()
     has_tokenizer: bool = False
@@ -56,7 +56,7 @@ def pad_ids(model: Any) -> set[int]:
 
 
 def id_set(name: str, ids: Any) -> set[int]:
-    """From None, one id or any collection of them."""
+    """Converts None, one id or a collection of ids to a set."""
     ids = list(ids) if isinstance(ids, Set) else ids
     try:
         return set() if ids is None else set(torch.as_tensor(ids).flatten().tolist())
@@ -65,7 +65,7 @@ def id_set(name: str, ids: Any) -> set[int]:
 
 
 def configured_ids(model: Any, key: str) -> set[int]:
-    """All that generation_config, the configuration and its text model's give for this key."""
+    """Returns the ids under `key` in generation_config, the config and the text config."""
     ids = _generation_ids(model, key)
     for config in (model.config, model.config.get_text_config()):
         ids |= id_set(f"the model's {key}", getattr(config, key, None))
@@ -80,10 +80,10 @@ def _generation_ids(model: Any, key: str) -> set[int]:
 def remember(
     model: Any, table: TokenTable | None = None, folder: Path | None = None
 ) -> _Remembered:
-    """Reads the model's folder once, so that it may be gone when the model generates.
+    """Reads the special tokens and caches them on the model, so its folder may be deleted later.
 
-    `table` replaces the folder's tokenizer. Without either, each call looks again, since a
-    tokenizer is often downloaded after its model.
+    `table` replaces the folder's tokenizer. Until a tokenizer is found, each call looks again,
+    since a tokenizer is often downloaded after its model.
     """
     known: _Remembered | None = getattr(model, _KEY, None)
     if known is not None and known.has_tokenizer and table is None:
@@ -109,26 +109,24 @@ def remember(
 
 
 def _trusted(known: _Remembered, table: TokenTable) -> frozenset[int]:
-    """config.json's EOS may be a leftover default that is an ordinary word in this vocabulary.
+    """Filters config.json's EOS ids, which may be leftover defaults that name ordinary words.
 
-    Both peers use it only as a last resort, so otherwise it must look like a special token.
+    transformers and llama.cpp use them only as a last resort. So if other sources give a stop
+    token, only the ids that look like special tokens are kept.
     """
-    if not known.stops - known.listed or not known.listed or not any(map(_is_id, table.stops)):
+    has_declared_stop = any(isinstance(index, int) for index in table.stops)
+    if not known.stops - known.listed or not known.listed or not has_declared_stop:
         return known.stops
     return known.stops & {index for text, index in table.ids.items() if _SPECIAL.fullmatch(text)}
 
 
-def _is_id(value: Any) -> bool:
-    return isinstance(value, int)
-
-
 def inherit_special_tokens(model: Any, original: Any) -> None:
-    """The original's folder may be gone by now, or its tokenizer may have been passed in."""
+    """Copies the original's special tokens, which may no longer be readable from its folder."""
     vars(model)[_KEY] = remember(original)
 
 
 def _read_configs(model: Any, folder: Path | None) -> _Remembered:
-    """From the files, since a program may have changed generation_config since loading."""
+    """Reads EOS ids from the files, since a program may have changed generation_config."""
     listed, stops = _generation_ids(model, "eos_token_id"), set[int]()
     if folder is not None:
         if generation := read_json(folder / "generation_config.json"):

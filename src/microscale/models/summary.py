@@ -1,4 +1,4 @@
-"""What a model's weights are, and what runs them."""
+"""summary: a model's formats, sizes, kernels and decoder, as text."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 class _Stored(NamedTuple):
     kind: str
     format: str
-    count: int  # type: ignore[assignment]
+    numel: int
     nbytes: int
 
 
@@ -28,11 +28,10 @@ def summary(model: nn.Module) -> str:
 
     rows = [["", "format", "tensors", "weights", "size", "bits"]]
     for (kind, format), members in sorted(groups.items()):
-        count, nbytes = sum(m.count for m in members), sum(m.nbytes for m in members)
+        count, nbytes = sum(m.numel for m in members), sum(m.nbytes for m in members)
         bits = 8 * nbytes / max(count, 1)
-        rows.append(
-            [kind, format, str(len(members)), f"{count:,}", size_text(nbytes), f"{bits:.2f}"]
-        )
+        sizes = [f"{count:,}", size_text(nbytes), f"{bits:.2f}"]
+        rows.append([kind, format, str(len(members)), *sizes])
     decoder = [f"decoder: {decoder_in_use(model)}"] if hasattr(model, "generate") else []
     return "\n".join([aligned(rows, left=2), headline(model), *decoder])
 
@@ -40,8 +39,8 @@ def summary(model: nn.Module) -> str:
 def headline(model: nn.Module) -> str:
     """Size, coverage and kernels in one line."""
     inventory = list(_inventory(model))
-    total = max(sum(stored.count for stored in inventory), 1)
-    packed = sum(stored.count for stored in inventory if stored.kind != "unpacked")
+    total = max(sum(stored.numel for stored in inventory), 1)
+    packed = sum(stored.numel for stored in inventory if stored.kind != "unpacked")
     share = math.floor(1000 * packed / total) / 10  # rounded down, so that 100% means all
     size = size_text(sum(stored.nbytes for stored in inventory))
     return f"{size}, {share:.1f}% of weights packed; kernels: {_kernels(model)}"
@@ -58,9 +57,8 @@ def _inventory(model: nn.Module) -> Iterator[_Stored]:
         for weight in module.children():
             if isinstance(weight, PackedWeight) and weight not in seen:
                 seen.add(weight)
-                yield _Stored(
-                    kind, weight.tensor.format, weight.shape.numel(), weight.tensor.nbytes
-                )
+                q = weight.tensor
+                yield _Stored(kind, q.format, q.shape.numel(), q.nbytes)
     for parameter in model.parameters():
         yield _Stored("unpacked", dtype_name(parameter.dtype), parameter.numel(), parameter.nbytes)
 
@@ -69,11 +67,10 @@ def _kernels(model: nn.Module) -> str:
     weights = [module.tensor for module in model.modules() if isinstance(module, PackedWeight)]
     if not weights:
         return "PyTorch's own"
-    parts = sorted({backend_for(tensor.device, tensor).describe(tensor.device) for tensor in weights})
-    products = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
-    parts += sorted({f"{module.activation_format or 'exact'} activations" for module in products})
-    if slow := sum(
-        (layout := storage(tensor).layout) is not None and not layout.ordinary for tensor in weights
-    ):
+    parts = sorted({backend_for(q.device, q).describe(q.device) for q in weights})
+    matmuls = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
+    parts += sorted({f"{module.activation_format or 'exact'} activations" for module in matmuls})
+    layouts = [storage(tensor).layout for tensor in weights]
+    if slow := sum(layout is not None and not layout.ordinary for layout in layouts):
         parts.append(f"{slow} tensors with extreme values take a slow path")
     return ", ".join(parts)

@@ -18,7 +18,7 @@ from ..ops.matmul import linear
 from ..tensor import QuantizedTensor
 from ..torch_private import is_alias, tree_leaves, tree_map_only, without_subclass_dispatch
 
-# Any other name stays missing, since libraries probe modules with hasattr.
+# Only these tensor attributes are forwarded, since libraries probe modules with hasattr.
 _READS = {"T", "mT", "t", "transpose", "permute", "view", "reshape", "flatten", "unsqueeze"}
 _READS |= {"split", "chunk", "narrow", "index_select", "index_copy", "clamp", "abs", "norm"}
 _READS |= {"sum", "mean", "clone", "contiguous", "detach"}
@@ -27,7 +27,7 @@ _ASSIGNMENTS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "_
 
 
 class TensorReads(nn.Module):
-    """The base of PackedWeight."""
+    """The base class of PackedWeight, which lets the module stand in for a read-only tensor."""
 
     tensor: QuantizedTensor
     dtype: torch.dtype
@@ -54,12 +54,12 @@ class TensorReads(nn.Module):
         return getattr(self._expanded(), name) if name in _READS else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A module would take these as new attributes, and nothing would change.
+        # nn.Module would store `data` or `requires_grad` as a new attribute, with no effect.
         if name == "data" or (name == "requires_grad" and value):
             _refuse_write(f"setting its {name}")
         super().__setattr__(name, value)
 
-    # A module's casts work in place, where a tensor's leave the original as it is.
+    # nn.Module casts in place but a tensor returns a copy, so these methods cast an alias.
 
     def to(self, *arguments: Any, **options: Any) -> Any:
         dtype = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **options).dtype
@@ -97,7 +97,7 @@ class TensorReads(nn.Module):
             return decode(self.tensor, rows, self.dtype).as_subclass(_Copy)
         return self._expanded()[index]
 
-    __iter__ = None  # or Python would take this module for a sequence
+    __iter__ = None  # otherwise __getitem__ would make this module iterable
 
     @classmethod
     def __torch_function__(
@@ -122,7 +122,7 @@ class TensorReads(nn.Module):
 
 
 class _Copy(Tensor):
-    """Decoded values, and views of them. A write to these would never reach the weight."""
+    """Dequantized values or a view of them. Writes are refused: they would not reach the weight."""
 
     @classmethod
     def __torch_function__(

@@ -17,7 +17,7 @@ _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 class TokenTable(NamedTuple):
     ids: Mapping[str, int]
-    stops: list[Any]  # the ids declared as EOS and its kin, with None for each that is not
+    stops: list[Any]  # the id for each of _STOP_ROLES, or None where the tokenizer declares none
     pad: Any
 
 
@@ -29,7 +29,7 @@ def of_tokenizer(tokenizer: Any) -> TokenTable | None:
 
 
 def of_gguf(metadata: Mapping[str, Any]) -> TokenTable:
-    """The keys lack the "tokenizer.ggml." before them."""
+    """Reads GGUF metadata whose keys have had the prefix "tokenizer.ggml." removed."""
     tokens = metadata["tokens"] if isinstance(metadata["tokens"], Iterable) else ()
     ids = {text: index for index, text in enumerate(tokens) if isinstance(text, str)}
     stops = [metadata.get(f"{role}_token_id") for role in _STOP_ROLES]
@@ -37,11 +37,11 @@ def of_gguf(metadata: Mapping[str, Any]) -> TokenTable:
 
 
 def of_folder(folder: Path) -> TokenTable | None:
-    """None if the folder has no tokenizer."""
+    """Reads a folder's tokenizer files. Returns None if it has none."""
     settings = read_json(folder / "tokenizer_config.json")
     added = settings.get("added_tokens_decoder")
     legacy = read_json(folder / "special_tokens_map.json")
-    settings = settings | legacy if added is None else legacy | settings  # as transformers has it
+    settings = settings | legacy if added is None else legacy | settings  # transformers' precedence
     description = _read_text(folder / "tokenizer.json")
     ids = _member(description, "vocab") or read_json(folder / "vocab.json")
     if isinstance(ids, list):  # Unigram has pairs of text and score

@@ -1,8 +1,9 @@
-"""Importing this teaches transformers' `from_pretrained` every folder that microscale saves.
+"""Importing this module lets transformers' `from_pretrained` read every folder microscale saves.
 
 Such a model's weights stay packed. Other compressed-tensors folders load as they did before.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -10,28 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .checkpoints import check_target, checkpoint_of, load_weights, no_progress, quantized, write
+from .checkpoints.engines import remove_guard
 from .checkpoints.folders.files import Folder
-from .checkpoints.folders.guards import remove_guard
 from .checkpoints.folders.reading import open_folder
-from .checkpoints.loading import load_weights
-from .checkpoints.progress import no_progress
-from .checkpoints.saving import checkpoint_of, write
-from .checkpoints.target import check_target
-from .checkpoints.transforms import quantized
 from .formats import get_activation_format
 from .models.layers import owner_of
 from .models.recipe import Recipe, RecipeLike, to_recipe
+from .transformers_private import ignorable_keys, set_ignorable_keys
 
 __all__ = ["MicroscaleConfig"]
 
 
 @auto.register_quantization_config("microscale")
 class MicroscaleConfig(QuantizationConfigMixin):
-    """As `quantization_config=` of `from_pretrained`, quantizes a model while it loads.
+    """Pass this as `quantization_config=` of `from_pretrained` to quantize a model while it loads.
 
     Args:
         recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe".
@@ -43,30 +42,30 @@ class MicroscaleConfig(QuantizationConfigMixin):
     ) -> None:
         get_activation_format(activation_format)
         self.quant_method = "microscale"  # type: ignore[assignment]
-        # As plain data, since transformers prints and copies its configurations as JSON.
+        # The recipe is kept as a dict, since transformers prints and copies configurations as JSON.
         self.recipe = None if recipe is None else dataclasses.asdict(to_recipe(recipe))
         self.activation_format = activation_format
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *_: Any, **__: Any) -> "MicroscaleConfig":
-        """A saved folder's settings are read with its tensors."""
-        recipe, rounding = config_dict.get("recipe"), config_dict.get("activation_format")
-        return cls(Recipe(**recipe) if recipe else None, activation_format=rounding)
+        """Ignores a saved folder's layout settings, which are read later with its tensors."""
+        recipe, format = config_dict.get("recipe"), config_dict.get("activation_format")
+        return cls(Recipe(**recipe) if recipe else None, activation_format=format)
 
 
 @auto.register_quantizer("microscale")
 class _Quantizer(HfQuantizer):
-    """Shows transformers an empty model to load, and then fills the real one as `load` does."""
+    """Lets transformers build the model on the meta device, then fills it as `load` does."""
 
     quantization_config: MicroscaleConfig
 
     def update_attn_implementation(self, config: Any) -> Any:
-        """The one hook that sees the configuration before transformers looks for the weights."""
+        """Removes the guard. No other hook sees the config before the weights are looked up."""
         remove_guard(config)
         return config
 
     def update_device_map(self, device_map: Any) -> Any:
-        if isinstance(device_map, str):  # "auto" and its kin
+        if isinstance(device_map, str):  # A string names a strategy, such as "auto".
             device_map = {"": "cuda:0" if torch.cuda.is_available() else "cpu"}
         places = set((device_map or {"": "cpu"}).values())
         if len(places) != 1 or "disk" in places:
@@ -74,33 +73,36 @@ class _Quantizer(HfQuantizer):
         self._device = places.pop()
         return device_map and {"": self._device}
 
-    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+    def preprocess_model(self, model: Any, dtype: Any = None, **options: Any) -> None:
+        super().preprocess_model(model, dtype, **options)
+        if isinstance(getattr(model.config, "distributed_config", None), DistributedConfig):
+            raise ValueError("microscale puts a model on one device; leave out distributed_config")
         files = [Path(file) for file in options.get("checkpoint_files") or ()]
         if not files or any(file.suffix != ".safetensors" for file in files):
             raise ValueError("microscale loads safetensors files only; it does not unpickle")
-        for copy, original in model.all_tied_weights_keys.items():  # it would tie them later
+        for copy, original in model.all_tied_weights_keys.items():  # These are not tied yet.
             setattr(*owner_of(model, copy), model.get_parameter(original))
-        with torch.device("cpu"):  # transformers calls this with the meta device as the default
+        with torch.device("cpu"):  # transformers calls this hook with meta as the default device.
             self._source = open_folder(Folder(files[0].parent), None, model, files)
-        empty = {
-            "_modules": {},
-            "_parameters": {"device_marker": torch.nn.Parameter(torch.empty(0))},
-            "_buffers": {},
-            "all_tied_weights_keys": {},
-            "_keys_to_ignore_on_load_unexpected": {".*"},
-            "_keys_to_ignore_on_load_missing": {".*"},
-        }
-        self._hidden = {key: getattr(model, key) for key in empty}
-        vars(model).update(empty)
 
-    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
-        vars(model).update(self._hidden)
-        settings = self.quantization_config
-        source = self._source
+        # transformers reads, allocates and initializes only the tensors that the state dict lists.
+        # With an empty one, the parameters stay on the meta device until `postprocess_model`.
+        self._undo = undo = contextlib.ExitStack()
+        undo.enter_context(model.register_state_dict_post_hook(lambda _, state, *__: state.clear()))
+        undo.callback(set_ignorable_keys, model, ignorable_keys(model))
+        set_ignorable_keys(model, [".*"])
+        # Hub kernels would replace `forward` methods with code that cannot read packed weights.
+        model.set_use_kernels = lambda *_, **__: None
+        undo.callback(delattr, model, "set_use_kernels")
+
+    def postprocess_model(self, model: Any, **options: Any) -> Any:
+        self._undo.close()
+        super().postprocess_model(model, **options)
+        settings, source = self.quantization_config, self._source
         if settings.recipe:
             source = quantized(source, Recipe(**settings.recipe), self._device)
         load_weights(source, settings.activation_format, self._device)
-        del self._source, self._hidden
+        del self._source, self._undo
         model.save_pretrained = functools.partial(_save_pretrained, model)
         return model
 
@@ -112,11 +114,11 @@ class _Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return True  # adapters over the packed weights are
+        return True  # Adapters on top of the packed weights can be trained.
 
 
 def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
-    """Replaces a model that is there, and leaves a tokenizer alone, as transformers' own does."""
+    """Like transformers' own method, this replaces an existing model and keeps its tokenizer."""
     if options.get("push_to_hub"):
         raise ValueError("microscale does not upload; save the folder, then use `hf upload`")
     if options.get("is_main_process", True):
@@ -126,7 +128,7 @@ def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **optio
 
 @dataclasses.dataclass(frozen=True)
 class _SharedLayout:
-    """Stands where transformers looks up a layout's settings, and takes our own folders."""
+    """Wraps transformers' config class for a quant_method, to claim the folders that we saved."""
 
     stock: Any
 

@@ -10,7 +10,7 @@ NAME_KEY = "_name_or_path"  # `config.to_dict()` has `name_or_path` under this k
 
 
 def commit_hash(config: Any) -> str | None:
-    """The commit on the Hub that this configuration was loaded from, if transformers kept it."""
+    """Returns the Hub commit that this configuration was loaded from, if transformers kept it."""
     return getattr(config, "_commit_hash", None)
 
 
@@ -19,7 +19,7 @@ def attention_implementation(config: Any) -> str | None:
 
 
 def reset_loading_state(config: Any, eager_experts: bool) -> None:
-    """Makes a loaded model's configuration fit for building a new, unquantized model."""
+    """Clears what loading left in a configuration, so that it builds a new, unquantized model."""
     for own in (config, config.get_text_config()):
         vars(own).pop("_is_quantized", None)
     for key in ("_attn_implementation", "_experts_implementation"):
@@ -30,14 +30,18 @@ def reset_loading_state(config: Any, eager_experts: bool) -> None:
 
 
 def forced_dtype(model: Any, name: str) -> Any:
-    """The wider dtype that the model asks to keep this parameter in, or None."""
+    """Returns the wider dtype that the model asks to keep this parameter in, or None."""
     plan = model._get_dtype_plan(model.config.dtype)
     return next((d for glob, d in plan.items() if re.search(glob.replace("*", ".*"), name)), None)
 
 
 def ignorable_keys(model: Any) -> list[str]:
-    """Regular expressions for the keys that a checkpoint may hold and the model does not use."""
+    """Returns regular expressions for the checkpoint keys that the model does not use."""
     return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def set_ignorable_keys(model: Any, patterns: list[str]) -> None:
+    model._keys_to_ignore_on_load_unexpected = set(patterns)
 
 
 def forget_initialization(model: Any) -> None:
@@ -61,5 +65,5 @@ def makes_own_cache(model: Any) -> bool:
 
 
 def is_stateful(model: Any) -> bool:
-    """Whether it has recurrent state, whose rows cannot be copied or dropped."""
+    """Whether the model has recurrent state, whose rows cannot be copied or dropped."""
     return getattr(model, "_is_stateful", False) or hasattr(model, "_setup_cache")

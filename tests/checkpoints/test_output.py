@@ -26,7 +26,7 @@ from tiny_models import (
 import microscale as mx
 from microscale.checkpoints import raw_files
 from microscale.checkpoints.folders.shards import ShardWriter
-from microscale.checkpoints.gguf.stream import Stream
+from microscale.checkpoints.gguf.writing import TensorWriter
 from microscale.checkpoints.loading import load_weights, open_checkpoint
 from microscale.checkpoints.output import new_folder
 
@@ -300,7 +300,7 @@ def midway(action):
         return lambda *arguments: (add(*arguments), pending and pending.pop()())[0]
 
     with pytest.MonkeyPatch.context() as patch:
-        for writer in (ShardWriter, Stream):
+        for writer in (ShardWriter, TensorWriter):
             patch.setattr(writer, "add", then_act(writer.add))
         yield
     assert not pending

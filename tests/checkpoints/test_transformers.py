@@ -23,9 +23,12 @@ from tiny_models import (
     twin,
     values_of,
 )
+from transformers.distributed import DistributedConfig
+from transformers.quantizers import AutoHfQuantizer
 
 import microscale as mx
 import microscale.hf
+from microscale.transformers_private import ignorable_keys
 
 STOCK = """
 import json, sys, torch, transformers
@@ -135,6 +138,32 @@ def test_quantizing_while_loading(tmp_path, architecture):
     copy.deepcopy(model).save_pretrained(tmp_path / "packed")
     assert "<0x41>" in (tmp_path / "packed/tokenizer.json").read_text()
     assert_same_weights(mx.load(tmp_path / "packed"), model)
+
+
+def test_from_pretrained_leaves_the_model_intact(tmp_path, monkeypatch):
+    """transformers allocates and reports nothing, and no hook of ours stays on the model."""
+    mx.save(mx.quantize_model(blocky("llama", tie_word_embeddings=True), "mxfp4"), tmp_path)
+    load_weights, seen = microscale.hf.load_weights, []
+
+    def watch(source, *arguments):
+        seen.extend(parameter.is_meta for parameter in source.skeleton.parameters())
+        return load_weights(source, *arguments)
+
+    monkeypatch.setattr(microscale.hf, "load_weights", watch)
+    auto = transformers.AutoModelForCausalLM
+    model, report = auto.from_pretrained(tmp_path, output_loading_info=True, use_kernels=True)
+    assert seen and all(seen) and not any(report.values())
+    assert model.state_dict().keys() == mx.load(tmp_path).state_dict().keys()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert not ignorable_keys(model) and "set_use_kernels" not in vars(model)
+
+
+def test_a_model_is_not_sharded_by_transformers():
+    model = blocky("llama")
+    model.config.distributed_config = DistributedConfig()
+    quantizer = AutoHfQuantizer.from_config(microscale.hf.MicroscaleConfig("mxfp4"))
+    with pytest.raises(ValueError, match="distributed_config"):
+        quantizer.preprocess_model(model)
 
 
 def test_from_pretrained_names_a_missing_tensor(tmp_path):

@@ -102,6 +102,14 @@ def test_importing_verl_finds_the_plug_in():
 
 
 @in_a_loop
+async def test_the_private_names_that_we_set_have_not_moved(launch):
+    _, replica = await launch()
+    remedy = "verl has renamed a private attribute; update rollout/verl/__init__.py"
+    assert replica.server_handle is replica.servers[0], remedy
+    assert str(replica.server_address).startswith("microscale-"), remedy
+
+
+@in_a_loop
 async def test_a_step_of_training(launch):
     adapter, replica = await launch("enable_rollout_routing_replay=True")
     assert isinstance(adapter, BaseRollout) and adapter.is_leader_rank

@@ -1,3 +1,4 @@
+import inspect
 import json
 import runpy
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import trl
 from datasets import Dataset
 from tiny_models import assert_same_weights, blocky, trained_tokenizer
 from trl import GRPOConfig
@@ -30,6 +32,22 @@ def trainer(folder, architecture="llama", settings=None, **options):
 
 def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+@pytest.mark.parametrize(
+    ("method", "leading"),
+    [
+        ("_generate_single_turn", ["prompt_ids", "images"]),
+        ("_compute_loss", ["model", "inputs"]),
+        ("_get_per_token_logps_and_entropies", []),
+    ],
+)
+def test_the_private_methods_that_we_override_have_not_moved(method, leading):
+    source = inspect.getsource(trl.GRPOTrainer)
+    assert f"self.{method}" in source, f"TRL no longer calls {method}; update rollout/trl.py"
+    assert "self._metrics[" in source, "TRL no longer logs through _metrics; update rollout/trl.py"
+    names = list(inspect.signature(getattr(trl.GRPOTrainer, method)).parameters)
+    assert names[1 : 1 + len(leading)] == leading, f"TRL has changed the arguments of {method}"
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])

@@ -1,8 +1,8 @@
-"""Models on disk. Each container is read into a `Checkpoint`, and written from one."""
+"""Models on disk. Every container is read into a `Checkpoint`, and written from one."""
 
-from .checkpoint import AnyTensor, Checkpoint
+from .checkpoint import AnyTensor, Checkpoint, Progress, Stages, no_progress, no_stages
 from .expert_parallel import load_expert_parallel
-from .folders.hub import HubOptions
+from .folders.files import HubOptions
 from .inspection import Inspection, inspect
 from .loading import (
     assign,
@@ -13,9 +13,7 @@ from .loading import (
     open_checkpoint,
     with_exact_activations,
 )
-from .progress import Progress, Stages, no_stages
-from .saving import checkpoint_of, write
-from .sizes import SizeEstimator
+from .saving import SizeEstimator, checkpoint_of, write
 from .skeleton import parameters_of
 from .target import check_target, keep_source
 from .transforms import dequantize_parameter, dequantized, plan_for, quantized, with_new_skeleton
@@ -41,6 +39,7 @@ __all__ = [
     "keep_source",
     "load_expert_parallel",
     "load_weights",
+    "no_progress",
     "no_stages",
     "open_checkpoint",
     "parameters_of",

@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside the model that we run, such as a vision tower or MTP layers."""
+"""Tensors and files that microscale copies but does not run, such as a vision tower."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Carried:
-    """It passes unchanged into every folder that is made from the checkpoint."""
+    """The extra tensors and files that are copied unchanged into every output folder."""
 
-    tensors: "dict[str, LazyTensor]" = field(default_factory=dict)  # by the folder's keys
-    # Where we run the text model of a multimodal one: the whole model's configuration, and how
-    # the text model's keys begin in the model and in the folder.
+    tensors: "dict[str, LazyTensor]" = field(default_factory=dict)  # It uses the folder's keys.
+    # The next two fields are set when only the text model of a multimodal model is run. They hold
+    # the full configuration, and a map from the text model's key prefixes to the folder's.
     outer_config: Any = None
     prefixes: dict[str, str] = field(default_factory=dict)
-    texts: "Texts | None" = None  # which has the image processor's files, if there are any
-    files: tuple[OpenFile, ...] = ()  # which the tensors are read from
-    lost: str = ""  # describes tensors that can no longer be read
+    texts: "Texts | None" = None  # These include the image processor's files, if any.
+    files: tuple[OpenFile, ...] = ()  # The tensors are read from these files.
+    lost: str = ""  # This describes any tensors that can no longer be read.
 
     def describe(self) -> str:
         groups = {".".join(key.split(".")[:3]) for key in self.tensors}
@@ -36,6 +36,6 @@ class Carried:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The tensors are read from open files, which cannot go to another process."""
+        """Drops the tensors, because their open files cannot be sent to another process."""
         kept = self.without_tensors()
         return Carried, tuple(getattr(kept, own.name) for own in dataclasses.fields(kept))

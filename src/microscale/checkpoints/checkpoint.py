@@ -1,4 +1,4 @@
-"""A model whose tensors are not read yet: what every container gives, and every writer takes."""
+"""Checkpoint: a model whose tensors are read on demand. Readers return it, and writers take it."""
 
 import ctypes
 import functools
@@ -11,27 +11,70 @@ import torch
 from torch import Tensor
 
 from ..display import dtype_name
-from ..formats import FORMATS
+from ..formats import FORMATS, get_activation_format
 from ..models.layers import Weight, find_layers
 from ..tensor import QuantizedTensor
 from .carried import Carried
-from .progress import Progress
 from .raw_files import OpenFile, check_unwritten
-from .record import Record
 
+# A Progress is called with the number of weights done so far, and their total.
+Progress = Callable[[int, int], None]
+# Stages is called with the title of each stage of a job, and returns that stage's Progress.
+Stages = Callable[[str], Progress]
+VERSION = 1
+_ORIGIN_KEYS = ("recipe", "method", "scale_rules", "calibration_tokens")
 AnyTensor = Tensor | QuantizedTensor
-WHOLE = slice(None)
+ALL = slice(None)
 _TRIM_WEIGHTS = 1 << 29
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
+
+
+def no_stages(title: str) -> Progress:
+    return no_progress
+
+
+@dataclass(frozen=True)
+class Record:
+    """The metadata that microscale saves beside the tensors. docs/checkpoints.md lists it."""
+
+    origin: dict[str, Any] = field(default_factory=dict)  # See models.plan.describe_origin.
+    activation_format: str | None = None
+    # These are the formats that the stored dtypes do not reveal, by the container's tensor names.
+    formats: dict[str, str] = field(default_factory=dict)
+
+    def to_json(self, formats: dict[str, str]) -> dict[str, Any]:
+        own = {"version": VERSION, "activation_format": self.activation_format, "formats": formats}
+        return self.origin | own
+
+    @classmethod
+    def from_json(cls, value: Any, source: str) -> "Record":
+        if value is None:
+            return cls()
+        version = value.get("version") if isinstance(value, dict) else None
+        if isinstance(version, int) and version > VERSION:
+            raise ValueError(
+                f"{source} has format version {version}, but this microscale reads up to "
+                f"{VERSION}; upgrade it"
+            )
+        formats = value.get("formats") if version == VERSION else None
+        if not isinstance(formats, dict) or any(str(f) not in FORMATS for f in formats.values()):
+            raise ValueError(f"{source} has a damaged microscale record; save the model again")
+        get_activation_format(value.get("activation_format"))
+        origin = {key: value[key] for key in _ORIGIN_KEYS if key in value}
+        return cls(origin, value.get("activation_format"), formats)
 
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """One tensor. Packed experts are in `moe`'s arrangement, and floats in the model's own."""
+    """A tensor on disk. Packed experts have `moe`'s layout, and float experts the model's own."""
 
     shape: tuple[int, ...]
-    format: str  # one of FORMATS, or else the name of a dtype such as "bfloat16"
-    nbytes: int  # in its container
-    # Gives Values. For a stack of experts it also takes a slice, and then reads only those.
+    format: str  # This is a key of FORMATS, or a dtype's name such as "bfloat16".
+    nbytes: int  # This is the size in the container.
+    # `read()` returns an AnyTensor. On a stack of experts, `read(slice)` reads only those experts.
     read: Callable[..., Any]
 
     @property
@@ -43,16 +86,16 @@ class LazyTensor:
         return torch.Size(self.shape).numel()
 
     def mapped(self, change: Callable[[Any], Any], format: str | None = None) -> "LazyTensor":
-        """With `change` applied to whatever is read."""
+        """Returns a LazyTensor that applies `change` to the values as they are read."""
         read = self.read
         return replace(self, format=format or self.format, read=lambda *run: change(read(*run)))
 
 
 class Vocabulary(Protocol):
-    """A model's tokenizer, wherever it is kept."""
+    """A model's tokenizer, from a folder, a GGUF file or the caller."""
 
     def load(self) -> Any:
-        """As a transformers tokenizer."""
+        """Returns a transformers tokenizer."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -60,13 +103,13 @@ class Vocabulary(Protocol):
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    skeleton: Any  # the transformers model on the meta device, with its two configurations
-    tensors: dict[str, LazyTensor]  # by the skeleton's names and in its order; tied ones come once
+    skeleton: Any  # This is the transformers model on the meta device.
+    tensors: dict[str, LazyTensor]  # It follows the state dict, with tied weights once.
     record: Record = field(default_factory=Record)
     vocabulary: Vocabulary | None = None
     carried: Carried = field(default_factory=Carried)
-    files: tuple[OpenFile, ...] = ()  # all that it is read from
-    left_out: str | None = None  # what those files hold that no copy of ours would
+    files: tuple[OpenFile, ...] = ()  # These are all the files that the checkpoint is read from.
+    left_out: str | None = None  # This names what a converted copy would lose, for messages.
 
     @functools.cached_property
     def packable(self) -> dict[str, Weight]:
@@ -97,7 +140,7 @@ class Checkpoint:
 
 
 def _return_free_memory() -> None:
-    """glibc's heap keeps the holes that freed tensors leave, and would grow with the model."""
+    """Trims glibc's heap, which would otherwise keep freed tensors and grow with the model."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

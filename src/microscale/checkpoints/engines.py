@@ -1,7 +1,12 @@
-"""Which other engines read a checkpoint. docs/checkpoints.md says which of these were run."""
+"""Which other engines read a checkpoint, and the guards that stop an engine from misreading one.
+
+A warning at save time does not reach whoever downloads the folder. So config.json gets a guard: a
+setting that only one engine reads, and whose value that engine rejects with an error that quotes
+it.
+"""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..formats import get_format
 from ..models.fusion import fused_with, shares_format_with
@@ -10,9 +15,9 @@ from .folders.naming import KeyMap
 from .gguf.architectures import ARCHITECTURES
 from .gguf.blocks import FORK_TYPES, TensorType
 
-# SGLang's MXFP4 experts register `w13_weight` and `w2_weight`, and most of its loaders skip a
-# `weight_packed` without an error. Its GraniteMoE block alone registers the packed names, and the
-# loaders of the second group take either.
+# SGLang's MXFP4 experts register `w13_weight` and `w2_weight`, and most of its loaders silently
+# skip `weight_packed`. Only its GraniteMoE block registers the packed names. The loaders of the
+# DeepSeek, GLM and Qwen3.5 models below accept both names.
 SGLANG_PACKED_EXPERTS = ("granitemoe", "granitemoeshared", "granitemoe_swa", "granitemoehybrid")
 _SGLANG_TAKES_PACKED_KEYS = (
     *SGLANG_PACKED_EXPERTS,
@@ -20,16 +25,18 @@ _SGLANG_TAKES_PACKED_KEYS = (
     "qwen3_5_moe_text",
 )
 _OWN_PREFIX = "model.language_model."  # Multimodal classes keep their text model under this name.
+_TRANSFORMERS_KEY = "transformers_weights"  # This setting normally names a safetensors file.
+_SGLANG_KEY = "linear_fp8_config"
 
 
 class Verdict(NamedTuple):
-    reads: bool | None  # None if we do not know
-    note: str = ""  # continues a sentence that starts with the engine's name
-    is_risky: bool = False  # whether some release computes wrong values without a word
+    reads: bool | None  # None means unknown.
+    note: str = ""  # The note continues a sentence that starts with the engine's name.
+    is_risky: bool = False  # True if some release silently computes wrong values.
 
 
 def _formats(source: Checkpoint, kind: str) -> set[str | None]:
-    """Of the weights of one kind; None stands for floats."""
+    """Returns the formats of one kind of weight, with None for floats."""
     stored = [source.tensors[name] for name, w in source.packable.items() if w.kind == kind]
     return {tensor.format if tensor.is_packed else None for tensor in stored}
 
@@ -46,9 +53,8 @@ def _stock_transformers(method: str | None, source: Checkpoint, has_plain_keys: 
     if any(type(module).__name__ == "Llama4TextExperts" for module in source.skeleton.modules()):
         return Verdict(False, "splits Llama 4's experts in this layout, and leaves them random")
     if source.carried.prefixes.get("model.", _OWN_PREFIX) != _OWN_PREFIX:
-        return Verdict(
-            False, "renames this multimodal model's layers, and then misses their scales"
-        )
+        note = "renames this multimodal model's layers, and then misses their scales"
+        return Verdict(False, note)
     experts, naming = _formats(source, "experts"), KeyMap(source.skeleton)
     stacks = [name for name, weight in source.packable.items() if weight.kind == "experts"]
     one_by_one = bool(stacks) and naming.expert_keys(stacks[0], always=False) is not None
@@ -73,7 +79,7 @@ def _splits_a_fused_group(source: Checkpoint) -> bool:
 def folder_verdicts(
     method: str | None, source: Checkpoint, has_plain_keys: bool
 ) -> dict[str, Verdict]:
-    """`has_plain_keys` says that MXFP4 experts' codes are under `weight`, as SGLang wants them."""
+    """`has_plain_keys` means that MXFP4 experts keep their codes under `weight`, for SGLang."""
     vllm = sglang = Verdict(True, "should, by its sources")
     if method == "microscale":
         vllm = sglang = Verdict(False, "does not know this layout")
@@ -82,9 +88,8 @@ def folder_verdicts(
     elif method == "compressed-tensors":
         sglang = _sglang(source, has_plain_keys)
         if has_plain_keys:
-            vllm = Verdict(
-                False, "needs MXFP4 experts under other keys: convert with --target vllm"
-            )
+            note = "needs MXFP4 experts under other keys: convert with --target vllm"
+            vllm = Verdict(False, note)
     stock = _stock_transformers(method, source, has_plain_keys)
     return {"transformers": stock, "vLLM": vllm, "SGLang": sglang}
 
@@ -95,8 +100,11 @@ def _sglang(source: Checkpoint, has_plain_keys: bool) -> Verdict:
         return Verdict(False, "has no MXFP6")
     if sglang_needs_plain_keys(source) and not has_plain_keys:
         return Verdict(False, "skips these MXFP4 experts: convert with --target sglang")
-    rounding = source.record.activation_format
-    if "mxfp8_e4m3" in formats and (rounding and get_format(rounding).name) != "mxfp8_e4m3":
+    activation_format = source.record.activation_format
+    if (
+        "mxfp8_e4m3" in formats
+        and (activation_format and get_format(activation_format).name) != "mxfp8_e4m3"
+    ):
         return Verdict(None, "has MXFP8 weights only with --activation-format mxfp8")
     if formats & {"mxint8", "int8_g32"}:
         return Verdict(None, "may lack a kernel for int8 in groups of 32")
@@ -109,7 +117,7 @@ def sglang_needs_plain_keys(source: Checkpoint) -> bool:
 
 
 def unshared_scale(keys: Iterable[str], global_scales: Mapping[str, float]) -> str | None:
-    """One of these NVFP4 matrices that engines fuse with a matrix of another global scale."""
+    """Finds an NVFP4 matrix that engines would fuse with one that has a different global scale."""
     for key in (key for key in keys if key in global_scales):
         if len({global_scales[other] for other in fused_with(key, global_scales)}) > 1:
             return key
@@ -117,10 +125,10 @@ def unshared_scale(keys: Iterable[str], global_scales: Mapping[str, float]) -> s
 
 
 def llama_cpp(name: object, tensors: Iterable[str], kinds: Iterable[TensorType]) -> Verdict:
-    """Of a GGUF file with this architecture's name."""
+    """Judges a GGUF file by its architecture name, tensor names and tensor types."""
     if {kind.name for kind in kinds} & {fork.name for fork in FORK_TYPES}:
         return Verdict(False, "has no MXFP6 or MXFP8 types, but in some forks")
-    unscaled = {kind for row in ARCHITECTURES if row.name == name for kind in row.once_unscaled}
+    unscaled = {kind for row in ARCHITECTURES if row.name == name for kind in row.unscaled_in_b9222}
     scaled = {
         "experts" if "_exps." in key else "linear" for key in tensors if key.endswith(".scale")
     }
@@ -128,3 +136,40 @@ def llama_cpp(name: object, tensors: Iterable[str], kinds: Iterable[TensorType])
         note = f"builds such as b9222 ignore NVFP4's global scales in {name}, without an error"
         return Verdict(True, f"{note}; use a recent one", is_risky=True)
     return Verdict(True)
+
+
+def add_guards(settings: dict[str, Any], verdicts: dict[str, Verdict]) -> None:
+    """Adds a guard to config.json's `settings` for each engine that would misread the folder."""
+    if (stock := verdicts["transformers"]).reads is False:
+        message = (
+            f"this folder is not for stock transformers, which {stock.note}. Run `import "
+            "microscale.hf` before from_pretrained, or make a plain copy with `microscale convert "
+            "FOLDER -o PLAIN --dequantize`"
+        )
+        for config in (settings, settings.get("text_config") or {}):
+            config[_TRANSFORMERS_KEY] = message
+    if (sglang := verdicts["SGLang"]).reads is False:
+        message = f"(this folder is not for SGLang, which {sglang.note})"
+        settings["quantization_config"][_SGLANG_KEY] = {"activation_scheme": message}
+
+
+def guarded_engines(settings: dict[str, Any]) -> set[str]:
+    quantization = settings.get("quantization_config") or {}
+    found = {
+        "transformers": _TRANSFORMERS_KEY in settings and not named_weights(settings),
+        "SGLang": _SGLANG_KEY in quantization,
+    }
+    return {engine for engine, is_guarded in found.items() if is_guarded}
+
+
+def named_weights(settings: dict[str, Any]) -> str | None:
+    """Returns the weights file or index that config.json names, unless the setting is a guard."""
+    name = settings.get(_TRANSFORMERS_KEY)
+    is_file = isinstance(name, str) and name.endswith((".safetensors", ".safetensors.index.json"))
+    return name if is_file else None
+
+
+def remove_guard(config: Any) -> None:
+    """Removes the guard from a config, since the model may next be saved in another form."""
+    if not named_weights(vars(config)):
+        vars(config).pop(_TRANSFORMERS_KEY, None)

@@ -1,4 +1,4 @@
-"""Loads a model with its experts spread over the ranks of a process group."""
+"""Loads a model with its experts sharded over the ranks of a process group."""
 
 import dataclasses
 import functools
@@ -17,9 +17,8 @@ from ..parallel.communicator import Communicator
 from ..parallel.dispatcher import TokenDispatcher
 from ..tensor import unprepared
 from ..transformers_private import NAME_KEY
-from .checkpoint import AnyTensor, Checkpoint
+from .checkpoint import AnyTensor, Checkpoint, Progress, no_progress
 from .loading import load_weights
-from .progress import Progress, no_progress
 from .transforms import with_experts
 
 
@@ -30,15 +29,15 @@ def load_expert_parallel(
     group: Any,
     progress: Progress = no_progress,
 ) -> Any:
-    """As `load_weights`. Tokens travel in the format that the experts would round them to, if any.
+    """Like `load_weights`. The all-to-all sends tokens in the activation format, if there is one.
 
     Every rank raises if one fails, or if they do not all load the same model.
     """
     comm = Communicator(group)
     with comm.raise_on_all_ranks():
         experts, top_k = _routing(source, comm.ranks)
-        rounding = activation_format or source.record.activation_format
-        dispatcher = TokenDispatcher(comm, experts, get_activation_format(rounding))
+        format = get_activation_format(activation_format or source.record.activation_format)
+        dispatcher = TokenDispatcher(comm, experts, format)
         check = ReplicaCheck(source, comm, dispatcher.partition.runs)
     check.compare_headers()
     with comm.raise_on_all_ranks():
@@ -50,7 +49,7 @@ def load_expert_parallel(
 
 
 def _routing(source: Checkpoint, ranks: int) -> tuple[int, int]:
-    """How many experts each layer has, and how many of them a token chooses."""
+    """Returns the number of experts in each layer, and the router's top-k."""
     stacks = [source.tensors[name] for name, w in source.packable.items() if w.kind == "experts"]
     if not stacks or not all(stored.is_packed for stored in stacks):
         raise ValueError(
@@ -67,32 +66,32 @@ def _routing(source: Checkpoint, ranks: int) -> tuple[int, int]:
 
 
 _REMEDY = "every rank must load the same checkpoint, with the same recipe and dtype"
-# These say where a configuration came from, and change no result.
+# These settings only say where a configuration came from, so ranks may differ in them.
 _PROVENANCE = (NAME_KEY, "transformers_version", "architectures", "auto_map")
 
 
 class ReplicaCheck:
-    """The two `compare` methods are collective, and raise on every rank or on none."""
+    """Checks that ranks load the same model. Each `compare` raises on all ranks or on none."""
 
     def __init__(self, source: Checkpoint, comm: Communicator, runs: Sequence[range]) -> None:
         self._source, self._comm, self._runs = source, comm, runs
         self._stacks = {n for n in source.tensors if is_experts(owner_of(source.skeleton, n)[0])}
         self._replica, self._header = _replica_id(source), _header(source)
-        self._peers = [comm.rank]  # the ranks that share this one's replica
+        self._peers = [comm.rank]  # These ranks read the same files as this rank.
         self._hashes: dict[str, str] = {}
 
     def compare_headers(self) -> None:
-        heard = self._comm.gather("comparing checkpoints", [self._replica, self._header])
-        keys = dict.fromkeys(key for _, header in heard for key in header)
-        _compare([{key: header.get(key, "none") for key in keys} for _, header in heard])
+        gathered = self._comm.gather("comparing checkpoints", [self._replica, self._header])
+        keys = dict.fromkeys(key for _, header in gathered for key in header)
+        _compare([{key: header.get(key, "none") for key in keys} for _, header in gathered])
         self._peers = [
             rank
-            for rank, (replica, _) in enumerate(heard)
+            for rank, (replica, _) in enumerate(gathered)
             if rank == self._comm.rank or (replica is not None and replica == self._replica)
         ]
 
     def own_part(self) -> Checkpoint:
-        """With this rank's experts only. Its tensors are hashed as they are read."""
+        """Returns the checkpoint with this rank's experts only. Tensors are hashed when read."""
         part = with_experts(self._source, self._runs[self._comm.rank])
         is_one_replica = len(self._peers) == self._comm.ranks
         tensors = {
@@ -132,7 +131,7 @@ def _compare(reports: Sequence[dict[str, str]]) -> None:
 
 
 def _header(source: Checkpoint) -> dict[str, str]:
-    """What can be compared before any tensor is read."""
+    """Returns the settings, formats and shapes, which can be compared without reading tensors."""
     settings = _flattened(source.skeleton.config.to_dict())
     return {f"setting {key}": value for key, value in settings.items()} | {
         f"tensor {name}": f"{stored.format} {list(stored.shape)}"
@@ -151,10 +150,10 @@ def _flattened(settings: dict[Any, Any]) -> dict[str, str]:
 
 
 def _replica_id(source: Checkpoint) -> str | None:
-    """Equal only for one recipe over the very same files, or None if those cannot be found."""
+    """Returns a hash of the recipe and of the files' identities, or None if there are no files."""
     if not source.files:
         return None
-    # A shared file system has another device number on each machine, so that is left out.
+    # The device number is left out, since a shared file system has a different one on each host.
     statuses = sorted((file.absolute_path.resolve(), file.status) for file in source.files)
     facts = [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in statuses]
     return hashlib.sha256(repr((facts, source.record.origin)).encode()).hexdigest()
@@ -166,8 +165,8 @@ def _hash(values: AnyTensor) -> str:
         parts = [values]
     else:
         public = unprepared(values)
-        whole = public.global_scale  # which a container may hold once, or once for each row
-        per_row = None if whole is None else whole.expand(*public.shape[:-1], 1)
+        global_scale = public.global_scale  # A container may store it per matrix or per row.
+        per_row = None if global_scale is None else global_scale.expand(*public.shape[:-1], 1)
         parts = [public.codes, public.scales, per_row]
     digest = hashlib.sha256()
     for part in parts:

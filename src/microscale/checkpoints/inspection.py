@@ -1,4 +1,4 @@
-"""What a checkpoint holds, from its headers."""
+"""Lists what a checkpoint holds, from its headers alone."""
 
 import os
 from dataclasses import dataclass
@@ -6,19 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from . import engines
-from .checkpoint import Checkpoint, LazyTensor
+from .checkpoint import Checkpoint, LazyTensor, Record
 from .engines import Verdict
-from .folders.files import Folder
-from .folders.guards import guarded_engines
-from .folders.hub import HubOptions
-from .folders.layouts import read_layout
+from .folders.files import Folder, HubOptions
 from .folders.naming import EXPERT_KEY
-from .folders.reading import open_folder
+from .folders.reading import open_folder, read_layout
 from .folders.shards import Shards, open_shards
 from .gguf.header import read_header
 from .gguf.reading import open_gguf, read_record, stored_tensors
 from .loading import is_gguf_file
-from .record import Record
 
 
 @dataclass(frozen=True)
@@ -26,15 +22,15 @@ class Inspection:
     container: str
     architecture: Any
     record: Record
-    tensors: dict[str, LazyTensor]  # by the container's own names
-    types: dict[str, str]  # GGUF's, by the same names
+    tensors: dict[str, LazyTensor]  # They are keyed by the container's own names.
+    types: dict[str, str]  # These are the tensors' GGUF types, and are empty for a folder.
     engines: dict[str, Verdict]
 
 
 def inspect(
     name_or_path: str | os.PathLike[str], mxfp6_proposal: bool, hub: HubOptions | None = None
 ) -> Inspection:
-    """A model that microscale cannot load is listed too, with the reason."""
+    """Describes a checkpoint. If microscale cannot load it, the result gives the reason."""
     if is_gguf_file(name_or_path):
         (hub or HubOptions()).check_local(os.fspath(name_or_path))
         return _inspect_gguf(Path(name_or_path).expanduser(), mxfp6_proposal)
@@ -65,10 +61,9 @@ def _inspect_folder(folder: Folder) -> Inspection:
         contents = read_layout(folder, shards)
         tensors, record = contents.tensors, contents.record
         container = f"folder, {contents.method or 'unquantized'}"
-        source = open_folder(folder, None)
-        verdicts = {"microscale": Verdict(True)} | _other_engines(
-            contents.method, source, shards, guarded_engines(folder.settings())
-        )
+        source, guarded = open_folder(folder, None), engines.guarded_engines(folder.settings())
+        others = _other_engines(contents.method, source, shards, guarded)
+        verdicts = {"microscale": Verdict(True)} | others
     except ValueError as error:
         verdicts = {"microscale": Verdict(False, f"refuses it: {error}")}
     verdicts["llama.cpp"] = Verdict(False, "needs GGUF, which `microscale convert` writes")

@@ -1,4 +1,4 @@
-"""Opens any container, and fills a transformers model from it tensor by tensor."""
+"""Opens a folder or a GGUF file, and loads it into a transformers model one tensor at a time."""
 
 import dataclasses
 import os
@@ -19,17 +19,15 @@ from ..models.recipe import Recipe, RecipeLike, to_recipe
 from ..models.special_tokens import remember
 from ..transformers_private import forget_initialization
 from .carried import Carried
-from .checkpoint import AnyTensor, Checkpoint, Vocabulary
-from .folders.files import Folder
-from .folders.hub import HubOptions
+from .checkpoint import AnyTensor, Checkpoint, Progress, Vocabulary, no_progress
+from .folders.files import Folder, HubOptions
 from .folders.reading import open_folder
 from .folders.texts import FolderVocabulary
 from .gguf.architectures import for_model
 from .gguf.reading import open_gguf
 from .gguf.tokenizer import GgufVocabulary
 from .output import is_gguf
-from .progress import Progress, no_progress
-from .skeleton import TRANSFORMERS_LOCK, parameters_of, wide_dtype
+from .skeleton import TRANSFORMERS_LOCK, parameter_dtype, parameters_of
 from .transforms import dequantize_parameter
 
 
@@ -39,12 +37,12 @@ def check_options(
     device: torch.device | str,
     dtype: torch.dtype | None,
 ) -> Recipe | None:
-    """Finds a caller's mistakes before anything is downloaded."""
+    """Validates the arguments before anything is downloaded, and returns the parsed recipe."""
     if dtype is not None:
         check_dtype("dtype", dtype, FLOAT_DTYPES)
     try:
         torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError):  # which one depends on PyTorch's build
+    except (RuntimeError, AssertionError, ImportError):  # The type depends on PyTorch's build.
         raise ValueError(
             f"device is {device!r}, which this PyTorch cannot reach; try 'cpu'"
         ) from None
@@ -53,7 +51,7 @@ def check_options(
 
 
 def with_exact_activations(source: Checkpoint) -> Checkpoint:
-    """For activation_format="none", which sets aside the one that the model was saved with."""
+    """Drops the saved activation format, for activation_format="none"."""
     record = dataclasses.replace(source.record, activation_format=None)
     return dataclasses.replace(source, record=record)
 
@@ -66,13 +64,13 @@ def open_checkpoint(
     recipe: Recipe | None = None,
     to_gguf: bool = False,
 ) -> Checkpoint:
-    """`recipe` and `to_gguf` say what will follow, so that a refusal comes before the download."""
+    """Opens a model. `recipe` and `to_gguf` are only checked, to fail before a download starts."""
 
     def check_use(skeleton: Any) -> None:
         if to_gguf:
             for_model(skeleton.config.model_type, os.fspath(name_or_path))
         if recipe is not None:
-            with warnings.catch_warnings(action="ignore"):  # they come again, with the work
+            with warnings.catch_warnings(action="ignore"):  # Quantizing repeats these warnings.
                 make_plan(skeleton, recipe)
 
     hub = hub or HubOptions()
@@ -86,14 +84,14 @@ def is_gguf_file(name_or_path: str | os.PathLike[str]) -> bool:
     return is_gguf(name_or_path) and not Path(name_or_path).expanduser().is_dir()
 
 
-@torch.inference_mode(False)  # or no gradient could pass through these weights later
+@torch.inference_mode(False)  # Autograd cannot use tensors made in inference mode.
 def load_weights(
     source: Checkpoint,
     activation_format: str | None,
     device: torch.device | str,
     progress: Progress = no_progress,
 ) -> Any:
-    """Turns the checkpoint's skeleton into the model."""
+    """Fills the checkpoint's skeleton with weights, in place, and returns it."""
     stays_packed = _find_packed(source)
     if activation_format is not None and not stays_packed:
         raise ValueError("activation_format applies to packed weights; give a recipe as well")
@@ -102,19 +100,21 @@ def load_weights(
             f"{source.name} is float64, which packed layers do not compute in; load it with "
             "dtype=torch.float32, or save it as float32"
         )
-    model, slots = source.skeleton, parameters_of(source.skeleton)
+    model, params = source.skeleton, parameters_of(source.skeleton)
     packer = Packer(model, activation_format or source.record.activation_format)
     compute_buffers(model, device)
 
     def place(name: str, values: AnyTensor) -> None:
-        slot, names = slots[name]
-        dtype = wide_dtype(model, name, slot)
+        param, names = params[name]
+        dtype = parameter_dtype(model, name, param)
         if isinstance(values, Tensor):
-            assign(model, names, slot, values.to(device, dtype, copy=True).contiguous())
+            assign(model, names, param, values.to(device, dtype, copy=True).contiguous())
         elif name in stays_packed:
             packer.add(source.packable[name], values.to(device))
         else:
-            assign(model, names, slot, dequantize_parameter(source, name, values, dtype).to(device))
+            assign(
+                model, names, param, dequantize_parameter(source, name, values, dtype).to(device)
+            )
 
     source.each(progress, place)
     packer.install(source.record.origin)
@@ -124,12 +124,12 @@ def load_weights(
 
 
 def loaded_with(model: nn.Module) -> tuple[Vocabulary | None, Carried | None]:
-    """What came with a model that `load_weights` made, as it was then."""
+    """Returns the tokenizer and carried tensors that `load_weights` attached to the model."""
     return vars(model).get("_microscale_loaded_with", (None, None))
 
 
 def _find_packed(source: Checkpoint) -> set[str]:
-    """The packed tensors that there is a packed module for."""
+    """Returns the names of the packed tensors that can stay packed, and warns of the others."""
     packed = {name for name, stored in source.tensors.items() if stored.is_packed}
     usable = packed & source.packable.keys()
     for name in [name for name in usable if source.packable[name].kind == "experts"]:
@@ -146,17 +146,17 @@ def _find_packed(source: Checkpoint) -> set[str]:
 
 
 def compute_buffers(skeleton: Any, device: torch.device | str) -> None:
-    """Makes the buffers that no checkpoint stores, such as rotary frequencies."""
+    """Computes the buffers that checkpoints do not store, such as RoPE frequencies."""
     for name, buffer in list(skeleton.named_non_persistent_buffers()):
         assign(skeleton, [name], buffer, torch.zeros_like(buffer, device=device))
     forget_initialization(skeleton)
-    with TRANSFORMERS_LOCK, torch.inference_mode():  # it may have been built in that mode
-        skeleton.initialize_weights()  # fills those in, and costs nothing on meta parameters
+    with TRANSFORMERS_LOCK, torch.inference_mode():  # The skeleton may hold inference tensors.
+        skeleton.initialize_weights()  # This fills the buffers, and is free on meta parameters.
 
 
-def assign(model: nn.Module, names: list[str], slot: Tensor, values: Tensor) -> None:
-    if isinstance(slot, nn.Parameter):
-        values = nn.Parameter(values, slot.requires_grad)
+def assign(model: nn.Module, names: list[str], param: Tensor, values: Tensor) -> None:
+    if isinstance(param, nn.Parameter):
+        values = nn.Parameter(values, param.requires_grad)
     for name in names:
         setattr(*owner_of(model, name), values)
 

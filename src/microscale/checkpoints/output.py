@@ -1,18 +1,27 @@
-"""Output that appears whole or not at all."""
+"""Atomic output: a file or a folder appears complete, or not at all.
+
+No system call replaces several files at once, but one can replace a symbolic link. So `swap_in`
+first turns every name in the folder into a link through `work/current`, which points at the old
+files. Pointing that one link at the new files is the commit, and `settle` then moves the real files
+into place. A reader sees a complete model after every step, even after SIGKILL.
+
+On a file system without links, the old files are moved aside instead. An error or Ctrl-C puts them
+back at once, and after SIGKILL the next write to the folder does.
+"""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
 
 from .raw_files import SourceChangedError
-from .swap import NEW, settle, swap_in
 
 _STAGING_SUFFIX = ".microscale-partial"
+NEW, _OLD, _CURRENT = "draft", "old", "current"
 
 
 def is_gguf(path: str | os.PathLike[str]) -> bool:
@@ -20,7 +29,7 @@ def is_gguf(path: str | os.PathLike[str]) -> bool:
 
 
 def check_output(path: Path, force: bool) -> None:
-    """Finds a caller's mistakes before any work."""
+    """Raises if `path` cannot be written, or if it exists and `force` is False."""
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
     if not nearest.exists():
         raise FileNotFoundError(
@@ -44,9 +53,9 @@ def check_output(path: Path, force: bool) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path, force: bool) -> Iterator[Path]:
-    """Gives the place to write. Files that are put beside it go beside `path`, at the same time.
+    """Yields a draft path. On success, the draft and any files beside it move to `path`'s folder.
 
-    The folder above theirs is for scratch files.
+    The parent of the draft's folder is free for scratch files.
     """
     with _staging(path, path.parent, force) as work:
         draft = work / NEW / path.name
@@ -61,7 +70,7 @@ def new_file(path: Path, force: bool) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def new_folder(path: Path, force: bool, replaced: Sequence[str]) -> Iterator[Path]:
-    """Gives the folder to fill. In one that exists, only the files that match `replaced` go."""
+    """Yields a draft folder. On success, it replaces the files in `path` that match `replaced`."""
     with _staging(path, path if path.is_dir() else path.parent, force) as work:
         yield work / NEW
         _flush(work / NEW)
@@ -75,14 +84,14 @@ def new_folder(path: Path, force: bool, replaced: Sequence[str]) -> Iterator[Pat
 
 
 def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    """The files in `folder` that these glob patterns name. Hidden ones are never a model's."""
+    """Returns the files in `folder` that match the glob patterns, except hidden files."""
     files = {file for pattern in patterns for file in folder.glob(pattern)}
     return sorted(file for file in files if file.is_file() and not file.name.startswith("."))
 
 
 @contextlib.contextmanager
 def _staging(path: Path, parent: Path, force: bool) -> Iterator[Path]:
-    """A hidden folder on the output's file system. What a killed run left there is cleared up."""
+    """Yields a locked, hidden folder beside the output, after cleaning up any killed run."""
     check_output(path, force)
     staging = parent / _staging_name(path)
     staging.mkdir(parents=True, exist_ok=True)
@@ -99,14 +108,14 @@ def _staging(path: Path, parent: Path, force: bool) -> Iterator[Path]:
         yield work
     finally:
         try:
-            _clear(parent, work)  # if this fails, the model may still be in there, so it stays
+            _clear(parent, work)  # If this fails, `staging` may hold the model, so it stays.
             shutil.rmtree(staging, ignore_errors=True)
         finally:
             lock.release()
 
 
 def recover(path: Path, force: bool) -> None:
-    """Settles what a killed run left of its swap."""
+    """Finishes or undoes the swap of a run that was killed."""
     parent = path if path.is_dir() else path.parent
     if (parent / _staging_name(path)).exists():
         with _staging(path, parent, force):
@@ -119,7 +128,7 @@ def _staging_name(path: Path) -> str:
 
 
 def _clear(folder: Path, work: Path) -> None:
-    """The rename comes first, since a half-removed swap would look like one to undo."""
+    """Removes `work`. It is renamed first, since a half-deleted swap would look uncommitted."""
     trash = work.with_name("trash")
     shutil.rmtree(trash, ignore_errors=True)
     if work.exists():
@@ -130,7 +139,7 @@ def _clear(folder: Path, work: Path) -> None:
 
 @contextlib.contextmanager
 def reporting_write_errors(path: Path, *kinds: type[Exception]) -> Iterator[None]:
-    """Libraries report a full disk in their own ways, and name our scratch file if any."""
+    """Turns each library's write errors into one OSError that names the output, not the draft."""
     caught: tuple[type[Exception], ...] = (OSError, *kinds)
     try:
         yield
@@ -146,7 +155,7 @@ def _contents(folder: Path) -> list[Path]:
 
 
 def _flush(folder: Path) -> list[Path]:
-    """Without this, a power cut could leave the new names on empty files. Returns the files."""
+    """Fsyncs and returns the files, so that a power cut cannot leave the final names empty."""
     files = [file for file in folder.rglob("*") if file.is_file()]
     for file in files:
         with file.open("r+b") as opened:
@@ -155,8 +164,8 @@ def _flush(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def flushing_early() -> Iterator[Callable[[Path], None]]:
-    """Gives a function that sends a file on its way to the disk, while the next part is made."""
+def background_fsync() -> Iterator[Callable[[Path], None]]:
+    """Yields a function that starts an fsync in the background, to overlap it with encoding."""
     started: list[Future[None]] = []
     with ThreadPoolExecutor(1) as worker:
 
@@ -168,4 +177,75 @@ def flushing_early() -> Iterator[Callable[[Path], None]]:
 
         yield flush
     for future in started:
-        future.result()  # a failure is told only to the first who asks
+        future.result()  # The kernel reports a failed write only to the first fsync.
+
+
+def swap_in(folder: Path, work: Path, stale: Collection[Path]) -> None:
+    """Moves the files of `work / NEW` into `folder` atomically, and removes those in `stale`.
+
+    `work` must be on the folder's file system. The caller must call `settle` even after an error.
+    """
+    names = {*stale, *_files(work / NEW)}
+    if blocked := [name for name in names if (folder / name).is_dir()]:
+        raise IsADirectoryError(f"{folder / blocked[0]} is a folder; move it away")
+    for name in names:
+        (work / _OLD / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).parent.mkdir(exist_ok=True)
+    old = [name for name in _config_last(names) if os.path.lexists(folder / name)]
+
+    if _keep_by_links(folder, work, old):
+        for name in names:
+            link = folder / name
+            through = os.path.relpath(work.resolve() / _CURRENT / name, link.parent.resolve())
+            _point(link, through, work)
+        _point(work / _CURRENT, NEW, work)
+    else:
+        for name in reversed(old):
+            (folder / name).replace(work / _OLD / name)
+        (work / _CURRENT).touch()
+    settle(folder, work)
+
+
+def settle(folder: Path, work: Path) -> None:
+    """Finishes a committed swap, or undoes an uncommitted one. It is safe to run again."""
+    current = work / _CURRENT
+    is_committed = current.exists() and current.resolve().name != _OLD
+    side = work / (NEW if is_committed else _OLD)
+    names = {*_files(work / NEW), *_files(work / _OLD)}
+    for name in _config_last(_files(side)):
+        (side / name).replace(folder / name)
+    for link in (folder / name for name in names):  # Remove links that now lead nowhere.
+        if link.is_symlink() and link.resolve().is_relative_to(work.resolve()):
+            link.unlink()
+
+
+def _keep_by_links(folder: Path, work: Path, names: list[Path]) -> bool:
+    """Links the old files into `work`. Returns False if the file system has no links."""
+    try:
+        (work / _CURRENT).symlink_to(_OLD)
+        for name in names:
+            if (folder / name).is_symlink():  # A relative link would break in another folder.
+                (work / _OLD / name).symlink_to((folder / name).resolve())
+            else:
+                (work / _OLD / name).hardlink_to(folder / name)
+    except OSError:
+        (work / _CURRENT).unlink(missing_ok=True)
+        for name in names:
+            (work / _OLD / name).unlink(missing_ok=True)
+        return False
+    return True
+
+
+def _point(link: Path, target: str, work: Path) -> None:
+    """Creates or retargets a symbolic link atomically."""
+    (work / "link").symlink_to(target)
+    (work / "link").replace(link)
+
+
+def _files(root: Path) -> list[Path]:
+    return [file.relative_to(root) for file in root.rglob("*") if not file.is_dir()]
+
+
+def _config_last(names: Collection[Path]) -> list[Path]:
+    """Sorts config.json last, so that a half-moved folder has none and cannot be loaded."""
+    return sorted(names, key=lambda name: (name.name == "config.json", name))

@@ -1,4 +1,4 @@
-"""Reading bytes from a model's files, and what to say of a damaged one."""
+"""Reads bytes from a model's files, and detects files that are damaged or change meanwhile."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LFS_POINTER = b"version https://git-lfs"
 _SMALLEST_MAPPED = 16 << 20
 _may_map = contextvars.ContextVar("may_map", default=True)
 
@@ -25,7 +24,7 @@ class SourceChangedError(OSError):
 
 @contextlib.contextmanager
 def unmapped_reads() -> Iterator[None]:
-    """For long jobs. A mapping halves loading time, but truncating its file kills the process."""
+    """Disables mmap for a long job. Mapping halves load time, but truncation causes SIGBUS."""
     token = _may_map.set(False)
     try:
         yield
@@ -34,14 +33,14 @@ def unmapped_reads() -> Iterator[None]:
 
 
 def check_one_version(files: Sequence["OpenFile"]) -> None:
-    """Refuses files of which only some were replaced: the copying may have begun before we did."""
+    """Raises if only some of the files were replaced, since they may then mix two models."""
     replaced = [file for file in files if file.is_replaced()]
     if 0 < len(replaced) < len(files):
         raise SourceChangedError.of(replaced[0].path)
 
 
 def check_unwritten(files: Sequence["OpenFile"]) -> None:
-    """For after the work, since a mapping shows what is written to its file later."""
+    """Raises if a file was modified. Call it after reading, since mmap shows later writes."""
     for file in files:
         if file.was_written():
             raise SourceChangedError.of(file.path)
@@ -52,7 +51,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 class OpenFile:
-    """Stays open while anything refers to it, so a file that is renamed over still reads whole."""
+    """A file that stays open while referenced, so it can still be read after being renamed over."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
@@ -60,10 +59,11 @@ class OpenFile:
         self.absolute_path, self.status = path.absolute(), os.fstat(self.descriptor)
 
     def read(self, offset: int, count: int) -> Tensor:
-        """Large runs are mapped, and leave memory with their tensor. So copy what is to be kept."""
+        """Returns uint8 [count]. A large read is an mmap of the file, so copy what you keep."""
         if offset + count > self.status.st_size:
             raise ValueError(cut_short(self.path, offset + count, at_least=True))
-        # Each mapping holds a descriptor, and a file may put a tensor at any address.
+        # Small reads are copied because each mapping holds a file descriptor, and unaligned reads
+        # because they could not be viewed as a wider dtype.
         if count >= _SMALLEST_MAPPED and offset % 8 == 0 and _may_map.get():
             check_unwritten([self])
             skipped = offset % mmap.ALLOCATIONGRANULARITY
@@ -71,12 +71,12 @@ class OpenFile:
                 self.descriptor, skipped + count, access=mmap.ACCESS_COPY, offset=offset - skipped
             )
             return torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
-        data = np.empty(count, np.uint8)  # NumPy asks for huge pages, which fill faster
+        data = np.empty(count, np.uint8)  # NumPy asks for huge pages, which fill faster.
         done = 0
         while done < count and (
             step := os.preadv(self.descriptor, [data.data[done:]], offset + done)
         ):
-            done += step  # one call gives at most 2 GB
+            done += step  # One preadv call returns at most 2 GB.
         if done < count or self.was_written():
             raise SourceChangedError.of(self.path)
         return torch.from_numpy(data) if count else torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -85,7 +85,7 @@ class OpenFile:
         return self.read(0, self.status.st_size).numpy().tobytes()
 
     def was_written(self) -> bool:
-        """`cp -p` can put the old mtime back, but not the ctime. Links and chmod move it too."""
+        """Checks the ctime too, since `cp -p` restores the mtime. A link or chmod is no write."""
         then, now = self.status, os.fstat(self.descriptor)
         fields = ("st_nlink", "st_mode", "st_uid", "st_gid")
         is_explained = any(getattr(now, field) != getattr(then, field) for field in fields)
@@ -93,28 +93,23 @@ class OpenFile:
         return is_touched or _version(now) != _version(then)
 
     def is_replaced(self) -> bool:
-        """Whether its name now leads to another file, or to other contents."""
+        """Whether the path now leads to another file, or to other contents."""
         path = self.absolute_path
         return path.exists() and _version(path.stat()) != _version(self.status)
 
     def read_part(
         self, offset: int, nbytes: int, shape: tuple[int, ...], part: slice
     ) -> tuple[Tensor, tuple[int, ...]]:
-        """The bytes and the shape of a run along a tensor's first axis."""
+        """Returns the bytes and the shape of a slice along a tensor's first axis."""
         if part == slice(None):
             return self.read(offset, nbytes), shape
         run, each = range(shape[0])[part], nbytes // shape[0]
         return self.read(offset + run.start * each, len(run) * each), (len(run), *shape[1:])
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise lfs_pointer_error(path)
-
-
-def lfs_pointer_error(path: Path) -> ValueError:
-    return ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+def refuse_lfs_pointer(path: Path, contents: bytes) -> None:
+    if contents.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 def cut_short(path: Path, expected: int, at_least: bool = False) -> str:

@@ -1,7 +1,8 @@
-"""save: a model in memory, or any checkpoint, into a folder or a GGUF file."""
+"""Saves a model or a Checkpoint as a folder or a GGUF file, and estimates the output's size."""
 
 import functools
 import os
+import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,26 +10,39 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..formats import FORMATS
 from ..models.distributed import DistributedExperts
 from ..models.layers import from_moe_order, owner_of
 from ..models.modules import PackedExperts, PackedLinear, PackedWeight
 from ..models.packing import embedding_weight, origin_of
-from ..tensor import unprepared
+from ..tensor import QuantizedTensor, unprepared
 from ..transformers_private import commit_hash
 from .carried import Carried
-from .checkpoint import AnyTensor, Checkpoint, LazyTensor, Vocabulary, format_name
-from .folders.files import Folder
-from .folders.hub import HubOptions
+from .checkpoint import (
+    AnyTensor,
+    Checkpoint,
+    LazyTensor,
+    Progress,
+    Record,
+    Vocabulary,
+    format_name,
+    no_progress,
+)
+from .folders.files import Folder, HubOptions
 from .folders.naming import KeyMap
+from .folders.texts import PROCESSOR_FILES
 from .folders.writing import write_folder
+from .gguf import blocks
 from .gguf.reading import vocabulary_of_gguf
 from .gguf.writing import write_gguf
 from .loading import is_gguf_file, loaded_with
-from .progress import Progress, no_progress
 from .raw_files import unmapped_reads
-from .record import Record
-from .skeleton import build_skeleton, fitted, parameters_of
+from .skeleton import build_skeleton, match_state_dict, parameters_of
 from .target import Target, check_target, keep_source
+from .values import can_repack
+
+# These bound the header and index bytes of one stored tensor, and the size of the configuration.
+_KEY_BYTES, _CONFIG_BYTES = 300, 4096
 
 
 def save(
@@ -40,12 +54,12 @@ def save(
     packed: bool = False,
     target: str = "vllm",
 ) -> None:
-    """Writes a model with every value as it is. The output appears whole or not at all.
+    """Saves a model without changing any value. The output appears complete or not at all.
 
     Args:
         model: A transformers causal language model, packed or not.
-        folder: Gets a Hugging Face folder, or a GGUF file if the name ends in ".gguf".
-        tokenizer: A transformers tokenizer; None takes the one that the model was loaded beside.
+        folder: The output: a Hugging Face folder, or a GGUF file if the name ends in ".gguf".
+        tokenizer: A transformers tokenizer. None saves the one that the model was loaded with.
         force: Replaces a model that is there already.
         packed: GGUF only: true MXFP6 and MXFP8 blocks, which stock llama.cpp cannot read.
         target: Folders only: "vllm" or "sglang", which want different keys for MXFP4 experts.
@@ -56,7 +70,7 @@ def save(
 
 @unmapped_reads()
 def write(source: Checkpoint, target: Target, progress: Progress) -> str:
-    """Returns a line that says what was written."""
+    """Writes the checkpoint, and returns a one-line summary of the output."""
     carried = source.carried
     if carried.lost:
         keep_source(target, source, f"{carried.lost} would be lost")
@@ -100,27 +114,26 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
     for _, names in parameters_of(skeleton).values():
         holders = {id(getattr(*owner_of(model, name))): name for name in reversed(names)}
         tensors |= {name: _stored(model, skeleton, name) for name in holders.values()}
-    products = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
-    record = Record(origin_of(model), products[0].activation_format if products else None)
+    layers = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
+    record = Record(origin_of(model), layers[0].activation_format if layers else None)
     vocabulary, carried = loaded_with(model)
     if tokenizer is not None:
         vocabulary = _GivenTokenizer(tokenizer)
     elif vocabulary is None:
         vocabulary, found = _find_beside(model.config)
         carried = carried or found
-    tensors = fitted(skeleton, tensors, label)
-    return Checkpoint(
-        label, skeleton, tensors, record, vocabulary, _still_fitting(carried, skeleton)
-    )
+    tensors = match_state_dict(skeleton, tensors, label)
+    carried = _still_valid(carried, skeleton)
+    return Checkpoint(label, skeleton, tensors, record, vocabulary, carried)
 
 
-def _still_fitting(carried: Carried | None, skeleton: Any) -> Carried:
-    """Without its tensors, if their files were overwritten or the model has grown into them."""
+def _still_valid(carried: Carried | None, skeleton: Any) -> Carried:
+    """Drops the carried tensors if their files changed, or if the model now has their keys."""
     if carried is None or not carried.tensors:
         return carried or Carried()
     naming = KeyMap(skeleton)
     is_stale = any(file.was_written() for file in carried.files)
-    is_stale = is_stale or any(map(naming.place, carried.tensors))
+    is_stale = is_stale or any(map(naming.locate, carried.tensors))
     return carried.without_tensors() if is_stale else carried
 
 
@@ -152,7 +165,7 @@ class _GivenTokenizer:
 
 
 def _find_beside(config: Any) -> tuple[Vocabulary | None, Carried | None]:
-    """The tokenizer and image processor of a model that transformers loaded."""
+    """Finds the tokenizer and image processor of a model that transformers loaded."""
     source = config.name_or_path
     if not source:
         return None, None
@@ -175,3 +188,50 @@ def _find_beside(config: Any) -> tuple[Vocabulary | None, Carried | None]:
             stacklevel=4,
         )
     return folder.vocabulary(), Carried(texts=folder.texts)
+
+
+@dataclass(frozen=True)
+class SizeEstimator:
+    """Estimates a saved checkpoint's size in bytes, erring on the large side."""
+
+    is_gguf: bool
+    packed: bool
+
+    def exact(self, q: QuantizedTensor) -> int:
+        """Returns the stored size of an MX weight. Its GGUF type can depend on its values."""
+        if not self.is_gguf:
+            return q.nbytes
+        encoded = blocks.encode(q.to("cpu"), self.packed)
+        return encoded[1].nbytes if encoded else 2 * q.shape.numel()
+
+    def expected(self, source: Checkpoint, name: str) -> int:
+        stored, weight = source.tensors[name], source.packable.get(name)
+        if not stored.is_packed:
+            return 4 * stored.count if self.is_gguf and weight is None else stored.nbytes
+        format = FORMATS[stored.format]
+        is_table = weight is not None and weight.kind == "embeddings"
+        as_floats = (2 if can_repack(format) else 4) * stored.count
+        if self.is_gguf:
+            kind = blocks.type_for(format.name, stored.shape[-1], self.packed)
+            is_unscaled = is_table and format.has_global_scale
+            return as_floats if kind is None or is_unscaled else kind.nbytes(stored.shape)
+        if is_table and can_repack(format):
+            return as_floats
+        wider_scales = stored.count // format.block * (format.name == "mxint8")
+        return format.nbytes(stored.shape) + wider_scales
+
+    def total(self, source: Checkpoint) -> int:
+        """Returns the size of the entire output, with its headers and tokenizer."""
+        total = _CONFIG_BYTES + sum(self.expected(source, name) for name in source.tensors)
+        for stored in source.tensors.values():
+            matrices = stored.shape[0] if len(stored.shape) == 3 and not self.is_gguf else 1
+            total += 3 * _KEY_BYTES * matrices
+        if not self.is_gguf:
+            total += sum(s.nbytes + 2 * _KEY_BYTES for s in source.carried.tensors.values())
+            if texts := source.carried.texts:
+                total += sum(len(texts.contents[name]) for name in texts.matching(PROCESSOR_FILES))
+        if source.vocabulary is not None:
+            with tempfile.TemporaryDirectory() as name:
+                source.vocabulary.save(Path(name))
+                total += sum(file.stat().st_size for file in Path(name).rglob("*"))
+        return total

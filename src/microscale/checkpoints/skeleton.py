@@ -1,4 +1,4 @@
-"""A transformers model without its weights, and the check that some tensors are just those."""
+"""Builds a skeleton, a transformers model on the meta device, and matches tensors to it."""
 
 import copy
 import threading
@@ -12,13 +12,13 @@ from ..display import listed
 from ..models.layers import is_experts, owner_of, packed_shape
 from ..transformers_private import forced_dtype, reset_loading_state
 from .checkpoint import LazyTensor
-from .values import float_slabs
+from .values import float_chunks
 
 _PLAIN_FORMATS = ("float64", "float32", "bfloat16", "float16")
-USUAL_LAYERS = 256  # so many are quick to build, whatever the files hold
+USUAL_LAYERS = 256  # This many layers are quick to build, so the count needs no check.
 
 # While it builds or initializes a model, transformers changes the process's default dtype and
-# patches torch.nn.init. Two threads at once would put back each other's changes.
+# patches torch.nn.init. Two threads at once would undo each other's changes.
 TRANSFORMERS_LOCK = threading.RLock()
 
 
@@ -33,7 +33,7 @@ def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype
             vars(own).pop(key, None)
     config.name_or_path = source
     dtype = dtype or config.dtype or torch.float32
-    reset_loading_state(config, eager_experts=dtype == torch.float64)  # which has no grouped GEMM
+    reset_loading_state(config, eager_experts=dtype == torch.float64)  # Grouped GEMM lacks float64.
     try:
         with TRANSFORMERS_LOCK, torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
@@ -48,7 +48,7 @@ def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype
 
 
 def _check_routing(model: Any, source: str) -> None:
-    """No tensor's shape depends on this setting, and buffers are sized by it."""
+    """Checks top-k, which sizes the routing buffers but shows in no weight's shape."""
     top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
     counts = [len(next(module.parameters())) for module in model.modules() if is_experts(module)]
     if counts and not isinstance(top_k, list) and top_k not in range(1, max(counts) + 1):
@@ -58,48 +58,47 @@ def _check_routing(model: Any, source: str) -> None:
 
 
 def check_layer_count(layers: Any, tensors: int, source: str) -> None:
-    """Building a skeleton takes time and memory for each layer that a header claims."""
+    """Rejects an implausible layer count, since each layer of a skeleton costs time and memory."""
     if isinstance(layers, int) and layers > max(tensors, USUAL_LAYERS):
         raise ValueError(f"{source} claims {layers:,} layers, but holds only {tensors} tensors")
 
 
 def parameters_of(skeleton: Any) -> dict[str, tuple[Tensor, list[str]]]:
-    """Each parameter or stored buffer by its first name, with all the names tied to it."""
+    """Maps each state dict entry's first name to its tensor and all the names tied to it."""
     by_identity: dict[int, tuple[Tensor, list[str]]] = {}
-    for name, slot in skeleton.state_dict(keep_vars=True).items():
-        by_identity.setdefault(id(slot), (slot, []))[1].append(name)
-    return {names[0]: (slot, names) for slot, names in by_identity.values()}
+    for name, param in skeleton.state_dict(keep_vars=True).items():
+        by_identity.setdefault(id(param), (param, []))[1].append(name)
+    return {names[0]: (param, names) for param, names in by_identity.values()}
 
 
-def wide_dtype(skeleton: Any, name: str, slot: Tensor) -> torch.dtype:
-    """The slot's dtype, unless the model asks to keep this parameter in a wider one."""
-    return forced_dtype(skeleton, name) or slot.dtype
+def parameter_dtype(skeleton: Any, name: str, param: Tensor) -> torch.dtype:
+    """Returns the parameter's dtype, or the wider one that the model asks to keep it in."""
+    return forced_dtype(skeleton, name) or param.dtype
 
 
-def fitted(skeleton: Any, tensors: dict[str, LazyTensor], source: str) -> dict[str, LazyTensor]:
-    """One tensor for each slot, in the skeleton's order. Every other case is an error."""
-    slots = parameters_of(skeleton)
-    if missing := [first for first, (_, names) in slots.items() if not tensors.keys() & names]:
+def match_state_dict(
+    skeleton: Any, tensors: dict[str, LazyTensor], source: str
+) -> dict[str, LazyTensor]:
+    """Returns one tensor per state dict entry, in order. Raises if one is missing or misshapen."""
+    params = parameters_of(skeleton)
+    if missing := [first for first, (_, names) in params.items() if not tensors.keys() & names]:
         raise ValueError(
             f"{source} lacks {listed(missing)}, which a {type(skeleton).__name__} needs; "
             "download the model again if it is one"
         )
     result = {}
-    for first, (slot, names) in slots.items():
+    for first, (param, names) in params.items():
         kept, *copies = [name for name in names if name in tensors]
         for name in (kept, *copies):
             stored = tensors[name]
-            expected = packed_shape(skeleton, name) if stored.is_packed else tuple(slot.shape)
+            expected = packed_shape(skeleton, name) if stored.is_packed else tuple(param.shape)
             if stored.shape != expected:
                 raise ValueError(
                     f"{name} has shape {list(stored.shape)} in {source}, "
                     f"but its configuration implies {list(expected)}"
                 )
-            if (
-                slot.is_floating_point()
-                and not stored.is_packed
-                and stored.format not in _PLAIN_FORMATS
-            ):
+            is_usable = stored.is_packed or stored.format in _PLAIN_FORMATS
+            if param.is_floating_point() and not is_usable:
                 raise ValueError(f"{name} is torch.{stored.format} in {source}, not plain floats")
         if differing := [name for name in copies if not _are_equal(tensors[name], tensors[kept])]:
             warnings.warn(
@@ -107,25 +106,25 @@ def fitted(skeleton: Any, tensors: dict[str, LazyTensor], source: str) -> dict[s
                 "they are left untied, as transformers leaves them",
                 stacklevel=1,
             )
-            return fitted(skeleton, _untie(skeleton, tensors), source)
+            return match_state_dict(skeleton, _untie(skeleton, tensors), source)
         result[first] = tensors[kept]
     return result
 
 
 def _untie(skeleton: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Gives each name a slot of its own, as the changed configuration would, and a tensor."""
+    """Unties all tied weights, as tie_word_embeddings=False would, and gives each name a tensor."""
     for config in (skeleton.config, skeleton.config.get_text_config()):
         config.tie_word_embeddings = False
     skeleton.all_tied_weights_keys = {}
     tensors = dict(tensors)
-    for slot, names in parameters_of(skeleton).values():
+    for param, names in parameters_of(skeleton).values():
         for name in names[1:]:
-            setattr(*owner_of(skeleton, name), nn.Parameter(torch.empty_like(slot)))
+            setattr(*owner_of(skeleton, name), nn.Parameter(torch.empty_like(param)))
         stored = next(tensors[name] for name in names if name in tensors)
         tensors |= {name: stored for name in names if name not in tensors}
     return tensors
 
 
 def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
-    pairs = zip(float_slabs(one.read()), float_slabs(other.read()), strict=True)
+    pairs = zip(float_chunks(one.read()), float_chunks(other.read()), strict=True)
     return all(torch.equal(a, b) for (_, a), (_, b) in pairs)

@@ -1,4 +1,4 @@
-"""Where a model is to be written, and the check that writing there destroys nothing."""
+"""The destination of a save, and the checks that writing there destroys nothing."""
 
 import glob
 import json
@@ -19,9 +19,9 @@ class Target:
     path: Path
     force: bool = False
     packed: bool = False
-    engine: str = "vllm"  # whose key names a folder gets, where the engines' differ
-    recipe: str | None = None  # TOML, to be written together with the model
-    keeps_tokenizer: bool = False  # leaves a folder's own tokenizer and processor alone
+    engine: str = "vllm"  # A folder gets this engine's key names, where engines differ.
+    recipe: str | None = None  # This TOML text is written together with the model.
+    keeps_tokenizer: bool = False  # If True, an existing tokenizer and processor stay.
 
     @property
     def is_gguf(self) -> bool:
@@ -32,9 +32,9 @@ class Target:
         return self.path.with_suffix(".recipe.toml") if self.is_gguf else self.path / "recipe.toml"
 
     def replaced_patterns(self) -> list[str]:
-        """The files of the model that is in the folder now.
+        """Returns glob patterns for the files of the model that is in the folder now.
 
-        A tokenizer with no model beside it was put there for this one.
+        A tokenizer with no model beside it is kept, since it was put there for the new model.
         """
         patterns = [*CONFIG_FILES, *SHARD_FILES, *map(glob.escape, _indexed_shards(self.path))]
         if not self.keeps_tokenizer and matching(self.path, patterns):
@@ -45,11 +45,11 @@ class Target:
 def check_target(
     name: str | os.PathLike[str], force: bool, packed: bool, engine: str = "vllm"
 ) -> Target:
-    """Finds a caller's mistakes before any work."""
+    """Validates the output path and options before any work starts."""
     if not os.fspath(name):
         raise ValueError("the output's name is empty; name a folder, or a file ending in .gguf")
     path = Path(name).expanduser()
-    if ".." in path.parts:  # or making the parents of missing/../m would turn it into m
+    if ".." in path.parts:  # Otherwise creating the parents of missing/../m would turn it into m.
         path = path.resolve() if path.name == ".." else path.parent.resolve() / path.name
     if packed and not is_gguf(path):
         raise ValueError(f"packed blocks are a choice for GGUF, but {path} does not end in .gguf")
@@ -62,35 +62,26 @@ def check_target(
     return Target(path, force, packed, engine)
 
 
-def replaces_source(target: Target, source: Checkpoint) -> bool:
-    """Whether writing would remove a file that the source is read from, under whatever name."""
-    original = Path(source.name).expanduser()
-    if original.exists() and target.path.exists() and original.samefile(target.path):
-        return True
-    replaced = (
-        [target.path] if target.is_gguf else matching(target.path, target.replaced_patterns())
-    )
-    needed = {_entry(hop) for file in source.files for hop in _hops(file.absolute_path)}
-    return any(_entry(path) in needed for path in replaced if os.path.lexists(path))
-
-
 def keep_source(target: Target, source: Checkpoint, loss: str | None) -> None:
-    """Refuses to replace the source by something that holds less. `loss` says what is lost."""
-    if not target.is_gguf:
-        read = {_entry(hop) for file in source.files for hop in _hops(file.absolute_path)}
-        replaced = matching(target.path, target.replaced_patterns())
-        unread = [path.name for path in replaced if _entry(path) not in read]
-        if unread and any(_entry(path) in read for path in replaced):
-            loss = loss or f"{unread[0]}, which is not read, would be removed"
-    if loss and replaces_source(target, source):
+    """Refuses to overwrite the source with a copy that holds less. `loss` says what is lost."""
+    output, original = target.path, Path(source.name).expanduser()
+    # Compare directory entries, since the source's files may have other names or be links.
+    read = {_entry(hop) for file in source.files for hop in _link_chain(file.absolute_path)}
+    replaced = [output] if target.is_gguf else matching(output, target.replaced_patterns())
+    unread = [path for path in replaced if not os.path.lexists(path) or _entry(path) not in read]
+    removes_source = len(unread) < len(replaced)
+    if unread and removes_source:
+        loss = loss or f"{unread[0].name}, which is not read, would be removed"
+    is_same = original.exists() and output.exists() and original.samefile(output)
+    if loss and (is_same or removes_source):
         raise ValueError(
-            f"{target.path} exists already, and is the original; even --force keeps that, since "
+            f"{output} exists already, and is the original; even --force keeps that, since "
             f"{loss}. Choose another name"
         )
 
 
-def _hops(path: Path) -> list[Path]:
-    """A file's name, and each name that its symbolic links lead through."""
+def _link_chain(path: Path) -> list[Path]:
+    """Returns the path, and every path that its chain of symbolic links passes through."""
     hops = [path]
     while hops[-1].is_symlink() and hops[-1].exists():
         hops.append(hops[-1].parent / hops[-1].readlink())
@@ -98,15 +89,15 @@ def _hops(path: Path) -> list[Path]:
 
 
 def _entry(path: Path) -> tuple[int, int, int]:
-    """Identifies a name in a folder. A hard link in another folder outlives it, and so differs."""
+    """Identifies a directory entry. A hard link in another folder is a different entry."""
     folder = path.parent.stat()
     return folder.st_dev, folder.st_ino, path.lstat().st_ino
 
 
 def _indexed_shards(folder: Path) -> set[str]:
-    """Publishers name shards in many ways, and engines load every one that they find."""
+    """Returns the shards that the index lists. Engines load stale ones, whatever their names."""
     try:
         names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
         return {name for name in names if name.endswith(".safetensors") and "/" not in name}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return set()  # a damaged model can be replaced too
+        return set()  # A damaged model can be replaced too.

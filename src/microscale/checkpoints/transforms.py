@@ -1,4 +1,4 @@
-"""Checkpoints made from others. The work happens as each tensor is read."""
+"""Lazy transforms of a Checkpoint, such as quantizing. The work happens as tensors are read."""
 
 import dataclasses
 import functools
@@ -17,21 +17,20 @@ from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize, quantize_with_amax
 from ..tensor import QuantizedTensor
-from .checkpoint import AnyTensor, Checkpoint, LazyTensor
-from .exact import is_exact_in
-from .record import Record
-from .skeleton import build_skeleton, wide_dtype
+from .checkpoint import AnyTensor, Checkpoint, LazyTensor, Record
+from .skeleton import build_skeleton, parameter_dtype
+from .values import is_exact_in
 
 
 def with_new_skeleton(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
-    """With a skeleton of its own, since loading uses one up."""
+    """Returns the checkpoint with a fresh skeleton, since loading fills one in place."""
     config, generation = source.skeleton.config, source.skeleton.generation_config
     skeleton = build_skeleton(config, generation, source.name, dtype)
     return dataclasses.replace(source, skeleton=skeleton)
 
 
 def plan_for(source: Checkpoint, recipe: Recipe) -> Plan:
-    """What is left to quantize. Weights that are packed already must suit the recipe."""
+    """Plans the weights that are not packed yet. Packed weights must already match the recipe."""
     plan = make_plan(source.skeleton, recipe)
     for weight, format in plan:
         stored = source.tensors[weight.names[0]]
@@ -44,13 +43,13 @@ def plan_for(source: Checkpoint, recipe: Recipe) -> Plan:
 
 
 def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) -> Checkpoint:
-    """With each weight of the recipe rounded to nearest, on `device`."""
+    """Returns the checkpoint with the recipe's weights rounded to nearest on `device`."""
 
     def floats(name: str, *part: slice) -> Tensor:
         return to_quantize(source.skeleton, name, source.tensors[name].read(*part).to(device))
 
     def read(name: str, format: str, *part: slice) -> QuantizedTensor:
-        # The amax comes first, so that this weight is not held while its group is read.
+        # Find the amax first, so that this weight is not in memory while its scale group is read.
         if (amax := amax_for(name)) is None:
             return quantize(floats(name, *part), format, recipe.scale_rule)
         return quantize_with_amax(floats(name), format, recipe.scale_rule, amax)
@@ -67,12 +66,12 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
         reader = functools.partial(read, name, format)
         tensors[name] = LazyTensor(shape, record.name, record.nbytes(shape), reader)
     origin = describe_origin(recipe, plan) if plan else source.record.origin
-    rounding = recipe.activation_format or source.record.activation_format
-    return dataclasses.replace(source, tensors=tensors, record=Record(origin, rounding))
+    activation_format = recipe.activation_format or source.record.activation_format
+    return dataclasses.replace(source, tensors=tensors, record=Record(origin, activation_format))
 
 
 def with_experts(source: Checkpoint, own: range) -> Checkpoint:
-    """Reads only these experts of each layer."""
+    """Returns the checkpoint with only the experts in `own`, in every layer."""
 
     def narrowed(name: str, stored: LazyTensor) -> LazyTensor:
         if not is_experts(owner_of(source.skeleton, name)[0]):
@@ -88,19 +87,19 @@ def with_experts(source: Checkpoint, own: range) -> Checkpoint:
 def dequantize_parameter(
     source: Checkpoint, name: str, q: QuantizedTensor, dtype: torch.dtype
 ) -> Tensor:
-    """A packed tensor as the model's own parameter would hold it."""
+    """Dequantizes a weight into the layout of the model's own parameter."""
     return from_moe_order(dequantize(q, dtype), *owner_of(source.skeleton, name))
 
 
 def dequantized(
     source: Checkpoint, before_rounding: Callable[[str], None] = lambda loss: None
 ) -> Checkpoint:
-    """With every weight in bfloat16, but those that the model itself keeps wider.
+    """Returns the checkpoint in bfloat16, except for parameters that the model keeps wider.
 
-    `before_rounding` is told of the first value that this changes, and may raise.
+    `before_rounding` is called before the first inexact cast, and may raise to prevent it.
     """
     skeleton = with_new_skeleton(source, torch.bfloat16).skeleton
-    slots, has_warned = skeleton.state_dict(), False
+    params, has_warned = skeleton.state_dict(), False
 
     def check_exact(name: str, values: AnyTensor, dtype: torch.dtype) -> None:
         nonlocal has_warned
@@ -115,15 +114,17 @@ def dequantized(
         return dequantize(q, torch.bfloat16)
 
     def read(name: str) -> Tensor:
-        values, dtype = source.tensors[name].read(), wide_dtype(skeleton, name, slots[name])
+        values, dtype = source.tensors[name].read(), parameter_dtype(skeleton, name, params[name])
         check_exact(name, values, dtype)
         if isinstance(values, Tensor):
             return values.to(dtype)
         return dequantize_parameter(source, name, values, dtype)
 
     tensors = {
-        name: LazyTensor(tuple(slot.shape), "bfloat16", slot.nbytes, functools.partial(read, name))
-        for name, slot in slots.items()
+        name: LazyTensor(
+            tuple(param.shape), "bfloat16", param.nbytes, functools.partial(read, name)
+        )
+        for name, param in params.items()
         if name in source.tensors
     }
     floats = {

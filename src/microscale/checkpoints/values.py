@@ -1,30 +1,31 @@
-"""Cutting and joining tensors, packed or not, without changing any value."""
+"""Lossless operations on float and packed tensors: slicing, joining, repacking and checking."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.codec import dequantize
-from ..tensor import (
-    QuantizedTensor,
-    format_of,
-    from_storage,
-)
+from ..formats import FORMATS, Format
+from ..models.packing import check_finite
+from ..numerics.elements import regroup
+from ..numerics.scales import as_e8m0, scale_values
+from ..ops.codec import dequantize, quantize
+from ..tensor import QuantizedTensor, format_of, from_storage
 from .checkpoint import AnyTensor
 
-_SLAB_VALUES = 1 << 20  # as float32, a slab stays in cache between passes
+_CHUNK_VALUES = 1 << 20  # A float32 chunk of this size stays in cache between passes.
 
 
-def slabs(shape: Sequence[int]) -> Iterator[slice]:
-    """Runs of rows, counted through the stack."""
-    rows, step = math.prod(shape[:-1]), max(_SLAB_VALUES // max(shape[-1], 1), 1)
+def chunks(shape: Sequence[int]) -> Iterator[slice]:
+    """Splits the rows of a tensor, with its leading axes flattened, into cache-sized slices."""
+    rows, step = math.prod(shape[:-1]), max(_CHUNK_VALUES // max(shape[-1], 1), 1)
     return (slice(first, first + step) for first in range(0, rows, step))
 
 
 def by_rows(q: QuantizedTensor) -> QuantizedTensor:
-    """The same values, with scales and a global scale for each row."""
+    """Returns the same values with one row of scales and one global scale for every row."""
     scales, global_scale = q.scales, q.global_scale
     if format_of(q).block_rows > 1:
         scales = scales.repeat_interleave(format_of(q).block_rows, -2)[..., : q.shape[-2], :]
@@ -36,7 +37,7 @@ def by_rows(q: QuantizedTensor) -> QuantizedTensor:
 def _rearranged(
     parts: Sequence[QuantizedTensor], arrange: Callable[[list[Tensor]], Tensor]
 ) -> QuantizedTensor:
-    """Does one thing to the codes, the scales and the global scales."""
+    """Applies `arrange` alike to the parts' codes, scales and global scales."""
     format, columns = format_of(parts[0]), parts[0].shape[-1]
     codes, scales = arrange([q.codes for q in parts]), arrange([q.scales for q in parts])
     global_scale = None
@@ -48,7 +49,7 @@ def _rearranged(
 
 
 def take(values: AnyTensor, axis: int, index: int | slice | Tensor) -> AnyTensor:
-    """Indexes one axis, which for a packed tensor is not the last."""
+    """Indexes one axis. For a packed tensor, it must not be the last axis."""
     where = (*[slice(None)] * axis, index)
     if isinstance(values, Tensor):
         return values[where]
@@ -57,7 +58,9 @@ def take(values: AnyTensor, axis: int, index: int | slice | Tensor) -> AnyTensor
 
 
 def concatenate(parts: Sequence[AnyTensor], axis: int) -> AnyTensor:
-    """Joins tensors of one format: floats along any axis, and packed ones along their rows."""
+    """Joins tensors of one format: floats along any axis, and packed tensors along their rows."""
+    if len(parts) == 1:
+        return parts[0]
     packed = [part for part in parts if isinstance(part, QuantizedTensor)]
     if not packed:
         return torch.cat([part for part in parts if isinstance(part, Tensor)], axis)
@@ -67,13 +70,24 @@ def concatenate(parts: Sequence[AnyTensor], axis: int) -> AnyTensor:
 
 
 def stack(count: int, read: Callable[[int], AnyTensor]) -> AnyTensor:
+    """Stacks the experts `read(0)` to `read(count - 1)`, each [N, K], into [count, N, K]."""
     first = read(0)
     if isinstance(first, QuantizedTensor):
         return _rearranged([first, *map(read, range(1, count))], torch.stack)  # type: ignore[list-item]
-    stacked = first.new_empty(count, *first.shape)  # filled in turn, so that it is held only once
+    stacked = first.new_empty(count, *first.shape)  # Filling in place avoids a second copy.
     for index in range(count):
         stacked[index] = read(index) if index else first  # type: ignore[assignment]
     return stacked
+
+
+def unstack(values: AnyTensor, keys: list[list[str]]) -> list[tuple[str, Any]]:
+    """Splits [E, N, K] into named matrices. `keys[e]` names equal parts of expert e's rows."""
+    rows, matrices = values.shape[1] // len(keys[0]), []
+    for index, expert_keys in enumerate(keys):
+        expert = take(values, 0, index)
+        for part, key in enumerate(expert_keys):
+            matrices.append((key, take(expert, 0, slice(part * rows, (part + 1) * rows))))
+    return matrices
 
 
 def _as_matrix(values: AnyTensor) -> AnyTensor:
@@ -82,8 +96,99 @@ def _as_matrix(values: AnyTensor) -> AnyTensor:
     return _rearranged([by_rows(values)], lambda parts: parts[0].flatten(0, -2))
 
 
-def float_slabs(values: AnyTensor) -> Iterator[tuple[slice, Tensor]]:
+def float_chunks(values: AnyTensor) -> Iterator[tuple[slice, Tensor]]:
     matrix = _as_matrix(values)
-    for rows in slabs(values.shape):
-        slab = take(matrix, 0, rows)
-        yield rows, slab.float() if isinstance(slab, Tensor) else dequantize(slab)
+    for rows in chunks(values.shape):
+        chunk = take(matrix, 0, rows)
+        yield rows, chunk.float() if isinstance(chunk, Tensor) else dequantize(chunk)
+
+
+def is_exact_in(values: AnyTensor, dtype: torch.dtype) -> bool:
+    if isinstance(values, Tensor) and values.dtype == dtype:
+        return True
+    if isinstance(values, Tensor) and (values.ndim < 2 or values.dtype == torch.float64):
+        return torch.equal(values.to(dtype).to(values.dtype), values)
+    return all(torch.equal(chunk.to(dtype).float(), chunk) for _, chunk in float_chunks(values))
+
+
+def exact_floats(q: QuantizedTensor) -> Tensor:
+    """Dequantizes to bfloat16 if that is exact, and otherwise to float32."""
+    return dequantize(q, torch.bfloat16 if is_exact_in(q, torch.bfloat16) else torch.float32)
+
+
+def can_repack(format: Format) -> bool:
+    """Whether quantizing this format's dequantized values again can reproduce them exactly."""
+    return format.scale == "e8m0" and format.block_rows == 1
+
+
+def survives_as_floats(q: QuantizedTensor) -> bool:
+    """Whether `repack` can recover this tensor from its dequantized values."""
+    element = format_of(q).element
+    if not can_repack(format_of(q)):
+        return False
+    # `quantize` never produces a code beyond the largest value, such as int8's -128.
+    magnitudes = (abs(element.value(code)) for code in range(1 << element.bits))
+    beyond = [code for code, value in enumerate(magnitudes) if element.largest < value < math.inf]
+    if not beyond:
+        return True
+    codes = q.codes if element.bits == 8 else regroup(q.codes, 8, element.bits)
+    return not any((codes == code).any() for code in beyond)
+
+
+def repack(name: str, values: AnyTensor, format: Format) -> QuantizedTensor:
+    """Recovers an MX tensor from its dequantized values, or raises if they do not fit `format`."""
+    shape = tuple(values.shape)
+    codes = torch.empty(format.codes_shape(shape), dtype=torch.uint8)
+    scales = torch.empty(format.scales_shape(shape), dtype=torch.uint8)
+    for rows, chunk in float_chunks(values):
+        # The default rule usually reproduces the original bytes. rceil always reproduces the
+        # values, because it picks the smallest scale that can hold the block.
+        attempts = (quantize(chunk, format.name, rule) for rule in (format.default_rule, "rceil"))
+        found = next((q for q in attempts if torch.equal(dequantize(q), chunk)), None)
+        if found is None or not can_repack(format):
+            raise ValueError(
+                f"{name} is recorded as {format.name}, but holds other values; it has been "
+                "changed or damaged since it was saved"
+            )
+        codes.flatten(0, -2)[rows], scales.flatten(0, -2)[rows] = found.codes, found.scales
+    return QuantizedTensor(format.name, codes, scales, shape)
+
+
+def are_powers_of_two(scales: Tensor) -> bool:
+    """Whether every scale is a power of two or zero, which is the scale of an all-zero block."""
+    return bool((as_e8m0(scales)[1] | (scales == 0)).all())
+
+
+def as_mxint8(q: QuantizedTensor) -> QuantizedTensor:
+    """Converts an int8_g32 tensor whose scales pass `are_powers_of_two`."""
+    vanished, codes = q.scales == 0, q.codes
+    if vanished.any():
+        codes = codes.unflatten(-1, (-1, 32)).masked_fill(vanished[..., None], 0).flatten(-2)
+    exponents = as_e8m0(q.scales)[0].masked_fill(vanished, 0)
+    return from_storage(FORMATS["mxint8"], q.shape, codes, exponents, None)
+
+
+def check_values(name: str, values: AnyTensor) -> None:
+    """Raises if the tensor holds a NaN or an infinity."""
+    if isinstance(values, Tensor):
+        if values.is_floating_point():
+            check_finite(name, values)
+        return
+    check_scales(name, values)
+    element = format_of(values).element
+    largest_code = (1 << element.bits - 1) - 1
+    if math.isfinite(element.value(largest_code)) or not values.codes.numel():
+        return
+    # An element's NaN and infinity are its codes of largest magnitude.
+    codes = values.codes if element.bits == 8 else regroup(values.codes, 8, element.bits)
+    check_finite(name, torch.tensor(element.value(int((codes & largest_code).max()))))
+
+
+def check_scales(name: str, q: QuantizedTensor) -> None:
+    """Raises on a NaN scale, which `quantize` gives to any block with a NaN or an infinity."""
+    scales = q.scales
+    if scales.dtype == torch.uint8 and scales.numel():  # NaN is the byte of largest magnitude.
+        scales = (scales & 127 if format_of(q).scale == "e4m3" else scales).max()[None]
+    check_finite(name, scale_values(scales, format_of(q)))
+    if q.global_scale is not None:
+        check_finite(name, q.global_scale)

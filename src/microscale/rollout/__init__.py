@@ -4,10 +4,9 @@ The names in `__all__` are public, and so is `microscale.rollout.trl.GRPOTrainer
 """
 
 from .engine import Engine
+from .export import ascend_description, quantize_weights
 from .metrics import importance_weights, mismatch
-from .stream import ascend_description, quantize_weights
-from .ties import dither
-from .training import straight_through
+from .training import dither, straight_through
 
 __all__ = [
     "Engine",

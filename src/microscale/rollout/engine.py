@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoints.checkpoint import AnyTensor, Checkpoint, LazyTensor, format_name
-from ..checkpoints.folders.hub import HubOptions
-from ..checkpoints.loading import check_options, load_weights, open_checkpoint
-from ..checkpoints.record import Record
-from ..checkpoints.saving import checkpoint_of
+from ..backends import backend_for
+from ..backends.gpus import gpu_target
+from ..checkpoints import check_options, checkpoint_of, load_weights, open_checkpoint
+from ..checkpoints.checkpoint import AnyTensor, Checkpoint, LazyTensor, Record, format_name
+from ..checkpoints.folders.files import HubOptions
 from ..checkpoints.skeleton import build_skeleton
 from ..checkpoints.transforms import quantized, with_new_skeleton
 from ..models.generation import Generation, generate
@@ -27,17 +27,15 @@ from ..models.plan import describe_origin
 from ..models.recipe import Recipe, RecipeLike
 from ..models.special_tokens import inherit_special_tokens
 from ..tensor import QuantizedTensor
-from .adapters import NamedTensors
-from .assembly import copy_of, whole_tensors
-from .hardware import describe_hardware
-from .intake import Intake, same_values
+from .loader import WeightLoader, complete_tensors, copy_of, same_values
+from .lora import NamedTensors
 
 
 class Engine:
     """Samples from a quantized copy of a policy, whose weights are replaced in place.
 
-    It says on standard error which kernels it runs on, and keeps that line in `hardware`.
-    Threads may share it: an update and a `generate` take turns.
+    It prints the kernels that it uses to standard error, and keeps that line in `hardware`.
+    It is thread-safe: `update_weights` and `generate` hold the same lock.
 
     Args:
         name_or_model: What `microscale.load` takes, or the policy itself, which is not changed.
@@ -48,7 +46,7 @@ class Engine:
         revision, token, cache_dir: For the Hub, as in `load`.
     """
 
-    @torch.inference_mode(False)  # or these weights could not be overwritten outside that mode
+    @torch.inference_mode(False)  # Inference tensors could not be updated outside that mode.
     def __init__(
         self,
         name_or_model: str | os.PathLike[str] | nn.Module,
@@ -68,7 +66,7 @@ class Engine:
         if checked is None:
             raise TypeError("recipe is None, but an Engine needs one, such as 'mxfp8'")
         self._device = torch.empty(0, device=device).device
-        self.hardware = describe_hardware(self._device)
+        self.hardware = _describe_hardware(self._device)
         self._policy = weakref.ref(policy) if policy else lambda: None
 
         if policy is None:
@@ -87,10 +85,12 @@ class Engine:
         print(f"microscale rollout: {self.hardware}", file=sys.stderr)
 
     def _from_checkpoint(self, source: Checkpoint, recipe: Recipe) -> Checkpoint:
-        self._intake = Intake(with_new_skeleton(source, source.skeleton.dtype).skeleton, recipe)
+        self._loader = WeightLoader(
+            with_new_skeleton(source, source.skeleton.dtype).skeleton, recipe
+        )
         tensors = {}
         for name, stored in source.tensors.items():
-            if stored.is_packed and name not in self._intake.formats:
+            if stored.is_packed and name not in self._loader.formats:
                 raise ValueError(f"{name} is {stored.format} already, but the recipe leaves it out")
             # Updates overwrite packed weights, so those must not be the source's own memory.
             read = functools.partial(lambda read: copy_of(read()), stored.read)
@@ -101,24 +101,22 @@ class Engine:
         config, name = policy.config, policy.config.name_or_path or "the policy"
         generation = getattr(policy, "generation_config", None)
         skeletons = [build_skeleton(config, generation, name, dtype or policy.dtype) for _ in "ab"]
-        intake = self._intake = Intake(skeletons[0], recipe)
+        loader = self._loader = WeightLoader(skeletons[0], recipe)
         found: dict[str, AnyTensor] = {}
-        for key, values in self._whole(policy.named_parameters(), None):
-            first = found.setdefault(intake.first_names[key], values)
+        for key, values in self._receive(policy.named_parameters(), None):
+            first = found.setdefault(loader.first_names[key], values)
             if first is not values and not same_values(first, values):
-                raise _untied(key, intake)
-        tensors = {
-            key: LazyTensor(
-                tuple(v.shape), format_name(v), v.nbytes, functools.partial(found.pop, key)
-            )
-            for key, v in found.items()
-        }
-        record = Record(describe_origin(recipe, intake.plan), recipe.activation_format)
+                raise _untied(key, loader)
+        tensors = {}
+        for key, values in found.items():
+            read = functools.partial(found.pop, key)  # Popping frees each tensor once it is loaded.
+            tensors[key] = LazyTensor(tuple(values.shape), format_name(values), values.nbytes, read)
+        record = Record(describe_origin(recipe, loader.plan), recipe.activation_format)
         return Checkpoint(name, skeletons[1], tensors, record)
 
     @property
     def version(self) -> int:
-        """How many whole updates have been applied."""
+        """The number of updates that have completed."""
         return self._version
 
     @property
@@ -135,7 +133,7 @@ class Engine:
     def update_weights(self, named_tensors: NamedTensors, *, peft_config: Any = None) -> int:
         """Replaces every weight, and returns the new `version`.
 
-        After an error the engine refuses to sample until a whole update has been applied.
+        After an error, the engine refuses to sample until a complete update succeeds.
 
         Args:
             named_tensors: (name, tensor) pairs, such as `policy.named_parameters()`. Experts may
@@ -149,10 +147,10 @@ class Engine:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             self._fault, written = "has not finished", set[str]()
             try:
-                for name, values in self._whole(named_tensors, peft_config):
-                    self._write(name, values, self._intake.first_names[name] in written)
-                    written.add(self._intake.first_names[name])
-                    del values  # before the next one is made
+                for name, values in self._receive(named_tensors, peft_config):
+                    self._write(name, values, self._loader.first_names[name] in written)
+                    written.add(self._loader.first_names[name])
+                    del values  # Free this tensor before the next one is made.
             except Exception as error:
                 self._fault = f"failed ({error})"
                 raise
@@ -172,7 +170,7 @@ class Engine:
         top_p: float = 1.0,
         routed_experts: bool = True,
     ) -> Generation:
-        """`microscale.generate` on the current weights."""
+        """Runs `microscale.generate` on the current weights."""
         with self._lock:
             return generate(
                 self.model,
@@ -190,33 +188,33 @@ class Engine:
     def __repr__(self) -> str:
         return f"Engine({type(self._model).__name__}, version {self._version}, {self.hardware})"
 
-    def _whole(
+    def _receive(
         self, named_tensors: NamedTensors, peft_config: Any
     ) -> Iterator[tuple[str, AnyTensor]]:
         policy = self._policy()
         buffers = () if policy is None else policy.named_buffers()
         peft_config = policy if peft_config is None else peft_config
-        pieces = self._intake.pieces(named_tensors, peft_config, buffers=buffers)
-        return whole_tensors(self._intake, pieces, self._device)
+        updates = self._loader.updates(named_tensors, peft_config, buffers=buffers)
+        return complete_tensors(self._loader, updates, self._device)
 
     def _write(self, name: str, values: AnyTensor, is_tied_copy: bool) -> None:
         module, attribute = owner_of(self._model, name)
         held = getattr(module, attribute)
         if is_tied_copy:
             if not same_values(held.tensor if isinstance(held, PackedWeight) else held, values):
-                raise _untied(name, self._intake)
+                raise _untied(name, self._loader)
         elif isinstance(values, QuantizedTensor):
             held.overwrite(values)
         else:
             if isinstance(module, PackedExperts):
-                values = to_moe_order(values, *owner_of(self._intake.skeleton, name))
+                values = to_moe_order(values, *owner_of(self._loader.skeleton, name))
             held.copy_(values)
-            if held.dtype == torch.float16 != values.dtype:  # which may overflow
+            if held.dtype == torch.float16 != values.dtype:  # Casting to float16 may overflow.
                 check_finite(f"{name}, as float16,", held)
 
 
 def _find_model(name_or_model: Any) -> Any:
-    """The transformers model inside a trainer's wrappers; None for a name."""
+    """Returns the transformers model inside a trainer's wrappers, or None for a name or path."""
     from transformers import PreTrainedModel
 
     if isinstance(name_or_model, str | os.PathLike):
@@ -230,11 +228,28 @@ def _find_model(name_or_model: Any) -> Any:
     )
 
 
-def _untied(name: str, intake: Intake) -> ValueError:
-    tied = [
-        other for other, first in intake.first_names.items() if first == intake.first_names[name]
-    ]
+def _untied(name: str, loader: WeightLoader) -> ValueError:
+    first = loader.first_names[name]
+    tied = [other for other in loader.first_names if loader.first_names[other] == first]
     return ValueError(
         f"the configuration ties {' to '.join(tied)}, but they differ; "
         "set tie_word_embeddings to False to train them apart"
     )
+
+
+def _describe_hardware(device: torch.device) -> str:
+    """Says whether the device has MX instructions, and whether our kernels use them."""
+    if device.type == "meta":
+        raise ValueError("device is 'meta', which holds no weights; try 'cpu'")
+    kernels, hardware, are_used = backend_for(device).describe(device), None, False
+    if device.type == "cuda":
+        gpu = gpu_target(device)
+        hardware = "Blackwell" if gpu.capability >= 100 else {"gfx950": "CDNA 4"}.get(gpu.name)
+        are_used = gpu.has_block_scales
+    elif device.type == "npu" and "950" in torch.get_device_module(device).get_device_name(device):
+        hardware = "Ascend 950"
+    if hardware is None:
+        return f"{device} has no MX instructions, and runs software kernels: {kernels}"
+    if are_used and kernels.startswith("triton"):
+        return f"{device} has MX instructions ({hardware}), for MX activations: {kernels}"
+    return f"{device} has MX instructions ({hardware}), but runs software kernels: {kernels}"

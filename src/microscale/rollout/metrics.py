@@ -1,4 +1,4 @@
-"""How far the sampler is from the trainer, and the weights that correct for it."""
+"""Metrics of the mismatch between sampler and trainer, and importance weights that correct it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,34 +9,32 @@ from torch.nn.utils.rnn import pad_sequence
 
 Rows = Tensor | Sequence[Sequence[float]]
 
-_BOUND = 20.0  # on a log-ratio before it is exponentiated, as in verl
+_BOUND = 20.0  # As in verl, log-ratios are clamped to this before they are exponentiated.
 
 
 def mismatch(
     train_logprobs: Rows, rollout_logprobs: Rows, mask: Rows | None = None, *, threshold: float = 2
 ) -> dict[str, float]:
-    """verl's off-policy metrics, under its names. docs/rollout.md has the formulas.
+    """Returns verl's off-policy metrics, under verl's names. docs/rollout.md has the formulas.
 
     Args:
         train_logprobs: [sequences, tokens], or a list for each sequence.
-        rollout_logprobs: Of the same tokens, as the sampler gave them.
-        mask: Nonzero at response tokens; what lies elsewhere is never read. None takes all.
+        rollout_logprobs: The sampler's log-probabilities of the same tokens, in the same shape.
+        mask: Nonzero at response tokens. Other positions are never read. None selects all.
         threshold: Where the importance weights behind the `rollout_is_` metrics are truncated.
     """
     _check_bounds(threshold, None)
-    train, rollout, live = _aligned(train_logprobs, rollout_logprobs, mask)
-    if not live.any():
+    train, rollout, valid = _aligned(train_logprobs, rollout_logprobs, mask)
+    if not valid.any():
         raise ValueError("mask leaves no token to compare")
-    kept = live.any(-1).cpu()
-    train, rollout, live = (
-        torch.atleast_2d(t.cpu())[kept.flatten()] for t in (train, rollout, live)
-    )
-    train, rollout, lengths = train.double(), rollout.double(), live.sum(1)
-    by_token, by_sequence = (train - rollout)[live], (train - rollout).sum(1)
+    kept = valid.any(-1).cpu().flatten()
+    train, rollout, valid = (torch.atleast_2d(t.cpu())[kept] for t in (train, rollout, valid))
+    train, rollout, lengths = train.double(), rollout.double(), valid.sum(1)
+    by_token, by_sequence = (train - rollout)[valid], (train - rollout).sum(1)
     ratios = by_token.clamp(-_BOUND, _BOUND).exp()
     weights, gaps = ratios.clamp(max=threshold), -by_sequence / lengths
 
-    figures = {
+    metrics = {
         "kl": -by_token.mean(),
         "k3_kl": (by_token.expm1() - by_token).mean(),
         "chi2_token": ratios.square().mean() - 1,
@@ -55,9 +53,9 @@ def mismatch(
         "rollout_is_eff_sample_size": weights.mean().square() / weights.square().mean(),
     }
     for side, logprobs in (("training", train), ("rollout", rollout)):
-        surprise = -logprobs.sum(1) / lengths
-        figures |= {f"{side}_log_ppl": surprise.mean(), f"{side}_ppl": surprise.exp().mean()}
-    return {name: value.item() for name, value in figures.items()}
+        nll = -logprobs.sum(1) / lengths
+        metrics |= {f"{side}_log_ppl": nll.mean(), f"{side}_ppl": nll.exp().mean()}
+    return {name: value.item() for name, value in metrics.items()}
 
 
 def importance_weights(
@@ -70,10 +68,10 @@ def importance_weights(
     threshold: float = 2,
     lower: float | None = None,
 ) -> Tensor:
-    """float32 factors for each token's loss: zero outside the mask, and with no gradient.
+    """Returns float32 loss weights [sequences, tokens], zero outside the mask and without gradient.
 
     Args:
-        train_logprobs: As in `mismatch`, like the next two.
+        train_logprobs, rollout_logprobs, mask: As in `mismatch`.
         mode: "truncate" clamps a ratio that is out of bounds, and "mask" gives it zero.
         level: "token", or "sequence" for the product of a sequence's ratios.
         threshold: The upper bound.
@@ -85,11 +83,11 @@ def importance_weights(
             "and 'token' or 'sequence'"
         )
     _check_bounds(threshold, lower)
-    train, rollout, live = _aligned(train_logprobs, rollout_logprobs, mask)
+    train, rollout, valid = _aligned(train_logprobs, rollout_logprobs, mask)
     logs = train - rollout if level == "token" else (train - rollout).sum(-1, keepdim=True)
     ratios = logs.clamp(-_BOUND, _BOUND).exp()
     weights = ratios.clamp(lower, threshold)
-    return (weights * (live if mode == "truncate" else live & (weights == ratios))).float()
+    return (weights * (valid if mode == "truncate" else valid & (weights == ratios))).float()
 
 
 def _check_bounds(threshold: float, lower: float | None) -> None:
@@ -98,7 +96,7 @@ def _check_bounds(threshold: float, lower: float | None) -> None:
 
 
 def _aligned(train: Rows, rollout: Rows, mask: Rows | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Both as at least float32, with zeros outside the mask; and the mask as booleans."""
+    """Returns both log-probabilities, zeroed outside the mask, and the mask as booleans."""
     given = {"train_logprobs": train, "rollout_logprobs": rollout}
     padded = {
         name: _padded(rows) for name, rows in (given | {"mask": mask}).items() if rows is not None
@@ -111,18 +109,18 @@ def _aligned(train: Rows, rollout: Rows, mask: Rows | None) -> tuple[Tensor, Ten
                 f"train_logprobs has {list(first.shape)}"
             )
     present = [padded[name][1].to(first.device) for name in given]
-    live = present[0] | present[1] if mask is None else padded["mask"][0].to(first.device) != 0
+    valid = present[0] | present[1] if mask is None else padded["mask"][0].to(first.device) != 0
     results = []
     for name, has_value in zip(given, present, strict=True):
-        values = padded[name][0].to(first.device).masked_fill(~live, 0)
-        if (live & ~has_value).any() or not values.isfinite().all():
+        values = padded[name][0].to(first.device).masked_fill(~valid, 0)
+        if (valid & ~has_value).any() or not values.isfinite().all():
             raise ValueError(f"{name} lacks a finite value at a response token")
         results.append(values.to(torch.promote_types(values.dtype, torch.float32)))
-    return results[0], results[1], live
+    return results[0], results[1], valid
 
 
 def _padded(rows: Any) -> tuple[Tensor, Tensor]:
-    """The values, and where there are any."""
+    """Pads ragged rows into one tensor, and returns it with a mask of the real entries."""
     if isinstance(rows, Sequence) and rows and hasattr(rows[0], "__len__"):
         each = [torch.as_tensor(row, dtype=torch.float64).detach() for row in rows]
         present = [torch.ones_like(row, dtype=torch.bool) for row in each]

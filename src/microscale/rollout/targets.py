@@ -1,4 +1,4 @@
-"""How vLLM, SGLang and vllm-ascend want a quantized matrix, read from their sources."""
+"""How vLLM, SGLang and vllm-ascend expect a quantized matrix, according to their sources."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,87 +6,60 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..checkpoints.engines import SGLANG_PACKED_EXPERTS
-from ..checkpoints.folders.layouts.compressed_tensors import inverse_scale
+from ..checkpoints.folders.layouts import part_dtypes, to_parts
 from ..formats import Format
-from ..tensor import (
-    QuantizedTensor,
-    format_of,
-    unprepared,
-)
+from ..tensor import QuantizedTensor, unprepared
 
 
-class Spelling(NamedTuple):
-    """What is put after a weight's name for its codes and for its scales."""
+class Layout(NamedTuple):
+    """One engine's layout of a format. `codes` and `scales` are suffixes of the weight's name."""
 
     codes: str
     scales: str
-    scale_rule: str | None = None  # the receiver's own, where that is not the format's default
-    pairs_scales: bool = False  # a row's scales are padded with zeros to an even number
-    any_width: bool = False  # else a row must be whole blocks
-    label: str = ""  # in Ascend's description
+    scale_rule: str | None = None  # This is the engine's own rule, if it is not our default.
+    pads_scales: bool = False  # If True, each row's scales are zero-padded to an even count.
+    any_width: bool = False  # If False, the width must be a multiple of the block size.
+    label: str = ""  # This is the format's name in Ascend's description file.
 
 
-_BLOCK_FP8 = Spelling("", "_scale_inv", any_width=True)
-_PACKED = Spelling("_packed", "_scale")
+_VLLM = {
+    "mxfp8_e4m3": Layout("", "_scale"),
+    "fp8_b128": Layout("", "_scale_inv", any_width=True),
+    "mxfp4": Layout("_packed", "_scale"),
+    "nvfp4": Layout("_packed", "_scale"),
+}
 TARGETS = {
-    "vllm": {
-        "mxfp8_e4m3": Spelling("", "_scale"),
-        "fp8_b128": _BLOCK_FP8,
-        "mxfp4": _PACKED,
-        "nvfp4": _PACKED,
-    },
-    "sglang": {
-        "mxfp8_e4m3": Spelling("", "_scale_inv"),
-        "fp8_b128": _BLOCK_FP8,
-        "mxfp4": _PACKED,
-        "nvfp4": _PACKED,
-    },
+    "vllm": _VLLM,
+    "sglang": _VLLM | {"mxfp8_e4m3": Layout("", "_scale_inv")},
     "ascend": {
-        "mxfp8_e4m3": Spelling("", "_scale", "floor", True, True, "W8A8_MXFP8"),
-        "mxfp4": Spelling("", "_scale", "floor", label="W4A8_MXFP"),
+        "mxfp8_e4m3": Layout("", "_scale", "floor", True, True, "W8A8_MXFP8"),
+        "mxfp4": Layout("", "_scale", "floor", label="W4A8_MXFP"),
     },
 }
-_GLOBAL = "_global_scale"  # holds the inverse of ours
+_GLOBAL = "_global_scale"  # This part holds the reciprocal of our global scale.
 SUFFIXES = (_GLOBAL, "_packed", "_scale", "_scale_inv")
 CODE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 
 
-def for_experts(target: str, format: str, model_type: str) -> Spelling:
-    spelling = TARGETS[target][format]
-    if (target, format) == ("sglang", "mxfp4") and model_type not in SGLANG_PACKED_EXPERTS:
-        return spelling._replace(codes="")
-    return spelling
-
-
-def encode(key: str, q: QuantizedTensor, spelling: Spelling) -> list[tuple[str, Tensor]]:
-    q = unprepared(q)
-    codes, scales = q.codes, q.scales
-    if format_of(q).element.bits == 8:
-        codes = codes[:, : q.shape[1]].view(torch.float8_e4m3fn)
-    if spelling.pairs_scales:
-        scales = torch.nn.functional.pad(scales, (0, scales.shape[1] % 2))
-    more = []
-    if q.global_scale is not None:
-        inverse = inverse_scale(key, q.global_scale)
-        scales, more = scales.view(torch.float8_e4m3fn), [(key + _GLOBAL, inverse)]
-    parts = [(key + spelling.codes, codes), (key + spelling.scales, scales), *more]
-    return [(name, part.contiguous()) for name, part in parts]
+def encode(key: str, q: QuantizedTensor, layout: Layout) -> list[tuple[str, Tensor]]:
+    parts = to_parts(key, unprepared(q), layout.codes, layout.scales)
+    if layout.pads_scales:
+        scales = parts[key + layout.scales]
+        parts[key + layout.scales] = torch.nn.functional.pad(scales, (0, scales.shape[1] % 2))
+    return [(name, part.contiguous()) for name, part in parts.items()]
 
 
 def decode(
     key: str, parts: Mapping[str, Tensor], format: Format, shape: tuple[int, ...]
 ) -> QuantizedTensor | None:
-    """From any target's parts, by their suffixes. None while some have yet to come."""
+    """Builds a packed tensor from any target's parts, keyed by suffix. None if one is missing."""
     codes = parts.get("", parts.get("_packed"))
     scales = parts.get("_scale", parts.get("_scale_inv"))
     if codes is None or scales is None or (format.has_global_scale and _GLOBAL not in parts):
         return None
-    # Bytes alone would not tell one format from another of the same width.
-    code_dtype = torch.float8_e4m3fn if format.element.bits == 8 else torch.uint8
-    scale_dtype = {"e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}.get(format.scale, torch.float)
-    is_known = any(format.name in spellings for spellings in TARGETS.values())
-    if not is_known or (codes.dtype, scales.dtype) != (code_dtype, scale_dtype):
+    # Check the dtypes, since the bytes alone cannot tell two formats of one width apart.
+    is_known = any(format.name in layouts for layouts in TARGETS.values())
+    if not is_known or (codes.dtype, scales.dtype) != part_dtypes(format):
         raise ValueError(
             f"{key} has codes of {codes.dtype} and scales of {scales.dtype}, "
             f"but the recipe has {format.name}"

@@ -1,6 +1,7 @@
-"""Training through the sampler's quantizer, so that both compute with the same weights."""
+"""Trainer-side helpers: straight-through quantization, and dithering of bfloat16 checkpoints."""
 
 import contextlib
+import warnings
 from typing import Any
 
 import torch
@@ -14,9 +15,12 @@ from ..models.recipe import RecipeLike, to_recipe
 from ..ops.codec import amax_of, dequantize, quantize_with_amax
 from ..torch_private import forward_hooks, registered_parameter
 
+_HALF_ULP = 1 << 15  # This is half a bfloat16 ULP, counted in float32 ULPs.
+_SAMPLE = 4096
+
 
 def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitStack:
-    """Makes the model compute with its weights as `recipe` rounds them.
+    """Makes the model compute with its weights fake-quantized by `recipe`.
 
     Gradients pass through the rounding unchanged. Parameters keep their names and their full
     precision, and activations are not rounded. This lasts until the result is closed, as at the
@@ -50,17 +54,17 @@ def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitSta
 
 
 class _Rounding:
-    """For the length of a call, an attribute hides the parameter of the same name."""
+    """A forward hook that shadows a parameter with its fake-quantized value during one call."""
 
     def __init__(
         self, path: str, attribute: str, format: str, rule: str | None, group: list[nn.Module]
     ) -> None:
         self._path, self._attribute, self._format, self._rule = path, attribute, format, rule
-        self._group = group  # the linear layers that share this one's global scale
+        self._group = group  # These linear layers share one NVFP4 global scale.
 
     def __call__(self, caller: nn.Module, arguments: Any) -> None:
         owner = caller.get_submodule(self._path)
-        parameter = owner._parameters[self._attribute]
+        parameter = registered_parameter(owner, self._attribute)
         vars(owner)[self._attribute] = _StraightThrough.apply(parameter, self, owner)
 
     def undo(self, caller: nn.Module, arguments: Any, output: Any) -> None:
@@ -74,17 +78,53 @@ class _Rounding:
 
 
 def _weight_of(layer: nn.Module, like: Tensor) -> Tensor:
-    """Where FSDP2 shards each layer apart, the others are not gathered or cast during this call."""
+    """Returns a sibling layer's full weight, which FSDP2 may not have gathered or cast yet."""
     weight = registered_parameter(layer, "weight")
-    whole: Tensor = weight.full_tensor().to(like.dtype) if hasattr(weight, "to_local") else weight
-    return whole
+    return weight.full_tensor().to(like.dtype) if hasattr(weight, "to_local") else weight
 
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, values: Tensor, rounding: _Rounding, owner: nn.Module) -> Tensor:
-        return rounding.rounded(values, owner)
+    def forward(context: Any, values: Tensor, hook: _Rounding, owner: nn.Module) -> Tensor:
+        return hook.rounded(values, owner)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient, None, None
+
+
+@torch.no_grad()
+def dither(model: nn.Module) -> None:
+    """Adds noise below half a bfloat16 ULP to float32 matrices that hold bfloat16 values.
+
+    One bfloat16 value in 16 lies exactly halfway between two E4M3 values. The smallest update then
+    moves its quantized value by a full step along the gradient, so the sampler overshoots.
+
+    Call this once, before training. Casting back to bfloat16 restores the model exactly. The noise
+    is the same in every process, and other parameters are left alone.
+    """
+    for index, parameter in enumerate(model.parameters()):
+        values = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+        if values.dtype != torch.float32 or values.ndim < 2 or values.is_meta:
+            continue
+        bits = values.detach().view(torch.int32)
+        if not (bits & 0xFFFF).any():
+            generator = torch.Generator(values.device).manual_seed(index)
+            noise = torch.empty_like(bits).random_(1 - _HALF_ULP, _HALF_ULP, generator=generator)
+            bits += noise * ((values != 0) & values.isfinite())
+
+
+def warn_of_ties(name: str, values: Tensor) -> None:
+    if values.dtype != torch.float32 or values.numel() < _SAMPLE:
+        return
+    matrix = values[(0,) * (values.ndim - 2)]
+    sample = matrix[: _SAMPLE // matrix.shape[1] + 1].flatten()
+    # A float32's low 16 bits, read as a signed number, are its distance to the nearest bfloat16.
+    distances = sample[sample != 0].view(torch.int32).short().float().abs()
+    if distances.mean() < _HALF_ULP / 4:  # Dithered values average twice this distance.
+        warnings.warn(
+            f"{name} is float32, but its values are those of a bfloat16 checkpoint, so rounding "
+            "will exaggerate small updates; call rollout.dither(policy) before training, or send "
+            "bfloat16",
+            stacklevel=1,
+        )

@@ -1,4 +1,4 @@
-"""TRL's GRPO trainer, sampling from a quantized copy of the policy."""
+"""TRL's GRPO trainer with a quantized sampler. No other module uses TRL's private names."""
 
 import contextlib
 import time
@@ -11,14 +11,14 @@ import trl
 from torch import Tensor
 
 from ..models.recipe import RecipeLike, to_recipe
-from . import ties, training
+from . import training
 from .engine import Engine
 from .metrics import mismatch
 
 __all__ = ["GRPOTrainer"]
 
-# TRL logs this exactly when it has weighted the loss.
-_PROOF_OF_CORRECTION = "sampling/importance_sampling_ratio/mean"
+# TRL logs this metric only if it has applied importance weights to the loss.
+_IMPORTANCE_METRIC = "sampling/importance_sampling_ratio/mean"
 _NEUTRAL_SETTINGS: dict[str, tuple[Any, ...]] = {
     "use_vllm": (False,),
     "use_transformers_continuous_batching": (False,),
@@ -56,17 +56,17 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         self.engine: Engine | None = None
         self._synced_step: int | None = None
-        self._rounding = recipe if straight_through else None
+        self._straight_through = recipe if straight_through else None
         if recipe is None:
             return
         if self.rollout_func is not None:
             raise ValueError("rollout_func would do the sampling; set quantization=None")
         if dither:
-            ties.dither(self.model)
+            training.dither(self.model)
         dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
         self.engine = Engine(self.model, recipe, self.accelerator.device, dtype)
         with self._running():
-            pass  # which refuses a model that cannot be trained so
+            pass  # Entering fails early if the model cannot be trained straight-through.
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         with self._running():
@@ -78,15 +78,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        self._synced_step = None  # loading a checkpoint changes the weights, but perhaps no step
-        rounding, self._rounding = self._rounding, None  # an evaluation may be inside the training
+        self._synced_step = None  # Resuming can change the weights without changing the step.
+        # Clear the recipe meanwhile, so that an evaluation inside training adds no second hook.
+        recipe, self._straight_through = self._straight_through, None
         try:
-            with contextlib.ExitStack() as stack:
-                if rounding:
-                    stack.enter_context(training.straight_through(self.model, rounding))
+            with (
+                training.straight_through(self.model, recipe) if recipe else contextlib.ExitStack()
+            ):
                 yield
         finally:
-            self._rounding = rounding
+            self._straight_through = recipe
 
     def _generate_single_turn(
         self, prompt_ids: list[list[int]], images: Any, *arguments: Any, **options: Any
@@ -120,43 +121,40 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         if self.engine is None:
             return super()._compute_loss(model, inputs)
-        # TRL corrects only what it takes vLLM to have sampled.
+        # TRL applies importance correction only when use_vllm is set.
         self.use_vllm = True
         try:
             loss = super()._compute_loss(model, inputs)
         finally:
             self.use_vllm = False
-        if self.vllm_importance_sampling_correction and _PROOF_OF_CORRECTION not in self._current:
-            raise RuntimeError(f"TRL {trl.__version__} skipped importance correction; use 1.20")
-        if (
-            self.vllm_importance_sampling_correction
-            and self._current[_PROOF_OF_CORRECTION][-1] < 0.5
-        ):
-            warnings.warn(
-                "importance correction discards most of the gradient, as the sequence modes do on "
-                "long completions; set vllm_importance_sampling_mode='token_truncate'",
-                stacklevel=1,
-            )
+        if self.vllm_importance_sampling_correction:
+            if _IMPORTANCE_METRIC not in self._current:
+                raise RuntimeError(f"TRL {trl.__version__} skipped importance correction; use 1.20")
+            if self._current[_IMPORTANCE_METRIC][-1] < 0.5:
+                warnings.warn(
+                    "importance correction discards most of the gradient, as the sequence modes do "
+                    "on long completions; set vllm_importance_sampling_mode='token_truncate'",
+                    stacklevel=1,
+                )
 
-        # After the first update on a batch, the old log-probabilities are those that sampled it.
+        # When a batch is reused, old_per_token_logps come from the weights that sampled it.
         train = inputs.get("old_per_token_logps", self._latest_logprobs)
         mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
-        rows = torch.stack(
-            [t.float() for t in (train, inputs["sampling_per_token_logps"], mask)], 2
-        )
+        columns = (train, inputs["sampling_per_token_logps"], mask)
+        rows = torch.stack([column.float() for column in columns], 2)
         rows = self.accelerator.gather(self.accelerator.pad_across_processes(rows, dim=1))
         if rows[..., 2].any():
-            # TRL logs the weights that it really applies.
-            figures = mismatch(*rows.unbind(2))
-            self._record(**{k: v for k, v in figures.items() if not k.startswith("rollout_is_")})
+            # Leave out the rollout_is_ metrics, since TRL logs the weights that it applies.
+            metrics = mismatch(*rows.unbind(2))
+            self._record(**{k: v for k, v in metrics.items() if not k.startswith("rollout_is_")})
         return loss
 
     @property
     def _current(self) -> dict[str, list[float]]:
         return self._metrics["train" if self.model.training else "eval"]
 
-    def _record(self, **figures: float) -> None:
-        for name, value in figures.items():
+    def _record(self, **metrics: float) -> None:
+        for name, value in metrics.items():
             self._current[f"rollout/{name}"].append(value)
 
 

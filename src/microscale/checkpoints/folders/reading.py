@@ -1,22 +1,49 @@
-"""A folder as a Checkpoint."""
+"""Reads a folder into a Checkpoint."""
 
+import copy
 import dataclasses
+import functools
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ...display import listed
+from ...formats import FORMATS
+from ...transformers_private import ignorable_keys
 from ..carried import Carried
-from ..checkpoint import Checkpoint, LazyTensor
+from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor, Record
 from ..raw_files import check_one_version
-from ..skeleton import USUAL_LAYERS, build_skeleton, check_layer_count, fitted
-from .assembly import Assembly
+from ..skeleton import USUAL_LAYERS, build_skeleton, check_layer_count, match_state_dict
+from ..values import concatenate, stack
+from . import compressed_tensors, layouts
 from .files import Folder
-from .layouts import check_layout, read_layout
-from .shards import open_shards
+from .layouts import Parts
+from .naming import EXPERT_KEY, KeyMap
+from .shards import Shards, open_shards
 from .texts import ADAPTER_FILE
+
+# Each quant_method has its own way to store a quantized tensor in safetensors files.
+_READERS = {
+    "compressed-tensors": compressed_tensors.read,
+    "microscale": layouts.read_native,
+    "mxfp4": layouts.read_gpt_oss,
+    "modelopt": layouts.read_modelopt,
+    "fp8": layouts.read_block_fp8,
+}
+# Activations are scaled dynamically and the KV cache is not quantized, so these go unused.
+_CALIBRATED_SCALES = re.compile(r"\.(input_scale|input_global_scale|activation_scale|[kv]_scale)$")
+# Older checkpoints stored these buffers, which are now computed from the configuration.
+_OBSOLETE = (
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",
+    r"\.position_ids$",
+    r"\.attn\.masked_bias$",
+)
+_LAYER = re.compile(r"(?P<layers>.+?)\.(?P<index>\d{1,9})\.")
 
 
 def open_folder(
@@ -26,12 +53,13 @@ def open_folder(
     files: Sequence[Path] | None = None,
     before_download: Callable[[Any], None] | None = None,
 ) -> Checkpoint:
-    """Everything that the configuration can tell is checked before any weight is downloaded.
+    """Opens a folder, and checks the configuration before any weight is downloaded.
 
-    `skeleton` and `files` are for a caller that has built and found those already.
-    `before_download` gets the skeleton, for the caller's own checks.
+    Pass `skeleton` and `files` if they are already built and found. `before_download` is called
+    with the skeleton, for the caller's own checks.
     """
-    check_layout(folder)
+    if method := (empty := _parts(folder, Shards())).method:  # A dry run checks the settings.
+        _READERS[method](dataclasses.replace(empty, record=Record()))
     settings, shards = folder.settings(), None
     layers = settings.get("num_hidden_layers")
     if isinstance(layers, int) and layers > USUAL_LAYERS:
@@ -47,17 +75,18 @@ def open_folder(
     contents = read_layout(folder, shards)
     if contents.method == "mxfp4" and skeleton.config.model_type != "gpt_oss":
         raise ValueError(f"{folder.name} has gpt-oss's layout, but is another kind of model")
-    if is_own and skeleton.dtype == torch.float64 and not _has_float64(contents.tensors):
+    has_float64 = any(stored.format == "float64" for stored in contents.tensors.values())
+    if is_own and skeleton.dtype == torch.float64 and not has_float64:
         skeleton = build_skeleton(config, generation, folder.name, torch.float32)
-    assembly = Assembly(skeleton)
-    named, unused = assembly.to_model(contents.tensors, settings, folder.name)
-    tensors = fitted(skeleton, named, folder.name)
+    builder = _StateDictBuilder(skeleton)
+    named, unused = builder.to_model(contents.tensors, settings, folder.name)
+    tensors = match_state_dict(skeleton, named, folder.name)
 
     carried = Carried(unused, texts=folder.texts, files=tuple(shards.files) if unused else ())
-    if type(config) is not type(skeleton.config):  # the text model of a multimodal one
-        prefixes = assembly.find_prefixes(contents.tensors)
-        whole = dataclasses.replace(carried, outer_config=config, prefixes=prefixes)
-        carried = whole if unused else carried
+    if type(config) is not type(skeleton.config):  # Only the text part of a multimodal model runs.
+        prefixes = builder.find_prefixes(contents.tensors)
+        multimodal = dataclasses.replace(carried, outer_config=config, prefixes=prefixes)
+        carried = multimodal if unused else carried
     left_out = "its config.json names code of its own" if "auto_map" in settings else None
     if (folder.path / ADAPTER_FILE).is_file():
         warnings.warn(
@@ -66,17 +95,203 @@ def open_folder(
             stacklevel=1,
         )
     check_one_version(folder.opened)
-    return Checkpoint(
-        folder.name,
-        skeleton,
-        tensors,
-        contents.record,
-        folder.vocabulary(),
-        carried,
-        tuple(folder.opened),
-        contents.left_out or left_out,
-    )
+    vocabulary, opened = folder.vocabulary(), tuple(folder.opened)
+    record, left_out = contents.record, contents.left_out or left_out
+    return Checkpoint(folder.name, skeleton, tensors, record, vocabulary, carried, opened, left_out)
 
 
-def _has_float64(tensors: dict[str, LazyTensor]) -> bool:
-    return any(stored.format == "float64" for stored in tensors.values())
+def read_layout(folder: Folder, shards: Shards) -> Parts:
+    """Joins the stored codes and scales of each quantized tensor, under its unquantized key."""
+    parts = _parts(folder, shards)
+    if parts.method is None:
+        return parts
+    _READERS[parts.method](parts)
+    if parts.method == "compressed-tensors" and parts.record.activation_format is None:
+        declared = compressed_tensors.activation_format(parts)
+        parts.record = dataclasses.replace(parts.record, activation_format=declared)
+        groups = parts.settings["config_groups"].values()
+        if any(group.get("input_activations") for group in groups) and not declared:
+            parts.left_out = "its input_activations would be lost"
+    if unused := [key for key in parts.tensors if _CALIBRATED_SCALES.search(key)]:
+        warnings.warn(
+            f"{len(unused)} scales for activations or the cache, such as {unused[0]}, are left "
+            "out: microscale scales activations as they come, if activation_format asks for it",
+            stacklevel=1,
+        )
+        parts.left_out = "its scales for activations or the cache would be lost"
+    for key in unused:
+        del parts.tensors[key]
+    return parts
+
+
+def _parts(folder: Folder, shards: Shards) -> Parts:
+    settings = folder.settings().get("quantization_config") or {}
+    beside = "hf_quant_config.json"  # Older ModelOpt releases put their settings in this file.
+    if not settings and beside in folder.texts.contents:
+        settings = {"quant_method": "modelopt", **folder.texts.json(beside)}
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if settings and (not isinstance(method, str) or method not in _READERS):
+        raise ValueError(
+            f"{folder.name} is quantized already, by the quant_method {method!r}; microscale "
+            f"reads {', '.join(_READERS)}, and unquantized models"
+        )
+    record = Record.from_json(settings.get("microscale"), folder.name)
+    return Parts(folder.name, method, dict(shards.tensors), shards.metadata, settings, record)
+
+
+def _stacked(
+    name: str, keys: list[list[str]], left: dict[str, LazyTensor], source: str
+) -> LazyTensor:
+    """Removes one stack's per-expert matrices from `left`, and returns them as [E, N, K]."""
+    if missing := [key for expert in keys for key in expert if key not in left]:
+        raise ValueError(f"{source} lacks parts of {name}: {listed(missing)}")
+    first = left[keys[0][0]]
+    for key in (key for expert in keys for key in expert):
+        part = left[key]
+        if (part.shape, part.format) != (first.shape, first.format) or len(part.shape) != 2:
+            raise ValueError(
+                f"the parts of {name} differ in {source}: {key} is {part.format} "
+                f"{list(part.shape)}, but {keys[0][0]} is {first.format} {list(first.shape)}"
+            )
+    experts = [[left.pop(key) for key in expert] for expert in keys]
+    (rows, columns), format = first.shape, first.format
+    if first.is_packed and len(keys[0]) > 1 and rows % FORMATS[format].block_rows:
+        format = FORMATS[format].by_rows().name
+
+    def read(part: slice = ALL) -> AnyTensor:
+        chosen = experts[part]
+        return stack(len(chosen), lambda e: concatenate([m.read() for m in chosen[e]], 0))
+
+    nbytes = sum(part.nbytes for expert in experts for part in expert)
+    shape = (len(keys), rows * len(keys[0]), columns)
+    return LazyTensor(shape, format, nbytes, read)
+
+
+class _StateDictBuilder(KeyMap):
+    """Renames, stacks and converts a folder's tensors into the model's state dict."""
+
+    def to_model(
+        self, tensors: dict[str, LazyTensor], settings: dict[str, Any], source: str
+    ) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
+        """Returns the tensors by state dict name, and by key those that the model never runs.
+
+        Raises on a tensor that would affect the output but has no place in the model.
+        """
+        left, named, extra = dict(tensors), {}, {}
+        merged: dict[str, list[tuple[str, str]]] = {}
+        for key in sorted(tensors, key=self._rules.dot_natural_key):  # It orders 2 before 10.
+            if key not in left:
+                continue
+            name, pattern = self._in_model(key)
+            if (found := self._find_stack(key, len(tensors))) and found[0] not in named:
+                named[found[0]] = _stacked(*found, left, source)
+            elif name not in self._params or name in named:
+                extra[key] = name
+            elif pattern is None:
+                named[name] = left.pop(key)
+            else:
+                merged.setdefault(name, []).append((key, pattern))
+        self._check_unused(extra, settings, source)
+        for name, parts in merged.items():
+            named |= self._converted(name, parts, tensors, source)
+        return named, {key: tensors[key] for key in extra}
+
+    def find_prefixes(self, keys: Iterable[str]) -> dict[str, str]:
+        """Maps the text model's name prefixes to its key prefixes in a multimodal folder."""
+        prefixes: dict[str, str] = {}
+        for key in keys:
+            name, pattern = self._in_model(key)
+            if name in self._params and pattern is None:
+                root, _, own = self._in_file(name).partition(".")
+                # A key that differs by more than a prefix gets an entry of its own.
+                is_regular = key.endswith(f".{own}")
+                stored = key.removesuffix(own)
+                if not is_regular or prefixes.setdefault(f"{root}.", stored) != stored:
+                    prefixes[self._in_file(name)] = key
+        return prefixes
+
+    def _check_unused(self, extra: dict[str, str], settings: dict[str, Any], source: str) -> None:
+        """Raises or warns about unused tensors. `extra` maps their keys to state dict names."""
+        ignored = [*_OBSOLETE, *ignorable_keys(self._skeleton)]
+        mtp = self._mtp_layers(extra.values(), settings)
+        unknown = {
+            key: name
+            for key, name in extra.items()
+            if not name.startswith(mtp) and not any(re.search(p, name) for p in ignored)
+        }
+        if needed := [key for key, name in unknown.items() if not self._is_separate_module(name)]:
+            raise ValueError(
+                f"{source} holds {listed(needed)}, which its config.json has no place for"
+            )
+        if unknown:
+            warnings.warn(
+                f"a {type(self._skeleton).__name__} does not use {listed(unknown)} of {source}",
+                stacklevel=1,
+            )
+
+    def _mtp_layers(self, names: Iterable[str], settings: dict[str, Any]) -> tuple[str, ...]:
+        """Returns the prefixes of multi-token prediction layers, which follow the last layer."""
+        text = settings.get("text_config") or settings
+        declared = text.get("num_nextn_predict_layers") or text.get("num_mtp_layers")
+        first = getattr(self._skeleton.config.get_text_config(), "num_hidden_layers", 0)
+        end = first + (declared if isinstance(declared, int) else 0)
+        layers = {
+            match[0]
+            for name in names
+            if (match := _LAYER.match(name)) and int(match["index"]) >= first
+            if int(match["index"]) < end or name[match.end() :].startswith("eh_proj.")
+        }
+        return tuple(layers)
+
+    def _is_separate_module(self, name: str) -> bool:
+        """Whether this tensor is in a separate module beside the model, such as a value head.
+
+        An extra parameter inside one of the model's own modules would change its output.
+        """
+        path, base = name.split("."), self._skeleton.base_model_prefix
+        parents = [self._skeleton, self._skeleton.base_model]
+        path = path[1:] if path[0] == base else path
+        return len(path) > 1 and not any(hasattr(parent, path[0]) for parent in parents)
+
+    def _find_stack(self, key: str, most: int) -> tuple[str, list[list[str]]] | None:
+        """If `key` is one expert's matrix, returns the stack's name and all of its keys."""
+        if not (match := EXPERT_KEY.fullmatch(key)) or not (found := self._stack_of(match)):
+            return None
+        name, matrices = found
+        if len(self._params[name]) > max(most, 4096):
+            raise ValueError(f"{name} claims more experts than there are tensors")
+        return name, self._keys(name, match["experts"], matrices)
+
+    def _converted(
+        self, name: str, parts: list[tuple[str, str]], tensors: dict[str, LazyTensor], source: str
+    ) -> dict[str, LazyTensor]:
+        """Applies one of transformers' weight converters to float tensors, lazily."""
+        if packed := [key for key, _ in parts if tensors[key].is_packed]:
+            raise ValueError(f"microscale cannot make {name} of the quantized {packed[0]}")
+        rule = next(rule for rule in self._converters if parts[0][1] in rule.source_patterns)
+
+        def convert(on_meta: bool) -> dict[str, Tensor]:
+            converter: Any = copy.deepcopy(rule)
+            for key, pattern in parts:
+                # A stack is merged in order, so a gap in its numbering would shift later experts.
+                place = len(converter.collected_tensors.get(pattern, ()))
+                if "*" in pattern and str(place) != re.findall(r"\.(\d+)\.", key)[-1]:
+                    raise ValueError(f"{source} lacks parts of {name}: the one before {key}")
+                meta = functools.partial(torch.empty, tensors[key].shape, device="meta")
+                converter.add_tensor(name, key, pattern, meta if on_meta else tensors[key].read)
+            try:
+                made = converter.convert(name, model=self._skeleton, config=self._skeleton.config)
+            except (RuntimeError, ValueError) as error:
+                raise ValueError(
+                    f"{source} lacks parts of {name}, or their shapes differ"
+                ) from error
+            return {target: v[0] if isinstance(v, list) else v for target, v in made.items()}
+
+        def stored(target: str, shape: torch.Size) -> LazyTensor:
+            first = tensors[parts[0][0]]
+            nbytes = first.nbytes * shape.numel() // max(first.count, 1)
+            return LazyTensor(
+                tuple(shape), first.format, nbytes, lambda part=ALL: convert(False)[target][part]
+            )
+
+        return {target: stored(target, meta.shape) for target, meta in convert(True).items()}

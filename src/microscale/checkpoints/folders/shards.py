@@ -1,4 +1,4 @@
-"""A folder's safetensors files, read and written a little at a time."""
+"""Reads and writes a folder's safetensors shards, without holding the model in memory."""
 
 import contextlib
 import json
@@ -14,34 +14,26 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...display import listed
-from ..checkpoint import WHOLE, LazyTensor
+from ..checkpoint import ALL, LazyTensor
+from ..engines import named_weights
 from ..raw_files import OpenFile, cut_short, refuse_lfs_pointer
 from .files import Folder
-from .guards import named_weights
 
 _SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_FILES = (_SINGLE, INDEX, "model-*-of-*.safetensors")
-_LARGEST_HEADER = 100_000_000  # the format's own limit
+_LARGEST_HEADER = 100_000_000  # The safetensors format sets this limit.
 # A shard is held in memory until it is written.
 _SHARD_BYTES = 200_000_000
 
-# PyTorch's names for the format's types.
+# This maps safetensors' dtype names to PyTorch's.
 _DTYPES = {
-    "F64": "float64",
-    "F32": "float32",
-    "F16": "float16",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
-    "I64": "int64",
-    "I32": "int32",
-    "I16": "int16",
-    "I8": "int8",
-    "U64": "uint64",
-    "U32": "uint32",
-    "U16": "uint16",
-    "U8": "uint8",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     "C64": "complex64",
     "BOOL": "bool",
 }
@@ -50,7 +42,9 @@ _DTYPES = {
 @dataclass
 class Shards:
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)  # the files' metadata
+    metadata: dict[str, str] = field(
+        default_factory=dict
+    )  # This merges the shards' `__metadata__`.
     files: list[OpenFile] = field(default_factory=list)
 
 
@@ -60,15 +54,15 @@ def open_shards(folder: Folder, files: Sequence[Path] | None = None) -> Shards:
         file = folder.open(path)
         try:
             with safe_open(path, "pt", backend="pread"):
-                pass  # the library has now checked the header against the file
+                pass  # Opening makes safetensors validate the header against the file.
         except SafetensorError as error:
             raise ValueError(_diagnose(file, error)) from None
         start = _header_end(file)
         header = json.loads(file.read(8, start - 8).numpy().tobytes())
-        shards.notes |= header.pop("__metadata__", None) or {}
+        shards.metadata |= header.pop("__metadata__", None) or {}
         tensors = {key: _stored(file, start, entry) for key, entry in header.items()}
         repeated = shards.tensors.keys() & tensors.keys()
-        # Some shards share a tensor. One that adds nothing is a copy of another, in a wrong place.
+        # Shards may share a tensor, but a shard with nothing new is a misnamed copy of another.
         is_copy = repeated and len(repeated) == len(tensors)
         if is_copy or not all(_are_same(shards.tensors[key], tensors[key]) for key in repeated):
             raise ValueError(f"{path} repeats {listed(repeated)}; download the model again")
@@ -91,7 +85,7 @@ def _stored(file: OpenFile, start: int, entry: dict[str, Any]) -> LazyTensor:
     shape, (first, end) = tuple(entry["shape"]), entry["data_offsets"]
     dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
 
-    def read(part: slice = WHOLE) -> Tensor:
+    def read(part: slice = ALL) -> Tensor:
         if entry["dtype"] not in _DTYPES:
             raise ValueError(f"{file.path} has a tensor of {dtype}, which microscale cannot read")
         data, own_shape = file.read_part(start + first, end - first, shape, part)
@@ -104,14 +98,14 @@ class ShardWriter:
     def __init__(self, folder: Path, on_written: Callable[[Path], None]) -> None:
         self._folder, self._on_written = folder, on_written
         self._pending: dict[str, Tensor] = {}
-        self._notes: dict[str, str] = {}
-        self._written: list[list[str]] = []  # each shard's keys
+        self._metadata: dict[str, str] = {}
+        self._written: list[list[str]] = []  # This lists each written shard's keys.
         self.nbytes = 0
 
-    def add(self, tensors: dict[str, Tensor], notes: dict[str, str]) -> None:
-        """These go into one shard together."""
+    def add(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        """Queues tensors and metadata that must go into the same shard."""
         self._pending |= {key: tensor.contiguous() for key, tensor in tensors.items()}
-        self._notes |= notes
+        self._metadata |= metadata
         if sum(tensor.nbytes for tensor in self._pending.values()) >= _SHARD_BYTES:
             self._flush()
 
@@ -123,7 +117,7 @@ class ShardWriter:
         for index, keys in enumerate(self._written):
             name = _SINGLE if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
             path = (self._folder / str(index)).rename(self._folder / name)
-            path.chmod(self._folder.stat().st_mode & 0o666)  # as the user's umask would have it
+            path.chmod(self._folder.stat().st_mode & 0o666)  # Follow the user's umask.
             weight_map |= dict.fromkeys(keys, name)
         if count > 1:
             contents = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
@@ -131,11 +125,11 @@ class ShardWriter:
 
     def _flush(self) -> None:
         path = self._folder / str(len(self._written))
-        save_file(self._pending, path, {"format": "pt", **self._notes})
+        save_file(self._pending, path, {"format": "pt", **self._metadata})
         self._on_written(path)
         self._written.append(list(self._pending))
         self.nbytes += sum(tensor.nbytes for tensor in self._pending.values())
-        self._pending, self._notes = {}, {}
+        self._pending, self._metadata = {}, {}
 
 
 def _find_shards(folder: Folder) -> list[Path]:
@@ -163,10 +157,10 @@ def _find_shards(folder: Folder) -> list[Path]:
 
 
 def _diagnose(file: OpenFile, error: SafetensorError) -> str:
-    refuse_lfs_pointer(file.path)
+    refuse_lfs_pointer(file.path, os.pread(file.descriptor, 64, 0))
     size, start = file.path.stat().st_size, _header_end(file)
     expected = start if start <= _LARGEST_HEADER else 0
-    # A header that makes no sense leaves only the library's own message.
+    # If the header cannot be parsed, fall back on safetensors' own message.
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         header = json.loads(os.pread(file.descriptor, max(min(expected, size) - 8, 0), 8))
         header.pop("__metadata__", None)

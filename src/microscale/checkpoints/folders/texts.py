@@ -1,4 +1,4 @@
-"""A model's small files, read once, so that later changes to its folder cannot mix with them."""
+"""A model's config and tokenizer files, read once so that later changes cannot mix with them."""
 
 import contextlib
 import json
@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from ..raw_files import LFS_POINTER, lfs_pointer_error
+from ..raw_files import refuse_lfs_pointer
 
-# By name, since these are copied into an output, and replaced there.
-_VOCABULARY_TEXTS = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
+# Files are listed by exact name, since saving copies them and replaces them in the output.
 _BINARY_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model")
+VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", *_BINARY_FILES)
 TOKENIZER_FILES = (
-    *_VOCABULARY_TEXTS,
-    *_BINARY_FILES,
+    *VOCABULARY_FILES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
@@ -26,22 +25,20 @@ PROCESSOR_FILES = (
 )
 ADAPTER_FILE = "adapter_config.json"
 CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
+SMALL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, ADAPTER_FILE)
 
 
 @dataclass(frozen=True)
 class Texts:
-    name: str  # the model's, for messages
+    name: str  # This is the model's name, for messages.
     folder: Path
-    contents: dict[str, bytes]  # by their paths inside the folder
+    contents: dict[str, bytes]  # Keys are paths relative to the folder.
 
     def matching(self, patterns: Sequence[str]) -> list[str]:
         return [name for name in self.contents if any(map(PurePath(name).match, patterns))]
 
-    def nbytes(self, patterns: Sequence[str]) -> int:
-        return sum(len(self.contents[name]) for name in self.matching(patterns))
-
     def text(self, name: str) -> str:
-        """Without a byte-order mark or CRLF, which transformers trips over."""
+        """Returns the text without a byte-order mark or CRLF, which transformers cannot parse."""
         try:
             return self._bytes(name).decode("utf-8-sig").replace("\r\n", "\n")
         except UnicodeDecodeError:
@@ -58,28 +55,23 @@ class Texts:
         return value
 
     def save(self, patterns: Sequence[str], target: Path) -> None:
-        self._check(patterns)  # a damaged file is not passed on
+        self._check(patterns)  # Do not copy a damaged file.
         self._copy(patterns, target)
 
     @contextlib.contextmanager
     def for_transformers(self, patterns: Sequence[str]) -> Iterator[Path]:
-        """A temporary folder with these files. What transformers raises becomes a ValueError."""
+        """Yields a temporary folder with these files, and turns any error into a ValueError."""
         with tempfile.TemporaryDirectory() as name:
             self._copy(patterns, Path(name))
             try:
                 yield Path(name)
-            except Exception as error:  # transformers and tokenizers raise many kinds
+            except Exception as error:  # transformers and tokenizers raise many types.
                 self._check(patterns)
                 reason = " ".join(str(error).replace(name, self.name).split())
                 raise ValueError(f"transformers cannot read {self.name}: {reason}") from error
 
-    def vocabulary(self) -> "FolderVocabulary | None":
-        has_one = self.matching([*_VOCABULARY_TEXTS, *_BINARY_FILES])
-        return FolderVocabulary(self) if has_one else None
-
     def _bytes(self, name: str) -> bytes:
-        if self.contents[name].startswith(LFS_POINTER):
-            raise lfs_pointer_error(self.folder / name)
+        refuse_lfs_pointer(self.folder / name, self.contents[name])
         return self.contents[name]
 
     def _check(self, patterns: Sequence[str]) -> None:

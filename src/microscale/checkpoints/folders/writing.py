@@ -1,24 +1,159 @@
-"""A Checkpoint as a folder."""
+"""Writes a Checkpoint as a folder, in the layout that the most engines can read."""
 
 import copy
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from torch import Tensor
 
 from ...display import size_text
-from ..checkpoint import AnyTensor, Checkpoint
-from ..engines import Verdict, folder_verdicts, unshared_scale
-from ..output import flushing_early, matching, new_folder, reporting_write_errors
-from ..progress import Progress
+from ...formats import FORMATS
+from ...tensor import QuantizedTensor
+from ..checkpoint import AnyTensor, Checkpoint, LazyTensor, Progress
+from ..engines import Verdict, add_guards, folder_verdicts, sglang_needs_plain_keys, unshared_scale
+from ..output import background_fsync, matching, new_folder, reporting_write_errors
 from ..raw_files import check_one_version
+from ..skeleton import parameter_dtype
 from ..target import Target
-from .encoding import Encoded, Encoder, choose_layout
-from .guards import add_guards
+from ..values import can_repack, check_values, exact_floats, is_exact_in, survives_as_floats
+from . import compressed_tensors, layouts
+from .naming import KeyMap
 from .shards import ShardWriter
 from .texts import ADAPTER_FILE, PROCESSOR_FILES, TOKENIZER_FILES
+
+Encoded = tuple[dict[str, Tensor], dict[str, str]]  # These are tensors by key, and shard metadata.
+
+
+def _choose_layout(source: Checkpoint) -> str | None:
+    """Returns a quant_method that other engines know if one can hold the model, or else ours."""
+    naming = KeyMap(source.skeleton)
+    packed = {name: stored for name, stored in source.tensors.items() if stored.is_packed}
+    carried = [stored for stored in source.carried.tensors.values() if stored.is_packed]
+    if not packed and not carried:
+        return None
+
+    def can_hold(stored: LazyTensor) -> bool:
+        return compressed_tensors.can_hold(stored.format, stored.shape[-1])
+
+    def suits_compressed_tensors(name: str) -> bool:
+        weight = source.packable.get(name)
+        if weight is None or (weight.kind == "experts" and not naming.can_split(name)):
+            return False
+        if weight.kind == "embeddings":  # compressed-tensors cannot load packed embeddings.
+            return can_repack(FORMATS[packed[name].format])
+        return can_hold(packed[name])
+
+    experts = {name for name, weight in source.packable.items() if weight.kind == "experts"}
+    is_gpt_oss = source.skeleton.config.model_type == "gpt_oss" and not carried
+    if is_gpt_oss and packed.keys() == experts:
+        is_published = all(s.format == "mxfp4" and can_hold(s) for s in packed.values())
+        return "mxfp4" if is_published else "microscale"
+    kinds = {source.packable[name].kind for name in packed if name in source.packable}
+    suits = all(map(suits_compressed_tensors, packed)) and bool(kinds - {"embeddings"})
+    suits = suits and all(can_hold(stored) and len(stored.shape) == 2 for stored in carried)
+    return "compressed-tensors" if suits else "microscale"
+
+
+class _Encoder:
+    """Turns each of the model's tensors into the tensors that the folder's layout stores."""
+
+    def __init__(self, source: Checkpoint, method: str | None, engine: str) -> None:
+        self._source, self._method = source, method
+        self._naming = KeyMap(source.skeleton, source.carried.prefixes)
+        self._params = source.skeleton.state_dict()
+        self._recorded: dict[str, str] = {}
+        self.global_scales: dict[str, float] = {}  # These are the NVFP4 matrices' scales, by key.
+        self.has_plain_keys = engine == "sglang" and sglang_needs_plain_keys(source)
+
+    def encode(self, name: str, values: AnyTensor) -> Encoded:
+        check_values(name, values)
+        key = self._naming.key(name)
+        if isinstance(values, Tensor):
+            dtype = parameter_dtype(self._source.skeleton, name, self._params[name])
+            if dtype.itemsize < values.itemsize and is_exact_in(values, dtype):
+                values = values.to(dtype)  # GGUF widens norms to float32, so narrow them again.
+            return dict(self._naming.matrices(name, values)), {}
+        if self._method == "microscale":
+            return self._native(key, values)
+        if self._method == "mxfp4":
+            return layouts.encode_gpt_oss(key, values), {}
+        kind = self._source.packable[name].kind
+        if kind == "embeddings":
+            self._recorded |= {key: values.format} if survives_as_floats(values) else {}
+            return {key: exact_floats(values)}, {}
+        return self._compressed(self._naming.matrices(name, values), kind == "experts")
+
+    def encode_carried(self, key: str, values: AnyTensor) -> Encoded:
+        if isinstance(values, Tensor):
+            return {key: values}, {}
+        if self._method == "microscale":
+            return self._native(key, values)
+        return self._compressed([(key, values)], ".experts." in key)
+
+    def _native(self, key: str, q: QuantizedTensor) -> Encoded:
+        self._recorded[key] = q.format
+        return layouts.encode_native(key, q), {}
+
+    def _compressed(
+        self, matrices: list[tuple[str, QuantizedTensor]], are_experts: bool
+    ) -> Encoded:
+        tensors: dict[str, Tensor] = {}
+        metadata: dict[str, str] = {}
+        for key, q in matrices:
+            own_tensors, own_metadata = compressed_tensors.encode(key, q)
+            if are_experts and self.has_plain_keys and q.format == "mxfp4":
+                own_tensors[key] = own_tensors.pop(f"{key}_packed")
+            if q.global_scale is not None:
+                self.global_scales[key] = q.global_scale.item()
+            tensors |= own_tensors
+            metadata |= own_metadata
+        return tensors, metadata
+
+    def settings(self) -> dict[str, Any] | None:
+        """Returns the quantization_config. Call it after every tensor is encoded."""
+        if self._method is None:
+            return None
+        record = {"microscale": self._source.record.to_json(self._recorded)}
+        if self._method == "microscale":
+            return {"quant_method": "microscale", **record}
+        if self._method == "mxfp4":
+            return layouts.GPT_OSS_SETTINGS | record
+
+        formats: dict[str, str | None] = {}  # Keys are module names, and None means floats.
+        for name, param in self._params.items():
+            stored, weight = self._source.tensors.get(name), self._source.packable.get(name)
+            is_packed = stored and stored.is_packed and weight and weight.kind != "embeddings"
+            if param.ndim >= 2:
+                format = stored.format if stored and is_packed else None
+                formats |= dict.fromkeys(self._modules(name), format)
+        for key, stored in self._source.carried.tensors.items():
+            if len(stored.shape) >= 2:
+                format = stored.format if stored.is_packed else None
+                formats |= dict.fromkeys(_carried_modules(key), format)
+        packed = {module: format for module, format in formats.items() if format}
+        linear = {module: format for module, format in packed.items() if "*" not in module}
+        experts = {module: format for module, format in packed.items() if "*" in module}
+        ignore = [module for module in formats if module not in packed]
+        activations = self._source.record.activation_format
+        return compressed_tensors.settings(linear, experts, ignore, activations) | record
+
+    def _modules(self, name: str) -> list[str]:
+        """Returns the names that engines may use for the module that holds this tensor."""
+        if keys := self._naming.expert_keys(name, always=True):
+            return [".*.".join(key.removesuffix(".weight").rsplit(".0.", 1)) for key in keys[0]]
+        return list(dict.fromkeys(n.rpartition(".")[0] for n in (self._naming.key(name), name)))
+
+
+def _carried_modules(key: str) -> list[str]:
+    """Like `_Encoder._modules`, for a tensor that the skeleton does not have."""
+    module, _, attribute = key.rpartition(".")
+    if attribute in ("gate_up_proj", "down_proj"):
+        return [f"{module}.*.{matrix}" for matrix in ("gate_proj", "up_proj", "down_proj")]
+    return [re.sub(r"(?<=\.experts)\.\d+\.(?=\w+$)", ".*.", module)]
 
 
 class _UnsharedScaleError(Exception):
@@ -27,7 +162,7 @@ class _UnsharedScaleError(Exception):
 
 def write_folder(source: Checkpoint, target: Target, progress: Progress) -> str:
     try:
-        return _write(source, target, choose_layout(source), progress)
+        return _write(source, target, _choose_layout(source), progress)
     except _UnsharedScaleError as found:
         warnings.warn(
             f"{found} has another NVFP4 global scale than a matrix that vLLM and SGLang fuse with "
@@ -40,11 +175,11 @@ def write_folder(source: Checkpoint, target: Target, progress: Progress) -> str:
 
 def _write(source: Checkpoint, target: Target, method: str | None, progress: Progress) -> str:
     path, replaced = target.path, target.replaced_patterns()
-    encoder = Encoder(source, method, target.engine)
+    encoder = _Encoder(source, method, target.engine)
     verdicts = folder_verdicts(method, source, encoder.has_plain_keys)
     loses_tokenizer = TOKENIZER_FILES[0] in replaced and matching(path, TOKENIZER_FILES)
 
-    with new_folder(path, target.force, replaced) as draft, flushing_early() as flush:
+    with new_folder(path, target.force, replaced) as draft, background_fsync() as flush:
         shards = ShardWriter(draft, flush)
 
         def add(encoded: Encoded) -> None:
@@ -54,12 +189,9 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
             with reporting_write_errors(path, SafetensorError):
                 shards.add(*encoded)
 
-        def write_tensor(name: str, values: AnyTensor) -> None:
-            add(encoder.encode(name, values.to("cpu")))
-
         with reporting_write_errors(path):
             _write_texts(source, target, draft)
-        source.each(progress, write_tensor)
+        source.each(progress, lambda name, values: add(encoder.encode(name, values.to("cpu"))))
         for key, stored in source.carried.tensors.items():
             add(encoder.encode_carried(key, stored.read()))
         with reporting_write_errors(path, SafetensorError):
@@ -92,7 +224,7 @@ def _write_texts(source: Checkpoint, target: Target, draft: Path) -> None:
     if source.vocabulary is not None and not is_kept(TOKENIZER_FILES):
         source.vocabulary.save(draft)
     elif source.carried.texts is not None and not is_kept(TOKENIZER_FILES):
-        source.carried.texts.save(TOKENIZER_FILES, draft)  # ByT5's, for one, has no vocabulary.
+        source.carried.texts.save(TOKENIZER_FILES, draft)  # ByT5's has no vocabulary file.
     if source.carried.texts is not None and not is_kept(PROCESSOR_FILES):
         source.carried.texts.save(PROCESSOR_FILES, draft)
     if target.recipe is not None:
@@ -113,7 +245,7 @@ def _write_configs(
         config.text_config, config.dtype = text_config, text_config.dtype
         config.tie_word_embeddings = text_config.tie_word_embeddings
     settings = json.loads(config.to_json_string())
-    # An auto_map names the model's own code, which is not copied.
+    # auto_map names the model's custom code, which is not copied.
     for key in ("auto_map", "quantization_config", "transformers_weights"):
         settings.pop(key, None)
     if quantization is not None:
@@ -121,7 +253,7 @@ def _write_configs(
         add_guards(settings, verdicts)
     text = json.dumps(settings, indent=2, sort_keys=True)
     (folder / "config.json").write_text(f"{text}\n", encoding="utf-8")
-    # Not by save_pretrained, which refuses settings that many published models have.
+    # save_pretrained would reject settings that many published models have.
     source.skeleton.generation_config.to_json_file(folder / "generation_config.json")
 
 

@@ -1,8 +1,16 @@
-"""The architectures that go to and from GGUF: one row each, which serves both directions."""
+"""Each GGUF architecture's metadata keys, tensor names and row order, for reading and writing."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...models.layers import from_moe_order, is_experts, owner_of, to_moe_order
+from ..checkpoint import AnyTensor, LazyTensor
+from ..values import concatenate, take
 
 _COMMON_KEYS = {
     "block_count": "num_hidden_layers",
@@ -15,7 +23,7 @@ _COMMON_KEYS = {
 }
 _EXPERT_KEYS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 
-# By the model's names. A name ending in _exps comes as a gate and an up, or as a down.
+# These map transformers' module names to GGUF's. GGUF splits ffn_gate_up_exps into gate and up.
 _TOP_TENSORS = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -45,30 +53,30 @@ _NAME = re.compile(r"(model\.layers\.(?P<layer>\d+)\.)?(?P<part>.+?)(?P<kind>[._
 
 @dataclass(frozen=True)
 class Architecture:
-    name: str  # GGUF's
-    model_type: str  # transformers'
-    own_keys: dict[str, str] = field(default_factory=dict)  # metadata keys, to settings
-    implied: dict[str, Any] = field(default_factory=dict)  # settings that llama.cpp builds in
-    # Settings that are true just when some layer has one of these biases.
+    name: str  # This is GGUF's name, and `model_type` is transformers'.
+    model_type: str
+    own_keys: dict[str, str] = field(default_factory=dict)  # These map keys to config settings.
+    implied: dict[str, Any] = field(default_factory=dict)  # llama.cpp hard-codes these settings.
+    # Each of these settings is true exactly when some layer has one of the listed biases.
     optional: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    renamed: dict[str, str] = field(default_factory=dict)  # exceptions to _LAYER_TENSORS
-    pairs_neighbours: bool = False  # whether rotation pairs row 2i with 2i + 1, not i with i + d/2
-    has_rope_factors: bool = False  # whether llama.cpp applies a tensor of them
-    needs_output: bool = False  # even where the head is tied
-    any_head_size: bool = True  # or only hidden_size / heads
-    # The kinds of weights whose NVFP4 global scale llama.cpp's build b9222 leaves out.
-    once_unscaled: tuple[str, ...] = ()
+    renamed: dict[str, str] = field(default_factory=dict)  # These override _LAYER_TENSORS.
+    rope_interleaved: bool = False  # If True, RoPE pairs row 2i with 2i + 1, not i with i + d/2.
+    has_rope_factors: bool = False  # If True, llama.cpp applies rope_freqs.weight.
+    needs_output: bool = False  # If True, output.weight is stored even when the head is tied.
+    any_head_dim: bool = True  # If False, head_dim must be hidden_size / heads.
+    # llama.cpp's build b9222 ignores the NVFP4 global scale of these kinds of weights.
+    unscaled_in_b9222: tuple[str, ...] = ()
 
     @property
     def keys(self) -> dict[str, str]:
         return _COMMON_KEYS | self.own_keys
 
     def may_lack(self, tensor_name: str) -> bool:
-        """Whether this is a bias that llama.cpp does without."""
+        """Whether this is a bias that llama.cpp treats as optional."""
         return tensor_name.endswith(sum(self.optional.values(), _QKV_BIASES))
 
     def tensor_name(self, name: str) -> str:
-        """GGUF's name for one of the model's parameters."""
+        """Returns GGUF's name for one of the model's parameters."""
         match = _NAME.fullmatch(name.replace("block_sparse_moe.", "mlp."))
         table = _LAYER_TENSORS | self.renamed if match and match["layer"] else _TOP_TENSORS
         if match is None or match["part"] not in table:
@@ -83,10 +91,10 @@ ARCHITECTURES = (
         "llama",
         "llama",
         optional=_ATTENTION_BIAS | {"mlp_bias": ("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")},
-        pairs_neighbours=True,
+        rope_interleaved=True,
         has_rope_factors=True,
     ),
-    Architecture("llama", "mixtral", _EXPERT_KEYS, pairs_neighbours=True, has_rope_factors=True),
+    Architecture("llama", "mixtral", _EXPERT_KEYS, rope_interleaved=True, has_rope_factors=True),
     Architecture(
         "granitemoe",
         "granitemoe",
@@ -98,11 +106,11 @@ ARCHITECTURES = (
             "logit_scale": "logits_scaling",
         },
         optional=_ATTENTION_BIAS,
-        pairs_neighbours=True,
+        rope_interleaved=True,
         has_rope_factors=True,
-        once_unscaled=("experts",),
+        unscaled_in_b9222=("experts",),
     ),
-    Architecture("qwen2", "qwen2", any_head_size=False, once_unscaled=("linear",)),
+    Architecture("qwen2", "qwen2", any_head_dim=False, unscaled_in_b9222=("linear",)),
     Architecture("qwen3", "qwen3"),
     Architecture(
         "qwen3moe",
@@ -115,8 +123,8 @@ ARCHITECTURES = (
         "olmoe",
         _EXPERT_KEYS,
         needs_output=True,
-        any_head_size=False,
-        once_unscaled=("experts", "linear"),
+        any_head_dim=False,
+        unscaled_in_b9222=("experts", "linear"),
     ),
     Architecture(
         "gpt-oss",
@@ -128,7 +136,7 @@ ARCHITECTURES = (
         },
         renamed={"post_attention_layernorm": "post_attention_norm"},
         needs_output=True,
-        once_unscaled=("experts",),
+        unscaled_in_b9222=("experts",),
     ),
 )
 
@@ -149,3 +157,61 @@ def for_file(metadata: dict[str, Any], source: str) -> Architecture:
             return architecture
     known = ", ".join(dict.fromkeys(architecture.name for architecture in ARCHITECTURES))
     raise ValueError(f"{source} has the architecture {name!r}; of GGUF, microscale reads {known}")
+
+
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def pieces_of(tensor_name: str) -> list[str]:
+    """Returns the names that GGUF stores a tensor under. Experts' gate and up are separate."""
+    if "ffn_gate_up_exps" in tensor_name:
+        return [tensor_name.replace("gate_up", half) for half in ("gate", "up")]
+    return [tensor_name]
+
+
+def split_qkv(key: str, fused: LazyTensor, config: Any) -> dict[str, LazyTensor]:
+    """Splits a tensor from the converter's --fuse-qkv. Returns {} if its height is wrong."""
+    kv_heads = config.num_key_value_heads
+    heights = [head_dim(config) * n for n in (config.num_attention_heads, kv_heads, kv_heads)]
+    parts, first = {}, 0
+    for letter, rows in zip("qkv", heights, strict=True):
+        part = fused.mapped(functools.partial(take, axis=0, index=slice(first, first + rows)))
+        shape, nbytes = (rows, *fused.shape[1:]), fused.nbytes * rows // sum(heights)
+        parts[key.replace("qkv", letter)] = LazyTensor(shape, fused.format, nbytes, part.read)
+        first += rows
+    return parts if fused.shape[0] == first else {}
+
+
+def to_file(
+    architecture: Architecture, skeleton: Any, name: str, values: AnyTensor
+) -> list[AnyTensor]:
+    """Converts one of the model's tensors into the GGUF tensors that `pieces_of` names."""
+    module, attribute = owner_of(skeleton, name)
+    if isinstance(values, Tensor):
+        values = to_moe_order(values, module, attribute)
+    if is_experts(module) and attribute.startswith("gate_up"):
+        half = values.shape[1] // 2
+        return [take(values, 1, slice(first, first + half)) for first in (0, half)]
+    rows = _rope_row_order(architecture, skeleton, name, len(values))
+    return [values if rows is None else take(values, 0, rows)]
+
+
+def to_model(
+    architecture: Architecture, skeleton: Any, name: str, pieces: list[AnyTensor]
+) -> AnyTensor:
+    values = concatenate(pieces, 1)
+    module, attribute = owner_of(skeleton, name)
+    if is_experts(module) and isinstance(values, Tensor):
+        return from_moe_order(values, module, attribute)
+    rows = _rope_row_order(architecture, skeleton, name, len(values))
+    return values if rows is None else take(values, 0, rows.argsort())
+
+
+def _rope_row_order(
+    architecture: Architecture, skeleton: Any, name: str, rows: int
+) -> Tensor | None:
+    """Returns the model's row for each row in the file, or None if the order is the same."""
+    if not architecture.rope_interleaved or name.split(".")[-2] not in ("q_proj", "k_proj"):
+        return None
+    return torch.arange(rows).view(-1, 2, head_dim(skeleton.config) // 2).mT.flatten()

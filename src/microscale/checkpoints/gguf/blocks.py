@@ -1,4 +1,4 @@
-"""GGUF's tensor types, and moving bytes between their blocks and our codes and scales."""
+"""GGUF's tensor types, and conversion between their blocks and our codes and scales."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,17 @@ import gguf
 import torch
 from torch import Tensor
 
-from ...formats import FORMATS
+from ...formats import FORMATS, INT8
 from ...numerics.scales import E8M0_BIAS, scale_values
 from ...ops.codec import dequantize
-from ...tensor import (
-    QuantizedTensor,
-    format_of,
-)
-from ..values import slabs
+from ...tensor import QuantizedTensor, format_of
+from ..values import chunks
 
 
 class TensorType(NamedTuple):
     id: int
     name: str
-    format: str | None  # ours, or a dtype's name; None for one that we cannot read
+    format: str | None  # This is a format's or a dtype's name, or None if we cannot read the type.
     block: int
     block_bytes: int
 
@@ -37,7 +34,7 @@ _READABLE = {
     "MXFP4": "mxfp4",
     "NVFP4": "nvfp4",
 }
-# These have no upstream id. A block is a scale byte and then the codes as we keep them.
+# Upstream llama.cpp lacks these types. A block is one scale byte, then codes in our bit order.
 FORK_TYPES = (
     TensorType(70, "MXFP6_E2M3", "mxfp6_e2m3", 32, 25),
     TensorType(71, "MXFP6_E3M2", "mxfp6_e3m2", 32, 25),
@@ -48,17 +45,19 @@ TYPES = {
     int(kind): TensorType(int(kind), kind.name, _READABLE.get(kind.name), *sizes)
     for kind, sizes in gguf.GGML_QUANT_SIZES.items()
 } | {kind.id: kind for kind in FORK_TYPES}
-# Upstream has since given these two ids to other types.
+# The closed MXFP6 proposal used ids 40 and 41, which upstream has since given to other types.
 PROPOSAL_TYPES = TYPES | {40: TYPES[71]._replace(id=40), 41: TYPES[70]._replace(id=41)}
 BY_FORMAT = {kind.format: kind for kind in TYPES.values() if kind.format}
 Q8_0 = BY_FORMAT["int8_g32"]
 
-# Elements that are a whole number of steps within a byte, by the steps in 1.
+# These formats' elements fit Q8_0's int8 after multiplying by the given factor.
 _STEPS = {"mxint8": 64, "int8_g32": 64, "mxfp6_e2m3": 8}
+# In these types, byte j of a block holds element j of each half. Ours holds elements 2j and 2j + 1.
+_SPLIT_HALVES = ("MXFP4", "NVFP4")
 
 
 def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | QuantizedTensor:
-    """From the file's bytes. NVFP4 comes with a global scale of 1."""
+    """Converts a tensor's bytes from the file. NVFP4 gets a global scale of 1."""
     assert kind.format is not None
     if kind.format not in FORMATS:
         return data.view(getattr(torch, kind.format)).view(shape)
@@ -67,15 +66,15 @@ def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | Q
     scales, codes = (blocks[:, :scale_bytes].clone(), blocks[:, scale_bytes:].contiguous())
     if kind is Q8_0:
         scales = scales.view(torch.float16).float() * _STEPS["int8_g32"]
-    elif format.element.bits == 4:
-        codes = _to_neighbours(codes.view(-1, format.block // 2))
-    whole = torch.ones((), dtype=torch.float32) if format.has_global_scale else None
+    elif kind.name in _SPLIT_HALVES:
+        codes = _from_halves(codes.view(-1, format.block // 2))
+    global_scale = torch.ones((), dtype=torch.float32) if format.has_global_scale else None
     codes, scales = codes.view(format.codes_shape(shape)), scales.view(format.scales_shape(shape))
-    return QuantizedTensor(format.name, codes, scales, shape, whole)
+    return QuantizedTensor(format.name, codes, scales, shape, global_scale)
 
 
 def type_for(format: str, columns: int, packed: bool) -> TensorType | None:
-    """The quantized type that usually holds such a tensor, if there is one."""
+    """Returns the quantized type that usually holds this format and width, or None."""
     kind = BY_FORMAT.get(format)
     if kind is None or (kind in FORK_TYPES and not packed):
         kind = Q8_0 if format in _STEPS else None
@@ -83,14 +82,14 @@ def type_for(format: str, columns: int, packed: bool) -> TensorType | None:
 
 
 def encode(q: QuantizedTensor, packed: bool) -> tuple[TensorType, Tensor] | None:
-    """A type that holds the very values, and its bytes; or None. Leaves the global scale out."""
+    """Returns an exact quantized type and its bytes, or None. The global scale is left out."""
     kind = type_for(q.format, q.shape[-1], packed)
     if kind is Q8_0:
         return _as_q8_0(q)
     if kind is None or (q.format == "nvfp4" and (q.scales > 127).any()):
-        return None  # ggml's E4M3 scales have no sign
+        return None  # ggml's E4M3 scales have no sign bit.
     count, codes = q.shape.numel() // kind.block, q.codes
-    if format_of(q).element.bits == 4:
+    if kind.name in _SPLIT_HALVES:
         codes = _to_halves(codes.reshape(-1, format_of(q).block // 2))
     return kind, torch.cat([q.scales.reshape(count, -1), codes.reshape(count, -1)], 1)
 
@@ -100,10 +99,10 @@ def _as_q8_0(q: QuantizedTensor) -> tuple[TensorType, Tensor] | None:
     codes, steps = q.codes.reshape(count, -1), _STEPS[q.format]
     blocks = torch.empty(count, Q8_0.block_bytes, dtype=torch.uint8)
     integers = blocks[:, 2:].view(torch.int8)
-    if format_of(q).element.is_integer:
+    if format_of(q).element == INT8:
         integers.copy_(codes.view(torch.int8))
     else:
-        for rows in slabs(integers.shape):  # decoding under a scale of `steps` counts the steps
+        for rows in chunks(integers.shape):  # A scale of `steps` turns values into integers.
             scales = codes.new_full((len(codes[rows]), 1), E8M0_BIAS + int(math.log2(steps)))
             integers[rows] = dequantize(QuantizedTensor(q.format, codes[rows], scales))
 
@@ -116,12 +115,9 @@ def _as_q8_0(q: QuantizedTensor) -> tuple[TensorType, Tensor] | None:
     return Q8_0, blocks
 
 
-# Our byte j holds elements 2j and 2j + 1 of a block. GGUF's holds j, and j of the second half.
-
-
 def _to_halves(codes: Tensor) -> Tensor:
     result = torch.empty_like(codes)
-    for rows in slabs(codes.shape):
+    for rows in chunks(codes.shape):
         first, second = _as_words(codes[rows]).unbind(1)
         even, odd = _merge_nibbles(first, second)
         pairs = even.view(torch.uint8).short() | odd.view(torch.uint8).short() << 8
@@ -129,9 +125,9 @@ def _to_halves(codes: Tensor) -> Tensor:
     return result
 
 
-def _to_neighbours(codes: Tensor) -> Tensor:
+def _from_halves(codes: Tensor) -> Tensor:
     result = torch.empty_like(codes)
-    for rows in slabs(codes.shape):
+    for rows in chunks(codes.shape):
         pairs = codes[rows].view(torch.int16)
         even, odd = (_as_words(part.to(torch.uint8), 1)[:, 0] for part in (pairs, pairs >> 8))
         result[rows] = torch.stack(_merge_nibbles(even, odd), 1).view(torch.uint8)
@@ -139,11 +135,11 @@ def _to_neighbours(codes: Tensor) -> Tensor:
 
 
 def _as_words(block_bytes: Tensor, words: int = 2) -> Tensor:
-    """Each row as that many integers: arithmetic on short runs of bytes would be slow."""
+    """Views each row as `words` integers, since arithmetic on short runs of bytes is slow."""
     return block_bytes.view(torch.int64 if block_bytes.shape[1] == 8 * words else torch.int32)
 
 
 def _merge_nibbles(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """Bytes of the two's low nibbles, and bytes of their high ones. It is its own inverse."""
+    """Packs both inputs' low nibbles together, and their high nibbles. It is its own inverse."""
     low = int.from_bytes(b"\x0f" * one.itemsize, "little")
     return one & low | (other & low) << 4, one >> 4 & low | other & ~low

@@ -1,10 +1,11 @@
-"""A GGUF file's metadata and its table of tensors, checked against what the file really holds.
+"""Parses a GGUF file's metadata and tensor table, and checks them against the file's size.
 
-The gguf package's reader trusts every length, takes seconds over a vocabulary, and refuses the
-type ids that upstream has not given out.
+The gguf package's reader is not used: it trusts every length, takes seconds over a vocabulary, and
+rejects the type ids that upstream has not assigned.
 """
 
 import dataclasses
+import os
 import re
 import struct
 from pathlib import Path
@@ -20,14 +21,14 @@ from .blocks import PROPOSAL_TYPES, TYPES, TensorType
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _MOST_AXES = 4
-# Far past any real file's, and small enough to be refused in a moment.
+# These limits are far above any real file's, yet low enough to reject a damaged header quickly.
 _MOST_ITEMS, _LONGEST_STRING = 1 << 22, 1 << 27
 _SPLIT_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorInfo:
-    shape: tuple[int, ...]  # the slowest axis first, as PyTorch has it
+    shape: tuple[int, ...]  # The slowest axis comes first, as in PyTorch.
     kind: TensorType
     file: OpenFile
     offset: int
@@ -37,7 +38,7 @@ class TensorInfo:
         return self.kind.nbytes(self.shape)
 
     def read(self, start: int = 0, count: int | None = None) -> Tensor:
-        """Its bytes, or some of them."""
+        """Reads `count` of the tensor's bytes from `start`, or all that remain."""
         return self.file.read(self.offset + start, self.nbytes - start if count is None else count)
 
 
@@ -48,7 +49,7 @@ class Header:
 
 
 def read_header(path: Path, mxfp6_proposal: bool = False) -> Header:
-    """Of a file, or of all the files of a split model given any of them."""
+    """Reads one file's header, or the merged headers of a split model given any of its files."""
     if not path.is_file():
         raise FileNotFoundError(f"cannot find the model {path}; a GGUF file must be a local one")
     given = _read_file(path, mxfp6_proposal)
@@ -74,8 +75,8 @@ def read_header(path: Path, mxfp6_proposal: bool = False) -> Header:
 
 
 def _read_file(path: Path, mxfp6_proposal: bool) -> Header:
-    refuse_lfs_pointer(path)
     opened = OpenFile(path)
+    refuse_lfs_pointer(path, os.pread(opened.descriptor, 64, 0))
     with open(opened.descriptor, "rb", closefd=False) as file:
         reader = _Reader(path, file)
         if reader.bytes(4) != b"GGUF":
@@ -94,7 +95,7 @@ def _read_file(path: Path, mxfp6_proposal: bool) -> Header:
         start = -(-file.tell() // alignment) * alignment
 
     def place(types: dict[int, TensorType]) -> tuple[dict[str, TensorInfo], int]:
-        """Tensors follow each other closely, so one whose size is misread shows."""
+        """Locates the tensors. They must be contiguous, which exposes any misread size."""
         tensors, end = {}, 0
         for name, shape, type_id, offset in entries:
             if type_id not in types:
@@ -163,7 +164,7 @@ class _Reader:
             dtype = np.dtype(f"<{self._code(item_id)}")
             return np.frombuffer(self.bytes(count * dtype.itemsize), dtype).tolist()
         number = self.number(self._code(type_id))
-        # The shortest decimal that rounds to it, so that 1e-6 comes back as it was written.
+        # Return the shortest decimal that rounds to this float32, so that 1e-6 reads as written.
         return float(str(np.float32(number))) if type_id == _FLOAT32 else number
 
     def _code(self, type_id: int) -> str:

@@ -1,4 +1,4 @@
-"""A GGUF file as a Checkpoint."""
+"""Reads a GGUF file into a Checkpoint."""
 
 import dataclasses
 import functools
@@ -15,11 +15,10 @@ from ...models.layers import packed_shape
 from ...models.special_tokens import end_of_generation
 from ...models.token_tables import of_gguf
 from ...tensor import QuantizedTensor
-from ..checkpoint import WHOLE, AnyTensor, Checkpoint, LazyTensor
-from ..exact import are_powers_of_two, as_mxint8, repack
-from ..record import Record
-from ..skeleton import build_skeleton, check_layer_count, fitted, parameters_of
-from . import arrangement, blocks, neutral, rope_factors, settings
+from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor, Record
+from ..skeleton import build_skeleton, check_layer_count, match_state_dict, parameters_of
+from ..values import are_powers_of_two, as_mxint8, repack
+from . import architectures, blocks, rope_factors, settings
 from .architectures import Architecture, for_file
 from .header import Header, TensorInfo, read_header
 from .tokenizer import STOP_KEYS, GgufVocabulary, with_special_ids
@@ -41,49 +40,42 @@ def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Ch
     if rotated := [key for key in header.metadata if key.startswith("prism.hadamard.")]:
         raise ValueError(f"{source} sets {rotated[0]}, which microscale cannot map")
     record, extras = read_record(header, source)
-    # llama.cpp uses a stored head whatever our record says, so only an exact copy is tied.
+    # llama.cpp uses a stored head whatever our record says, so tie only an exact copy.
     is_copy = bool(extras["config"].get("tie_word_embeddings")) and _head_is_a_copy(header)
     if extras["config"].get("tie_word_embeddings") and not is_copy:
-        extras["types"].pop(_HEAD, None)  # it need not hold the embeddings' format any longer
-    left = neutral.without_unused(stored_tensors(header, record, extras, source))
+        extras["types"].pop(_HEAD, None)  # A changed head may no longer fit the recorded format.
+    left = settings.without_unused(stored_tensors(header, record, extras, source))
     if is_copy:
         del left[_HEAD]
     skeleton = _build(architecture, header, left, extras, dtype, source)
     for key in [key for key in left if ".attn_qkv." in key]:
-        parts = arrangement.split_qkv(key, left[key], skeleton.config)
+        parts = architectures.split_qkv(key, left[key], skeleton.config)
         if parts and left.keys().isdisjoint(parts):
             del left[key]
             left |= parts
 
     tensors, missing = {}, []
-    for first, (slot, names) in parameters_of(skeleton).items():
+    for first, (param, names) in parameters_of(skeleton).items():
         for name in names:
-            whole = architecture.tensor_name(name)
-            keys = [whole] if whole in left else arrangement.pieces_of(whole)
+            joined = architecture.tensor_name(name)
+            keys = [joined] if joined in left else architectures.pieces_of(joined)
             if all(key in left for key in keys):
                 pieces = {key: left.pop(key) for key in keys}
                 tensors[name] = _joined(architecture, skeleton, name, pieces, source)
-            elif architecture.may_lack(whole):
-                zeros = functools.partial(torch.zeros, slot.shape, dtype=torch.float32)
-                tensors[name] = LazyTensor(tuple(slot.shape), "float32", 0, zeros)
+            elif architecture.may_lack(joined):
+                zeros = functools.partial(torch.zeros, param.shape, dtype=torch.float32)
+                tensors[name] = LazyTensor(tuple(param.shape), "float32", 0, zeros)
             elif name == first:
                 missing += [key for key in keys if key not in left]
     if missing:
         raise ValueError(f"{source} lacks {listed(missing)}; download the model again")
-    if extra := [key for key, stored in left.items() if not neutral.is_identity(key, stored)]:
+    if extra := [key for key, stored in left.items() if not settings.is_identity(key, stored)]:
         raise ValueError(f"{source} holds {listed(extra)}, which its metadata has no place for")
-    tensors = fitted(skeleton, tensors, source)
-    return Checkpoint(
-        source,
-        skeleton,
-        tensors,
-        record,
-        _vocabulary(header, source),
-        files=tuple({info.file for info in header.tensors.values()}),
-        left_out=None
-        if RECORD_KEY in header.metadata
-        else "its publisher's metadata would be lost",
-    )
+    tensors = match_state_dict(skeleton, tensors, source)
+    files = tuple({info.file for info in header.tensors.values()})
+    left_out = None if RECORD_KEY in header.metadata else "its publisher's metadata would be lost"
+    vocabulary = _vocabulary(header, source)
+    return Checkpoint(source, skeleton, tensors, record, vocabulary, files=files, left_out=left_out)
 
 
 def _head_is_a_copy(header: Header) -> bool:
@@ -117,11 +109,11 @@ def _vocabulary(header: Header, source: str) -> GgufVocabulary | None:
 
 
 def read_record(header: Header, source: str) -> tuple[Record, dict[str, dict[str, Any]]]:
-    """Our record, and the parts of it that only GGUF has."""
+    """Returns microscale's record, and the extra fields that it has only in GGUF."""
     try:
         value = json.loads(header.metadata.get(RECORD_KEY, "null"))
     except (ValueError, TypeError, RecursionError):
-        value = {}  # which is refused as damaged
+        value = {}  # Record.from_json rejects this as damaged.
     record = Record.from_json(value, source)
     extras = {key: (value or {}).get(key, {}) for key in ("config", "generation_config", "types")}
     if not all(isinstance(part, dict) for part in extras.values()):
@@ -132,14 +124,14 @@ def read_record(header: Header, source: str) -> tuple[Record, dict[str, dict[str
 def stored_tensors(
     header: Header, record: Record, extras: dict[str, dict[str, Any]], source: str
 ) -> dict[str, LazyTensor]:
-    """By GGUF's names. NVFP4's global scales go into their tensors."""
+    """Returns the tensors by GGUF name, with each NVFP4 global scale folded into its weight."""
     left = dict(header.tensors)
     tensors: dict[str, LazyTensor] = {}
     for key, info in header.tensors.items():
         if key not in left:
             continue
         stored = _plain(info)
-        # llama-quantize copies our record, while it gives the tensors other types.
+        # llama-quantize copies our record but changes tensor types, so check the type first.
         recorded = record.formats.get(key) if extras["types"].get(key) == info.kind.name else None
         if info.kind is blocks.Q8_0 and recorded in (None, "mxint8") and _is_mxint8(info):
             stored = stored.mapped(as_mxint8, "mxint8")
@@ -156,7 +148,7 @@ def stored_tensors(
 
 
 def _plain(info: TensorInfo) -> LazyTensor:
-    def read(part: slice = WHOLE) -> AnyTensor:
+    def read(part: slice = ALL) -> AnyTensor:
         data, shape = info.file.read_part(info.offset, info.nbytes, info.shape, part)
         return blocks.decode(data, info.kind, shape)
 
@@ -164,7 +156,7 @@ def _plain(info: TensorInfo) -> LazyTensor:
 
 
 def _is_mxint8(info: TensorInfo) -> bool:
-    """In a tensor that llama.cpp quantized, the first blocks tell."""
+    """Whether all Q8_0 scales are powers of two. A small first read rules most tensors out."""
     start, size = 0, 64 * info.kind.block_bytes
     while start < info.nbytes:
         data = info.read(start, min(size, info.nbytes - start)).view(-1, info.kind.block_bytes)
@@ -179,10 +171,10 @@ def _with_global_scale(stored: LazyTensor, scale: TensorInfo, key: str, source: 
     if scale.kind.format != "float32" or scale.shape not in (matrices, (1,)):
         raise ValueError(f"{key} is {scale.kind.name} {list(scale.shape)} in {source}")
 
-    def read(part: slice = WHOLE) -> QuantizedTensor:
+    def read(part: slice = ALL) -> QuantizedTensor:
         q, factors = stored.read(part), scale.read().view(torch.float32)
-        whole = factors.expand(matrices or 1)[part].reshape(-1, *[1] * (len(q.shape) - 1))
-        return QuantizedTensor(q.format, q.codes, q.scales, q.shape, whole)
+        global_scale = factors.expand(matrices or 1)[part].reshape(-1, *[1] * (len(q.shape) - 1))
+        return QuantizedTensor(q.format, q.codes, q.scales, q.shape, global_scale)
 
     return dataclasses.replace(stored, read=read, nbytes=stored.nbytes + scale.nbytes)
 
@@ -195,17 +187,17 @@ def _build(
     dtype: torch.dtype | None,
     source: str,
 ) -> Any:
-    """The skeleton. Takes the tensor that belongs to the configuration out of `left`."""
+    """Builds the skeleton. Moves RoPE's frequency factors from `left` into the configuration."""
     from transformers import GenerationConfig
 
     metadata = _under(f"{architecture.name}.", header.metadata)
     check_layer_count(metadata.get("block_count"), len(left), source)
     if _TABLE not in left:
         raise ValueError(f"{source} lacks {_TABLE}; download the model again")
-    metadata["vocab_size"] = left[_TABLE].shape[0]  # llama.cpp does not go by the key either
+    metadata["vocab_size"] = left[_TABLE].shape[0]  # llama.cpp also ignores the key.
     words = with_special_ids(_under("tokenizer.ggml.", header.metadata))
     stops = [words[key] for key in STOP_KEYS if key in words]
-    if "tokens" in words:  # harmony's <|end|> may be declared, and yet ends nothing
+    if "tokens" in words:  # gpt-oss may declare <|end|> as a stop token, but it ends no reply.
         stops = [index for index in stops if index in end_of_generation(of_gguf(words))]
     more = {
         "dtype": _usual_dtype(left),
@@ -217,18 +209,22 @@ def _build(
     names = [key.replace("attn_qkv", "attn_q") for key in left]
     config = settings.to_config(architecture, metadata, names, more, source)
     factors = left.get(rope_factors.KEY)
-    if factors and factors.format in _FLOATS and not neutral.is_identity(rope_factors.KEY, factors):
+    if (
+        factors
+        and factors.format in _FLOATS
+        and not settings.is_identity(rope_factors.KEY, factors)
+    ):
         values = left.pop(rope_factors.KEY).read()
         config.rope_parameters = rope_factors.to_parameters(architecture, config, values, source)
     try:
         generation = GenerationConfig.from_dict(extras["generation_config"])
-    except Exception as error:  # transformers checks settings in many ways
+    except Exception as error:  # transformers' validation raises many types.
         raise ValueError(f"{source} has a damaged microscale record: {error}") from error
     return build_skeleton(config, generation if extras["config"] else None, source, dtype)
 
 
 def _usual_dtype(tensors: dict[str, LazyTensor]) -> str:
-    """That of most unpacked weights. Norms and routers are float32."""
+    """Returns the dtype of most unpacked weights, since norms and routers are always float32."""
     counts: Counter[str] = Counter({"float32": 0})
     for stored in tensors.values():
         counts[stored.format] += stored.count * (stored.format in _FLOATS)
@@ -238,9 +234,9 @@ def _usual_dtype(tensors: dict[str, LazyTensor]) -> str:
 def _joined(
     architecture: Architecture, skeleton: Any, name: str, pieces: dict[str, LazyTensor], source: str
 ) -> LazyTensor:
-    """One of the model's tensors, from its pieces in the file."""
+    """Joins the GGUF tensors that make up one of the model's tensors."""
     expected, first = list(packed_shape(skeleton, name)), next(iter(pieces.values()))
-    whole = tuple(expected if first.is_packed else skeleton.get_parameter(name).shape)
+    shape = tuple(expected if first.is_packed else skeleton.get_parameter(name).shape)
     if len(pieces) > 1:
         expected[1] //= len(pieces)
     for key, piece in pieces.items():
@@ -253,8 +249,7 @@ def _joined(
             raise ValueError(f"{listed(pieces)} differ in type in {source}; microscale needs one")
 
     def read(*part: slice) -> AnyTensor:
-        return arrangement.to_model(
-            architecture, skeleton, name, [p.read(*part) for p in pieces.values()]
-        )
+        values = [piece.read(*part) for piece in pieces.values()]
+        return architectures.to_model(architecture, skeleton, name, values)
 
-    return LazyTensor(whole, first.format, sum(piece.nbytes for piece in pieces.values()), read)
+    return LazyTensor(shape, first.format, sum(piece.nbytes for piece in pieces.values()), read)

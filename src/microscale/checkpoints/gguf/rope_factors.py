@@ -1,4 +1,4 @@
-"""Llama 3's RoPE scaling, which GGUF keeps as a tensor: what each frequency is divided by."""
+"""Llama 3's RoPE scaling, which GGUF stores as a tensor with one divisor for each frequency."""
 
 import math
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .architectures import Architecture
-from .settings import head_size
+from .architectures import Architecture, head_dim
 
 KEY = "rope_freqs.weight"
-_NOISE = 1e-5  # of factors that were computed in float32
+_NOISE = 1e-5  # This allows for the rounding of factors computed in float32.
 _LLAMA3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
@@ -27,24 +26,23 @@ def to_tensor(skeleton: Any) -> Tensor | None:
 
 
 def to_parameters(architecture: Architecture, config: Any, factors: Tensor, source: str) -> Any:
-    """RoPE parameters that give these factors; `config`'s own if they do."""
-    rope, size = config.rope_parameters, head_size(config)
+    """Returns RoPE parameters that reproduce `factors`, preferring those that `config` has."""
+    rope, size = config.rope_parameters, head_dim(config)
     can_scale = architecture.has_rope_factors and rope["rope_type"] in ("default", "llama3")
     if can_scale and factors.shape == (size // 2,) and (factors.isfinite() & (factors > 0)).all():
         frequencies, factors = _frequencies(config), factors.double()
         base = {"rope_type": "llama3", "rope_theta": rope["rope_theta"], **_LLAMA3}
-        metas = base | {"factor": round(float(factors.max()), 3)}
-        for candidate in (rope, metas, base | _fitted_ramp(frequencies, factors)):
+        published = base | {"factor": round(float(factors.max()), 3)}
+        for candidate in (rope, published, base | _fitted_ramp(frequencies, factors)):
             if torch.allclose(_llama3_factors(candidate, frequencies), factors, rtol=1e-4):
                 return candidate
     raise ValueError(f"{source} scales its rotations in a way that microscale cannot map")
 
 
 def _frequencies(config: Any) -> Tensor:
-    size = head_size(config)
+    size = head_dim(config)
     exponents = torch.arange(0, size, 2, dtype=torch.float64) / size
-    frequencies: Tensor = config.rope_parameters["rope_theta"] ** -exponents
-    return frequencies
+    return config.rope_parameters["rope_theta"] ** -exponents
 
 
 def _llama3_factors(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
@@ -53,24 +51,21 @@ def _llama3_factors(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
     turns = frequencies * rope["original_max_position_embeddings"] / math.tau
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     ramp = ((turns - low) / (high - low)).clamp(0, 1)
-    factors: Tensor = 1 / (ramp + (1 - ramp) / rope["factor"])
-    return factors
+    return 1 / (ramp + (1 - ramp) / rope["factor"])
 
 
 def _fitted_ramp(frequencies: Tensor, factors: Tensor) -> dict[str, float]:
-    """The inverse of a factor is linear in its frequency, between two ends where it is constant."""
+    """Fits Llama 3's ramp: 1 / factor is linear in the frequency, and constant beyond both ends."""
     factor = float(factors.max())
     turns = frequencies * _LLAMA3["original_max_position_embeddings"] / math.tau
     ramp = (1 / factors - 1 / factor) / (1 - 1 / factor)
     inside = (ramp > _NOISE) & (ramp < 1 - _NOISE)
     x, y = turns[inside], ramp[inside]
-    low, high = (
-        turns.where(ramp <= _NOISE, 0).max(),
-        turns.where(ramp >= 1 - _NOISE, turns[0]).min(),
-    )
+    low = turns.where(ramp <= _NOISE, 0).max()
+    high = turns.where(ramp >= 1 - _NOISE, turns[0]).min()
     if len(x) > 1:
         width = (x[0] - x[-1]) / (y[0] - y[-1])
-    elif len(x) == 1:  # any ramp through this point will do, if it ends short of its neighbours
+    elif len(x) == 1:  # Any ramp through one point fits, if it ends before the neighbouring points.
         width = torch.minimum((x[0] - low) / y[0], (high - x[0]) / (1 - y[0]))
     if len(x):
         low = x[-1] - y[-1] * width

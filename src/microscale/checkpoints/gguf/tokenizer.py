@@ -1,9 +1,10 @@
-"""Between a tokenizer and GGUF's metadata. Keys here lack the "tokenizer.ggml." before them.
+"""Converts between a tokenizer and GGUF's metadata. Keys here omit the "tokenizer.ggml." prefix.
 
-GGUF names the rule that cuts text into words, and a wrong name changes tokens without any error.
-So the name is chosen by the tokenizer's own rule, never by the model's architecture.
+GGUF identifies the pre-tokenizer by name, and a wrong name silently changes the tokens. So the name
+is chosen from the tokenizer's own rules, never from the model's architecture.
 """
 
+import itertools
 import json
 import re
 import tempfile
@@ -28,61 +29,62 @@ _GPT4O = (
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
 _TEKKEN = _GPT4O.replace(f"{_CONTRACTION}?", "").replace(r"\p{N}{1,3}", r"\p{N}")
-_SPACE = "\u2581"  # as SentencePiece writes it
+_SPACE = "\u2581"  # SentencePiece writes a space as this character.
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
 
-class _Rule(NamedTuple):
+class _PreTokenizer(NamedTuple):
     name: str
-    pattern: str | None = None  # None is GPT-2's
+    pattern: str | None = None  # None means GPT-2's regex.
     splits_digits: bool = False
-    whole_words: bool = False  # whether a word in the vocabulary skips the merges
-    composes: bool = False  # NFC, which llama.cpp leaves out
+    ignore_merges: bool = False  # If True, a word that is in the vocabulary skips the merges.
+    uses_nfc: bool = False  # If True, text is normalized to NFC, which llama.cpp does not do.
 
 
-# The first row that fits serves, in either direction.
-_RULES = (
-    _Rule("gpt-2"),
-    _Rule("olmo", composes=True),
-    _Rule("smollm", splits_digits=True),
-    _Rule("qwen2", _QWEN2, composes=True),
-    _Rule("qwen2", _QWEN2),
-    _Rule("deepseek-r1-qwen", _QWEN2, composes=True),
-    _Rule("llama-bpe", _LLAMA3, whole_words=True),
-    _Rule("dbrx", _LLAMA3),
-    _Rule("gpt-4o", _GPT4O, whole_words=True),
-    _Rule("gpt-4o", _GPT4O),
-    _Rule("tekken", _TEKKEN, whole_words=True),
+# The first matching row is used, both for reading and for writing.
+_PRE_TOKENIZERS = (
+    _PreTokenizer("gpt-2"),
+    _PreTokenizer("olmo", uses_nfc=True),
+    _PreTokenizer("smollm", splits_digits=True),
+    _PreTokenizer("qwen2", _QWEN2, uses_nfc=True),
+    _PreTokenizer("qwen2", _QWEN2),
+    _PreTokenizer("deepseek-r1-qwen", _QWEN2, uses_nfc=True),
+    _PreTokenizer("llama-bpe", _LLAMA3, ignore_merges=True),
+    _PreTokenizer("dbrx", _LLAMA3),
+    _PreTokenizer("gpt-4o", _GPT4O, ignore_merges=True),
+    _PreTokenizer("gpt-4o", _GPT4O),
+    _PreTokenizer("tekken", _TEKKEN, ignore_merges=True),
 )
-# Names that are only read, by the rule that llama.cpp gives them.
+# These names are read but never written. Each maps to the rules that llama.cpp gives it.
 _ALIASES = {
-    _Rule("gpt-2"): "phi-2 gigachat a.x-4.0 mellum mpt jais trillion granite-docling exaone4",
-    _Rule("smollm", splits_digits=True): "refact starcoder command-r codeshell exaone minerva-7b",
-    _Rule("qwen2", _QWEN2): "kormo f2llmv2 megrez stablelm2 hunyuan solar-open",
-    _Rule("llama-bpe", _LLAMA3, whole_words=True): "llama3 llama-v3 falcon3 midm-2.0",
-    _Rule("dbrx", _LLAMA3): "smaug-bpe",
-    _Rule("gpt-4o", _GPT4O): "llama4 kanana2",
-    _Rule("tekken", _TEKKEN, whole_words=True): "pixtral",
+    _PreTokenizer(
+        "gpt-2"
+    ): "phi-2 gigachat a.x-4.0 mellum mpt jais trillion granite-docling exaone4",
+    _PreTokenizer(
+        "smollm", splits_digits=True
+    ): "refact starcoder command-r codeshell exaone minerva-7b",
+    _PreTokenizer("qwen2", _QWEN2): "kormo f2llmv2 megrez stablelm2 hunyuan solar-open",
+    _PreTokenizer("llama-bpe", _LLAMA3, ignore_merges=True): "llama3 llama-v3 falcon3 midm-2.0",
+    _PreTokenizer("dbrx", _LLAMA3): "smaug-bpe",
+    _PreTokenizer("gpt-4o", _GPT4O): "llama4 kanana2",
+    _PreTokenizer("tekken", _TEKKEN, ignore_merges=True): "pixtral",
 }
 _BY_NAME = {name: rule for rule, names in _ALIASES.items() for name in names.split()}
-_BY_NAME |= {rule.name: rule for rule in reversed(_RULES)}
-
-
-# ---- Writing
+_BY_NAME |= {rule.name: rule for rule in reversed(_PRE_TOKENIZERS)}
 
 
 def to_metadata(
     vocabulary: Vocabulary, size: int, stop_ids: list[int], source: str
 ) -> tuple[dict[str, Any], Any]:
-    """The metadata for a model with `size` rows of embeddings, and the chat template or None."""
+    """Returns the metadata for a model with `size` embeddings, and the chat template or None."""
     tokenizer = vocabulary.load()
     refusal = f"GGUF cannot express the tokenizer of {source}"
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"{refusal}: it is not one of the tokenizers library")
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     with tempfile.TemporaryDirectory() as name:
-        # Some of transformers' classes put their own rule in place of the one the model learnt.
+        # Some transformers classes override the published pre-tokenizer, so read the file itself.
         vocabulary.save(Path(name))
         if (published := Path(name) / "tokenizer.json").is_file():
             own = json.loads(published.read_bytes())
@@ -111,7 +113,11 @@ def to_metadata(
         metadata = _sentencepiece(description, tokens, kinds, refusal)
     else:
         merges = [" ".join(pair) for pair in model["merges"]]
-        metadata = {"model": "gpt2", "pre": _find_rule(description, refusal), "merges": merges}
+        metadata = {
+            "model": "gpt2",
+            "pre": _pre_tokenizer_name(description, refusal),
+            "merges": merges,
+        }
     metadata |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
     return metadata | _special_tokens(tokenizer, stop_ids, refusal), tokenizer.chat_template
 
@@ -123,7 +129,7 @@ def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [step for part in inner for step in _steps(part)]
 
 
-def _find_rule(description: dict[str, Any], refusal: str) -> str:
+def _pre_tokenizer_name(description: dict[str, Any], refusal: str) -> str:
     normalizers = [step["type"] for step in _steps(description["normalizer"])]
     *before, last = _steps(description["pre_tokenizer"]) or [{"type": None}]
     splits_digits = before == [{"type": "Digits", "individual_digits": True}]
@@ -140,7 +146,7 @@ def _find_rule(description: dict[str, Any], refusal: str) -> str:
         and last.get("use_regex", True) == (pattern is None)
     )
     found = (pattern, splits_digits, description["model"]["ignore_merges"], bool(normalizers))
-    for rule in _RULES if is_known else ():
+    for rule in _PRE_TOKENIZERS if is_known else ():
         if rule[1:] == found:
             return rule.name
     raise ValueError(f"{refusal}: microscale knows no name for the way it cuts text into words")
@@ -158,7 +164,7 @@ def _sentencepiece(
     else:
         raise ValueError(f"{refusal}: it changes text in a way that SentencePiece does not")
 
-    # llama.cpp makes the token with the highest score first, and the merges come in that order.
+    # llama.cpp merges the highest-scoring token first, so scores follow the order of the merges.
     ranks: dict[str, int] = {}
     for pair in description["model"]["merges"]:
         ranks.setdefault("".join(pair), len(ranks))
@@ -172,27 +178,19 @@ def _sentencepiece(
 
 
 def _special_tokens(tokenizer: Any, stop_ids: list[int], refusal: str) -> dict[str, Any]:
-    ids = {
-        f"{key}_token_id": getattr(tokenizer, f"{own}_token_id") for own, key in _SPECIAL.items()
-    }
-    stops = [
-        index for index in dict.fromkeys([ids["eos_token_id"], *stop_ids]) if index is not None
-    ]
+    ids = {f"{key}_token_id": getattr(tokenizer, f"{n}_token_id") for n, key in _SPECIAL.items()}
+    stops = [i for i in dict.fromkeys([ids["eos_token_id"], *stop_ids]) if i is not None]
     ids |= dict(zip(STOP_KEYS, stops, strict=False))
     bare, full = (tokenizer.encode("a", add_special_tokens=flag) for flag in (False, True))
-    for bos in (False, True):
-        for eos in (False, True):
-            if full == [ids["bos_token_id"]] * bos + bare + [ids["eos_token_id"]] * eos:
-                given = {key: index for key, index in ids.items() if index is not None}
-                return given | {"add_bos_token": bos, "add_eos_token": eos}
+    for bos, eos in itertools.product((False, True), repeat=2):
+        if full == [ids["bos_token_id"]] * bos + bare + [ids["eos_token_id"]] * eos:
+            given = {key: index for key, index in ids.items() if index is not None}
+            return given | {"add_bos_token": bos, "add_eos_token": eos}
     raise ValueError(f"{refusal}: it puts other tokens than its bos and eos around a text")
 
 
-# ---- Reading
-
-
 def with_special_ids(metadata: dict[str, Any]) -> dict[str, Any]:
-    """As in llama.cpp, an id outside the vocabulary is unset, and SentencePiece has defaults."""
+    """Drops out-of-range special token ids and adds SentencePiece's defaults, as llama.cpp does."""
     if not isinstance(tokens := metadata.get("tokens"), list):
         return metadata
     defaults = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -222,10 +220,10 @@ class GgufVocabulary:
             )
         try:
             return self._build(rule if kind == "gpt2" else None)
-        except Exception as error:  # tokenizers raises bare Exceptions
+        except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ValueError(f"{self.source} has a damaged tokenizer: {error!r}") from error
 
-    def _build(self, rule: _Rule | None) -> Any:
+    def _build(self, rule: _PreTokenizer | None) -> Any:
         from tokenizers import AddedToken, processors
         from transformers import PreTrainedTokenizerFast
 
@@ -249,7 +247,7 @@ class GgufVocabulary:
             for own, key in _SPECIAL.items()
             if f"{key}_token_id" in metadata
         }
-        adds_bos = rule is None or rule.name in ("llama-bpe", "tekken")  # llama.cpp's defaults
+        adds_bos = rule is None or rule.name in ("llama-bpe", "tekken")  # llama.cpp does the same.
         first = [named["bos_token"]] if metadata.get("add_bos_token", adds_bos) else []
         last = [named["eos_token"]] if metadata.get("add_eos_token") else []
         backend.post_processor = processors.TemplateProcessing(
@@ -261,17 +259,17 @@ class GgufVocabulary:
             tokenizer_object=backend, chat_template=self.chat_template, **named
         )
 
-    def _byte_level(self, ids: dict[str, int], rule: _Rule) -> Any:
+    def _byte_level(self, ids: dict[str, int], rule: _PreTokenizer) -> Any:
         from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
         merges = [tuple(merge.split(" ", 1)) for merge in self.metadata.get("merges", ())]
-        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
+        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.ignore_merges))
         steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] * rule.splits_digits
         steps += [pre_tokenizers.Split(Regex(rule.pattern), "isolated")] if rule.pattern else []
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rule.pattern))
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         backend.decoder = decoders.ByteLevel()
-        if rule.composes:
+        if rule.uses_nfc:
             backend.normalizer = normalizers.NFC()
         return backend
 

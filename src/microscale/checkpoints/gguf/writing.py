@@ -1,10 +1,10 @@
-"""A Checkpoint as a GGUF file."""
+"""Writes a Checkpoint as a GGUF file."""
 
 import json
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
@@ -14,27 +14,27 @@ from torch import Tensor
 from ...display import dtype_name, size_text
 from ...models.special_tokens import configured_ids
 from ...tensor import QuantizedTensor
-from ..checkpoint import AnyTensor, Checkpoint
+from ..checkpoint import AnyTensor, Checkpoint, Progress
 from ..engines import llama_cpp
-from ..exact import exact_floats, survives_as_floats
-from ..finite import check_values
-from ..output import flushing_early, new_file, reporting_write_errors
-from ..progress import Progress
+from ..output import background_fsync, new_file, reporting_write_errors
 from ..raw_files import check_one_version
 from ..skeleton import parameters_of
 from ..target import Target
-from . import arrangement, blocks, rope_factors, settings, tokenizer
+from ..values import check_values, exact_floats, survives_as_floats
+from . import architectures, blocks, rope_factors, settings, tokenizer
 from .architectures import Architecture, for_model
-from .stream import Stream
+from .blocks import TensorType
 
 RECORD_KEY, RECIPE_KEY = "microscale.record", "microscale.recipe"
-# In the header, one of the model's tensors takes up to four entries, and four in the record.
+# This bounds one model tensor's header bytes: up to four tensor entries, and four in the record.
 _ROOM_EACH = 512
 _FILE_TYPES = {
     kind.name.split("_", 1)[1].removesuffix("_MOE"): kind
     for kind in gguf.LlamaFileType
     if "_" in kind.name
 }
+_PADDING_KEY = "microscale.padding"
+_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
@@ -47,10 +47,10 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
         new_file(path, target.force) as draft,
         reporting_write_errors(path),
         draft.open("wb") as file,
-        flushing_early() as flush,
+        background_fsync() as flush,
     ):
-        stream = Stream(writer, file, room)
-        encoder = _Encoder(stream, architecture, source, target.packed)
+        tensors = TensorWriter(writer, file, room)
+        encoder = _Encoder(tensors, architecture, source, target.packed)
         if (factors := rope_factors.to_tensor(source.skeleton)) is not None:
             encoder.add_floats(rope_factors.KEY, factors)
 
@@ -59,14 +59,14 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
             flush(draft)
 
         source.each(progress, write_tensor)
-        if encoder.has_widened:  # or loading would round those values again
+        if encoder.has_widened:  # Otherwise loading would round the values again.
             extras["config"]["dtype"] = "float32"
         record = source.record.to_json(encoder.formats) | extras | {"types": encoder.types}
         writer.add_string(RECORD_KEY, json.dumps(record))
         writer.add_string(RECIPE_KEY, _recipe_name(source))
         if not any(kind in blocks.FORK_TYPES for kind in encoder.counts):
             writer.add_file_type(_FILE_TYPES[encoder.counts.most_common(1)[0][0].name])
-        stream.finish(draft.parent.with_name("header"))
+        tensors.finish(draft.parent.with_name("header"))
         if target.recipe is not None:
             draft.with_name(target.recipe_path.name).write_text(target.recipe, encoding="utf-8")
         check_one_version(source.files)
@@ -80,27 +80,24 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
 def _add_settings(
     writer: gguf.GGUFWriter, architecture: Architecture, source: Checkpoint
 ) -> dict[str, Any]:
-    """Returns the settings that only our record keeps."""
+    """Adds the model and tokenizer metadata. Returns the settings that only our record keeps."""
     config, generation = source.skeleton.config, source.skeleton.generation_config
     extras = {
-        "config": settings.unexpressed(architecture, source.skeleton, source.name),
+        "config": settings.extra_settings(architecture, source.skeleton, source.name),
         "generation_config": generation.to_diff_dict(),
     }
     if source.vocabulary is None:
         raise ValueError(f"{source.name} has no tokenizer, and a GGUF file needs one")
     stops = np.ravel([] if generation.eos_token_id is None else generation.eos_token_id).tolist()
     stops = stops or sorted(configured_ids(source.skeleton, "eos_token_id"))
-    stops = [index for index in stops if 0 <= index < config.vocab_size]
-    words, template = tokenizer.to_metadata(
-        source.vocabulary, config.vocab_size, stops, source.name
-    )
+    size = config.vocab_size
+    stops = [index for index in stops if 0 <= index < size]
+    words, template = tokenizer.to_metadata(source.vocabulary, size, stops, source.name)
 
     metadata = {"general.quantization_version": 2, "general.name": Path(source.name).name}
-    for prefix, values in (
-        (architecture.name, settings.to_metadata(architecture, config)),
-        ("tokenizer.ggml", words),
-    ):
-        metadata |= {f"{prefix}.{key}": value for key, value in values.items()}
+    own = settings.to_metadata(architecture, config)
+    metadata |= {f"{architecture.name}.{key}": value for key, value in own.items()}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in words.items()}
     for key, value in metadata.items():
         if isinstance(value, list):
             writer.add_array(key, value)
@@ -116,7 +113,7 @@ def _add_settings(
 
 
 def _recipe_name(source: Checkpoint) -> str:
-    """Such as MXFP6_E2M3_MOE."""
+    """Returns a name in llama.cpp's style, such as MXFP6_E2M3_MOE."""
     formats: dict[str, set[str]] = {"experts": set(), "linear": set(), "embeddings": set()}
     for name, weight in source.packable.items():
         formats[weight.kind].add(source.tensors[name].format)
@@ -129,24 +126,25 @@ def _recipe_name(source: Checkpoint) -> str:
 
 
 class _Encoder:
-    """Gives each tensor the smallest type that holds its very values."""
+    """Writes each tensor in the smallest GGUF type that holds its values exactly."""
 
     def __init__(
-        self, stream: Stream, architecture: Architecture, source: Checkpoint, packed: bool
+        self, tensors: "TensorWriter", architecture: Architecture, source: Checkpoint, packed: bool
     ) -> None:
-        self._stream, self._architecture, self._source = stream, architecture, source
-        self._packed, self._slots = packed, parameters_of(source.skeleton)
-        self.formats: dict[str, str] = {}  # of the tensors that another type stands in for
-        self.types: dict[str, str] = {}  # those types
-        self.counts: Counter[blocks.TensorType] = Counter()  # of weights
-        self._growth: Counter[tuple[str, str]] = Counter()  # bytes, by format and type
+        self._tensors, self._architecture, self._source = tensors, architecture, source
+        self._packed, self._params = packed, parameters_of(source.skeleton)
+        # These hold the original format and the GGUF type of each tensor stored in another type.
+        self.formats: dict[str, str] = {}
+        self.types: dict[str, str] = {}
+        self.counts: Counter[blocks.TensorType] = Counter()  # This counts the weights in each type.
+        self._growth: Counter[tuple[str, str]] = Counter()  # It counts bytes by (format, type).
 
     def add(self, name: str, values: AnyTensor) -> None:
         check_values(name, values)
-        pieces = arrangement.to_file(self._architecture, self._source.skeleton, name, values)
-        aliases = self._slots[name][1] if self._architecture.needs_output else [name]
+        pieces = architectures.to_file(self._architecture, self._source.skeleton, name, values)
+        aliases = self._params[name][1] if self._architecture.needs_output else [name]
         for alias in aliases:
-            keys = arrangement.pieces_of(self._architecture.tensor_name(alias))
+            keys = architectures.pieces_of(self._architecture.tensor_name(alias))
             if isinstance(values, QuantizedTensor):
                 self._add_packed(name, dict(zip(keys, pieces, strict=True)))  # type: ignore[arg-type]
                 continue
@@ -157,7 +155,7 @@ class _Encoder:
                 self.add_floats(key, piece if is_matrix else piece.float())
 
     def _add_packed(self, name: str, pieces: dict[str, QuantizedTensor]) -> None:
-        """A gate and its up get one type, so that they can be joined again."""
+        """Writes all pieces in one type, so that gate and up can be joined again."""
         usable = all(self._scale_is_applied(name, q) for q in pieces.values())
         encoded = [blocks.encode(q, self._packed) if usable else None for q in pieces.values()]
         found = [result for result in encoded if result is not None]
@@ -189,7 +187,7 @@ class _Encoder:
     def _add_bytes(
         self, key: str, shape: tuple[int, ...], kind: blocks.TensorType, data: Tensor
     ) -> blocks.TensorType:
-        self._stream.add(key, shape, kind, data)
+        self._tensors.add(key, shape, kind, data)
         self.counts[kind] += torch.Size(shape).numel()
         return kind
 
@@ -198,7 +196,7 @@ class _Encoder:
         return any(kind == "F32" for _, kind in self._growth)
 
     def costs(self) -> list[str]:
-        """What it took to keep every value in the types that llama.cpp has."""
+        """Describes the extra bytes needed to store each format exactly in llama.cpp's types."""
         costs = [
             f"{format} as {kind} costs {size_text(growth)} more"
             for (format, kind), growth in self._growth.items()
@@ -208,3 +206,55 @@ class _Encoder:
         if could_pack and not self._packed:
             costs.append("--packed avoids that for MXFP6 and MXFP8, but not in stock llama.cpp")
         return costs
+
+
+class TensorWriter:
+    """Writes a GGUF file's tensors before its header, since their types depend on their values.
+
+    Room is reserved at the front, and a key full of spaces fills what the header does not need.
+    """
+
+    def __init__(self, writer: gguf.GGUFWriter, file: BinaryIO, room: int) -> None:
+        """`room` is an upper bound on the bytes that will still be added to the header."""
+        self._writer, self._file = writer, file
+        writer.add_key_value(_PADDING_KEY, "", gguf.GGUFValueType.STRING)
+        self._start = writer.ggml_pad(_header_size(writer) + room, _ALIGNMENT)
+        file.seek(self._start)
+
+    def add(self, name: str, shape: tuple[int, ...], kind: TensorType, data: Tensor) -> None:
+        # Pass int8, because for uint8 the gguf package looks up a block size by the type id.
+        self._writer.add_tensor_info(name, shape, np.dtype(np.int8), data.nbytes, kind.id)  # type: ignore[arg-type]
+        # A single value is contiguous at any stride, but needs stride 1 to be viewed as bytes.
+        flat = data.contiguous().as_strided((data.numel(),), (1,))
+        self._file.write(flat.view(torch.uint8).numpy().data)
+        self._writer.write_padding(self._file, data.nbytes)
+
+    def finish(self, scratch: Path) -> None:
+        writer = self._writer
+        writer.kv_data[0][_PADDING_KEY].value = " " * (self._start - _header_size(writer))
+        try:
+            writer.write_header_to_file(scratch)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+        header = scratch.read_bytes()
+        assert len(header) == self._start, "the header would not end where the tensors begin"
+        self._file.seek(0)
+        self._file.write(header)
+        self._file.flush()
+
+
+def _header_size(writer: gguf.GGUFWriter) -> int:
+    keys = sum(_size(key) + 4 + _size(item.value) for key, item in writer.kv_data[0].items())
+    tensors = sum(_size(key) + 16 + 8 * len(info.shape) for key, info in writer.tensors[0].items())
+    return 24 + keys + tensors
+
+
+def _size(value: Any) -> int:
+    """Returns a metadata value's size in the file. All numbers that we write have 32 bits."""
+    if isinstance(value, str):
+        return 8 + len(value.encode())
+    if isinstance(value, list):
+        return 12 + sum(map(_size, value))
+    return 1 if isinstance(value, bool) else 4

@@ -1,7 +1,13 @@
-"""The plug-in that verl imports through its entry point, for `rollout.name=microscale`."""
+"""The plug-in behind `rollout.name=microscale`. No other module uses verl's private names."""
+
+from typing import Any
 
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+
+def set_server(replica: Any, handle: Any, address: str) -> None:
+    replica._server_handle, replica._server_address = handle, address
 
 
 def _replica() -> type:

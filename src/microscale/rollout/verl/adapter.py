@@ -1,4 +1,4 @@
-"""The part that lives in each of verl's workers: an Engine, which takes the trainer's weights."""
+"""The Engine inside each verl worker, which receives the trainer's weights."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ _MERGE = "set actor_rollout_ref.model.lora.merge=True, so that verl sends whole 
 
 
 class Adapter(BaseRollout):  # type: ignore[misc]
-    """Every worker holds a whole packed model, so a replica's workers share out the prompts."""
+    """Holds a complete packed model, so a replica's workers split the prompts between them."""
 
     in_this_process: ClassVar["Adapter | None"] = None
 
@@ -27,18 +27,17 @@ class Adapter(BaseRollout):  # type: ignore[misc]
         config = self.config
         _check_settings(config, self.model_config)
         workers = config.tensor_model_parallel_size * config.data_parallel_size
-        replica, place = divmod(
-            int(os.environ.get("RANK", 0)), workers * config.pipeline_model_parallel_size
-        )
+        workers *= config.pipeline_model_parallel_size
+        replica, local_rank = divmod(int(os.environ.get("RANK", 0)), workers)
         self.replica_rank = replica if replica_rank < 0 else replica_rank
-        self.is_leader_rank = place == 0
+        self.is_leader_rank = local_rank == 0
         dtype = PrecisionType.to_dtype(config.dtype)
         path = self.model_config.local_path
         self.engine = Engine(path, config.quantization, get_device_name(), dtype)
         self.global_steps: int | None = None
         Adapter.in_this_process = self
 
-    # The packed weights stay where they are, and the cache lasts only for one batch.
+    # There is nothing to offload: the weights stay put, and the KV cache lasts for one batch.
 
     async def resume(self, tags: list[str]) -> None:
         pass
@@ -53,7 +52,7 @@ class Adapter(BaseRollout):  # type: ignore[misc]
             raise ValueError(f"weights come as {wire_format}, but must be whole named tensors")
         if options.get("peft_config") is not None:
             raise ValueError(f"adapters come apart from their weights; {_MERGE}")
-        if isinstance(weights, AsyncIterable):  # from a trainer in another process
+        if isinstance(weights, AsyncIterable):  # The trainer is in another process.
             pairs = _awaited(weights, asyncio.get_running_loop())
             await asyncio.to_thread(self.engine.update_weights, pairs)
         else:
@@ -62,18 +61,22 @@ class Adapter(BaseRollout):  # type: ignore[misc]
 
 
 def sample(
-    worker: Any, prompts: list[list[int]], more_stops: tuple[int, ...], ends: bool, **options: Any
+    worker: Any,
+    prompts: list[list[int]],
+    extra_stop_ids: tuple[int, ...],
+    stops_at_eos: bool,
+    **options: Any,
 ) -> tuple[Generation, int | None]:
-    """Runs in a worker, at the server's call. Also returns the step that the weights are from."""
+    """Runs one batch in a worker. Also returns the training step that the weights are from."""
     adapter = Adapter.in_this_process
     if adapter is None:
         raise RuntimeError(f"this {type(worker).__name__} holds no microscale rollout")
-    stops = [*more_stops, *(stop_tokens(adapter.engine.model, None) if ends else ())]
+    stops = [*extra_stop_ids, *(stop_tokens(adapter.engine.model, None) if stops_at_eos else ())]
     return adapter.engine.generate(prompts, stop_token_ids=stops, **options), adapter.global_steps
 
 
 def _awaited(weights: AsyncIterable[Any], loop: asyncio.AbstractEventLoop) -> Iterator[Any]:
-    """For another thread than the loop's. It asks for one at a time, since they share a buffer."""
+    """Reads an async stream from another thread, one item at a time since items share a buffer."""
     stream = aiter(weights)
 
     async def following() -> Any:

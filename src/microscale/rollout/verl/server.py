@@ -1,4 +1,4 @@
-"""The part that verl's agents call: gathers their requests into batches for the workers."""
+"""The server that verl's agents call. It batches their requests for the workers."""
 
 import asyncio
 import random
@@ -9,22 +9,23 @@ from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 from ...models.generation import Generation, check_prompts
 from ...models.sampling import Sampling
+from . import set_server
 from .adapter import sample
 
-_GATHERING_SECONDS = 0.02  # a batch starts once no request has come for this long
+_BATCHING_SECONDS = 0.02  # A batch starts once no request has arrived for this long.
 
 
 class _Settings(NamedTuple):
     """What the requests of one batch have in common."""
 
     sampling: Sampling
-    more_stops: tuple[int, ...]
-    ends: bool  # at the model's own stop tokens
+    extra_stop_ids: tuple[int, ...]
+    stops_at_eos: bool  # If True, the model's own stop tokens also end a sequence.
 
 
 class _Request(NamedTuple):
     prompt: list[int]
-    most_tokens: int
+    max_new_tokens: int
     wants_logprobs: bool
     reply: asyncio.Future[Any]
 
@@ -34,7 +35,7 @@ class Server:
 
     def __init__(self, config: Any, hf_config: Any, workers: list[Any], replica_rank: int) -> None:
         self._config, self._hf_config, self._workers = config, hf_config, workers
-        # Workers may all have one seed, and would then repeat each other's samples.
+        # Seed each batch here, since workers with equal seeds would repeat each other's samples.
         self._seeds = random.Random(f"{config.seed} {replica_rank}")
         self._waiting: dict[_Settings, list[_Request]] = {}
         self._serving: asyncio.Task[None] | None = None
@@ -43,9 +44,7 @@ class Server:
     async def generate(
         self, prompt_ids: Any, sampling_params: dict[str, Any], request_id: str, **others: Any
     ) -> Any:
-        if media := [
-            name for name in ("image_data", "video_data", "audio_data") if others.get(name)
-        ]:
+        if media := [key for key in ("image_data", "video_data", "audio_data") if others.get(key)]:
             raise ValueError(f"the request has {media[0]}, but microscale samples from text alone")
         settings, request = self._read(prompt_ids, dict(sampling_params))
         if self._rejects:
@@ -55,7 +54,7 @@ class Server:
         return await request.reply
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
-        """A batch that has begun is finished. Later requests wait, unless they are rejected."""
+        """Aborts queued requests, but finishes a running batch. New ones wait or are rejected."""
         self._is_paused, self._rejects = True, reject_request
         while self._waiting:
             for request in self._waiting.popitem()[1]:
@@ -70,18 +69,17 @@ class Server:
         if self._serving is not None:
             await asyncio.shield(self._serving)
 
-    async def _keep_nothing(self, **options: Any) -> None:
-        """No cache outlives a batch, and the workers' own profiler covers the engines."""
+    async def _do_nothing(self, **options: Any) -> None:
+        """Does nothing: no KV cache outlives a batch, and the workers have their own profiler."""
 
-    wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = _keep_nothing
-    start_profile = stop_profile = _keep_nothing
+    wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = _do_nothing
+    start_profile = stop_profile = _do_nothing
 
     def _read(self, prompt_ids: Any, params: dict[str, Any]) -> tuple[_Settings, _Request]:
-        """Checks one request alone, so that it cannot fail the others in its batch."""
+        """Validates one request on arrival, so that it cannot fail the rest of its batch."""
         config, (prompt,) = self._config, check_prompts([prompt_ids], self._hf_config)
-        most = min(
-            config.response_length, config.prompt_length + config.response_length - len(prompt)
-        )
+        room = config.prompt_length + config.response_length - len(prompt)
+        most = min(config.response_length, room)
         most = params.pop("max_tokens", params.pop("max_new_tokens", most))
         if config.max_model_len is not None:
             if len(prompt) >= config.max_model_len:
@@ -111,24 +109,24 @@ class Server:
             count = sum(map(len, self._waiting.values()))
             if seen != count < self._config.max_num_seqs:
                 seen = count
-                await asyncio.sleep(_GATHERING_SECONDS)
+                await asyncio.sleep(_BATCHING_SECONDS)
                 continue
             settings = next(iter(self._waiting))
-            # Equal prompts go to one worker, which takes them in once.
+            # Sorting sends equal prompts to the same worker, which prefills them once.
             requests = sorted(self._waiting.pop(settings), key=lambda request: request.prompt)
             size = -(-len(requests) // len(self._workers))
-            shares = [requests[first : first + size] for first in range(0, len(requests), size)]
-            pairs = zip(self._workers, shares, strict=False)
-            await asyncio.gather(*(self._run(worker, settings, share) for worker, share in pairs))
+            batches = [requests[first : first + size] for first in range(0, len(requests), size)]
+            pairs = zip(self._workers, batches, strict=False)
+            await asyncio.gather(*(self._run(worker, settings, batch) for worker, batch in pairs))
 
     async def _run(self, worker: Any, settings: _Settings, requests: list[_Request]) -> None:
         try:
             generation, step = await worker.__ray_call__.remote(
                 sample,
                 [request.prompt for request in requests],
-                settings.more_stops,
-                settings.ends,
-                max_new_tokens=max(request.most_tokens for request in requests),
+                settings.extra_stop_ids,
+                settings.stops_at_eos,
+                max_new_tokens=max(request.max_new_tokens for request in requests),
                 seed=self._seeds.getrandbits(63),
                 routed_experts=self._config.enable_rollout_routing_replay,
                 **vars(settings.sampling),
@@ -145,22 +143,22 @@ class Replica(RolloutReplica):  # type: ignore[misc]
         if self.is_reward_model or self.is_teacher_model:
             raise ValueError("microscale samples from the policy, not a reward or teacher model")
         server = ray.remote(Server).options(num_cpus=0, max_concurrency=self.max_concurrency)
-        self._server_handle = server.remote(
+        handle = server.remote(
             self.config, self.model_config.hf_config, self.workers, self.replica_rank
         )
-        self.servers = [self._server_handle]
-        # verl's load balancer takes this only as a key. Nothing listens on a port.
-        self._server_address = f"microscale-{self.rollout_mode.value}-{self.replica_rank}"
-        self._server_address += self.name_suffix
+        self.servers = [handle]
+        # verl's load balancer uses the address only as a key. Nothing listens on a port.
+        address = f"microscale-{self.rollout_mode.value}-{self.replica_rank}{self.name_suffix}"
+        set_server(self, handle, address)
 
 
 def _output(generation: Generation, row: int, request: _Request, step: int | None) -> Any:
-    tokens, experts = generation.token_ids[row][: request.most_tokens], generation.routed_experts
-    taken_in = len(request.prompt) + len(tokens) - 1
+    tokens, experts = generation.token_ids[row][: request.max_new_tokens], generation.routed_experts
+    processed = len(request.prompt) + len(tokens) - 1
     return TokenOutput(
         token_ids=tokens,
         log_probs=generation.logprobs[row][: len(tokens)] if request.wants_logprobs else None,
-        routed_experts=experts[row][:taken_in].numpy() if experts else None,
+        routed_experts=experts[row][:processed].numpy() if experts else None,
         stop_reason="completed",
         extra_fields={"global_steps": step},
     )
@@ -171,6 +169,6 @@ def _aborted() -> Any:
 
 
 def _answer(request: _Request, reply: Any) -> None:
-    if not request.reply.done():  # else its caller has given up
+    if not request.reply.done():  # The caller may have cancelled the request.
         is_error = isinstance(reply, Exception)
         (request.reply.set_exception if is_error else request.reply.set_result)(reply)

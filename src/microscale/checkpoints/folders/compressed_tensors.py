@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ....formats import FORMATS, get_format
-from ....numerics.scales import scale_values
-from ....tensor import (
-    QuantizedTensor,
-    format_of,
-)
-from ...exact import are_powers_of_two, as_mxint8, repack
-from .parts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
+from ...formats import FORMATS, get_format
+from ...numerics.scales import scale_values
+from ...tensor import QuantizedTensor, format_of
+from ..values import are_powers_of_two, as_mxint8, repack
+from .layouts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts, to_parts
 
 
 class _Scheme(NamedTuple):
@@ -33,16 +30,16 @@ _SCHEMES = {
     "nvfp4": _Scheme("nvfp4-pack-quantized", "float", "tensor_group", "torch.float8_e4m3fn"),
     "mxint8": _Scheme("pack-quantized", "int", "group", None),
 }
-# The activations that compressed-tensors' presets pair with each format of weights. They are
-# scaled as they come, so a folder needs no calibrated scales for them.
+# compressed-tensors' presets pair each weight format with these activation formats. They are scaled
+# dynamically, so a folder needs no calibrated scales for them.
 _ACTIVATIONS = {
     "mxfp4": ("mxfp4", "mxfp8_e4m3"),
     "mxfp6_e2m3": ("mxfp8_e4m3",),
     "mxfp8_e4m3": ("mxfp8_e4m3",),
 }
-_INT8_STEPS = 64  # the layout's integers are whole, and ours are 64ths
-_INT8_OFFSET = 128  # it stores them unsigned, four to an int32
-_ORIGINAL_SCALE = "microscale.global_scale:"  # in a shard's metadata, before the weight's key
+_INT8_STEPS = 64  # The layout stores plain integers, while our int8 element counts 64ths.
+_INT8_OFFSET = 128  # The layout stores int8 as unsigned bytes, four to an int32.
+_ORIGINAL_SCALE = "microscale.global_scale:"  # In shard metadata, the weight's key follows this.
 
 
 def can_hold(format: str, columns: int) -> bool:
@@ -50,7 +47,7 @@ def can_hold(format: str, columns: int) -> bool:
 
 
 def _weights_settings(name: str) -> dict[str, Any]:
-    """Those that decide what the stored bytes mean."""
+    """Returns the settings that determine what the stored bytes mean."""
     format, scheme = FORMATS[name], _SCHEMES[name]
     return {
         "num_bits": format.element.bits,
@@ -65,19 +62,12 @@ def _activation_settings(name: str) -> dict[str, Any]:
     return _weights_settings(name) | {"dynamic": True, "scale_dtype": _SCHEMES[name].scale_dtype}
 
 
-# ---- Reading
-
-
 def read(parts: Parts) -> None:
     declared = _declared_formats(parts)
     for key in parts.stems("_scale"):
-        if key.endswith(".weight"):
-            format = _read_weight(parts, key)
-            if format not in declared:
-                raise ValueError(
-                    f"{key} looks like {format}, which {parts.source} does not declare"
-                )
-    for key, name in parts.record.formats.items():  # these are stored as floats
+        if key.endswith(".weight") and (format := _read_weight(parts, key)) not in declared:
+            raise ValueError(f"{key} looks like {format}, which {parts.source} does not declare")
+    for key, name in parts.record.formats.items():  # These embeddings are stored as floats.
         if key in parts.tensors and not parts.tensors[key].is_packed:
             parts.change(key, name, functools.partial(repack, key, format=FORMATS[name]))
 
@@ -105,7 +95,7 @@ def _declared_formats(parts: Parts) -> set[str]:
 
 
 def activation_format(parts: Parts) -> str | None:
-    """What `input_activations` asks for, if one format of ours gives it in every layer."""
+    """Returns the format that `input_activations` asks for, if it is ours and in every layer."""
     groups = [group for group in parts.settings["config_groups"].values() if group.get("weights")]
     asked = [group.get("input_activations") for group in groups]
     if not any(asked):
@@ -123,10 +113,10 @@ def activation_format(parts: Parts) -> str | None:
 
 
 def _read_weight(parts: Parts, key: str) -> str:
-    """Each scheme has its own dtypes and bytes to a block, so those tell which one this is."""
+    """Joins one weight's parts, and returns the format that their dtypes and shapes imply."""
     codes_key = f"{key}_packed"
-    if codes_key not in parts.tensors and key in parts.tensors:
-        codes_key = key if parts.tensors[key].format == "uint8" else codes_key  # SGLang's MXFP4
+    if codes_key not in parts.tensors and key in parts.tensors:  # SGLang keeps MXFP4 under `key`.
+        codes_key = key if parts.tensors[key].format == "uint8" else codes_key
     if codes_key not in parts.tensors:
         codes = parts.take(key, E4M3_DTYPES, axes=2)
         parts.put(key, "mxfp8_e4m3", codes.shape, codes, parts.take(f"{key}_scale", E8M0_DTYPES))
@@ -148,10 +138,10 @@ def _read_weight(parts: Parts, key: str) -> str:
 
     scales = parts.take(f"{key}_scale", (*E8M0_DTYPES, *E4M3_DTYPES), axes=2)
     if scales.format in E4M3_DTYPES:
-        original = parts.notes.get(_ORIGINAL_SCALE + key)
+        original = parts.metadata.get(_ORIGINAL_SCALE + key)
         inverse = parts.take_scalar(f"{key}_global_scale")
-        whole = inverse.mapped(functools.partial(_global_scale, original))
-        parts.put(key, "nvfp4", (rows, 2 * width), codes, scales, whole)
+        global_scale = inverse.mapped(functools.partial(_global_scale, original))
+        parts.put(key, "nvfp4", (rows, 2 * width), codes, scales, global_scale)
         return "nvfp4"
     format = "mxfp6_e2m3" if width == 24 * scales.shape[1] else "mxfp4"
     parts.put(key, format, (rows, width * 8 // FORMATS[format].element.bits), codes, scales)
@@ -159,51 +149,36 @@ def _read_weight(parts: Parts, key: str) -> str:
 
 
 def _global_scale(original: str | None, inverse: Tensor) -> Tensor:
-    """Inverting twice may change the last bit, so the original counts while it still fits."""
+    """Returns the recorded scale if it matches `inverse`, since inverting twice may lose a bit."""
     recorded = torch.tensor(float(original or "nan"), dtype=torch.float32)
     return recorded if 1 / recorded == inverse else 1 / inverse
 
 
-# ---- Writing
-
-
-def inverse_scale(key: str, global_scale: Tensor) -> Tensor:
-    inverse = 1 / global_scale.flatten()
-    if len(inverse) != 1 or not inverse.isfinite().all():
-        raise ValueError(f"{key} has a global scale that compressed-tensors cannot hold")
-    return inverse
-
-
 def encode(key: str, q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """One matrix's tensors, and notes for their shard."""
-    if q.format == "mxfp8_e4m3":
-        return {key: q.codes.view(torch.float8_e4m3fn), f"{key}_scale": q.scales}, {}
-    codes, scales, more, notes = q.codes, q.scales, {}, {}
-    if q.format == "mxint8":  # bfloat16 reaches down to 2^-133, so it holds every such scale
-        codes = (codes ^ _INT8_OFFSET).view(torch.int32)
-        scales = (scale_values(scales, format_of(q)) / _INT8_STEPS).bfloat16()
-        more = {f"{key}_shape": torch.tensor(q.shape)}
-    elif q.global_scale is not None:
-        scales = scales.view(torch.float8_e4m3fn)
-        more = {f"{key}_global_scale": inverse_scale(key, q.global_scale)}
-        notes = {_ORIGINAL_SCALE + key: repr(q.global_scale.item())}
-    return {f"{key}_packed": codes, f"{key}_scale": scales, **more}, notes
+    """Returns the tensors that store one matrix, and the metadata for their shard."""
+    if q.format == "mxint8":  # bfloat16 reaches down to 2^-133, so it holds every MXINT8 scale.
+        return {
+            f"{key}_packed": (q.codes ^ _INT8_OFFSET).view(torch.int32),
+            f"{key}_scale": (scale_values(q.scales, format_of(q)) / _INT8_STEPS).bfloat16(),
+            f"{key}_shape": torch.tensor(q.shape),
+        }, {}
+    tensors = to_parts(key, q, "" if q.format == "mxfp8_e4m3" else "_packed", "_scale")
+    if q.global_scale is None:
+        return tensors, {}
+    return tensors, {_ORIGINAL_SCALE + key: repr(q.global_scale.item())}
 
 
 def settings(
     linear: dict[str, str], experts: dict[str, str], ignore: list[str], activations: str | None
 ) -> dict[str, Any]:
-    """The quantization_config, from the formats of modules and of activations.
-
-    An expert's module has * in place of its number.
-    """
-    rounding = get_format(activations).name if activations else None
+    """Builds the quantization_config from each module's format. Expert indices are written *."""
+    activation_format = get_format(activations).name if activations else None
     groups: list[tuple[str, list[str]]] = []
     for place, (format, _) in enumerate(Counter(linear.values()).most_common()):
         named = [module for module, own in linear.items() if own == format]
         groups.append((format, named if place else ["Linear"]))
     for format in dict.fromkeys(experts.values()):
-        # transformers knows the experts' group by "re:" and the word "experts" in its targets.
+        # transformers recognizes the experts' group by "re:" and "experts" in its targets.
         patterns = [_pattern(module) for module, own in experts.items() if own == format]
         groups.append((format, patterns))
 
@@ -219,8 +194,8 @@ def settings(
                 "format": _SCHEMES[format].name,
                 "weights": _weights_settings(format)
                 | {"dynamic": False, "scale_dtype": _SCHEMES[format].scale_dtype},
-                "input_activations": _activation_settings(rounding)
-                if rounding and rounding in _ACTIVATIONS.get(format, ())
+                "input_activations": _activation_settings(activation_format)
+                if activation_format and activation_format in _ACTIVATIONS.get(format, ())
                 else None,
             }
             for index, (format, targets) in enumerate(groups)
@@ -229,7 +204,7 @@ def settings(
 
 
 def _pattern(module: str) -> str:
-    """Engines ask about an expert's matrices by their own names, whatever the folder calls them."""
+    """Returns a regex for an expert matrix. Engines look up w1 as gate_proj, so both match."""
     experts, _, matrix = module.rpartition(".*.")
     aliases = {"w1": "w1|gate_proj", "w3": "w3|up_proj", "w2": "w2|down_proj"}
     return rf"re:{re.escape(experts)}\.\d+\.({aliases.get(matrix, matrix)})$"

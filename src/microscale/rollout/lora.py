@@ -1,4 +1,4 @@
-"""Takes a trainer's wrappers off its tensors, and merges peft's LoRA adapters into them."""
+"""Strips a trainer's wrappers from its tensor names, and merges peft's LoRA adapters."""
 
 import copy
 import math
@@ -16,7 +16,7 @@ from ..tensor import QuantizedTensor
 
 NamedTensors = Iterable[tuple[str, AnyTensor]] | Mapping[str, AnyTensor]
 
-# Of DistributedDataParallel, torch.compile, FSDP, activation checkpointing and peft.
+# DDP, torch.compile, FSDP, activation checkpointing and peft add these parts to names.
 _WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.|_fsdp_wrapped_module\.|base_model\.model\.)+"
     r"|(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -27,8 +27,8 @@ _FACTOR = re.compile(
     r"(?P<module>.+?)(?P<wraps>(\.base_layer)*)\.lora_(?P<side>[AB])(\.(?P<adapter>[^.]+))?\.weight"
 )
 _SAVED = re.compile(r"(?P<module>.+)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
-_MERGED = object()  # in place of the configuration of an adapter that is in its weights already
-# Settings under which an adapter does not simply add B @ A to its weight.
+_MERGED = object()  # This replaces the config of an adapter that is already merged.
+# With any of these settings, an adapter does more than add B @ A to its weight.
 _VARIANTS = (
     "use_dora",
     "use_qalora",
@@ -44,7 +44,7 @@ _VARIANTS = (
 
 
 def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, AnyTensor]]:
-    """Gathering a DTensor is a collective, so every rank must read the whole stream."""
+    """Yields plain names and full tensors. Gathering a DTensor is a collective on all ranks."""
     for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
             raise TypeError(
@@ -63,7 +63,7 @@ def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, AnyTensor]]:
 
 
 def _active_adapters(model: Any) -> dict[str, Any] | None:
-    """The configuration of each adapter that a model computes with, if it has any."""
+    """Returns the config of each active adapter by name, or None if the model has no adapters."""
     if not getattr(model, "peft_config", None):
         return None
     active = {}
@@ -80,27 +80,27 @@ def _active_adapters(model: Any) -> dict[str, Any] | None:
 
 @dataclass
 class _Wrapped:
-    """What has come so far of a module that has adapters."""
+    """The base weights and LoRA factors of one module that have arrived so far."""
 
     depth: int = 0
     bases: dict[str, Tensor] = field(default_factory=dict)
-    # By how deep the adapter is wrapped and its name: "A" and "B".
+    # This maps (wrapping depth, adapter name) to the factors "A" and "B".
     factors: dict[tuple[int, str], dict[str, Tensor]] = field(default_factory=dict)
 
 
-class Merger:
-    """`peft_config` is a model, one LoraConfig, or maps the adapters to merge to theirs."""
+class LoraMerger:
+    """Merges LoRA adapters. `peft_config` is a model, a LoraConfig, or LoraConfigs by name."""
 
     def __init__(self, peft_config: Any, is_transposed: Callable[[str], bool]) -> None:
         is_model = isinstance(peft_config, torch.nn.Module)
         self._given: Any = _active_adapters(peft_config) if is_model else peft_config
         self._is_transposed, self._met = is_transposed, set[str]()
-        self._only: str | None = None  # the adapter that a lone LoraConfig is taken to mean
+        self._only: str | None = None  # A single LoraConfig applies to this one adapter.
         self._waiting: dict[str, _Wrapped] = {}
 
     def merged(self, named: Iterable[tuple[str, AnyTensor]]) -> Iterator[tuple[str, AnyTensor]]:
-        """A weight waits for its adapters, which follow it at once in peft's order."""
-        originals: dict[str, AnyTensor] = {}  # which count unless an adapter has its own copy
+        """Yields merged weights. Each is held until its adapters arrive, which peft sends next."""
+        originals: dict[str, AnyTensor] = {}  # These are used unless modules_to_save replaces them.
         replaced = set()
         for name, values in named:
             base, factor = _BASE.fullmatch(name), _FACTOR.fullmatch(name)
@@ -124,8 +124,8 @@ class Merger:
         yield from self._release(None, is_last=True)
         yield from originals.items()
 
-    def check_whole(self) -> None:
-        """Weights with no adapters at all are taken to be merged already."""
+    def check_complete(self) -> None:
+        """Raises if an adapter is missing. Weights with no adapters at all count as merged."""
         if self._met and isinstance(self._given, Mapping):
             for adapter in self._given.keys() - self._met:
                 met = ", ".join(sorted(self._met))
@@ -136,7 +136,7 @@ class Merger:
         if not isinstance(values, Tensor):
             raise ValueError(f"{name} is quantized, so no adapter can be merged into it")
         wrapped = self._waiting.setdefault(found["module"], _Wrapped())
-        # Copies, since a stream may reuse one buffer for all its tensors.
+        # Keep copies, since the sender may reuse one buffer for all its tensors.
         if found.re is _BASE:
             wrapped.depth, wrapped.bases[found["attribute"]] = depth, values.clone()
         else:
@@ -147,14 +147,14 @@ class Merger:
     def _release(self, current: str | None, is_last: bool = False) -> Iterator[tuple[str, Tensor]]:
         for module, wrapped in list(self._waiting.items()):
             depths = {depth for depth, _ in wrapped.factors}
-            is_whole = wrapped.bases and len(depths) == wrapped.depth
-            is_whole = is_whole and all(len(pair) == 2 for pair in wrapped.factors.values())
-            if is_last and not is_whole:
+            is_complete = wrapped.bases and len(depths) == wrapped.depth
+            is_complete = is_complete and all(len(pair) == 2 for pair in wrapped.factors.values())
+            if is_last and not is_complete:
                 raise ValueError(
                     f"the weights lack a part of {module}: its lora_A, its lora_B, or its base, "
                     "which must not be tied to another layer"
                 )
-            if is_whole and module != current:
+            if is_complete and module != current:
                 for (_, adapter), pair in self._waiting.pop(module).factors.items():
                     self._merge(module, wrapped.bases, adapter, pair["A"], pair["B"])
                 while wrapped.bases:
@@ -174,7 +174,7 @@ class Merger:
             if (a.shape[1:], b.shape, left) == (stack.shape[2:], (stack.shape[1], len(a)), 0):
                 key = module if attribute == "weight" else f"{module}.{attribute}"
                 gain = _alpha(config, key) / (math.sqrt(rank) if config.use_rslora else rank)
-                # A's rows are by expert and then by rank, and B's columns the other way round.
+                # A's rows are ordered [expert, rank], and B's columns [rank, expert].
                 downs, ups = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).unbind(2)
                 with torch.autocast(base.device.type, enabled=False):
                     for matrix, down, up in zip(stack, downs, ups, strict=True):
@@ -186,7 +186,7 @@ class Merger:
         )
 
     def _config(self, name: str, adapter: str) -> Any:
-        """None for an adapter that is to be left out."""
+        """Returns the adapter's config, or None if the adapter is not to be merged."""
         self._met.add(adapter)
         if self._given is None:
             raise ValueError(

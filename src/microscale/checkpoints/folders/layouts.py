@@ -1,0 +1,189 @@
+"""Stores a packed tensor as codes and scales: shared steps, our layout, and published layouts."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...formats import E4M3, FORMATS, Format
+from ...tensor import QuantizedTensor, format_of
+from ..checkpoint import ALL, AnyTensor, LazyTensor, Record
+from ..values import take
+
+E8M0_DTYPES = ("uint8", "float8_e8m0fnu")
+E4M3_DTYPES = ("float8_e4m3fn",)
+FLOAT_SCALE_DTYPES = ("float32", "bfloat16", "float16")
+GPT_OSS_SETTINGS = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
+
+
+def part_dtypes(format: Format) -> tuple[torch.dtype, torch.dtype]:
+    """Returns the dtypes in which other engines expect a format's codes and scales."""
+    scales = {"e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn, "float32": torch.float32}
+    return torch.float8_e4m3fn if format.element == E4M3 else torch.uint8, scales[format.scale]
+
+
+def to_parts(key: str, q: QuantizedTensor, codes: str, scales: str) -> dict[str, Tensor]:
+    """Names one matrix's parts for other engines, given the suffixes for its codes and scales."""
+    code_dtype, scale_dtype = part_dtypes(format_of(q))
+    stored = q.codes if code_dtype == torch.uint8 else q.codes[:, : q.shape[1]].view(code_dtype)
+    parts = {key + codes: stored, key + scales: q.scales.view(scale_dtype)}
+    if q.global_scale is not None:
+        inverse = parts[f"{key}_global_scale"] = 1 / q.global_scale.flatten()
+        if len(inverse) != 1 or not inverse.isfinite().all():
+            raise ValueError(f"{key} has a global scale that compressed-tensors cannot hold")
+    return parts
+
+
+@dataclasses.dataclass
+class Parts:
+    """A folder's tensors, while a layout's reader replaces stored parts by packed tensors."""
+
+    source: str
+    method: str | None  # This is the quant_method, or None for an unquantized folder.
+    tensors: dict[str, LazyTensor]
+    metadata: dict[str, str]
+    settings: dict[str, Any]  # This is the quantization_config.
+    record: Record
+    left_out: str | None = None  # This names what a converted copy would lose.
+
+    def stems(self, suffix: str) -> list[str]:
+        return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
+
+    def take(self, key: str, dtypes: Sequence[str], axes: int | None = None) -> LazyTensor:
+        if key not in self.tensors:
+            raise ValueError(f"{self.source} lacks {key}; download the model again")
+        part = self.tensors.pop(key)
+        if part.format not in dtypes or axes not in (None, len(part.shape)):
+            raise ValueError(
+                f"{key} is {part.format} {list(part.shape)} in {self.source}, but its layout has "
+                f"{' or '.join(dtypes)} there" + (f", with {axes} axes" if axes else "")
+            )
+        return part
+
+    def take_scalar(self, key: str) -> LazyTensor:
+        part = self.take(key, ["float32"])
+        if part.count != 1:
+            raise ValueError(f"{key} has {part.count} values in {self.source}, but must have one")
+        return part.mapped(lambda value: value.reshape(()))
+
+    def put(
+        self,
+        key: str,
+        format: str,
+        shape: Sequence[int],
+        codes: LazyTensor,
+        scales: LazyTensor,
+        global_scale: LazyTensor | None = None,
+    ) -> None:
+        """Adds a packed tensor. Its codes may have any dtype, and any axes after the rows."""
+        shape, record = tuple(shape), FORMATS[format]
+        if key in self.tensors:
+            raise ValueError(f"{self.source} holds {key} both as it is and quantized")
+        has_rows = codes.shape[: len(shape) - 1] == shape[:-1]
+        if not has_rows or scales.shape != record.scales_shape(shape):
+            raise ValueError(
+                f"{key} has codes {list(codes.shape)} and scales {list(scales.shape)} in "
+                f"{self.source}, which do not make {format} of shape {list(shape)}"
+            )
+
+        def read(part: slice = ALL) -> QuantizedTensor:
+            data = codes.read(part).view(torch.uint8).flatten(len(shape) - 1)
+            factors = scales.read(part)
+            factors = factors.float() if record.scale == "float32" else factors.view(torch.uint8)
+            scale = global_scale.read(part).clone() if global_scale else None
+            try:
+                return QuantizedTensor(format, data, factors, (len(data), *shape[1:]), scale)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{key} is misshapen in {self.source}: {error}") from None
+
+        nbytes = sum(part.nbytes for part in (codes, scales, global_scale) if part)
+        self.tensors[key] = LazyTensor(shape, format, nbytes, read)
+
+    def change(self, key: str, format: str, change: Callable[[Any], Any]) -> None:
+        self.tensors[key] = self.tensors[key].mapped(change, format)
+
+
+def read_native(parts: Parts) -> None:
+    for key, name in parts.record.formats.items():
+        format = FORMATS[name]
+        lengths = parts.take(f"{key}_shape", ["int64"], axes=1)
+        if lengths.count not in (2, 3):
+            raise ValueError(f"{key}_shape has {lengths.count} lengths in {parts.source}")
+        shape = lengths.read().tolist()
+        codes = parts.take(key, ["uint8"], axes=len(shape) + 1)
+        scales = parts.take(f"{key}_scale", ["float32" if format.scale == "float32" else "uint8"])
+        global_scale = (
+            parts.take(f"{key}_global_scale", ["float32"]) if format.has_global_scale else None
+        )
+        parts.put(key, name, shape, codes, scales, global_scale)
+
+
+def encode_native(key: str, q: QuantizedTensor) -> dict[str, Tensor]:
+    """Encodes for quant_method "microscale", which holds any format and shape.
+
+    The codes go under the weight's own key, with one extra axis. A loader that does not know this
+    layout then fails on their shape. Under another key, it would leave the weight random.
+    """
+    tensors = {
+        key: q.codes.unflatten(-1, (format_of(q).blocks(q.shape[-1]), -1)),
+        f"{key}_scale": q.scales,
+        f"{key}_shape": torch.tensor(q.shape),
+    }
+    return tensors | ({} if q.global_scale is None else {f"{key}_global_scale": q.global_scale})
+
+
+def read_gpt_oss(parts: Parts) -> None:
+    """Reads MXFP4 blocks of shape [E, N, K / 32, 16]. Gate and up rows are interleaved."""
+    for key in parts.stems("_blocks"):
+        blocks = parts.take(f"{key}_blocks", ["uint8"], axes=4)
+        shape = (*blocks.shape[:2], 32 * blocks.shape[2])
+        parts.put(key, "mxfp4", shape, blocks, parts.take(f"{key}_scales", E8M0_DTYPES))
+        if key.endswith("gate_up_proj"):
+            parts.change(key, "mxfp4", _gate_first)
+
+
+def _gate_first(q: QuantizedTensor) -> AnyTensor:
+    return take(q, 1, torch.arange(q.shape[1]).view(-1, 2).T.flatten())
+
+
+def encode_gpt_oss(key: str, q: QuantizedTensor) -> dict[str, Tensor]:
+    rows = torch.arange(q.shape[1])
+    rows = rows.view(2, -1).T.flatten() if key.endswith("gate_up_proj") else rows
+    blocks = q.codes[:, rows].unflatten(-1, (-1, 16))
+    return {f"{key}_blocks": blocks, f"{key}_scales": q.scales[:, rows]}
+
+
+def read_modelopt(parts: Parts) -> None:
+    settings = parts.settings.get("quantization", parts.settings)
+    algorithm = settings.get("quant_algo") if isinstance(settings, dict) else None
+    if algorithm not in ("NVFP4", "W4A16_NVFP4"):
+        raise ValueError(f"{parts.source} has ModelOpt's {algorithm!r}; microscale reads its NVFP4")
+    for key in parts.stems("_scale"):
+        if key.endswith(".weight"):
+            codes = parts.take(key, ["uint8"], axes=2)
+            shape = (codes.shape[0], 2 * codes.shape[1])
+            scales = parts.take(f"{key}_scale", E4M3_DTYPES)
+            parts.put(key, "nvfp4", shape, codes, scales, parts.take_scalar(f"{key}_scale_2"))
+
+
+def read_block_fp8(parts: Parts) -> None:
+    """Reads DeepSeek's layout. Despite its name, `weight_scale_inv` is a multiplier."""
+    block = parts.settings.get("weight_block_size")
+    if block != [128, 128]:
+        raise ValueError(f"{parts.source} has FP8 blocks of {block}; microscale reads [128, 128]")
+    for key in parts.stems("_scale_inv"):
+        codes = parts.take(key, E4M3_DTYPES, axes=2)
+        scales = parts.take(f"{key}_scale_inv", (*FLOAT_SCALE_DTYPES, *E8M0_DTYPES))
+        if scales.format in E8M0_DTYPES:
+            scales = scales.mapped(lambda stored: stored.view(torch.float8_e8m0fnu))
+        parts.put(key, "fp8_b128", codes.shape, codes, scales)

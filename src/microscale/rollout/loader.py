@@ -1,0 +1,273 @@
+"""Checks the tensors that a trainer sends against the model, then quantizes and stacks them."""
+
+import copy
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..arguments import FLOAT_DTYPES, check_dtype, check_shape
+from ..checkpoints.checkpoint import AnyTensor, format_name
+from ..checkpoints.folders.naming import KeyMap, Location
+from ..checkpoints.skeleton import parameters_of
+from ..checkpoints.values import check_scales, check_values, concatenate, stack
+from ..formats import Format, get_format
+from ..models.fusion import scale_groups
+from ..models.layers import in_packed_order, owner_of, packed_shape
+from ..models.plan import make_plan
+from ..models.recipe import Recipe
+from ..ops.codec import amax_of, quantize_with_amax
+from ..tensor import QuantizedTensor, format_of, unprepared
+from .lora import LoraMerger, NamedTensors, unwrapped
+from .targets import CODE_DTYPES, SUFFIXES, decode
+from .training import warn_of_ties
+
+
+class Update(NamedTuple):
+    key: str  # This is the trainer's name for the tensor.
+    location: Location
+    values: AnyTensor  # Floats alias the trainer's memory, which the next tensor may reuse.
+
+
+class WeightLoader:
+    """Knows a model's state dict, from its skeleton, and the format that the recipe gives each."""
+
+    def __init__(self, skeleton: Any, recipe: Recipe) -> None:
+        self.skeleton, self.recipe, self.naming = skeleton, recipe, KeyMap(skeleton)
+        self.plan = make_plan(skeleton, recipe)
+        self.formats = {name: get_format(f) for weight, f in self.plan for name in weight.names}
+        self.scale_groups = scale_groups(self.plan)
+        params = parameters_of(skeleton).values()
+        self.params = {name: param for param, names in params for name in names}
+        self.first_names = {name: names[0] for _, names in params for name in names}
+        self._find, self._has_looked_for_ties = functools.cache(self.naming.locate), False
+
+    def updates(
+        self,
+        named_tensors: NamedTensors,
+        peft_config: Any,
+        partial: bool = False,
+        buffers: NamedTensors = (),
+    ) -> Iterator[Update]:
+        """Yields checked tensors, and missing `buffers`. Unless `partial`, all must arrive."""
+        seen: dict[str, set[Location]] = {}
+        parts: dict[str, dict[str, Tensor]] = {}  # It holds codes and scales by key and suffix.
+        # This generator is lazy, so `seen` is complete by the time that it runs.
+        spare = ((k, v) for k, v in unwrapped(buffers) if k in self.params and k not in seen)
+        merger = LoraMerger(peft_config, self._is_transposed)
+        for key, values in itertools.chain(merger.merged(unwrapped(named_tensors)), spare):
+            key, suffix, location = self._locate(key)
+            if suffix or self._is_codes(location, values):
+                if (joined := self._join(parts, key, suffix, location, values)) is None:
+                    continue
+                values = joined
+            self._check(key, location, values)
+            others = seen.setdefault(location.name, set())
+            has_stack = Location(location.name) in others
+            if location in others or has_stack or (others and location.expert is None):
+                raise ValueError(f"{key} comes twice in the weights")
+            others.add(location)
+            yield Update(key, location, values)
+        for key in parts:
+            raise ValueError(f"the weights lack the codes or the scales of {key}")
+        if not partial:
+            merger.check_complete()
+            self._check_complete(seen)
+
+    def quantized(
+        self,
+        key: str,
+        location: Location,
+        values: AnyTensor,
+        rule: str | None,
+        amax: Tensor | None = None,
+    ) -> Any:
+        """Quantizes one tensor by the plan. A stack of experts comes out in `moe`'s layout."""
+        if isinstance(values, QuantizedTensor):
+            return values
+        if values.dtype == torch.float32 and not self._has_looked_for_ties:
+            warn_of_ties(key, values)
+            self._has_looked_for_ties = True
+        if values.ndim == 3:
+            values = in_packed_order(self.skeleton, location.name, values)
+        q = quantize_with_amax(values, self.formats[location.name].name, rule, amax)
+        check_scales(key, q)
+        return q
+
+    def _locate(self, key: str) -> tuple[str, str, Location]:
+        for suffix in ("", *SUFFIXES):
+            stem = key.removesuffix(suffix)
+            if (not suffix or stem != key) and (location := self._find(stem)):
+                return stem, suffix, location
+        raise ValueError(f"the weights hold {key}, which a {self._kind} has no place for")
+
+    def _is_codes(self, location: Location, values: AnyTensor) -> bool:
+        has_format = location.name in self.formats
+        return has_format and isinstance(values, Tensor) and values.dtype in CODE_DTYPES
+
+    def _join(
+        self,
+        parts: dict[str, dict[str, Tensor]],
+        key: str,
+        suffix: str,
+        location: Location,
+        values: AnyTensor,
+    ) -> QuantizedTensor | None:
+        own = parts.setdefault(key, {})
+        if suffix in own or not isinstance(values, Tensor):
+            raise ValueError(f"{key}{suffix} comes twice in the weights, or is no plain tensor")
+        own[suffix] = values
+        joined = decode(
+            key, own, self._format(key, location), self._shape(location, is_packed=True)
+        )
+        if joined is None:
+            own[suffix] = values.clone()
+        else:
+            del parts[key]
+        return joined
+
+    def _check(self, key: str, location: Location, values: AnyTensor) -> None:
+        is_packed = isinstance(values, QuantizedTensor)
+        check_shape(key, values.shape, self._shape(location, is_packed), f"in this {self._kind}")
+        if isinstance(values, QuantizedTensor):
+            if format_of(values) != (format := self._format(key, location)):
+                raise ValueError(f"{key} is {values.format}, but the recipe has {format.name}")
+            check_values(key, values)
+        elif self.params[location.name].is_floating_point():
+            check_dtype(key, values.dtype, FLOAT_DTYPES)
+
+    def _format(self, key: str, location: Location) -> Format:
+        if location.name not in self.formats:
+            raise ValueError(f"{key} is quantized, but the recipe leaves it in floats")
+        return self.formats[location.name]
+
+    def _shape(self, location: Location, is_packed: bool) -> tuple[int, ...]:
+        shape = tuple(self.params[location.name].shape)
+        if location.expert is not None:
+            return shape[1] // location.matrices, shape[2]
+        return packed_shape(self.skeleton, location.name) if is_packed else shape
+
+    def _check_complete(self, seen: dict[str, set[Location]]) -> None:
+        arrived = {self.first_names[name] for name in seen}
+        absent = [name for name in dict.fromkeys(self.first_names.values()) if name not in arrived]
+        missing = [name for name in absent if isinstance(self.params[name], nn.Parameter)]
+        for name, places in seen.items():
+            if Location(name) not in places:
+                missing += [
+                    key
+                    for expert, keys in enumerate(self.naming.expert_keys(name, always=True) or ())
+                    for matrix, key in enumerate(keys)
+                    if Location(name, expert, matrix, len(keys)) not in places
+                ]
+        if missing:
+            more = f" and {len(missing) - 5} more" * (len(missing) > 5)
+            raise ValueError(f"the weights lack {', '.join(missing[:5])}{more}")
+        if absent:
+            warnings.warn(
+                f"the weights lack buffers such as {absent[0]}, which keep their old values; "
+                "send state_dict() in place of named_parameters()",
+                stacklevel=1,
+            )
+
+    def _is_transposed(self, key: str) -> bool:
+        module, _ = owner_of(self.skeleton, self._locate(key)[2].name)
+        return bool(getattr(module, "is_transposed", False))
+
+    @property
+    def _kind(self) -> str:
+        return type(self.skeleton).__name__
+
+
+def same_values(one: AnyTensor, other: AnyTensor) -> bool:
+    if isinstance(one, QuantizedTensor) and isinstance(other, QuantizedTensor):
+        one, other = unprepared(one), unprepared(other).to(one.device)
+        pairs = zip(*((q.codes, q.scales, q.global_scale) for q in (one, other)), strict=True)
+        return all(a is b or (a is not None and b is not None and a.equal(b)) for a, b in pairs)
+    return isinstance(one, Tensor) and isinstance(other, Tensor) and one.equal(other.to(one))
+
+
+def complete_tensors(
+    loader: WeightLoader, updates: Iterator[Update], device: torch.device
+) -> Iterator[tuple[str, AnyTensor]]:
+    """Yields complete state dict entries, quantized by the plan and with experts stacked."""
+    matrices: dict[tuple[str, int], dict[int, Update]] = {}
+    experts: dict[str, dict[int, AnyTensor]] = {}
+    for update in quantize_scale_groups(loader, updates, device):
+        name, expert, matrix, count = update.location
+        if expert is None:
+            yield name, _finished(loader, update, device)
+            continue
+        own = matrices.setdefault((name, expert), {})
+        if len(own) + 1 < count:
+            own[matrix] = update._replace(values=copy_of(update.values))
+            continue
+        parts = matrices.pop((name, expert)) | {matrix: update}
+        joined = _joined([parts[index] for index in range(count)])
+        values = _finished(loader, joined, device)
+        done = experts.setdefault(name, {})
+        done[expert] = copy_of(values) if values is update.values else values
+        if len(done) == len(loader.params[name]):
+            yield name, stack(len(done), experts.pop(name).pop)
+
+
+def quantize_scale_groups(
+    loader: WeightLoader, updates: Iterator[Update], device: torch.device | None = None
+) -> Iterator[Update]:
+    """Quantizes matrices that share an NVFP4 global scale once their entire group has arrived.
+
+    Other tensors pass through. A matrix that arrives quantized keeps its own global scale.
+    """
+    waiting: dict[frozenset[str], list[Update]] = {}
+    amaxes: dict[frozenset[str], Tensor | None] = {}  # A tied weight may need its amax again.
+    for update in updates:
+        group = loader.scale_groups.get(loader.first_names[update.location.name])
+        if group is None:
+            yield update
+            continue
+        members = waiting.setdefault(group, [])
+        if group not in amaxes:
+            if {loader.first_names[member.location.name] for member in (*members, update)} != group:
+                members.append(update._replace(values=copy_of(update.values)))
+                continue
+            floats = [m.values for m in (*members, update) if isinstance(m.values, Tensor)]
+            amaxes[group] = amax_of(floats) if floats else None
+        members.append(update)
+        while members:
+            key, location, values = members.pop(0)
+            values = values if device is None else values.to(device)
+            values = loader.quantized(
+                key, location, values, loader.recipe.scale_rule, amaxes[group]
+            )
+            yield Update(key, location, values)
+    for key, _, _ in itertools.chain(*waiting.values()):
+        raise ValueError(
+            f"{key} shares its global scale with a matrix that the weights lack; "
+            "send a layer's matrices in one call"
+        )
+
+
+def _finished(loader: WeightLoader, update: Update, device: torch.device) -> AnyTensor:
+    key, location, values = update
+    if location.name in loader.formats:
+        return loader.quantized(key, location, values.to(device), loader.recipe.scale_rule)
+    check_values(key, values)
+    return values
+
+
+def _joined(parts: list[Update]) -> Update:
+    """Concatenates an expert's gate and up, so that they quantize as in a freshly loaded model."""
+    first, key = parts[0], " or ".join(part.key for part in parts)
+    if len({isinstance(part.values, Tensor) for part in parts}) > 1:
+        raise ValueError(f"{key} is quantized and the other is not; send them alike")
+    values = concatenate([part.values for part in parts], 0)
+    if format_name(values) != format_name(first.values) and isinstance(values, QuantizedTensor):
+        raise ValueError(f"{key} ends inside a block of {format_name(first.values)}; send floats")
+    return Update(key, first.location, values)
+
+
+def copy_of(values: AnyTensor) -> AnyTensor:
+    return values.clone() if isinstance(values, Tensor) else copy.deepcopy(values)

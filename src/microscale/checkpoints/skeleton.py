@@ -37,7 +37,7 @@ def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype
     try:
         with TRANSFORMERS_LOCK, torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    except Exception as error:  # a model's constructor can trip over a setting in any way
+    except Exception as error:  # A bad setting can make a constructor raise any type.
         raise ValueError(
             f"transformers cannot build {source} from its configuration: {error!r}"
         ) from error

@@ -247,7 +247,7 @@ class GgufVocabulary:
             for own, key in _SPECIAL.items()
             if f"{key}_token_id" in metadata
         }
-        adds_bos = rule is None or rule.name in ("llama-bpe", "tekken")  # llama.cpp does the same.
+        adds_bos = rule is None or rule.name in ("llama-bpe", "tekken")  # This follows llama.cpp.
         first = [named["bos_token"]] if metadata.get("add_bos_token", adds_bos) else []
         last = [named["eos_token"]] if metadata.get("add_eos_token") else []
         backend.post_processor = processors.TemplateProcessing(

@@ -11,7 +11,7 @@ from tiny_models import MOE, SAMPLE_TEXT, assert_same_weights, blocky, trained_t
 
 import microscale as mx
 from microscale.accuracy import budget, methods
-from microscale.checkpoints.progress import no_progress
+from microscale.checkpoints import no_progress
 from microscale.checkpoints.saving import checkpoint_of
 from microscale.formats import FORMAT_NAMES, FORMATS, Element, Format
 from microscale.models import plan

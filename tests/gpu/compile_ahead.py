@@ -1,6 +1,6 @@
-"""Compiles, for one GPU, the kernels that some calls would launch, and prints what came out.
+"""Compiles the kernels that some calls would launch on one GPU, and prints facts about the code.
 
-A script of its own, because Triton cannot compile in a process where it interprets.
+This is a separate script, because Triton cannot compile in a process that uses its interpreter.
 """
 
 import json
@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 import microscale as mx
 from microscale.backends import triton as backend
 from microscale.backends.interface import Experts, Groups
-from microscale.backends.triton import products, runtime
+from microscale.backends.triton import runtime
+from microscale.backends.triton.matmul import matmul_with_dot_scaled
 from microscale.formats import FORMATS
 from microscale.numerics.gates import Gate
 
@@ -72,7 +73,7 @@ def weights(format, *shape, prepared=True):
     return backend.prepare(w) if prepared else w
 
 
-def product(x_kind, format, rows, mode="dense", k=2048, prepared=True):
+def gemm(x_kind, format, rows, mode="dense", k=2048, prepared=True):
     stack = () if mode == "dense" else (8,)
     x = torch.zeros(rows, k)
     x = mx.quantize(x, x_kind) if x_kind.startswith(("mx", "fp")) else x.to(getattr(torch, x_kind))
@@ -102,7 +103,7 @@ def moe(format):
 
 def baseline(rows):
     x, w = mx.quantize(torch.ones(rows, 2048), "mxfp8"), mx.quantize(torch.ones(256, 2048), "mxfp4")
-    products.matmul_with_dot_scaled(x, w, torch.empty(rows, 256, dtype=torch.bfloat16))
+    matmul_with_dot_scaled(x, w, torch.empty(rows, 256, dtype=torch.bfloat16))
 
 
 if __name__ == "__main__":

@@ -13,21 +13,21 @@ from microscale.formats import FORMATS
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx950"]
 FP8_BY_FP4 = [
-    ("product", "fp8_g128", "fp4_g32", 512, "contiguous"),
-    ("product", "fp8_g128", "fp4_g128", 1024, "masked"),
-    ("product", "fp8_g128", "fp4_g32", 512, "contiguous", 2048, False),
-    ("product", "fp8_g128", "fp4_g32", 64, "dense", 2048, False),
-    ("product", "fp8_g128", "fp8_b128", 1),
-    ("product", "fp8_g128", "mxfp4", 13, "dense", 300),
+    ("gemm", "fp8_g128", "fp4_g32", 512, "contiguous"),
+    ("gemm", "fp8_g128", "fp4_g128", 1024, "masked"),
+    ("gemm", "fp8_g128", "fp4_g32", 512, "contiguous", 2048, False),
+    ("gemm", "fp8_g128", "fp4_g32", 64, "dense", 2048, False),
+    ("gemm", "fp8_g128", "fp8_b128", 1),
+    ("gemm", "fp8_g128", "mxfp4", 13, "dense", 300),
 ]
-MX_BY_MX = [("product", "mxfp8", "mxfp4", rows) for rows in (1, 64, 1024)]
-WIDE = [
-    ("product", "bfloat16", "mxfp4", 16),
-    ("product", "bfloat16", "mxfp6", 512, "contiguous"),
-    ("product", "bfloat16", "mxfp8", 1024),
-    ("product", "float16", "nvfp4", 64),
-    ("product", "float32", "mxint8", 5, "dense", 300),
-    ("product", "bfloat16", "fp4_g32", 130, "dense", 300),
+MX_BY_MX = [("gemm", "mxfp8", "mxfp4", rows) for rows in (1, 64, 1024)]
+FLOAT_ACTIVATIONS = [
+    ("gemm", "bfloat16", "mxfp4", 16),
+    ("gemm", "bfloat16", "mxfp6", 512, "contiguous"),
+    ("gemm", "bfloat16", "mxfp8", 1024),
+    ("gemm", "float16", "nvfp4", 64),
+    ("gemm", "float32", "mxint8", 5, "dense", 300),
+    ("gemm", "bfloat16", "fp4_g32", 130, "dense", 300),
     ("moe", "mxfp8_e5m2"),
 ]
 
@@ -87,7 +87,7 @@ def test_mxfp8_by_mxfp4_at_every_height(target, words):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_float_activations(target):
-    assert_instructions(target, WIDE, "wgmma" if target == "sm_90" else "f16")
+    assert_instructions(target, FLOAT_ACTIVATIONS, "wgmma" if target == "sm_90" else "f16")
 
 
 def test_small_groups_take_sixteen_rows_and_large_ones_one_tile_of_sixty_four():

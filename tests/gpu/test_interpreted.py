@@ -1,4 +1,4 @@
-"""What the conformance tests leave out: other GPUs' paths, wild indices, tuning and gpu-check."""
+"""Tests other GPUs' main loops, unknown formats, bad indices, autotuning and gpu-check."""
 
 import json
 import subprocess
@@ -7,6 +7,7 @@ import sys
 import oracle
 import pytest
 import torch
+import triton
 from oracle import assert_product, exact_values
 from tiny_models import assert_same_logits, tiny, twin
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,8 +16,9 @@ import microscale as mx
 from microscale.backends import triton as gpu
 from microscale.backends.interface import Experts, Groups
 from microscale.backends.triton import autotune, heuristics, runtime
+from microscale.formats import E2M1, E2M3, E4M3, FORMATS, INT8, Element, Format
 from microscale.numerics.gates import Gate
-from microscale.tensor import from_storage, storage
+from microscale.tensor import empty_quantized, from_storage, storage
 
 
 @pytest.fixture(autouse=True)
@@ -38,20 +40,20 @@ def plans(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "x_format", "w_format", "k", "path"),
+    ("target", "x_format", "w_format", "k", "mainloop"),
     [
-        ("sm_80", "fp8_g128", "fp4_g32", 300, "wide"),
+        ("sm_80", "fp8_g128", "fp4_g32", 300, "bf16"),
         ("sm_90", "fp8_g128", "fp4_g32", 300, "fp8"),
         ("sm_100", "fp8_g128", "mxfp4", 300, "fp8"),
         ("sm_100", "mxfp8", "mxfp4", 300, "block_scaled"),
         ("sm_100", "mxfp4", "mxfp4", 512, "block_scaled"),
-        ("sm_100", "mxfp4", "mxfp4", 300, "wide"),
-        ("sm_100", "mxfp8", "mxfp6", 300, "wide"),
+        ("sm_100", "mxfp4", "mxfp4", 300, "bf16"),
+        ("sm_100", "mxfp8", "mxfp6", 300, "bf16"),
         ("gfx950", "mxfp8_e5m2", "mxfp8", 300, "block_scaled"),
         ("gfx950", "mxfp8", "mxfp4", 2048, "block_scaled"),
     ],
 )
-def test_each_gpus_path(monkeypatch, plans, target, x_format, w_format, k, path):
+def test_each_gpus_mainloop(monkeypatch, plans, target, x_format, w_format, k, mainloop):
     monkeypatch.setattr(runtime, "interpreted_target", runtime.Target(target))
     with mx.use_backend("reference"):
         x, w = (
@@ -65,17 +67,17 @@ def test_each_gpus_path(monkeypatch, plans, target, x_format, w_format, k, path)
     result = mx.grouped_linear(x, w, torch.tensor([2, 21]), out_dtype=torch.float32)
     assert_product(result[:2], exact_values(x)[:2], values[0])
     assert_product(result[2:], exact_values(x)[2:], values[1])
-    assert {plan.path for plan in plans} == {path}
+    assert {plan.mainloop for plan in plans} == {mainloop}
 
 
-def test_a_long_thin_product_is_split(plans):
+def test_a_long_thin_gemm_splits_k(plans):
     x, w, bias = (
         torch.randn(1, 2048).bfloat16(),
         mx.quantize(torch.randn(8, 2048), "nvfp4"),
         torch.randn(8),
     )
     assert_product(mx.linear(x, w, bias), x.double(), exact_values(w), bias)
-    assert plans[0].tile.splits == 4
+    assert plans[0].tile.split_k == 4
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "fp8_b128"])
@@ -88,6 +90,39 @@ def test_tensors_prepared_by_one_backend_serve_the_others(format):
     with mx.use_backend("cpu"):
         assert_product(mx.linear(x, rows), x.double(), exact_values(w))
     oracle.assert_identical(mx.dequantize(rows[[129, 3]]), exact_values(w)[[129, 3]].float())
+
+
+INT4 = Element(bits=4, mantissa_bits=2, min_exponent=0, largest=1.75, is_integer=True)
+E3M4 = Element(bits=8, mantissa_bits=4, min_exponent=-2, largest=30.0)
+E2M2 = Element(bits=5, mantissa_bits=2, min_exponent=0, largest=7.0)
+E2M1_WITH_NAN = Element(bits=4, mantissa_bits=1, min_exponent=0, largest=4.0)
+
+
+def test_only_tested_formats_are_supported():
+    assert all(heuristics.supports(format) for format in FORMATS.values())
+    assert heuristics.supports(Format("another_name", E2M1, "e8m0", 32, "floor"))
+    for format in (
+        Format("mxint4", INT4, "e8m0", 32, "rceil"),
+        Format("mxfp4_16", E2M1, "e8m0", 16, "even"),
+        Format("mxfp8_128", E4M3, "e8m0", 128, "rceil"),
+        Format("mxfp4_2d", E2M1, "e8m0", 32, "even", block_rows=32),
+        Format("nvint8", INT8, "e4m3", 16, "amax"),
+        Format("fp6_g32", E2M3, "float32", 32, "amax"),
+    ):
+        assert not heuristics.supports(format), format.name
+
+
+@pytest.mark.parametrize("element", [INT4, E3M4, E2M2, E2M1_WITH_NAN])
+def test_kernels_refuse_an_element_that_they_would_get_wrong(element):
+    format, x = Format("new", element, "e8m0", 32, "floor"), torch.ones(2, 32)
+    q = empty_quantized(format, x)
+    for call in (
+        lambda: gpu.quantize(x, format, "floor"),
+        lambda: gpu.dequantize(q, torch.float32),
+        lambda: gpu.matmul(x, q, Groups(), None, None, torch.empty(2, 2)),
+    ):
+        with pytest.raises(triton.TritonError, match="needs"):
+            call()
 
 
 def guarded(rows, columns):
@@ -165,17 +200,17 @@ def test_autotuning_is_opt_in_and_kept_on_disk(monkeypatch, tmp_path, plans):
 
     def prefer_wide_and_shallow(run, tile):
         timed.append(tile)
-        return tile.stages - tile.columns
+        return tile.stages - tile.block_n
 
     monkeypatch.setattr(autotune, "_time", prefer_wide_and_shallow)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     x, w = torch.randn(3, 64), mx.quantize(torch.randn(8, 64), "mxfp4")
     mx.linear(x, w)
-    assert timed == [] and plans[-1].tile.columns == heuristics._TILES["wide"][0].columns
+    assert timed == [] and plans[-1].tile.block_n == heuristics._TILES["bf16"][0].block_n
 
     monkeypatch.setenv("MICROSCALE_AUTOTUNE", "1")
     assert_product(mx.linear(x, w), x.double(), exact_values(w))
-    assert (plans[-1].tile.columns, plans[-1].tile.stages) == (128, 2)
+    assert (plans[-1].tile.block_n, plans[-1].tile.stages) == (128, 2)
     (cached,) = tmp_path.glob("microscale/tiles/*")
     for damaged in (False, True):
         timed.clear(), autotune._best.clear()

@@ -1,4 +1,4 @@
-"""The inline assembly, run by a small emulator, against its plain twin and against ml_dtypes."""
+"""Runs the inline PTX in a small emulator, against the portable version and against ml_dtypes."""
 
 import re
 
@@ -13,7 +13,7 @@ from microscale.backends.triton.kernels import nibbles
 
 
 def permute(a, b, selectors):
-    assert selectors & 0x8888 == 0  # that bit would spread a byte's sign
+    assert selectors & 0x8888 == 0  # Bit 3 of a selector would replicate the byte's sign.
     source = a | b << 32
     return sum((source >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i for i in range(4))
 
@@ -35,13 +35,13 @@ def emulate(ptx, word, outputs):
         target, *sources = operands.split(", ")
         values = [int(s, 0) if s[0].isdigit() else registers[s] for s in sources]
         registers[target] = INSTRUCTIONS[name](*values)
-        if target.startswith("$"):  # an output may be given the input's register
+        if target.startswith("$"):  # An output may share the input's register.
             registers.pop(f"${outputs}", None)
     return [registers[f"${index}"] for index in range(outputs)]
 
 
 @triton.jit
-def plain_twin(packed, low, high, TO_E4M3: tl.constexpr):
+def portable_version(packed, low, high, TO_E4M3: tl.constexpr):
     at = tl.arange(0, 4096)
     if TO_E4M3:
         first, second = nibbles.to_e4m3(tl.load(packed + at), False)
@@ -64,14 +64,14 @@ def test_every_byte_in_every_place(ptx, kind, factor):
     for place in range(4):
         packed[place, :, place] = torch.arange(256)
     packed, width = packed.flatten(), np.dtype(kind).itemsize
-    twin = torch.zeros(2, 4096, dtype=torch.int32)
-    plain_twin[1,](packed, twin[0], twin[1], width == 1)
+    portable = torch.zeros(2, 4096, dtype=torch.int32)
+    portable_version[1,](packed, portable[0], portable[1], width == 1)
 
     words = np.array(
         [emulate(ptx.value, int(word), 2 * width) for word in packed.numpy().view("<u4")], "<u4"
     )
     for half, codes in enumerate((packed & 15, packed >> 4)):
         bits = words[:, half * width : (half + 1) * width].flatten().view(f"<u{width}")
-        assert bits.tolist() == twin[half].tolist()
+        assert bits.tolist() == portable[half].tolist()
         expected = codes.numpy().view(ml_dtypes.float4_e2m1fn).astype(np.float64)
         assert (bits.view(kind).astype(np.float64) * factor).tolist() == expected.tolist()

@@ -1,21 +1,17 @@
-"""Keeping float32 scales that are all powers of two as E8M0 bytes, in a prepared tensor.
+"""Lets a prepared tensor store float32 scales as E8M0 bytes, if they are all powers of two.
 
-Weights stream from memory, so fp4_g32 then takes 17 bytes a block in place of 20.
+Decode is bound by memory bandwidth, and a block of fp4_g32 then takes 17 bytes in place of 20.
 """
 
 from ..formats import FORMATS, Format
 from ..numerics.scales import as_e8m0
-from ..tensor import (
-    QuantizedTensor,
-    format_of,
-    from_storage,
-)
+from ..tensor import QuantizedTensor, format_of, from_storage
 
 _WITH_BYTE_SCALES = {"fp4_g32": FORMATS["mxfp4"]}
 
 
 def with_byte_scales(q: QuantizedTensor) -> QuantizedTensor:
-    """The same values in an MX format, where there is one that holds them; otherwise `q`."""
+    """Returns `q` in an MX format if one holds its values exactly, and otherwise `q` itself."""
     format = _WITH_BYTE_SCALES.get(q.format)
     if format is None:
         return q

@@ -1,4 +1,4 @@
-"""With MICROSCALE_AUTOTUNE=1, times a problem's candidate tiles once and keeps the best on disk."""
+"""With MICROSCALE_AUTOTUNE=1, times a GEMM's candidate tiles and caches the best on disk."""
 
 import contextlib
 import hashlib
@@ -12,25 +12,24 @@ import torch
 import triton
 import triton.testing
 
-from .heuristics import Problem, candidates, choose_tile
-from .plan import Tile
+from .heuristics import Problem, Tile, candidates, choose_tile
 
 _best: dict[Path, Tile] = {}
 
 
 def find_tile(problem: Problem, device: torch.device, run: Callable[[Tile], None]) -> Tile:
-    """`run` may be called many times, so it must write the same result each time."""
+    """Chooses a tile. Autotuning calls `run` many times, so `run` must be idempotent."""
     if os.environ.get("MICROSCALE_AUTOTUNE") != "1":
         return choose_tile(problem)
-    problem = problem._replace(most_rows=triton.next_power_of_2(problem.most_rows))
+    problem = problem._replace(max_m=triton.next_power_of_2(problem.max_m))
     path = _cache_file(problem, device)
     if path not in _best:
         tiles = {repr(tile): tile for tile in candidates(problem)}
-        with contextlib.suppress(OSError, KeyError, UnicodeError):  # absent, stale or damaged
+        with contextlib.suppress(OSError, KeyError, UnicodeError):  # A bad file is a cache miss.
             _best[path] = tiles[path.read_text()]
     if path not in _best:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return choose_tile(problem)  # timing would end the capture
+            return choose_tile(problem)  # Timing would break the CUDA graph capture.
         with torch.cuda.device(device if device.type == "cuda" else -1):
             _best[path] = min(candidates(problem), key=lambda tile: _time(run, tile))
         _store(path, repr(_best[path]))
@@ -45,7 +44,7 @@ def _cache_file(problem: Problem, device: torch.device) -> Path:
 
 
 def _store(path: Path, text: str) -> None:
-    """By renaming, so that another process never reads half of it."""
+    """Writes atomically, so that another process never reads a partial file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
         file.write(text)

@@ -1,4 +1,4 @@
-"""quantize and dequantize: one pass each, after one more to find NVFP4's global scales."""
+"""Launches quantize and dequantize. NVFP4 takes an extra pass first, for its global scales."""
 
 import math
 from typing import Any
@@ -8,24 +8,18 @@ import triton
 from torch import Tensor
 
 from ...formats import Format
-from ...numerics.scales import choose_global_scale as global_scale
-from ...tensor import (
-    QuantizedTensor,
-    empty_quantized,
-    format_of,
-    materialized,
-    unprepared,
-)
+from ...numerics.scales import choose_global_scale
+from ...tensor import QuantizedTensor, empty_quantized, format_of, materialized, unprepared
 from . import runtime
 from .kernels.codec import dequantize_kernel, matrix_amax_kernel, quantize_kernel
 
-_TILE_ELEMENTS = 4096  # 16 for each of 256 threads
+_TILE_ELEMENTS = 4096  # Each of 256 threads takes 16 elements.
 
 
-def _plan(
+def _launch_config(
     format: Format, shape: torch.Size, device: torch.device
 ) -> tuple[tuple[int], tuple[int, int], dict[str, Any]]:
-    """The grid; the rows in all and in one matrix; and the constants and options."""
+    """Returns the grid, (rows in the tensor, rows in one matrix), and the launch options."""
     total_rows, height = math.prod(shape[:-1]), shape[-2] if len(shape) > 1 else 1
     if format.block_rows == 1:
         count = _TILE_ELEMENTS // format.block
@@ -33,22 +27,22 @@ def _plan(
     else:
         count, programs = format.block_rows, math.prod(format.scales_shape(shape))
     options = {"COLUMNS": shape[-1], "FORMAT": format, "COUNT": count}
-    # Fusing a multiply with an add would change bytes.
+    # A fused multiply-add rounds differently from the reference, which would change the codes.
     options |= {"num_warps": 8 if format.block_rows == 1 else 16, "enable_fp_fusion": False}
     if runtime.target_of(device).capability:
-        options["maxnreg"] = 128  # left to itself, ptxas spills to save a few registers
+        options["maxnreg"] = 128  # Without this, ptxas spills in order to save a few registers.
     return (programs,), (total_rows, height), options
 
 
 def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
     q = empty_quantized(format, x)
-    grid, rows, options = _plan(format, x.shape, x.device)
+    grid, rows, options = _launch_config(format, x.shape, x.device)
     flat = materialized(x).reshape(rows[0], x.shape[-1])
     if q.global_scale is not None:
         amax = torch.zeros_like(q.global_scale, dtype=torch.int32)
         runtime.launch(matrix_amax_kernel, grid, flat, amax, *rows, *flat.stride(), **options)
-        q.global_scale.copy_(global_scale(amax.view(torch.float32), format.element, rule))
-    if rule == "search":  # it keeps several candidates in registers
+        q.global_scale.copy_(choose_global_scale(amax.view(torch.float32), format.element, rule))
+    if rule == "search":  # The search keeps several candidate scales in registers.
         options["num_warps"] = 16
     parts = (q.codes, q.scales, q.global_scale)
     runtime.launch(quantize_kernel, grid, flat, *parts, *rows, *flat.stride(), RULE=rule, **options)
@@ -58,9 +52,9 @@ def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     q = unprepared(q)
     out = q.codes.new_empty(q.shape, dtype=dtype)
-    grid, rows, options = _plan(format_of(q), q.shape, q.device)
-    whole = None if q.global_scale is None else q.global_scale.contiguous()
-    sharing = 1 if whole is None else rows[0] // max(whole.numel(), 1)
-    parts = (q.codes.contiguous(), q.scales.contiguous(), whole)
-    runtime.launch(dequantize_kernel, grid, *parts, out, *rows, sharing, **options)
+    grid, rows, options = _launch_config(format_of(q), q.shape, q.device)
+    global_scales = None if q.global_scale is None else q.global_scale.contiguous()
+    rows_per_scale = 1 if global_scales is None else rows[0] // max(global_scales.numel(), 1)
+    parts = (q.codes.contiguous(), q.scales.contiguous(), global_scales)
+    runtime.launch(dequantize_kernel, grid, *parts, out, *rows, rows_per_scale, **options)
     return out

@@ -1,11 +1,11 @@
-"""Prepared weights for the GPU kernels. Rows stay rows; only what is inside them moves.
+"""The layout of prepared weights on a GPU. Codes stay row-major, and scales are column-major.
 
-Scales are stored column by column, so that a tile's are neighbours. With `halves`, narrow codes
-are arranged so that a thread finds the elements which tensor cores want of it in its own bytes:
+A tile's scales are thus contiguous. With `halves`, 4-bit and 6-bit codes are reordered within each
+32, so that a thread's own bytes hold the elements that the MMA instruction needs from it:
 
-  4 bits  Byte j of each 16 holds element j of 32 in its low nibble, and j + 16 in its high one.
-  6 bits  A row has its codes' low four bits as above, and then their top two: byte j of each 8
-          holds those of elements j, j + 8, j + 16 and j + 24, the lowest first.
+  4 bits  Byte j of each 16 holds element j in its low nibble, and element j + 16 in its high one.
+  6 bits  A row holds the low four bits of its codes as above, and then the top two bits: byte j
+          of each 8 holds them for elements j, j + 8, j + 16 and j + 24, from its low end.
 """
 
 import math
@@ -29,8 +29,8 @@ from ...tensor import (
 from ..byte_scales import stored_format, with_byte_scales
 from . import runtime
 
-# How many bytes of codes are rearranged at a time; the work takes some 30 times as much memory.
-_SLAB_BYTES = 1 << 22
+# Codes are rearranged in chunks of this size, because that needs about 30 times their memory.
+_CHUNK_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,9 @@ class Rows:
         return "triton-rows" + "-halves" * self.halves + "-e8m0" * self.byte_scales
 
     def stored(self, q: QuantizedTensor) -> QuantizedTensor:
-        """The parts as they lie, under the format that their scales are in."""
-        format = stored_format(q, self.byte_scales)
-        return from_storage(
-            format, q.shape, storage(q).codes, storage(q).scales, storage(q).global_scale
-        )
+        """Wraps the prepared codes and scales as they are, in the format of the stored scales."""
+        format, own = stored_format(q, self.byte_scales), storage(q)
+        return from_storage(format, q.shape, own.codes, own.scales, own.global_scale)
 
     def unpack(self, tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         if rows is None:
@@ -59,7 +57,7 @@ class Rows:
         return codes, scale_values(taken.scales, format) if self.byte_scales else taken.scales
 
 
-LAYOUTS = [Rows(halves, small) for halves in (True, False) for small in (True, False)]
+LAYOUTS = [Rows(halves, e8m0) for halves in (True, False) for e8m0 in (True, False)]
 
 
 def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
@@ -68,25 +66,24 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
     if isinstance(storage(q).layout, Rows):
         return q
     source = with_byte_scales(unprepared(q))
-    bits = format_of(source).element.bits
-    # The block-scaled instruction reads FP4 in the public order, and NVFP4's blocks are too short.
+    format = format_of(source)
+    bits = format.element.bits
+    # The block-scaled MMA reads FP4 in the public order. NVFP4's blocks are too short for halves.
     public_order = bits == 4 and runtime.target_of(q.device).has_block_scales
-    halves = bits < 8 and format_of(source).block >= 32 and not public_order
+    halves = bits in (4, 6) and format.block % 32 == 0 and not public_order
     if halves:
         codes = _rearrange(source.codes, bits, to_halves=True)
     else:
         codes = source.codes.clone(memory_format=torch.contiguous_format)
     scales = source.scales.mT.clone(memory_format=torch.contiguous_format).mT
-    return prepared_in(
-        q, codes, scales, Rows(halves, byte_scales=format_of(source) != format_of(q))
-    )
+    return prepared_in(q, codes, scales, Rows(halves, byte_scales=format != format_of(q)))
 
 
 def _rearrange(codes: Tensor, bits: int, to_halves: bool) -> Tensor:
     result = torch.empty(codes.shape, dtype=torch.uint8, device=codes.device)
     if result.numel():
         width = codes.shape[-1]
-        step = max(_SLAB_BYTES // width, 1)
+        step = max(_CHUNK_BYTES // width, 1)
         row_chunks = codes.reshape(-1, width).split(step), result.view(-1, width).split(step)
         for source, target in zip(*row_chunks, strict=True):
             target.copy_(_to_halves(source, bits) if to_halves else _from_halves(source, bits))
@@ -98,8 +95,8 @@ def _transpose_blocks(fields: Tensor, rows: int) -> Tensor:
     return fields.reshape(len(fields), -1, rows, 32 // rows).mT.flatten(1)
 
 
-def _to_halves(stream: Tensor, bits: int) -> Tensor:
-    codes = regroup(stream, 8, bits)
+def _to_halves(packed: Tensor, bits: int) -> Tensor:
+    codes = regroup(packed, 8, bits)
     planes = [regroup(_transpose_blocks(codes & 15, 2), 4, 8)]
     if bits == 6:
         planes.append(regroup(_transpose_blocks(codes >> 4, 4), 2, 8))

@@ -1,4 +1,4 @@
-"""The products: settle the operands' form, plan, and launch."""
+"""Launches the GEMMs: dense, grouped, masked, and the two of an MoE layer."""
 
 import math
 from typing import NamedTuple
@@ -9,31 +9,24 @@ from torch import Tensor
 
 from ...formats import Format
 from ...numerics.gates import apply_gate
-from ...tensor import (
-    QuantizedTensor,
-    format_of,
-    materialized,
-    storage,
-    unprepared,
-)
+from ...tensor import QuantizedTensor, format_of, materialized, storage, unprepared
 from ..interface import Experts, Groups, Operand
 from . import autotune, runtime
 from .codec import dequantize, quantize
-from .heuristics import Problem, choose_path
-from .kernels.product import product_kernel, sum_kernel
+from .heuristics import Grouping, Mainloop, Plan, Problem, Tile, choose_mainloop
+from .kernels.gemm import gemm_kernel, reduce_kernel
 from .layout import Rows
-from .plan import Grouping, Path, Plan, Tile
 
 _TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-_SUM_WIDTH = 512
+_REDUCE_WIDTH = 512
 
 
-class _Routes(NamedTuple):
-    """For each row of the product, the row of x that it reads and the row of out that it writes."""
+class _RowMap(NamedTuple):
+    """Row r of a GEMM reads x[sources[r]] and writes out[targets[r]]. None means row r."""
 
     sources: Tensor | None = None
     targets: Tensor | None = None
-    most_rows: int | None = None  # that a group is likely to have
+    max_m: int | None = None  # A hint for the tile size: the most rows that a group should have.
 
 
 def matmul(
@@ -44,12 +37,12 @@ def matmul(
     activation_format: Format | None,
     out: Tensor,
 ) -> None:
-    _matmul(_rounded(x, activation_format), w, groups, bias, _Routes(), out)
+    _matmul(_quantize_input(x, activation_format), w, groups, bias, _RowMap(), out)
 
 
 def matmul_with_dot_scaled(x: QuantizedTensor, w: QuantizedTensor, out: Tensor) -> None:
-    """A baseline for benchmarks: `tl.dot_scaled`, also where it is emulated. `w` is unprepared."""
-    _matmul(x, w, Groups(), None, _Routes(), out, "block_scaled")
+    """A benchmark baseline: `tl.dot_scaled` even where it is emulated. `w` must be unprepared."""
+    _matmul(x, w, Groups(), None, _RowMap(), out, "block_scaled")
 
 
 def moe(
@@ -64,48 +57,45 @@ def moe(
     if 0 in (out.numel(), top_k, count):
         out.zero_()
         return
-    # Choices that name no expert are sorted to the end, past every group.
+    # Expert ids out of range sort to the end, past every group, so that no GEMM computes them.
     ids = expert_ids.contiguous().flatten()
     keys, order = ids.where((ids >= 0) & (ids < count), count).sort(stable=True)
-    groups = Groups(
-        ends=torch.searchsorted(keys, torch.arange(count, device=ids.device), right=True)
-    )
+    ends = torch.searchsorted(keys, torch.arange(count, device=ids.device), right=True)
+    groups, x = Groups(ends=ends), _quantize_input(x, activation_format)
 
-    both = out.new_empty(len(ids), 2 * inner, dtype=torch.float32)
-    gather = _Routes(sources=order // top_k, most_rows=tokens)
-    _matmul(
-        _rounded(x, activation_format), experts.gate_up, groups, experts.gate_up_bias, gather, both
-    )
-    gated = _rounded(apply_gate(both, experts.gate), activation_format)
+    gate_up = out.new_empty(len(ids), 2 * inner, dtype=torch.float32)
+    gather = _RowMap(sources=order // top_k, max_m=tokens)
+    _matmul(x, experts.gate_up, groups, experts.gate_up_bias, gather, gate_up)
+    gated = _quantize_input(apply_gate(gate_up, experts.gate), activation_format)
     results = out.new_empty(len(ids), hidden, dtype=torch.float32)
-    scatter = _Routes(targets=order, most_rows=tokens)
+    scatter = _RowMap(targets=order, max_m=tokens)
     _matmul(gated, experts.down, groups, experts.down_bias, scatter, results)
-    _sum(results.view(tokens, top_k, hidden), out, ids, expert_weights.contiguous(), count)
+    _reduce(results.view(tokens, top_k, hidden), out, ids, expert_weights.contiguous(), count)
 
 
-def _rounded(x: Operand, format: Format | None) -> Operand:
+def _quantize_input(x: Operand, format: Format | None) -> Operand:
     if format is None or (isinstance(x, QuantizedTensor) and format_of(x) == format):
         return x
     values = x if isinstance(x, Tensor) else dequantize(x, torch.float32)
-    # Each row is a matrix of its own, and so has its own global scale.
+    # Each row is quantized as its own matrix, so that NVFP4 gets a global scale per token.
     return quantize(values.unsqueeze(-2), format, format.default_rule)
 
 
-def _sum(
+def _reduce(
     parts: Tensor,
     out: Tensor,
     ids: Tensor | None = None,
     weights: Tensor | None = None,
     experts: int = 0,
 ) -> None:
-    rows, count, columns = parts.shape
+    m, count, n = parts.shape
     runtime.launch(
-        sum_kernel,
-        (rows, triton.cdiv(columns, _SUM_WIDTH)),
-        *(parts, ids, weights, out, columns, parts.stride(0), parts.stride(1), experts),
+        reduce_kernel,
+        (m, triton.cdiv(n, _REDUCE_WIDTH)),
+        *(parts, ids, weights, out, n, parts.stride(0), parts.stride(1), experts),
         PARTS=count,
         ROUTED=ids is not None,
-        WIDTH=_SUM_WIDTH,
+        WIDTH=_REDUCE_WIDTH,
         enable_fp_fusion=True,
     )
 
@@ -115,22 +105,22 @@ def _matmul(
     w: QuantizedTensor,
     groups: Groups,
     bias: Tensor | None,
-    routes: _Routes,
+    row_map: _RowMap,
     out: Tensor,
-    path: Path | None = None,
+    mainloop: Mainloop | None = None,
 ) -> None:
-    count, (columns, depth) = math.prod(w.shape[:-2]), w.shape[-2:]
+    count, (n, k) = math.prod(w.shape[:-2]), w.shape[-2:]
     if out.numel() == 0 or count == 0:
         return
-    rows, target = out.numel() // columns, runtime.target_of(out.device)
+    m, target = out.numel() // n, runtime.target_of(out.device)
     layout = storage(w).layout
     halves = isinstance(layout, Rows) and layout.halves
     w = layout.stored(w) if isinstance(layout, Rows) else unprepared(w)
 
     x_format = None if isinstance(x, Tensor) else format_of(x)
-    path = path or choose_path(target, x_format, format_of(w), halves, depth)
-    if path == "wide" and isinstance(x, QuantizedTensor):
-        # An MX value is a bfloat16; a float32 scale fills more bits.
+    mainloop = mainloop or choose_mainloop(target, x_format, format_of(w), halves, k)
+    if mainloop == "bf16" and isinstance(x, QuantizedTensor):
+        # bfloat16 holds an MX value exactly, but other scale types need float32.
         x = dequantize(x, torch.bfloat16 if format_of(x).scale == "e8m0" else torch.float32)
         x_format = None
     x_parts: tuple[Tensor, Tensor | None]
@@ -141,56 +131,53 @@ def _matmul(
         x_parts, terms = (x.codes.contiguous(), x.scales.contiguous()), 1
 
     grouping: Grouping = "none"
-    bounds, most_rows = None, rows
+    bounds, max_m = None, m
     if groups.ends is not None:
-        grouping, bounds, most_rows = "ends", groups.ends.contiguous(), routes.most_rows or rows
+        grouping, bounds, max_m = "ends", groups.ends.contiguous(), row_map.max_m or m
     elif groups.counts is not None:
-        grouping, bounds, most_rows = "counts", groups.counts.contiguous(), rows // count
+        grouping, bounds, max_m = "counts", groups.counts.contiguous(), m // count
 
     scales = w.scales if len(w.shape) == 3 else w.scales[None]
-    whole = w.global_scale
-    whole_strides = (0, 0) if whole is None else whole.expand(count, columns, 1).stride()[:2]
-    weights = (w.codes.contiguous(), scales, whole, None if bias is None else bias.contiguous())
+    global_scale = w.global_scale
+    global_strides = (0, 0) if global_scale is None else global_scale.expand(count, n, 1).stride()
+    bias = None if bias is None else bias.contiguous()
+    weights = (w.codes.contiguous(), scales, global_scale, bias)
 
     def run(tile: Tile) -> None:
         plan = Plan(
-            path=path,
+            mainloop=mainloop,
             tile=tile,
-            depth=depth,
-            format=format_of(w),
+            k=k,
+            w_format=format_of(w),
             halves=halves,
             x_format=x_format,
             terms=terms,
             grouping=grouping,
             group_slots=max(triton.next_power_of_2(count), 32) if grouping == "ends" else 1,
             has_bias=bias is not None,
-            gathers=routes.sources is not None,
-            scatters=routes.targets is not None,
+            gathers=row_map.sources is not None,
+            scatters=row_map.targets is not None,
             use_ptx=target.capability > 0 and not runtime.INTERPRETED,
         )
-        if grouping == "ends":  # each group that has rows may end in a tile that is not full
-            row_tiles = rows // tile.rows + min(count, rows)
+        if grouping == "ends":  # Each non-empty group may end in a partial tile.
+            m_tiles = m // tile.block_m + min(count, m)
         else:
-            row_tiles = count * triton.cdiv(most_rows, tile.rows)
-        sums = (
-            out
-            if tile.splits == 1
-            else out.new_empty(tile.splits, rows, columns, dtype=torch.float32)
-        )
+            m_tiles = count * triton.cdiv(max_m, tile.block_m)
+        sums = out
+        if tile.split_k > 1:
+            sums = out.new_empty(tile.split_k, m, n, dtype=torch.float32)
         runtime.launch(
-            product_kernel,
-            (row_tiles * triton.cdiv(columns, tile.columns), tile.splits),
-            *(*x_parts, *weights, sums, bounds, routes.sources, routes.targets),
-            *(rows, columns, count, *scales.stride(), *whole_strides),
+            gemm_kernel,
+            (m_tiles * triton.cdiv(n, tile.block_n), tile.split_k),
+            *(*x_parts, *weights, sums, bounds, row_map.sources, row_map.targets),
+            *(m, n, count, *scales.stride(), *global_strides[:2]),
             PLAN=plan,
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=True,
         )
-        if tile.splits > 1:
-            _sum(sums.transpose(0, 1), out)
+        if tile.split_k > 1:
+            _reduce(sums.transpose(0, 1), out)
 
-    problem = Problem(
-        target, path, format_of(w), terms, bounds is not None, most_rows, columns, depth
-    )
+    problem = Problem(target, mainloop, format_of(w), terms, bounds is not None, max_m, n, k)
     run(autotune.find_tile(problem, out.device, run))

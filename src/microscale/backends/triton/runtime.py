@@ -1,4 +1,4 @@
-"""What kernels run on, and the one place that launches them."""
+"""Finds the target GPU, and launches kernels. Tests replace `launch` to watch or compile them."""
 
 import contextlib
 from typing import Any
@@ -11,9 +11,7 @@ from ..gpus import Target, gpu_target
 
 # With TRITON_INTERPRET=1, kernels run in NumPy on CPU tensors.
 INTERPRETED: bool = triton.knobs.runtime.interpret
-
-
-# Whose choices of path and tile the interpreter follows.
+# The interpreter uses the main loops and tiles that this GPU would get.
 interpreted_target = Target("sm_90")
 
 
@@ -22,7 +20,7 @@ def target_of(device: torch.device) -> Target:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """The first argument is a tensor on the device to run on."""
+    """Runs `kernel` on the device of its first argument, which must be a tensor."""
     if 0 in grid:
         return
     # NumPy would warn about the NaNs and infinities that kernels handle on purpose.

@@ -1,7 +1,7 @@
-"""E2M1 nibbles to the types that tensor cores take, by moving bits alone.
+"""Converts E2M1 nibbles to E4M3 or bfloat16 for the tensor cores, with shifts and masks alone.
 
-Each routine has a twin in PTX that does four bytes at once, in a third of the instructions. Every
-output byte depends on its own input byte only, so it does not matter which four Triton packs.
+Each routine has a PTX version that converts four bytes at once, in a third of the instructions.
+An output depends only on its own input byte, so it does not matter which four Triton packs.
 """
 
 import triton
@@ -21,7 +21,7 @@ and.b32 sign, bytes, 0x80808080;
 or.b32 $1, magnitude, sign;
 }""")
 
-# Takes one pair of bytes, each already in the high half of a 16-bit lane.
+# Converts two packed bytes, each of which is in the high half of a 16-bit lane.
 _PAIR_TO_BFLOAT16 = """
 shr.u32 magnitude, {pair}, 2;
 and.b32 magnitude, magnitude, 0x01C001C0;
@@ -46,7 +46,7 @@ prmt.b32 second, $4, 0, 0x3424;"""
 
 @triton.jit
 def to_e4m3(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The low and the high nibbles, as the E4M3 bytes of their values / 64."""
+    """Returns the low and the high nibbles as E4M3 bytes, scaled by 1 / 64."""
     if USE_PTX:
         low, high = tl.inline_asm_elementwise(
             TO_E4M3_PTX, "=r,=r,r", [packed], (tl.uint8, tl.uint8), is_pure=True, pack=4
@@ -59,7 +59,7 @@ def to_e4m3(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 @triton.jit
 def to_bfloat16(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The low and the high nibbles, as the bfloat16 bits of their values * 2^-126."""
+    """Returns the low and the high nibbles as bfloat16 bits, scaled by 2^-126."""
     if USE_PTX:
         low, high = tl.inline_asm_elementwise(
             TO_BFLOAT16_PTX, "=r,=r,=r,=r,r", [packed], (tl.uint16, tl.uint16), is_pure=True, pack=4
@@ -72,8 +72,8 @@ def to_bfloat16(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def in_order(low: tl.tensor, high: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
-    """One tile in order of k, from those of the low and the high nibbles. See layout.py."""
+def interleave(low: tl.tensor, high: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
+    """Merges the low and the high nibbles into one tile in order of k. layout.py has HALVES."""
     ROWS: tl.constexpr = low.shape[0]
     BYTES: tl.constexpr = low.shape[1]
     both = tl.join(low, high)

@@ -1,4 +1,4 @@
-"""Elements and scales, by integer operations that every target and the interpreter do alike."""
+"""Converts elements and scales with integer operations, which give the same bits everywhere."""
 
 import triton
 import triton.language as tl
@@ -6,10 +6,10 @@ import triton.language as tl
 from ....formats import E4M3 as E4M3_RECORD
 from .. import runtime
 
-# The compiler needs a global wrapped, and the interpreter cannot see through the wrapper.
+# The compiler needs globals wrapped in tl.constexpr, but the interpreter cannot unwrap a dataclass.
 E4M3 = E4M3_RECORD if runtime.INTERPRETED else tl.constexpr(E4M3_RECORD)
 INTERPRETED = tl.constexpr(runtime.INTERPRETED)
-INFINITY_BITS = tl.constexpr(0x7F800000)  # also the exponent field's mask
+INFINITY_BITS = tl.constexpr(0x7F800000)  # This is also the mask of the exponent field.
 NAN_BITS = tl.constexpr(0x7FC00000)
 
 
@@ -25,13 +25,13 @@ def as_bits(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power_of_two(exponent: tl.tensor) -> tl.tensor:
-    """For exponents from -127, which is subnormal, to 127."""
+    """Returns 2^exponent, for exponents from -127 (a subnormal) to 127."""
     return as_float(tl.maximum((exponent + 127) << 23, 1 << 22))
 
 
 @triton.jit
 def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if pointers.dtype.element_ty == tl.bfloat16:  # the interpreter's own cast loses subnormals
+    if pointers.dtype.element_ty == tl.bfloat16:  # The interpreter's own cast loses subnormals.
         words = tl.load(pointers.to(tl.pointer_type(tl.int16)), mask, 0)
         values = as_float(words.to(tl.int32) << 16)
     else:
@@ -56,13 +56,32 @@ def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
 
 
 @triton.jit
+def assert_element(FORMAT: tl.constexpr) -> None:
+    """Refuses an element whose sign, width or special codes the kernels would get wrong."""
+    ELEMENT: tl.constexpr = FORMAT.element
+    if ELEMENT.is_integer:
+        tl.static_assert(ELEMENT.bits == 8 and ELEMENT.mantissa_bits == 6, "needs MXINT8's integer")
+    elif ELEMENT.bits == 8:
+        tl.static_assert(ELEMENT.mantissa_bits == 3 - ELEMENT.has_infinity, "needs E4M3 or E5M2")
+        tl.static_assert(
+            ELEMENT.largest == (57344 if ELEMENT.has_infinity else 448), "needs OCP FP8"
+        )
+    else:
+        tl.static_assert(ELEMENT.bits == 4 or ELEMENT.bits == 6, "needs 4, 6 or 8 bits")
+        # The largest code must be finite, with every exponent and mantissa bit set.
+        EXPONENTS: tl.constexpr = 1 << (ELEMENT.bits - 1 - ELEMENT.mantissa_bits)
+        TOP: tl.constexpr = 2.0 ** (ELEMENT.min_exponent + EXPONENTS - 2)
+        tl.static_assert(ELEMENT.largest == (2 - 0.5**ELEMENT.mantissa_bits) * TOP, "needs no NaN")
+
+
+@triton.jit
 def to_codes(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """int32 codes. Rounds to nearest, ties to even, and saturates."""
+    """Encodes float32 values as int32 codes. Rounds to nearest, ties to even, and saturates."""
     SMALLEST_NORMAL: tl.constexpr = (ELEMENT.min_exponent + 127) << 23
     DROPPED_BITS: tl.constexpr = 23 - ELEMENT.mantissa_bits
     magnitude = tl.minimum(tl.abs(values), ELEMENT.largest)
     binade = tl.maximum(as_bits(magnitude) & INFINITY_BITS, SMALLEST_NORMAL)
-    # The last place of `anchor` is the element's step in this binade, so adding it rounds.
+    # One ulp of `anchor` is the element's step in this binade, so the addition does the rounding.
     anchor = binade + (DROPPED_BITS << 23)
     steps = as_bits(magnitude + as_float(anchor)) - anchor
     negative = as_bits(values) >> 31
@@ -78,7 +97,7 @@ def to_codes(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 def with_specials(
     bits: tl.tensor, magnitude: tl.tensor, SHIFT: tl.constexpr, ELEMENT: tl.constexpr
 ) -> tl.tensor:
-    """Puts in the NaNs and infinities of the 8-bit elements, as float32's bits >> SHIFT."""
+    """Sets FP8's NaNs and infinities in `bits`, which are float32 bits shifted right by SHIFT."""
     if ELEMENT.has_infinity:
         special = tl.where(magnitude == 0x7C, INFINITY_BITS >> SHIFT, NAN_BITS >> SHIFT)
         bits = tl.where(magnitude >= 0x7C, special, bits)
@@ -89,7 +108,7 @@ def with_specials(
 
 @triton.jit
 def from_codes(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """From int32 codes."""
+    """Decodes int32 codes to float32 values."""
     STEP: tl.constexpr = 2.0 ** (ELEMENT.min_exponent - ELEMENT.mantissa_bits)
     if ELEMENT.is_integer:
         values = (codes << 24 >> 24).to(tl.float32) * STEP
@@ -117,7 +136,7 @@ def scale_values(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_codes(rows: tl.tensor, k: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """int32 codes from the public bit stream, for pointers to rows and columns that broadcast."""
+    """Loads int32 codes from the public bit stream. Row pointers and columns `k` broadcast."""
     first_bit = k * BITS
     codes = tl.load(rows + (k if BITS == 8 else first_bit // 8), mask, 0).to(tl.int32)
     if BITS == 6:

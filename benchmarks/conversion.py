@@ -15,7 +15,7 @@ DEEPEN = "--deepen"
 
 
 def deepen(model: str, target: Path, times: int) -> None:
-    """Repeats the layers, a shard for each."""
+    """Writes a copy of the model with its layers repeated, one shard per layer."""
     from safetensors.torch import save_file
 
     from microscale.checkpoints.folders.files import Folder
@@ -50,7 +50,7 @@ def measure(*arguments: str | Path) -> None:
 
 def main(model: str, scratch: Path, times: int) -> None:
     scratch.mkdir()
-    if times > 1:  # in another process, since a child's peak starts from its parent's
+    if times > 1:  # Deepen in another process, because children inherit this one's peak memory.
         deep = scratch / "deep"
         subprocess.run([sys.executable, __file__, DEEPEN, model, deep, str(times)], check=True)
         model = str(deep)

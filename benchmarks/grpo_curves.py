@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-SPAN = 5  # steps in each mean
+SPAN = 5  # The reward is a moving average over this many steps.
 
 
 def main(plot: str, *logs: str) -> None:

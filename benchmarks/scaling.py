@@ -12,8 +12,7 @@ from collections.abc import Callable
 import torch
 
 import microscale as mx
-from microscale.bench.memory import growth_in_megabytes
-from microscale.bench.timing import Job, normal, race
+from microscale.bench.measure import Job, growth_in_megabytes, normal, time_jobs
 
 Work = Callable[[], object]
 
@@ -32,10 +31,10 @@ def linear(rows: int, outputs: int, inputs: int) -> Work:
 
 
 def moe(tokens: int, experts: int) -> Work:
-    shares, ids = torch.rand(tokens, experts).topk(8)
+    routing_weights, ids = torch.rand(tokens, experts).topk(8)
     stacks = weights(experts, 1024, 1024), weights(experts, 1024, 512)
     x = normal(tokens, 1024)
-    return functools.partial(mx.moe, x, *stacks, ids, shares, activation_format="mxint8")
+    return functools.partial(mx.moe, x, *stacks, ids, routing_weights, activation_format="mxint8")
 
 
 def generate(prompts: int, new_tokens: int) -> Work:
@@ -57,7 +56,7 @@ JOBS: dict[str, Callable[[int], Work]] = {
 
 
 def measure(name: str, factor: int) -> tuple[float, float]:
-    """In a new process, which returns freed memory at once, so that none is counted as spare."""
+    """Runs a job in a new process whose malloc unmaps freed blocks, so reuse cannot hide growth."""
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "1048576"}
     printed = subprocess.check_output(
         [sys.executable, __file__, name, str(factor)], env=environment
@@ -69,7 +68,7 @@ def measure(name: str, factor: int) -> tuple[float, float]:
 if __name__ == "__main__" and len(sys.argv) > 1:
     work = JOBS[sys.argv[1]](int(sys.argv[2]))
     grown = growth_in_megabytes(work, at_peak=True)
-    print(race([Job(work)], 0)[0], grown)
+    print(time_jobs([Job(work)], 0)[0], grown)
 elif __name__ == "__main__":
     for name in JOBS:
         (time, memory), (long_time, long_memory) = measure(name, 1), measure(name, 10)

@@ -1,6 +1,6 @@
-"""`microscale check`: seeded cases that set a device's kernels against the reference backend.
+"""`microscale check`: seeded cases that compare a device's kernels with the reference backend.
 
-Codecs must give the same bytes. Products must lie within the rounding of float32 sums.
+Codecs must give the same bytes. GEMMs must agree within the error of float32 accumulation.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .arguments import FLOAT_DTYPES
 from .backends import use_backend
-from .formats import FORMATS
+from .formats import E4M3, E5M2, FORMATS
 from .numerics.gates import GATES
 from .ops.codec import dequantize, prepare, quantize
 from .ops.experts import moe
@@ -20,7 +20,8 @@ from .ops.matmul import grouped_linear, linear, masked_linear
 from .tensor import QuantizedTensor
 
 _ACTIVATION_FORMATS = (None, *(name for name, f in FORMATS.items() if f.block_rows == 1))
-# Not multiples of any block, panel or chunk, and past one of each.
+_FP8_FORMATS = [name for name, f in FORMATS.items() if f.element in (E4M3, E5M2)]
+# N and K exceed one block, panel and chunk, and are multiples of none, to exercise the edges.
 _N, _K = 83, 300
 
 
@@ -31,16 +32,10 @@ class Case(NamedTuple):
 
 
 def cases(device: torch.device) -> list[Case]:
-    checks = {
-        "codec": _codec,
-        "linear": _linear,
-        "aligned": _aligned,
-        "grouped": _grouped,
-        "moe": _moe,
-    }
+    checks = (_codec, _linear, _aligned, _grouped, _moe)
     return [
-        Case(operation, format, partial(check, format, device))
-        for operation, check in checks.items()
+        Case(check.__name__.lstrip("_"), format, partial(check, format, device))
+        for check in checks
         for format in FORMATS
     ]
 
@@ -78,26 +73,21 @@ def _codec(format: str, device: torch.device) -> Iterator[str]:
                 yield "prepare"
 
 
-def _agrees(product: Callable[..., Tensor], tolerance: Tensor | float) -> bool:
-    result = product(out_dtype=torch.float32)
+def _agrees(matmul: Callable[..., Tensor], tolerance: Tensor | float) -> bool:
+    result = matmul(out_dtype=torch.float32)
     with use_backend("reference"):
-        expected = product(out_dtype=torch.float32)
+        expected = matmul(out_dtype=torch.float32)
     return bool(((result - expected).abs() <= tolerance).all())
 
 
 def _sum_tolerance(x: Tensor, w: QuantizedTensor, format: str | None = None) -> Tensor:
-    """K roundings, each of at most 2^-24 of the sum of the terms' magnitudes.
+    """Bounds the accumulation error: K roundings of 2^-24 of the sum of the terms' magnitudes.
 
-    A GPU sums 128 products of FP8 activations in about 14 bits.
+    FP8 tensor cores add more, because they accumulate 128 terms in about 14 bits.
     """
     with use_backend("reference"):
         largest = dequantize(w).abs().reshape(-1, *w.shape[-2:]).amax(0)
-    in_fp8 = (
-        x.is_cuda
-        and format is not None
-        and FORMATS[format].element.bits == 8
-        and format != "mxint8"
-    )
+    in_fp8 = x.is_cuda and format in _FP8_FORMATS
     return (x.shape[-1] * 2.0**-24 + in_fp8 * 2.0**-11) * (x.float().abs() @ largest.T)
 
 
@@ -105,12 +95,11 @@ def _linear(format: str, device: torch.device) -> Iterator[str]:
     w, bias = prepare(quantize(_normal(1, device, _N, _K), format)), _normal(2, device, _N)
     for rows in (1, 2, 3, 4, 5, 13, 27):
         x = _normal(rows, device, rows, _K).to(FLOAT_DTYPES[rows % 3])
-        # Every pair of formats meets at one row and at several; the main ones at every height.
+        # All activation formats run at two row counts, and the two main ones run at all.
         every_pair = rows in (1, 13)
         for name in _ACTIVATION_FORMATS if every_pair else (None, "mxint8"):
-            if not _agrees(
-                partial(linear, x, w, bias, activation_format=name), _sum_tolerance(x, w, name)
-            ):
+            matmul = partial(linear, x, w, bias, activation_format=name)
+            if not _agrees(matmul, _sum_tolerance(x, w, name)):
                 yield f"{rows} rows of {x.dtype} with activation_format={name}"
         for name in ("mxfp8_e4m3", "nvfp4", "fp8_b128") if every_pair else ():
             if not _agrees(partial(linear, quantize(x, name), w), _sum_tolerance(x, w, name)):
@@ -118,22 +107,22 @@ def _linear(format: str, device: torch.device) -> Iterator[str]:
 
 
 def _aligned(format: str, device: torch.device) -> Iterator[str]:
-    """Sizes that need no masks, with K long enough to be split, and more rows than a tile."""
-    rule = "rceil" if format == "fp4_g32" else None  # as powers of two its scales are kept as bytes
+    """Checks sizes that need no masks, with K long enough for split-K, and M past one tile."""
+    rule = "rceil" if format == "fp4_g32" else None  # This exercises backends/byte_scales.py.
     stack = quantize(_normal(1, device, 2, 64, 1024), format, rule)
     prepared, counts = prepare(stack), torch.tensor([2, 63], device=device)
     x = _normal(2, device, 130, 1024).bfloat16()
     for name in (None, "mxfp8_e4m3", "fp8_g128"):
         operand = x if name is None else quantize(x, name)
         tolerance = _sum_tolerance(x, stack, name)
-        products = {
+        matmuls = {
             "2 rows": (partial(linear, operand[:2], prepared[0]), tolerance[:2]),
             "130 rows": (partial(linear, operand, prepared[0]), tolerance),
             "groups": (partial(grouped_linear, operand, prepared, counts.cumsum(0)), tolerance),
             "unprepared weights": (partial(linear, operand[:2], stack[0]), tolerance[:2]),
         }
-        for case, (product, allowed) in products.items():
-            if not _agrees(product, allowed):
+        for case, (matmul, allowed) in matmuls.items():
+            if not _agrees(matmul, allowed):
                 yield f"{case}, with activations in {name or x.dtype}"
 
 
@@ -161,10 +150,10 @@ def _moe(format: str, device: torch.device) -> Iterator[str]:
         weights, ids = _normal(9, device, tokens, experts + 1).softmax(-1).topk(3)
         layer = partial(moe, x, gate_up, down, ids - 1, weights)
         for gate in GATES:
-            # The results are near 1, and the sums are short.
+            # A fixed tolerance is enough, because the outputs are near 1 and K is small.
             with_biases = partial(layer, gate=gate, gate_up_bias=biases[0], down_bias=biases[1])
             if not _agrees(with_biases, 1e-5):
                 yield f"{tokens} tokens with the gate {gate}"
-        # An inner value that lies on a tie may round either way, which moves a result this much.
+        # A gate output near a tie may quantize either way, which moves an output by up to 5e-3.
         if not _agrees(partial(layer, activation_format="mxint8"), 5e-3):
             yield f"{tokens} tokens with activation_format=mxint8"

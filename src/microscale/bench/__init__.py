@@ -1,1 +1,1 @@
-"""Benchmarks: error and speed in one table, beside the peers that are installed."""
+"""`microscale bench`: error and speed in one table, beside other libraries where installed."""

@@ -1,4 +1,4 @@
-"""Sending tokens to their experts' ranks, by format, beside plain PyTorch."""
+"""`microscale bench dispatch`: the expert-parallel all-to-all by format, beside plain PyTorch."""
 
 import functools
 import os
@@ -18,14 +18,14 @@ from torch import Tensor
 from ..ops.codec import dequantize
 from ..parallel import ExpertParallel
 from ..parallel.communicator import process_group
+from .measure import normal, sqnr
 from .report import Table, from_json, to_json
-from .timing import normal, sqnr
 
 _FORMATS = (None, "mxfp8", "mxfp6", "mxfp4", "nvfp4")
 
 
 def run(device: str, quick: bool) -> Iterator[Table]:
-    """Under torchrun, on its ranks; otherwise on two of our own, over loopback."""
+    """Runs on torchrun's ranks if there are any, and otherwise starts two ranks on loopback."""
     if "RANK" in os.environ:
         with process_group(device) as own:
             table = _measure(own, quick)
@@ -41,44 +41,45 @@ def run(device: str, quick: bool) -> Iterator[Table]:
             subprocess.Popen(command, env=shared | {"RANK": rank, "LOCAL_RANK": rank})
             for rank in "01"
         ]
-        if any([rank.wait() for rank in ranks]):  # noqa: C419, since both must be waited for
+        if any([rank.wait() for rank in ranks]):  # noqa: C419 (the list waits for both ranks)
             raise OSError("a rank of the benchmark failed, for the reason above")
         yield from from_json((Path(name) / "result").read_text(encoding="utf-8"))
 
 
-def _plain(x: Tensor, ids: Tensor, experts: int, by_expert: bool) -> Tensor:
-    """bfloat16, each token once to each rank that needs it, with nothing checked."""
-    ranks, each = dist.get_world_size(), experts // dist.get_world_size()
-    is_needed = ids.new_zeros(len(ids), ranks, dtype=torch.bool).scatter_(1, ids // each, True)
+def _torch_dispatch(x: Tensor, ids: Tensor, experts: int, by_expert: bool) -> Tensor:
+    """The baseline: sends each bfloat16 token once to each rank that needs it, with no checks."""
+    ranks, per_rank = dist.get_world_size(), experts // dist.get_world_size()
+    is_needed = ids.new_zeros(len(ids), ranks, dtype=torch.bool).scatter_(1, ids // per_rank, True)
     order, sent = is_needed.T.nonzero()[:, 1], is_needed.sum(0)
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent)
-    splits, came = (received.tolist(), sent.tolist()), []
+    splits, outputs = (received.tolist(), sent.tolist()), []
     for part in (x, ids):
-        came.append(part.new_empty(sum(splits[0]), part.shape[1]))
-        dist.all_to_all_single(came[-1], part.index_select(0, order), *splits)
+        outputs.append(part.new_empty(sum(splits[0]), part.shape[1]))
+        dist.all_to_all_single(outputs[-1], part.index_select(0, order), *splits)
     if not by_expert:
-        return came[0]
-    rows, slots = (came[1] // each == dist.get_rank()).nonzero().unbind(1)
-    return came[0].index_select(0, rows[came[1][rows, slots].argsort(stable=True)])
+        return outputs[0]
+    rows, slots = (outputs[1] // per_rank == dist.get_rank()).nonzero().unbind(1)
+    return outputs[0].index_select(0, rows[outputs[1][rows, slots].argsort(stable=True)])
 
 
 def _measure(device: torch.device, quick: bool) -> Table:
-    tokens, hidden, top_k, turns = (16, 256, 2, 3) if quick else (128, 7168, 8, 200)
+    tokens, hidden, top_k, rounds = (16, 256, 2, 3) if quick else (128, 7168, 8, 200)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     experts = -(-256 // ranks) * ranks
     x, generator = normal(tokens, hidden, seed=rank).to(device), torch.Generator().manual_seed(rank)
-    scores = torch.rand(turns, tokens, experts, generator=generator)
+    scores = torch.rand(rounds, tokens, experts, generator=generator)
     choices = scores.topk(top_k).indices.to(device)
     exchanges = {format: ExpertParallel(experts, format) for format in _FORMATS}
 
+    baseline = functools.partial(_torch_dispatch, x, experts=experts)
     jobs: dict[tuple[str, str | None], Callable[[Tensor], object]] = {
-        ("PyTorch", None): lambda ids: _plain(x, ids, experts, by_expert=True),
-        ("PyTorch, not laid out by expert", None): lambda ids: _plain(x, ids, experts, False),
+        ("PyTorch", None): functools.partial(baseline, by_expert=True),
+        ("PyTorch, not laid out by expert", None): functools.partial(baseline, by_expert=False),
     }
     jobs |= {("microscale", f): functools.partial(ep.dispatch, x) for f, ep in exchanges.items()}
     times: dict[tuple[str, str | None], list[float]] = {key: [] for key in jobs}
-    shuffler = random.Random(0)  # the same on every rank
+    shuffler = random.Random(0)  # Every rank must run the jobs in the same order.
     for ids in choices:
         for key in shuffler.sample(list(jobs), len(jobs)):
             dist.barrier()
@@ -90,22 +91,21 @@ def _measure(device: torch.device, quick: bool) -> Table:
 
     title = f"Dispatch of {tokens} tokens of {hidden}, top-{top_k} of {experts}, on {ranks} ranks"
     table = Table(title, ["Times include quantizing. Bytes are one rank's, to the others."])
-    exact = _plain(x, choices[0], experts, by_expert=True)
+    exact = _torch_dispatch(x, choices[0], experts, by_expert=True)
     medians = {key: statistics.median(seconds) for key, seconds in times.items()}
     for (kernel, format), seconds in medians.items():
         nbytes = error = None
         if kernel == "microscale":
-            nbytes = exchanges[format]._dispatcher.comm.bytes_sent / turns / 1e3
-            came = exchanges[format].dispatch(x, choices[0]).tokens
-            error = sqnr(exact, dequantize(came) if format else came)
-        speed = medians["microscale", None] / seconds
+            nbytes = exchanges[format]._dispatcher.comm.bytes_sent / rounds / 1e3
+            routed = exchanges[format].dispatch(x, choices[0]).tokens
+            error = sqnr(exact, dequantize(routed) if format else routed)
         table.add(
             kernel=kernel,
             format=format or "bfloat16",
             microseconds=1e6 * seconds,
             kilobytes=nbytes,
             sqnr_db=error,
-            over_bfloat16=speed,
+            over_bfloat16=medians["microscale", None] / seconds,
         )
     return table
 

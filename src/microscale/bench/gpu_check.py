@@ -1,6 +1,6 @@
-"""`make gpu-check`: the conformance cases on a GPU, then the benchmarks, into one JSON file.
+"""`make gpu-check`: runs the conformance cases and benchmarks on a GPU, and writes a JSON file.
 
-It needs torch, numpy and triton only: not the compiled core, and no installation.
+It needs only torch, numpy and triton, and neither the compiled core nor an installation.
 """
 
 import argparse
@@ -17,8 +17,8 @@ from ..backends import kernel_device, use_backend
 from ..conformance import cases
 from .report import Table, to_json
 
-# Cases that are not back by the first count as faults. No table starts after the second, which
-# leaves the last one time to end within eight minutes.
+# A conformance case that is unfinished after _CASES_SECONDS counts as a fault. No benchmark table
+# starts after _SECONDS, so that the whole check ends within eight minutes.
 _CASES_SECONDS, _SECONDS = 240, 400
 
 
@@ -27,13 +27,13 @@ def _faults(index: int, device: torch.device) -> list[str]:
     try:
         with use_backend("triton"):
             found = list(case.faults())
-    except Exception:  # a kernel that does not compile is one fault, not the end of the check
+    except Exception:  # A kernel that fails to compile is one fault, and the check goes on.
         found = [traceback.format_exc()]
     return [f"{case.operation}, {case.format}: {fault}" for fault in found]
 
 
 def _check(device: torch.device, indices: range) -> list[str]:
-    """In several processes, because nearly all of the time goes to compiling."""
+    """Runs the cases in several processes, because nearly all of the time goes to compiling."""
     workers, faults = min(os.cpu_count() or 1, 16, len(indices)), []
     deadline = time.monotonic() + _CASES_SECONDS
     with multiprocessing.get_context("spawn").Pool(workers, torch.set_num_threads, (1,)) as pool:
@@ -48,7 +48,7 @@ def _check(device: torch.device, indices: range) -> list[str]:
 
 
 def _wrong_rows(table: Table) -> list[str]:
-    """MXFP4, the coarsest format, gives about 19 dB and a difference of 0.007."""
+    """Lists rows that are less accurate than MXFP4, which has about 19 dB and a diff of 0.007."""
     return [
         f"{table.title}: {row}"
         for row in table.rows
@@ -76,17 +76,11 @@ def main() -> int:
 
     tables: list[Table] = []
     unfinished = list(BENCHMARKS)
+    progress = {"cases": len(indices), "faults": faults, "unfinished": unfinished}
 
     def save() -> None:
         seconds = round(time.monotonic() - start)
-        report = to_json(
-            tables,
-            device,
-            cases=len(indices),
-            faults=faults,
-            unfinished=unfinished,
-            seconds=seconds,
-        )
+        report = to_json(tables, device, **progress, seconds=seconds)
         options.output.parent.mkdir(parents=True, exist_ok=True)
         options.output.write_text(report, encoding="utf-8")
 
@@ -96,14 +90,14 @@ def main() -> int:
             try:
                 for table in benchmark(device, options.rehearse):
                     tables.append(table)
-                    faults += _wrong_rows(table)
+                    faults.extend(_wrong_rows(table))
                     save()
                     print(f"{time.monotonic() - start:.0f} s: {table.title}", flush=True)
                     if time.monotonic() - start > _SECONDS:
                         print(f"Out of time before the end of {', '.join(unfinished)}")
                         return 1
                 unfinished.remove(name)
-            except Exception:  # GPU time is too scarce to lose the other benchmarks
+            except Exception:  # Record the failure, and still run the other benchmarks.
                 faults.append(f"{name}: {traceback.format_exc()}")
         save()
     print(*faults, f"{len(faults)} faults in all; see {options.output}", sep="\n")

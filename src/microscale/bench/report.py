@@ -1,4 +1,4 @@
-"""Benchmark results, and their output as tables or JSON."""
+"""Benchmark results, and their output as tables, JSON or a roofline plot."""
 
 import contextlib
 import json
@@ -7,11 +7,13 @@ import platform
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..backends import backend_for
+from ..backends import CPU, backend_for
+from .measure import read_job, time_jobs
 
 # Each JSON key's heading and number format. A table shows the keys that its rows have.
 _COLUMNS = {
@@ -58,7 +60,7 @@ class Table:
     rows: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, **values: Any) -> None:
-        """None, and the infinite SQNR of an exact result, leave a cell empty."""
+        """Adds a row. None, and the infinite SQNR of an exact result, leave their cells empty."""
         self.rows.append({k: v for k, v in values.items() if v is not None and v != math.inf})
 
 
@@ -75,9 +77,7 @@ def machine(device: torch.device) -> dict[str, str]:
 
 
 def to_json(tables: Iterable[Table], device: torch.device, **more: Any) -> str:
-    return json.dumps(
-        {**machine(device), **more, "tables": [vars(table) for table in tables]}, indent=1
-    )
+    return json.dumps({**machine(device), **more, "tables": list(map(vars, tables))}, indent=1)
 
 
 def from_json(text: str) -> list[Table]:
@@ -99,3 +99,33 @@ def print_table(table: Table) -> None:
     # A narrow terminal should wrap the lines, not cut digits off the figures.
     console = rich.console.Console(width=200, markup=False, highlight=False)
     console.print(table.title, grid, *table.notes, "", sep="\n")
+
+
+def plot_roofline(tables: Iterable[Table], path: Path) -> None:
+    """Plots operations per second against arithmetic intensity, under the memory bandwidth."""
+    from matplotlib.figure import Figure
+
+    job, nbytes = read_job()
+    read_gb_per_s = nbytes / time_jobs([job], 0.5)[0] / 1e9
+    series: dict[str, list[tuple[float, float]]] = {}
+    for table in tables:
+        for row in table.rows:
+            if "gop_per_s" in row and "gb_per_s" in row:
+                parts = [row.get(key) for key in ("kernel", "weights", "activations", "mode")]
+                point = (row["gop_per_s"] / row["gb_per_s"], row["gop_per_s"])
+                series.setdefault(" ".join(filter(None, parts)), []).append(point)
+
+    figure = Figure(figsize=(10, 5.5), layout="constrained")
+    axes = figure.subplots()
+    for index, (label, points) in enumerate(series.items()):
+        line = "-" if label.startswith("microscale") else "--"
+        axes.plot(*zip(*sorted(points), strict=True), line + "os^"[index // 10 % 3], label=label)
+    top = 1.5 * max(y for points in series.values() for _, y in points)
+    least = min(x for points in series.values() for x, _ in points)
+    ceiling = f"memory: {read_gb_per_s:.0f} GB/s"
+    axes.plot([least, top / read_gb_per_s], [least * read_gb_per_s, top], "k:", label=ceiling)
+    axes.set(xscale="log", yscale="log", xlabel="operations per byte", ylabel="GOP/s")
+    axes.set_title(machine(CPU)["kernels"])
+    axes.grid(alpha=0.3, which="both")
+    figure.legend(loc="outside right upper", fontsize="small")
+    figure.savefig(path, dpi=110)

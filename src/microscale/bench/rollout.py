@@ -1,4 +1,4 @@
-"""Reinforcement learning's two costs: syncing the weights, and sampling a batch."""
+"""`microscale bench rollout`: syncing a policy's weights, and sampling a batch from it."""
 
 import copy
 import functools
@@ -13,9 +13,8 @@ from ..rollout import Engine, dither
 from ..torch_private import copy_all
 from ..verbs import load
 from .generate import DEFAULT_MODEL, sample_text
-from .memory import growth_in_megabytes
+from .measure import Job, growth_in_megabytes, time_jobs
 from .report import Table
-from .timing import Job, race
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,17 +22,18 @@ _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def run(
     name: str | None,
     recipes: Sequence[str],
-    rounding: str | None,
+    activations: str | None,
     device: torch.device,
     quick: bool,
 ) -> Iterator[Table]:
     recipes = recipes or ["mxfp8"]
     yield _syncing(name or DEFAULT_MODEL, recipes, device, quick)
-    yield _sampling(name or _SMALL_MODEL, recipes, rounding, device, quick)
+    yield _sampling(name or _SMALL_MODEL, recipes, activations, device, quick)
 
 
 def _syncing(name: str, recipes: Sequence[str], device: torch.device, quick: bool) -> Table:
-    policy = copy.deepcopy(load(name, None, device, torch.bfloat16))  # not a mapped file's pages
+    # Copy the policy, so that its weights are ordinary memory and not a mapped file.
+    policy = copy.deepcopy(load(name, None, device, torch.bfloat16))
     weights = list(policy.requires_grad_(False).parameters())
     targets = [weight.clone() for weight in weights]
     table = Table(f"Syncing {name}")
@@ -42,26 +42,25 @@ def _syncing(name: str, recipes: Sequence[str], device: torch.device, quick: boo
 
     def copy_weights() -> None:
         copy_all(targets, weights)
-        targets[-1].cpu()  # waits for the device
+        targets[-1].cpu()  # This waits for the device.
 
     for recipe in recipes:
         sync = functools.partial(Engine(policy, recipe).update_weights, policy.state_dict())
         grown = growth_in_megabytes(sync, at_peak=True)
-        ours, plain = race([Job(sync), Job(copy_weights)], 0 if quick else 5)
+        ours, plain = time_jobs([Job(sync), Job(copy_weights)], 0 if quick else 5)
         table.add(engine="microscale", weights=Path(recipe).stem, seconds=ours, megabytes=grown)
         table.add(engine="a plain copy", weights="bfloat16", seconds=plain)
     return table
 
 
 def _sampling(
-    name: str, recipes: Sequence[str], rounding: str | None, device: torch.device, quick: bool
+    name: str, recipes: Sequence[str], activations: str | None, device: torch.device, quick: bool
 ) -> Table:
     prompts, samples, length, steps = (2, 2, 4, 2) if quick else (4, 8, 32, 64)
     text = sample_text(open_checkpoint(name).tokenizer())
     batch = [text[i * length :][:length] for i in range(prompts) for _ in range(samples)]
-    policies = {
-        dtype: load(name, None, device, getattr(torch, dtype)) for dtype in ("bfloat16", "float32")
-    }
+    dtypes = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+    policies = {label: load(name, None, device, dtype) for label, dtype in dtypes.items()}
     dither(policies["float32"])
 
     def ours(engine: Engine, policy: Any) -> None:
@@ -77,17 +76,15 @@ def _sampling(
     jobs = {}
     for dtype, policy in policies.items():
         for recipe in recipes:
-            engine = Engine(policy, recipe, activation_format=rounding)
+            engine = Engine(policy, recipe, activation_format=activations)
             jobs["microscale", Path(recipe).stem, dtype] = functools.partial(ours, engine, policy)
         jobs["transformers", dtype, dtype] = functools.partial(theirs, policy)
-    times = dict(zip(jobs, race(list(map(Job, jobs.values())), 0), strict=True))
+    times = dict(zip(jobs, time_jobs(list(map(Job, jobs.values())), 0), strict=True))
     peer = min(times["transformers", dtype, dtype] for dtype in policies)
 
-    table = Table(f"Sampling from {name}")
-    table.notes.append(
-        f"{prompts} prompts of {length} tokens, {samples} times {steps} tokens each."
-    )
-    table.notes.append(f"Ours has {rounding or 'exact'} activations, and includes a sync.")
+    sizes = f"{prompts} prompts of {length} tokens, {samples} times {steps} tokens each."
+    note = f"Ours has {activations or 'exact'} activations, and includes a sync."
+    table = Table(f"Sampling from {name}", [sizes, note])
     for (sampler, weights, dtype), seconds in times.items():
         row = {"engine": sampler, "weights": weights, "policy": dtype, "seconds": seconds}
         table.add(**row, over_transformers=peer / seconds)

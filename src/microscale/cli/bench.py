@@ -26,56 +26,50 @@ def bench(
     benchmark: Annotated[Benchmark, typer.Argument(help="What to time.")],
     device: Annotated[str, typer.Option(help="Where to run.")] = "cpu",
     as_json: options.Json = False,
-    plot: Annotated[
-        Path | None, typer.Option(help="Also draw a roofline plot to this file.")
-    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also plot a roofline to this file.")] = None,
     published: Annotated[
-        bool,
-        typer.Option(
-            "--published", help="For linear and grouped: the sweeps of MSLK and DeepGEMM."
-        ),
+        bool, typer.Option("--published", help="MSLK's sweep for linear, DeepGEMM's for grouped.")
     ] = False,
     quick: Annotated[
         bool, typer.Option("--quick", help="Small sizes, to try the command; not figures to quote.")
     ] = False,
-    model: Annotated[
-        str | None, typer.Option(help="For generate and rollout, in place of their own.")
-    ] = None,
+    model: Annotated[str | None, typer.Option(help="The model for generate and rollout.")] = None,
     recipe: Annotated[
-        list[str] | None, typer.Option(help="For those two, repeatable; llama.cpp runs the first.")
+        list[str] | None,
+        typer.Option(help="For generate and rollout; repeatable. llama.cpp runs the first."),
     ] = None,
     activation_format: Annotated[
         str | None,
-        typer.Option(help="For those two: mxint8 in generate, and in rollout 'none', for exact."),
+        typer.Option(help="For generate (default mxint8) and rollout (default 'none': exact)."),
     ] = None,
 ) -> None:
     """Measure error and speed, beside PyTorch and, where installed, llama.cpp and torchao."""
     if published and benchmark not in (Benchmark.linear, Benchmark.grouped):
         raise ValueError(f"{benchmark} has no published sweep; linear and grouped have")
-    if (model or recipe or activation_format) and benchmark not in (
-        Benchmark.generate,
-        Benchmark.rollout,
-    ):
+    takes_model = benchmark in (Benchmark.generate, Benchmark.rollout)
+    if (model or recipe or activation_format) and not takes_model:
         raise ValueError("--model, --recipe and --activation-format are for generate and rollout")
     if plot:
-        _check_plot(plot, benchmark, device)
+        if benchmark not in ("linear", "grouped", "moe") or device != "cpu":
+            raise ValueError("--plot draws the roofline of linear, grouped or moe on the cpu only")
+        check_plot(plot)
 
     from ..backends import kernel_device
-    from ..bench import report, roofline, timing
+    from ..bench import codec, dispatch, matmul, report
     from .progress import quiet_libraries
 
     quiet_libraries()
     where = kernel_device(device)
-    rounding = activation_format or ("mxint8" if benchmark is Benchmark.generate else "none")
-    module = importlib.import_module(f"..bench.{benchmark}", __package__)
-    if benchmark in (Benchmark.generate, Benchmark.rollout):
-        is_exact = rounding.lower() == "none"
-        results = module.run(model, recipe or [], None if is_exact else rounding, where, quick)
+    if takes_model:
+        name = activation_format or ("mxint8" if benchmark is Benchmark.generate else "none")
+        run = importlib.import_module(f"..bench.{benchmark}", __package__).run
+        results = run(model, recipe or [], None if name.lower() == "none" else name, where, quick)
     elif benchmark is Benchmark.dispatch:
-        results = module.run(device, quick)
+        results = dispatch.run(device, quick)
     elif where.type == "cpu":
-        results = (module.run_published if published else module.run)(quick)
-    else:  # a GPU is quick enough to run the published sweeps always
+        on_cpu = matmul.PUBLISHED if published else {"codec": codec.run, **matmul.BENCHMARKS}
+        results = on_cpu[benchmark](quick)
+    else:  # The GPU benchmarks always run the published sweeps.
         from ..bench import gpu
 
         results = gpu.BENCHMARKS[benchmark](where, quick)
@@ -86,14 +80,7 @@ def bench(
         tables.append(table)
         if not as_json:
             report.print_table(table)
-    if as_json and tables:  # under torchrun, only the first rank has any
+    if as_json and tables:  # Under torchrun, only rank 0 has tables.
         print(report.to_json(tables, where))
     if plot:
-        job, nbytes = timing.read_job()
-        roofline.plot_roofline(tables, nbytes / timing.race([job], 0.5)[0] / 1e9, plot)
-
-
-def _check_plot(plot: Path, benchmark: Benchmark, device: str) -> None:
-    if benchmark not in ("linear", "grouped", "moe") or device != "cpu":
-        raise ValueError("--plot draws the roofline of linear, grouped or moe on the cpu only")
-    check_plot(plot)
+        report.plot_roofline(tables, plot)

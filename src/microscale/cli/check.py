@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 
-def check(device: Annotated[str, typer.Option(help="Whose kernels to check.")] = "cpu") -> None:
+def check(device: Annotated[str, typer.Option(help="The device to check.")] = "cpu") -> None:
     """Check this machine's kernels against the reference backend."""
     from ..backends import backend_for, kernel_device
     from ..conformance import cases

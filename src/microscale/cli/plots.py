@@ -1,4 +1,4 @@
-"""Plots that commands draw."""
+"""The --plot option: checking its path, and the plot of `microscale compare`."""
 
 import importlib.util
 from pathlib import Path
@@ -25,7 +25,8 @@ def plot_size_against_kl(results: "list[Comparison]", title: str, path: Path) ->
     for result in results:
         label = Path(result.name).name.removesuffix(".toml").replace("$", r"\$")
         point = (result.bytes / 1e6, result.kl, result.kl_standard_error)
-        axes.errorbar(*point, fmt="o", capsize=3, label=f" {label}")  # a leading _ would hide it
+        # matplotlib hides a label that starts with an underscore, so a space comes first.
+        axes.errorbar(*point, fmt="o", capsize=3, label=f" {label}")
     axes.legend()
     axes.set_title(title, parse_math=False)
     axes.set(xlabel="size in memory, MB", ylabel="mean KL from the original")

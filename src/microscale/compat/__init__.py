@@ -1,1 +1,1 @@
-"""Other projects' calls, translated to microscale's. They run on every backend."""
+"""The APIs of DeepGEMM, DeepEP and MSLK, implemented on microscale for every backend."""

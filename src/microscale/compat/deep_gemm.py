@@ -1,4 +1,4 @@
-"""DeepGEMM's FP8 and FP8 by FP4 products, and its cast helpers.
+"""DeepGEMM's FP8 and FP8 by FP4 GEMMs, and its cast helpers.
 
 `a` and `b` are (data, scales) pairs, and `d = a @ b.T` is written in place. Data is
 float8_e4m3fn, or int8 for FP4; scales are float32 multipliers, or E8M0 bytes as uint8. No alignment
@@ -34,11 +34,11 @@ __all__ = [
 ]
 
 _Pair = tuple[Tensor, Tensor]
-_Tile = tuple[int, int]  # the rows and columns that share a scale
+_Tile = tuple[int, int]  # How many rows and columns share one scale.
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    """Where each group starts in the prefix-sum layout: at a multiple of this."""
+    """In the prefix-sum layout, each group starts at a multiple of this many rows."""
     return 128
 
 
@@ -58,10 +58,10 @@ def fp8_fp4_gemm_nt(
     if c is None:
         linear(x, w, out=d)
         return
-    product = linear(x, w, out_dtype=torch.float32)
+    result = linear(x, w, out_dtype=torch.float32)
     for name, tensor in (("c", c), ("d", d)):
-        check_shape(name, tensor.shape, product.shape, "to match a @ b.T")
-    d.copy_(product + c)
+        check_shape(name, tensor.shape, result.shape, "to match a @ b.T")
+    d.copy_(result + c)
 
 
 def m_grouped_fp8_fp4_gemm_nt_contiguous(
@@ -77,10 +77,11 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     use_psum_layout: bool = False,
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
-    """Each row of a [M, K] by its group's matrix of b [G, N, K]. Padding rows of d are untouched.
+    """Multiplies each row of a [M, K] by its group's matrix in b [G, N, K], into d [M, N].
 
     `grouped_layout` is each row's group, or -1 for padding. With `use_psum_layout` it is each
-    group's end row, and the next group starts at the following multiple of 128.
+    group's end row, and the next group starts at the following multiple of 128. Padding rows of
+    d are left untouched.
     """
     x, w = _operands(a, b, recipe, recipe_a, recipe_b, padded=True)
     check_rank("a", x.shape, "MK")
@@ -95,7 +96,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
         check_range("grouped_layout", grouped_layout, -1, len(w) - 1, "padding to the last group")
         groups = grouped_layout.long()
 
-    # Padding is sorted to the end, where it costs no products. No shape depends on the layout.
+    # Sort padding past the last group, where the GEMM skips it. Shapes stay fixed for CUDA graphs.
     keys, order = groups.where(groups >= 0, len(w)).sort(stable=True)
     offsets = torch.searchsorted(keys, torch.arange(len(w), device=keys.device), right=True)
     d[order] = grouped_linear(x[order], w, offsets, out=d[order])
@@ -113,7 +114,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """The first masked_m[g] rows of a [G, M, K] by b [G, N, K]. Other rows of d are untouched."""
+    """Multiplies a [G, M, K] by b [G, N, K]. Only the first masked_m[g] rows of d[g] change."""
     masked_linear(*_operands(a, b, recipe, recipe_a, recipe_b, padded=True), masked_m, out=d)
 
 
@@ -129,7 +130,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous_sm90_fused_wgmma(
     gran_k_a: int | None = None,
     gran_k_b: int | None = None,
 ) -> None:
-    """The name from the proposal for Hopper. `gran_k` is b's group, unless `gran_k_b` is given."""
+    """The contiguous GEMM's proposed Hopper name. b's group size is `gran_k_b` or `gran_k`."""
     tiles = _row_tile(gran_k_a), _row_tile(gran_k_b or gran_k)
     m_grouped_fp8_fp4_gemm_nt_contiguous(
         a, b, d, grouped_layout, None, *tiles, use_psum_layout=use_psum_layout
@@ -149,7 +150,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked_sm90_fused_wgmma(
     masked_m_max_hint: int | None = None,
     active_groups_hint: int | None = None,
 ) -> None:
-    """The name from the proposal for Hopper. `gran_k` is b's group, unless `gran_k_b` is given."""
+    """The masked GEMM's proposed Hopper name. b's group size is `gran_k_b` or `gran_k`."""
     tiles = _row_tile(gran_k_a), _row_tile(gran_k_b or gran_k)
     m_grouped_fp8_fp4_gemm_nt_masked(a, b, d, masked_m, expected_m, None, *tiles)
 
@@ -161,22 +162,22 @@ m_grouped_fp8_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
 
 
 def per_token_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> _Pair:
-    """float8_e4m3fn [..., K] and float32 [..., ceil(K / gran_k)]."""
+    """Returns float8_e4m3fn data [..., K] and float32 scales [..., ceil(K / gran_k)]."""
     return _cast(x, E4M3, (1, gran_k), use_ue8m0)
 
 
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> _Pair:
-    """float8_e4m3fn [..., N, K] and float32 [..., ceil(N / 128), ceil(K / 128)]."""
+    """Returns float8_e4m3fn [..., N, K] and float32 scales [..., ceil(N / 128), ceil(K / 128)]."""
     return _cast(x, E4M3, (gran_k, gran_k), use_ue8m0)
 
 
 def per_token_cast_to_fp4(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> _Pair:
-    """int8 [..., K / 2], the even k in the low nibble, and float32 [..., ceil(K / gran_k)]."""
+    """Returns int8 [..., K / 2], low nibble first, and float32 scales [..., ceil(K / gran_k)]."""
     return _cast(x, E2M1, (1, gran_k), use_ue8m0)
 
 
 def calc_diff(x: Tensor, y: Tensor) -> float:
-    """1 - 2 sum(xy) / sum(x^2 + y^2), in float64."""
+    """Returns DeepGEMM's error measure, 1 - 2 sum(xy) / sum(x^2 + y^2), in float64."""
     x, y = x.double(), y.double()
     total = (x * x + y * y).sum().item()
     return 1 - 2 * (x * y).sum().item() / total if total else 0.0
@@ -240,7 +241,7 @@ def _operands(
 
 
 def _wrap(name: str, pair: _Pair, tile: _Tile | None, padded: bool = False) -> QuantizedTensor:
-    """Without a recipe, the shape of the scales says what each one covers."""
+    """Wraps (data, scales) as a tensor. Without `tile`, the scales' shape decides the format."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} is a {type(pair).__name__}, but must be a (data, scales) pair")
     data, scales = pair
@@ -253,9 +254,8 @@ def _wrap(name: str, pair: _Pair, tile: _Tile | None, padded: bool = False) -> Q
         raise ValueError(f"{name}'s data has shape {list(data.shape)}, but must be [..., rows, K]")
     shape = (*data.shape[:-1], data.shape[-1] * 8 // element.bits)
 
-    formats = [
-        FORMATS[_format(element, t)] for t in ([(tile[0], tile[1])] if tile else _tiles(element))
-    ]
+    tiles = [(tile[0], tile[1])] if tile else _tiles(element)
+    formats = [FORMATS[_format(element, candidate)] for candidate in tiles]
     for format in formats:
         if format.scales_shape(shape) == scales.shape:
             break

@@ -1,7 +1,7 @@
-"""MSLK's MXFP8 by MXFP4 product, and the blocked scale layout that Blackwell's kernels read.
+"""MSLK's MXFP8 by MXFP4 GEMM, and the blocked scale layout that Blackwell's kernels read.
 
-In that layout rows are padded to 128s and columns to 4s, with zeros. Tiles of 128 by 4 follow
-each other row-major, and within one, (r, c) lies at (r % 32) * 16 + (r // 32) * 4 + c.
+That layout pads rows to a multiple of 128 and columns to a multiple of 4, with zeros. Its 128 by 4
+tiles are row-major, and within a tile, (r, c) is at (r % 32) * 16 + (r // 32) * 4 + c.
 """
 
 import torch
@@ -21,9 +21,9 @@ _BLOCK = 32
 def mx8mx4bf16(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, output: Tensor | None = None
 ) -> Tensor:
-    """bfloat16 [M, N] from XQ, float8_e4m3fn [M, K], and WQ, float4_e2m1fn_x2 [N, K / 2].
+    """Returns XQ @ WQ.T as bfloat16 [M, N].
 
-    Both scales are E8M0 in the blocked layout.
+    XQ is float8_e4m3fn [M, K], and WQ is float4_e2m1fn_x2 [N, K / 2]. Scales are blocked E8M0.
     """
     check_tensor("XQ", XQ, (torch.float8_e4m3fn,))
     check_tensor("WQ", WQ, (torch.float4_e2m1fn_x2, torch.uint8))
@@ -45,14 +45,14 @@ def mx8mx4bf16(
 
 
 def to_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Scales, float8_e8m0fnu [..., K / 32], not yet blocked; and data, float8_e4m3fn [..., K]."""
+    """Returns unblocked float8_e8m0fnu scales [..., K / 32] and float8_e4m3fn data [..., K]."""
     q = quantize(x, "mxfp8")
     data = q.codes[..., : x.shape[-1]].contiguous()
     return q.scales.view(torch.float8_e8m0fnu), data.view(torch.float8_e4m3fn)
 
 
 def to_blocked(scales: Tensor) -> Tensor:
-    """Row-major scales [rows, columns] to the flat blocked layout, in the same dtype."""
+    """Converts row-major scales [rows, columns] to the flat blocked layout, in the same dtype."""
     check_tensor("scales", scales, (*_SCALE_DTYPES, torch.float8_e4m3fn))
     check_rank("scales", scales.shape, ("rows", "columns"))
     rows, columns = scales.shape
@@ -62,7 +62,7 @@ def to_blocked(scales: Tensor) -> Tensor:
 
 
 def from_blocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
-    """The inverse of `to_blocked`."""
+    """Converts scales in the flat blocked layout back to row-major [rows, columns]."""
     check_tensor("blocked", blocked, (*_SCALE_DTYPES, torch.float8_e4m3fn))
     return _unblock("blocked", blocked.view(torch.uint8), rows, columns).view(blocked.dtype)
 

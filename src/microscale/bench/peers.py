@@ -1,7 +1,7 @@
-"""Drives llama.cpp's CPU kernels through ggml's public C interface, as a peer to time against.
+"""The other libraries that benchmarks time: llama.cpp's CPU kernels, and torchao's MX tensors.
 
-The libraries come from `pip install llama-cpp-python`, which compiles them for this processor,
-or from the folder that GGML_LIB_DIR names.
+llama.cpp is called through ggml's public C interface. Its libraries come from GGML_LIB_DIR, or
+from `pip install llama-cpp-python`, which compiles them for this processor.
 """
 
 import ctypes
@@ -14,13 +14,14 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-import gguf
 import torch
 from torch import Tensor
 
-MISSING = "llama.cpp is left out: `pip install llama-cpp-python` adds it."
+from .report import Table
 
-_TYPES = {kind.name.lower(): kind.value for kind in gguf.GGMLQuantizationType}
+TORCHAO_ELEMENTS = {"mxfp4": torch.float4_e2m1fn_x2, "mxfp8_e4m3": torch.float8_e4m3fn}
+# These ggml type ids are fixed by GGUF. They are listed here so that gpu-check needs no gguf.
+_TYPES = {"f32": 0, "q8_0": 8, "q6_k": 14, "i32": 26, "mxfp4": 39, "nvfp4": 40}
 
 
 class _InitParams(ctypes.Structure):
@@ -28,7 +29,7 @@ class _InitParams(ctypes.Structure):
 
 
 _P = c_void_p
-_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # Each has the result type, then the argument types.
     "ggml_init": (_P, _InitParams),
     "ggml_free": (None, _P),
     "ggml_row_size": (c_size_t, c_int, c_int64),
@@ -68,15 +69,11 @@ class Ggml:
         self.lib.ggml_backend_cpu_set_n_threads(self.backend, torch.get_num_threads())
 
     def quantize(self, x: Tensor, kind: str) -> Tensor:
-        """Contiguous float32 [..., K] to blocks, uint8 [..., bytes], on the calling thread."""
-        k = x.shape[-1]
-        blocks = x.new_empty(
-            *x.shape[:-1], self.lib.ggml_row_size(_TYPES[kind], k), dtype=torch.uint8
-        )
+        """Quantizes contiguous float32 [..., K] to uint8 blocks [..., bytes], on one thread."""
+        k, type_id = x.shape[-1], _TYPES[kind]
+        blocks = x.new_empty(*x.shape[:-1], self.lib.ggml_row_size(type_id, k), dtype=torch.uint8)
         rows = x.numel() // k
-        self.lib.ggml_quantize_chunk(
-            _TYPES[kind], x.data_ptr(), blocks.data_ptr(), 0, rows, k, None
-        )
+        self.lib.ggml_quantize_chunk(type_id, x.data_ptr(), blocks.data_ptr(), 0, rows, k, None)
         return blocks
 
     def dequantize(self, blocks: Tensor, kind: str, out: Tensor) -> Tensor:
@@ -85,7 +82,7 @@ class Ggml:
         return out
 
     def buffer_type(self, repack: bool) -> int:
-        """llama.cpp loads weights into its interleaving buffer where it can: its fast path."""
+        """With `repack`, prefers the buffer type that interleaves weights, as llama.cpp does."""
         if repack:
             address = self.lib.ggml_backend_reg_get_proc_address(
                 self.lib.ggml_backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
@@ -99,11 +96,32 @@ class Ggml:
 
 
 @functools.cache
-def installed() -> Ggml | None:
+def _load_ggml() -> Ggml | None:
     if folder := os.environ.get("GGML_LIB_DIR"):
         return Ggml(Path(folder))
     spec = importlib.util.find_spec("llama_cpp")
     return Ggml(Path(spec.origin).parent / "lib") if spec and spec.origin else None
+
+
+def find_ggml(table: Table) -> Ggml | None:
+    """Returns llama.cpp's kernels if they are installed, and otherwise adds a note to `table`."""
+    if not (ggml := _load_ggml()):
+        table.notes.append("llama.cpp is left out: `pip install llama-cpp-python` adds it.")
+    return ggml
+
+
+def has_torchao(table: Table) -> bool:
+    """Returns whether torchao is installed, and otherwise adds a note to `table`."""
+    if not (spec := importlib.util.find_spec("torchao")):
+        table.notes.append("torchao is left out: `pip install torchao` adds it.")
+    return spec is not None
+
+
+def torchao_quantize(x: Tensor, format: str) -> Any:
+    """Returns an MXTensor, quantized by torchao's default scale rule, which is `floor`."""
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+
+    return MXTensor.to_mx(x, TORCHAO_ELEMENTS[format], block_size=32)
 
 
 class _Context:
@@ -129,7 +147,7 @@ class _Context:
             self.lib.ggml_backend_tensor_set(tensor, contents.data_ptr(), 0, contents.nbytes)
 
 
-class Weights(_Context):
+class GgmlWeights(_Context):
     """Copies of blocks [N, bytes] or [experts, N, bytes], loaded as llama.cpp would load them."""
 
     def __init__(self, ggml: Ggml, blocks: Tensor, kind: str, k: int, copies: int = 1) -> None:
@@ -137,15 +155,15 @@ class Weights(_Context):
         self.n, self.nbytes = blocks.shape[-2], blocks.nbytes
         experts = len(blocks) if blocks.ndim == 3 else 1
         self.copies = [self.add(kind, blocks, k, self.n, experts) for _ in range(copies)]
-        # Of the kinds timed here, x86-64 builds repack only this one.
+        # Of the types that are timed here, x86-64 builds repack only MXFP4.
         self.allocate(repack=kind == "mxfp4")
 
 
-class Product(_Context):
-    """x [M, K] times some copies of the weights, in one graph, activation rounding included."""
+class GgmlMatmul(_Context):
+    """A graph that quantizes x [M, K] and multiplies it by the first `copies` of the weights."""
 
     def __init__(
-        self, x: Tensor, weights: Weights, copies: int = 1, expert_ids: Tensor | None = None
+        self, x: Tensor, weights: GgmlWeights, copies: int = 1, expert_ids: Tensor | None = None
     ) -> None:
         super().__init__(weights.ggml)
         self._weights, (m, k), used = weights, x.shape, weights.copies[:copies]

@@ -3,10 +3,10 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/api.h"
+#include "core/fields.h"
 
 namespace nb = nanobind;
 using microscale::Buffer;
@@ -28,8 +28,9 @@ Dtype find_dtype(nb::dlpack::dtype dtype) {
 
 using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
-// A capsule serves once. This serves any number of calls, and keeps its memory alive.
+// A DLPack capsule can be consumed only once. A Held keeps its array alive for any number of calls.
 struct Held {
+  explicit Held(Array array) : array(array) {}
   Array array;
 };
 
@@ -43,7 +44,7 @@ struct type_caster<Buffer> {
 
   bool from_python(handle source, uint32_t, cleanup_list* cleanup) noexcept {
     if (source.is_none()) return true;
-    // No conversion: a copy of an output would take the results with it.
+    // Conversion is off, because the results would be written to a temporary copy.
     const bool is_held = isinstance<Held>(source);
     if (!is_held && !array.from_python(source, 0, cleanup)) return false;
     const Array& found = is_held ? inst_ptr<Held>(source)->array : array.value;
@@ -51,7 +52,34 @@ struct type_caster<Buffer> {
     return value.dtype != Dtype::kNone && (value.data || value.size == 0);
   }
 
-  make_caster<Array> array;  // keeps the memory alive during the call
+  make_caster<Array> array;  // This keeps the memory alive during the call.
+};
+
+template <class... Fields>
+std::tuple<make_caster<Fields>...> field_casters(std::tuple<Fields&...>);
+
+// Reads a struct of core/api.h from a NamedTuple. Fields are matched by position, which is faster
+// than by name; tests/backends/test_native.py checks that the names agree.
+template <class Struct>
+struct type_caster<Struct, enable_if_t<std::is_aggregate_v<Struct>>> {
+  NB_TYPE_CASTER(Struct, const_name("NamedTuple"))
+
+  bool from_python(handle source, uint32_t flags, cleanup_list* cleanup) noexcept {
+    constexpr Py_ssize_t kFields = microscale::count_fields<Struct>();
+    if (!PyTuple_Check(source.ptr()) || PyTuple_Size(source.ptr()) != kFields) return false;
+    Py_ssize_t index = 0;
+    const auto read = [&](auto& field, auto& caster) {
+      if (!caster.from_python(PyTuple_GetItem(source.ptr(), index++), flags, cleanup)) return false;
+      field = std::move(caster.value);
+      return true;
+    };
+    const auto read_all = [&](auto&... field) {
+      return std::apply([&](auto&... caster) { return (read(field, caster) && ...); }, casters);
+    };
+    return std::apply(read_all, microscale::fields_of(value));
+  }
+
+  decltype(field_casters(microscale::fields_of(value))) casters;  // These keep the buffers alive.
 };
 
 }  // namespace nanobind::detail
@@ -60,7 +88,7 @@ namespace {
 
 template <class Result, class... Arguments>
 void define(nb::module_& module, const char* name, Result (*function)(Arguments...)) {
-  // Each Buffer must be marked, or nanobind refuses None before the caster sees it.
+  // Every argument is marked none(), or nanobind would refuse None before a caster sees it.
   module.def(name, function, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...,
              nb::call_guard<nb::gil_scoped_release>());
 }
@@ -68,7 +96,7 @@ void define(nb::module_& module, const char* name, Result (*function)(Arguments.
 }  // namespace
 
 NB_MODULE(_core, module) {
-  nb::set_leak_warnings(false);  // a decoder may well be alive when the interpreter ends
+  nb::set_leak_warnings(false);  // A decoder may still be alive when the interpreter exits.
   nb::class_<Held>(module, "Held");
   module.def("hold", [](Array array) { return Held{array}; }, nb::arg().noconvert());
   module.def("available_isas", microscale::available_isas);

@@ -1,9 +1,11 @@
-// What Python calls. Every function checks each buffer's dtype and size against the dimensions
-// that it is given, and throws std::invalid_argument before touching any of them.
+// The functions that Python calls. Each checks its buffers' dtypes and sizes before it uses them,
+// and throws std::invalid_argument on a mismatch.
+//
+// Python passes each struct as a NamedTuple with the same name and fields. Those are in
+// backends/interface.py, which documents the decoder's, and in backends/cpu/native.py.
 #pragma once
 
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "core/formats.h"
@@ -17,112 +19,124 @@ struct Buffer {
   Dtype dtype = Dtype::kNone;
 };
 
-// Matrices, rows of each, and columns before padding.
-using Dimensions = std::tuple<int64_t, int64_t, int64_t>;
+// A stack of matrices. A float tensor has the format "" and its values in `codes`.
+struct TensorArgument {
+  std::string format;
+  int64_t matrices, rows, columns;  // `columns` excludes padding.
+  Buffer codes, scales;
+  Buffer global_scale;  // NVFP4 has one for each matrix or for each row.
+  bool ordinary;        // For prepared weights, this is what pack_panels returned.
+};
 
-// Format, dimensions, codes, scales, and NVFP4's global scales: one a matrix or one a row.
-// As activations, a format of "" means that the codes are plain floats.
-using TensorArgument = std::tuple<std::string, Dimensions, Buffer, Buffer, Buffer>;
+struct GateArgument {
+  std::string name;
+  double alpha, limit;
+};
 
-// Activation, alpha and limit.
-using GateArgument = std::tuple<std::string, double, double>;
+struct Experts {
+  TensorArgument gate_up, down;
+  Buffer gate_up_bias, down_bias;
+  GateArgument gate;
+};
 
-// The variants that this processor can run, the fastest last.
+// Lists the instruction sets that this build and processor support, the fastest last.
 std::vector<std::string> available_isas();
 void select_isa(const std::string& name);
 
-// Fills `out`. `x` is padded to whole blocks, and a global scale is given one place a matrix.
+// The rows of `x` are padded to whole blocks. For NVFP4, `out` has one global scale per matrix.
 void quantize(Buffer x, const std::string& rule, const TensorArgument& out, int64_t threads);
-// `out` is padded to whole blocks.
+// The rows of `out` are padded to whole blocks.
 void dequantize(const TensorArgument& tensor, Buffer out, int64_t threads);
 
-// Fills `panels` from `tensor`, and says whether the weights are ordinary (see panels.cpp).
+// Fills `panels` from `tensor`, and returns whether the weights are ordinary (see panels.cpp).
 bool pack_panels(const TensorArgument& tensor, const TensorArgument& panels, int64_t threads);
-// Fills `out`, one matrix, with the given rows (counted through all the matrices), or with every
-// row if `rows` is None. Each row gets its own scales, even in a format whose rows share them.
+// Copies `rows` of the flattened stack, or all rows if that is None, into the one matrix `out`.
+// Each row gets its own scales, even in a format whose rows share them.
 void unpack_panels(const TensorArgument& panels, Buffer rows, const TensorArgument& out,
                    int64_t threads);
 
-// out[r] = x[r] * weights[g]^T + bias. Group g's rows end at ends[g]; or are the first counts[g]
-// of an equal share of the rows; or, with both None, are all the rows. Other rows are untouched.
-void multiply(const TensorArgument& x, const std::string& activation_format,
-              const TensorArgument& weights, bool ordinary, Buffer ends, Buffer counts, Buffer bias,
-              Buffer out, int64_t threads);
+// The GEMM out[r] = x[r] * weights[g]^T + bias, for each row r of each group g. In a grouped GEMM,
+// group g ends at row ends[g]. In a masked GEMM, it is the first counts[g] rows of an equal slice
+// of x. With both None, all rows form one group. Rows outside every group are left untouched.
+void matmul(const TensorArgument& x, const std::string& activation_format,
+            const TensorArgument& weights, Buffer ends, Buffer counts, Buffer bias, Buffer out,
+            int64_t threads);
 
-void moe(const TensorArgument& x, const std::string& activation_format,
-         const TensorArgument& gate_up, bool gate_up_ordinary, Buffer gate_up_bias,
-         const TensorArgument& down, bool down_ordinary, Buffer down_bias, const GateArgument& gate,
+void moe(const TensorArgument& x, const std::string& activation_format, const Experts& experts,
          int64_t top_k, Buffer expert_ids, Buffer expert_weights, Buffer out, int64_t threads);
 
-// ---- A decoder's layer, as two blocks ---------------------------------------------------------
+// ---- The decoder: see DecoderKernels in backends/interface.py ---------------------------------
 
-// The float32 hidden states, their rows, the factor on what a block adds, and activation_format.
-using StreamArgument = std::tuple<Buffer, int64_t, double, std::string>;
-// An RMS norm's weight, whose dtype is the model's, and its epsilon.
-using NormArgument = std::tuple<Buffer, double>;
-// Panels, whether they are ordinary, and a bias.
-using MatrixArgument = std::tuple<TensorArgument, bool, Buffer>;
+struct Residual {
+  Buffer hidden;
+  int64_t tokens;
+  double multiplier;
+  std::string activation_format;
+};
 
-// A head's size, the scores' factor, a bound on queries, keys and values (or 0), and the window.
-using HeadsArgument = std::tuple<int64_t, double, double, int64_t>;
-// The norm; q, k, v and o; the norms of queries and of keys, whose weights may be None.
-using AttentionArgument = std::tuple<NormArgument, MatrixArgument, MatrixArgument, MatrixArgument,
-                                     MatrixArgument, NormArgument, NormArgument, HeadsArgument>;
-// Keys and values (see core/kernels.h), how many sequences they have slots for, and positions.
-using CacheArgument = std::tuple<Buffer, Buffer, int64_t, int64_t>;
-// Each row's slot, its position, and its cosines and then sines: a head's size in all.
-using TokensArgument = std::tuple<Buffer, Buffer, Buffer>;
+struct RmsNorm {
+  Buffer weight;
+  double epsilon;
+};
 
-// Each token sees those before it in its slot, which are in the cache or among these rows.
-void attention_block(const StreamArgument& stream, const AttentionArgument& attention,
-                     const CacheArgument& cache, const TokensArgument& tokens, int64_t threads);
+struct Linear {
+  TensorArgument weight;
+  Buffer bias;
+};
 
-// The norm; gate, up and down.
-using MlpArgument =
-    std::tuple<NormArgument, MatrixArgument, MatrixArgument, MatrixArgument, GateArgument>;
-void mlp_block(const StreamArgument& stream, const MlpArgument& mlp, int64_t threads);
+struct AttentionBlock {
+  RmsNorm norm;
+  Linear q_proj, k_proj, v_proj, o_proj;
+  RmsNorm q_norm, k_norm;
+  double scale, clip_qkv;
+  int64_t window;
+};
 
-// The router's floats, top_k, and whether the chosen experts' shares add up to 1.
-using RouterArgument = std::tuple<Buffer, int64_t, bool>;
-// The norm; the router; gate_up and down.
-using ExpertsArgument =
-    std::tuple<NormArgument, RouterArgument, MatrixArgument, MatrixArgument, GateArgument>;
-// `chosen` gets each row's experts.
-void experts_block(const StreamArgument& stream, const ExpertsArgument& experts, Buffer chosen,
-                   int64_t threads);
+struct LayerCache {
+  Buffer keys, values;  // core/kernels.h gives the layout of the KV cache.
+  int64_t slots, capacity, head_dim;
+};
 
-// The first half of that, for experts that are on other ranks: float32 inputs, ids and shares.
-void route_block(const StreamArgument& stream, const NormArgument& norm,
-                 const RouterArgument& router, Buffer normed, Buffer chosen, Buffer shares,
-                 int64_t threads);
+struct MlpBlock {
+  RmsNorm norm;
+  Linear gate_proj, up_proj, down_proj;
+  GateArgument activation;
+};
 
-// Before the layers: float32 rows of a table in panels.
+struct MoeBlock {
+  RmsNorm norm;
+  Buffer router;
+  int64_t top_k;
+  bool renormalizes;
+  Experts experts;
+};
+
 void embed(const TensorArgument& table, Buffer ids, Buffer out);
-// After them.
-void head_block(const StreamArgument& stream, const NormArgument& norm, const MatrixArgument& head,
-                Buffer logits, int64_t threads);
-// Likewise, for a head that is not packed and has no bias.
-void plain_head_block(const StreamArgument& stream, const NormArgument& norm, Buffer head,
-                      Buffer logits, int64_t threads);
+void attention_block(const Residual& residual, const AttentionBlock& block, const LayerCache& cache,
+                     Buffer slots, Buffer positions, Buffer cos_sin, int64_t threads);
+void mlp_block(const Residual& residual, const MlpBlock& block, int64_t threads);
+void moe_block(const Residual& residual, const MoeBlock& block, Buffer expert_ids, int64_t threads);
+void route(const Residual& residual, const MoeBlock& block, Buffer normed, Buffer expert_ids,
+           Buffer routing_weights, int64_t threads);
+void lm_head(const Residual& residual, const RmsNorm& norm, const Linear& head, Buffer logits,
+             int64_t threads);
 
-// ---- Expert parallelism: the host's share of a dispatch ---------------------------------------
+// ---- The steps around an expert-parallel all-to-all: see Backend in backends/interface.py -----
 
-// Rank r has the experts from firsts[r] up to firsts[r + 1]. `order` gets the tokens that each rank
-// needs, rank by rank, and has room for min(top_k, ranks) of each. `counts` gets how many they are.
+// The columns from `first` on of a row-major matrix of bytes.
+struct ByteColumns {
+  Buffer matrix;
+  int64_t rows, first;
+};
+
+// `order` needs room for tokens * min(top_k, ranks) indices, and `counts` has one for each rank.
 void find_route(Buffer expert_ids, int64_t top_k, Buffer firsts, Buffer order, Buffer counts);
-
-// Some of each row of a matrix of bytes: the matrix, its rows, and the first byte in a row.
-using ColumnsArgument = std::tuple<Buffer, int64_t, int64_t>;
-
-// Row i of `out` gets `bytes` bytes of row picks[i] of `source`.
-void gather_rows(const ColumnsArgument& source, Buffer picks, const ColumnsArgument& out,
-                 int64_t bytes, int64_t threads);
-
-// Each row holds top_k int32 ids. Orders the choices that name one of the experts from `first` on,
-// by expert and then by row. `picks` gets each such choice's row; `places`, every choice's place in
-// that order or -1; `counts` and `ends`, each expert's.
-void sort_choices(const ColumnsArgument& ids, int64_t top_k, int64_t first, Buffer picks,
-                  Buffer places, Buffer counts, Buffer ends);
+// Copies `bytes` bytes from row picks[i] of `source` to row i of `out`.
+void gather_rows(const ByteColumns& source, Buffer picks, const ByteColumns& out, int64_t bytes,
+                 int64_t threads);
+// Each row of `ids` holds top_k int32 expert ids. The local experts are those from `first` on.
+void sort_choices(const ByteColumns& ids, int64_t top_k, int64_t first, Buffer picks, Buffer places,
+                  Buffer counts, Buffer ends);
 
 // Calls define(name, function) for each function that takes buffers.
 template <class Define>
@@ -131,15 +145,14 @@ void for_each_function(Define define) {
   define("dequantize", dequantize);
   define("pack_panels", pack_panels);
   define("unpack_panels", unpack_panels);
-  define("multiply", multiply);
+  define("matmul", matmul);
   define("moe", moe);
   define("attention_block", attention_block);
   define("mlp_block", mlp_block);
-  define("experts_block", experts_block);
-  define("route_block", route_block);
+  define("moe_block", moe_block);
+  define("route", route);
   define("embed", embed);
-  define("head_block", head_block);
-  define("plain_head_block", plain_head_block);
+  define("lm_head", lm_head);
   define("find_route", find_route);
   define("gather_rows", gather_rows);
   define("sort_choices", sort_choices);

@@ -1,6 +1,4 @@
-// quantize and dequantize: cutting a tensor into pieces for the threads.
-#include "core/codec.h"
-
+// The drivers of quantize and dequantize, which split a tensor into tasks for the threads.
 #include <algorithm>
 
 #include "core/runtime.h"
@@ -9,8 +7,8 @@
 namespace microscale {
 namespace {
 
-// Elements to a task: some tens of microseconds, and a multiple of every block.
-constexpr int64_t kPiece = 1 << 16;
+// A task takes some tens of microseconds. Its size is a multiple of every block size.
+constexpr int64_t kTaskElements = 1 << 16;
 
 Rule find_rule(const std::string& name, const Format& format) {
   constexpr std::pair<const char*, Rule> kRules[] = {
@@ -23,10 +21,10 @@ Rule find_rule(const std::string& name, const Format& format) {
   throw std::invalid_argument("there is no scale rule '" + name + "' for " + format.name);
 }
 
-// Calls body(first row, first column, blocks) over the whole tensor. Rows that need not be
-// told apart are taken as one long row, so that narrow tensors get long runs too.
+// Calls body(first row, first column, blocks) for each task. Rows that share a global scale, or
+// have none, are treated as one long row, so that narrow tensors get full-sized tasks too.
 template <class Body>
-void for_each_piece(const Tensor& tensor, int threads, Body body) {
+void for_each_task(const Tensor& tensor, int threads, Body body) {
   const Format* format = tensor.format;
   if (tensor.total_rows() == 0 || tensor.depth == 0) return;
 
@@ -44,10 +42,10 @@ void for_each_piece(const Tensor& tensor, int threads, Body body) {
   const int64_t joined_rows = !tensor.global_scales   ? tensor.total_rows()
                               : tensor.global_per_row ? 1
                                                       : tensor.rows;
-  const int64_t length = joined_rows * tensor.depth, pieces = ceil_div(length, kPiece);
-  parallel_for(threads, tensor.total_rows() / joined_rows * pieces, [&](int64_t index, int) {
-    const int64_t row = index / pieces * joined_rows, column = index % pieces * kPiece;
-    const int64_t count = std::min(kPiece, length - column) / format->block;
+  const int64_t length = joined_rows * tensor.depth, tasks = ceil_div(length, kTaskElements);
+  parallel_for(threads, tensor.total_rows() / joined_rows * tasks, [&](int64_t index, int) {
+    const int64_t row = index / tasks * joined_rows, column = index % tasks * kTaskElements;
+    const int64_t count = std::min(kTaskElements, length - column) / format->block;
     body(row, column, Blocks{format, count, 1, 0, tensor.global_scale(row)});
   });
 }
@@ -62,20 +60,20 @@ uint8_t* scales_at(const Tensor& tensor, int64_t row, int64_t column) {
 
 void set_global_scales(const Buffer& x, Rule rule, const Tensor& tensor, int threads) {
   require(!tensor.global_per_row, "global_scale needs one place for each matrix");
-  const int64_t length = tensor.rows * tensor.depth, pieces = ceil_div(length, kPiece);
+  const int64_t length = tensor.rows * tensor.depth, tasks = ceil_div(length, kTaskElements);
   const int block = tensor.format->block;
   const Kernels& table = kernels();
 
-  std::vector<float> largest(size_t(tensor.matrices * pieces));
-  parallel_for(threads, tensor.matrices * pieces, [&](int64_t index, int) {
-    const int64_t first = index % pieces * kPiece;
+  std::vector<float> largest(size_t(tensor.matrices * tasks));
+  parallel_for(threads, tensor.matrices * tasks, [&](int64_t index, int) {
+    const int64_t first = index % tasks * kTaskElements;
     largest[size_t(index)] =
-        table.finite_amax(element_at(x, index / pieces * length + first), x.dtype,
-                          std::min(kPiece, length - first) / block, block);
+        table.finite_amax(element_at(x, index / tasks * length + first), x.dtype,
+                          std::min(kTaskElements, length - first) / block, block);
   });
   parallel_for(1, tensor.matrices, [&](int64_t matrix, int) {
-    const auto first = largest.begin() + matrix * pieces;
-    const float amax = pieces ? *std::max_element(first, first + pieces) : 0.0f;
+    const auto first = largest.begin() + matrix * tasks;
+    const float amax = tasks ? *std::max_element(first, first + tasks) : 0.0f;
     tensor.global_scales[matrix] = global_scale_for(amax, rule);
   });
 }
@@ -98,7 +96,7 @@ void quantize(Buffer x, const std::string& rule_name, const TensorArgument& out,
 
   if (tensor.global_scales) set_global_scales(x, rule, tensor, threads);
   advise_huge_pages(tensor.codes, tensor.total_rows() * tensor.code_bytes);
-  for_each_piece(tensor, threads, [&](int64_t row, int64_t column, const Blocks& blocks) {
+  for_each_task(tensor, threads, [&](int64_t row, int64_t column, const Blocks& blocks) {
     table.encode(blocks, rule, element_at(x, row * tensor.depth + column), x.dtype,
                  codes_at(tensor, row, column), scales_at(tensor, row, column));
   });
@@ -110,7 +108,7 @@ void dequantize(const TensorArgument& argument, Buffer out, int64_t threads) {
   const Kernels& table = kernels();
 
   advise_huge_pages(out.data, out.size * size_of(out.dtype));
-  for_each_piece(
+  for_each_task(
       tensor, usable_threads(threads), [&](int64_t first, int64_t column, const Blocks& blocks) {
         for (int64_t row = first; row < first + blocks.rows; ++row) {
           table.decode(blocks, codes_at(tensor, row, column), scales_at(tensor, row, column),

@@ -1,32 +1,31 @@
 // Moves weights between the public layout and the kernels' panels (see core/kernels.h).
 //
-// Packing also finds out whether the weights are "ordinary". The fast kernels skip the checks that
-// only odd weights need, so a tensor with any of these is multiplied by a slow, plain routine:
+// Packing also finds out whether the weights are "ordinary", meaning free of the extreme values
+// below. The fast GEMM kernels do not check for these, so other weights take a slow fallback:
 //   - a NaN or an infinity, as an element or a scale;
 //   - the 8-bit integer -128, which cannot be negated;
 //   - a scale above 2^90, whose product with a span's integer sum could overflow;
 //   - a float32 scale so small that an element's step times it rounds;
 //   - a global scale outside 2^-90 to 2^78.
-#include "core/panels.h"
-
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 
 #include "core/bits.h"
 #include "core/runtime.h"
+#include "core/tensor.h"
 
 namespace microscale {
 namespace {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
-// One row's part of a step: 16 codes, as a word of four for each quad.
+// The 16 codes of one row in one step, one code per byte. core/kernels.h defines steps and quads.
 struct Quads {
   uint32_t word[4];
 };
 
-// Where a row's words lie in the lines of a step.
+// Writes and reads one row's codes in the 64-byte lines of a step.
 template <int kBits>
 class StepLayout {
  public:
@@ -88,7 +87,7 @@ void with_bits(const Format& format, Body body) {
   body(std::integral_constant<int, 8>{});
 }
 
-// Rows are moved in runs of this many k, so that a panel's part of them stays in L1.
+// Rows are copied in runs of this many columns, so that the panel's part of a run stays in L1.
 constexpr int kRun = 512;
 
 void copy_scales(const Tensor& tensor, const uint8_t* from, int from_stride, uint8_t* to,
@@ -107,20 +106,20 @@ bool is_ordinary_row(const Tensor& tensor, int64_t row) {
   const uint8_t *codes = tensor.row_codes(row), *scales = tensor.row_scales(row);
   const int64_t code_bytes = tensor.code_bytes, blocks = tensor.depth / format.block;
 
-  uint8_t odd = 0;  // not a bool, so that the loops vectorize
+  uint8_t extreme = 0;  // A bool would keep the loops from vectorizing.
   if (format.element.is_integer) {
-    for (int64_t i = 0; i < code_bytes; ++i) odd |= codes[i] == 0x80;
+    for (int64_t i = 0; i < code_bytes; ++i) extreme |= codes[i] == 0x80;
   } else if (format.element.bits == 8) {
     const auto largest = uint8_t(format.element.largest_code);
-    for (int64_t i = 0; i < code_bytes; ++i) odd |= uint8_t(codes[i] & 0x7F) > largest;
+    for (int64_t i = 0; i < code_bytes; ++i) extreme |= uint8_t(codes[i] & 0x7F) > largest;
   }
   const float steps = format.element.is_integer ? 64 : 2, step = 1 / steps;
   for (int64_t i = 0; i < blocks; ++i) {
     const float scale = scale_at(format.scale, scales, i);
-    odd |= !(std::abs(scale) <= 0x1p90f && scale * step * steps == scale);
+    extreme |= !(std::abs(scale) <= 0x1p90f && scale * step * steps == scale);
   }
   const float global_scale = std::abs(tensor.global_scale(row));
-  return !odd && global_scale >= 0x1p-90f && global_scale <= 0x1p78f;
+  return !extreme && global_scale >= 0x1p-90f && global_scale <= 0x1p78f;
 }
 
 bool pack_panel(const Tensor& tensor, const Tensor& panels, int64_t panel) {
@@ -179,7 +178,8 @@ void unpack_row(const Tensor& panels, int64_t row, uint8_t* codes, uint8_t* scal
 
 bool pack_panels(const TensorArgument& source, const TensorArgument& target, int64_t threads) {
   const Tensor tensor(source, Layout::kPublic), panels(target, Layout::kPanels);
-  require(tensor.format == panels.format && std::get<1>(source) == std::get<1>(target),
+  require(tensor.format == panels.format && tensor.matrices == panels.matrices &&
+              tensor.rows == panels.rows && tensor.columns == panels.columns,
           "the panels differ from the tensor in format or dimensions");
   if (tensor.depth == 0) return true;
 
@@ -207,9 +207,9 @@ void unpack_panels(const TensorArgument& source, Buffer row_buffer, const Tensor
 
   advise_huge_pages(out.codes, out.total_rows() * out.code_bytes);
   parallel_for(
-      usable_threads(threads), ceil_div(out.total_rows(), kPanelRows), [&](int64_t piece, int) {
-        const int64_t end = std::min((piece + 1) * kPanelRows, out.total_rows());
-        for (int64_t i = piece * kPanelRows; i < end; ++i) {
+      usable_threads(threads), ceil_div(out.total_rows(), kPanelRows), [&](int64_t task, int) {
+        const int64_t end = std::min((task + 1) * kPanelRows, out.total_rows());
+        for (int64_t i = task * kPanelRows; i < end; ++i) {
           unpack_row(panels, every_row ? i : rows[size_t(i)], out.row_codes(i), out.row_scales(i));
         }
       });

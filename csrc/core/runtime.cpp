@@ -19,8 +19,8 @@ constexpr int kMaxThreads = 256;
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-// Turns flushing to zero off for a scope. The mode belongs to each thread, so leaving it on would
-// break the smallest scales, and make results depend on which thread took which task.
+// Disables flush-to-zero for a scope. The mode is per thread, so leaving it on would zero the
+// smallest scales and make results depend on which thread took which task.
 class KeepSubnormals {
  public:
   KeepSubnormals() : saved_(get()) {
@@ -61,20 +61,20 @@ void parallel_for([[maybe_unused]] int threads, int64_t count,
                   FunctionRef<void(int64_t, int)> body) {
 #ifdef _OPENMP
   if (threads > 1 && count > 1) {
-    struct alignas(64) Share {
+    struct alignas(64) Range {
       int64_t next, end;
-    } shares[kMaxThreads];
-    for (int i = 0; i < threads; ++i) shares[i] = {count * i / threads, count * (i + 1) / threads};
+    } ranges[kMaxThreads];
+    for (int i = 0; i < threads; ++i) ranges[i] = {count * i / threads, count * (i + 1) / threads};
 
 #pragma omp parallel num_threads(threads)
     {
       const KeepSubnormals mode;
       const int thread = omp_get_thread_num();
       for (int i = 0; i < threads; ++i) {
-        Share& share = shares[(thread + i) % threads];
-        while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
-          const int64_t index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
-          if (index < share.end) body(index, thread);
+        Range& range = ranges[(thread + i) % threads];
+        while (__atomic_load_n(&range.next, __ATOMIC_RELAXED) < range.end) {
+          const int64_t index = __atomic_fetch_add(&range.next, 1, __ATOMIC_RELAXED);
+          if (index < range.end) body(index, thread);
         }
       }
     }
@@ -98,7 +98,7 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
 
 void* Scratch::take_bytes(size_t bytes) {
 #ifdef __SANITIZE_ADDRESS__
-  memory_.reset();  // an exact fit each time lets the sanitizer see any overrun
+  memory_.reset();  // An exact fit on each call lets the sanitizer see any overrun.
 #endif
   if (!memory_ || bytes > capacity_) {
     memory_.reset();

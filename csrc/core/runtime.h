@@ -1,4 +1,4 @@
-// What the drivers run on: the chosen kernels, threads and scratch memory.
+// The runtime of the drivers: the selected kernels, the thread pool and scratch memory.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace microscale {
 
 const Kernels& kernels();
 
-// A callable that is borrowed for the length of a call, without std::function's allocation.
+// A non-owning reference to a callable. Unlike std::function, it never allocates.
 template <class Signature>
 class FunctionRef;
 
@@ -31,19 +31,19 @@ class FunctionRef<Result(Arguments...)> {
   Result (*call_)(const void*, Arguments...);
 };
 
-// A requested thread count, brought within what this process can use.
+// Clamps a requested thread count to what this process can use.
 int usable_threads(int64_t requested);
 
-// Calls body(index, thread) for each index under `count`, with `thread` under `threads`. Each
-// thread takes a run of consecutive indices, so that its reads stream, and then helps the others.
-// Subnormals work in `body` whatever torch.set_flush_denormal says. `body` must not throw.
+// Calls body(index, thread) for each index in [0, count). Each thread takes a run of consecutive
+// indices, so that its reads are sequential, and then steals work from the others. Subnormals are
+// kept in `body` whatever torch.set_flush_denormal says. `body` must not throw.
 void parallel_for(int threads, int64_t count, FunctionRef<void(int64_t, int)> body);
 
-// Asks for huge pages under a large buffer that is about to be written for the first time.
-// Faulting small pages in takes longer than the codecs' own work.
+// Requests huge pages for a large buffer that is about to be written for the first time. Faulting
+// in small pages takes longer than quantizing or dequantizing does.
 void advise_huge_pages(void* data, int64_t bytes);
 
-// Uninitialized memory that only grows. Kept thread_local, it spares each call its page faults.
+// Uninitialized memory that only grows. A thread_local Scratch avoids page faults on later calls.
 class Scratch {
  public:
   template <class T>

@@ -3,25 +3,24 @@
 #include <algorithm>
 
 #include "core/bits.h"
-#include "core/codec.h"
 
 namespace microscale {
 namespace {
 
 constexpr int kChunkBlocks = kChunk / kIntegerBlock;
 
-// Whether a format's blocks are 8-bit integers under a power of two, as the integer kernel takes.
+// The integer kernel needs elements that fit int8, with power-of-two scales.
 bool fits_integer_chunks(const Format* format) {
   return format && format->scale == Scale::kE8M0 && integer_offset(format->element) != 0;
 }
 
 }  // namespace
 
-Activations::Activations(const TensorArgument& argument) : floats_(std::get<2>(argument)) {
-  const auto [matrices, matrix_rows, width] = std::get<1>(argument);
-  rows = checked_size({matrices, matrix_rows});
-  columns = width;
-  if (std::get<0>(argument).empty()) {
+Activations::Activations(const TensorArgument& argument)
+    : rows(checked_size({argument.matrices, argument.rows})),
+      columns(argument.columns),
+      floats_(argument.codes) {
+  if (argument.format.empty()) {
     check_floats(floats_, checked_size({rows, columns}), "x");
   } else {
     quantized_.emplace(argument, Layout::kPublic);
@@ -42,19 +41,20 @@ const Format* find_activation_format(const std::string& name) {
 }
 
 Stager::Stager(const Kernels& table, const ProductKernels* weights, int64_t columns,
-               const Format* source, const Format* rounding)
+               const Format* source, const Format* activation_format)
     : table_(table),
       weights_(weights),
       columns_(columns),
       chunks_(ceil_div(columns, kChunk)),
       source_(source),
-      rounding_(rounding == source ? nullptr : rounding),
-      format_(rounding ? rounding : source),
+      quantize_to_(activation_format == source ? nullptr : activation_format),
+      format_(activation_format ? activation_format : source),
       integers_(weights && weights->integers && fits_integer_chunks(format_)) {}
 
 int64_t Stager::band_bytes(int64_t rows) const {
   size_t per_chunk = integers_ ? sizeof(IntegerChunk) : sizeof(FloatChunk);
-  if (splits(rows)) per_chunk += kDigits * sizeof(IntegerChunk) + kChunkBlocks * sizeof(int64_t);
+  if (uses_digits(rows))
+    per_chunk += kDigits * sizeof(IntegerChunk) + kChunkBlocks * sizeof(int64_t);
   return round_up(rows * chunks_ * int64_t(per_chunk), 64);
 }
 
@@ -65,15 +65,15 @@ Staged Stager::arrange(int64_t rows, uint8_t* memory) const {
     return band;
   }
   band.floats = reinterpret_cast<FloatChunk*>(memory);
-  if (splits(rows)) {
+  if (uses_digits(rows)) {
     band.integers = reinterpret_cast<IntegerChunk*>(band.floats + chunks_);
     band.leftovers = reinterpret_cast<int64_t*>(band.integers + kDigits * chunks_);
   }
   return band;
 }
 
-// Fills whole chunks. A caller's codes may hold anything past the last column, so that is cleared.
-// `bare` leaves out the scale that is the same for 32 values or more, so that they keep few bits.
+// Decodes a row to float32 and zeroes the padding, where a caller's codes may hold anything. `bare`
+// omits the block scale (in NVFP4, the global scale), so that values keep few significant bits.
 void Stager::load(const Row& row, const Format* format, bool bare, float* values) const {
   if (format) {
     const Blocks blocks{format, ceil_div(columns_, format->block), 1, 0,
@@ -87,17 +87,17 @@ void Stager::load(const Row& row, const Format* format, bool bare, float* values
   std::fill(values + columns_, values + chunks_ * kChunk, 0.0f);
 }
 
-Row Stager::round(Row row, const Workspace& workspace) const {
-  if (source_ || columns_ % rounding_->block != 0) {
+Row Stager::quantize_row(Row row, const Workspace& workspace) const {
+  if (source_ || columns_ % quantize_to_->block != 0) {
     load(row, source_, false, workspace.values);
     row = {workspace.values, Dtype::kFloat32};
   }
-  Blocks blocks{rounding_, ceil_div(columns_, rounding_->block), 1, 0, 1.0f};
-  if (rounding_->scale == Scale::kE4M3) {
-    const float amax = table_.finite_amax(row.data, row.dtype, blocks.count, rounding_->block);
-    blocks.global_scale = global_scale_for(amax, rounding_->default_rule);
+  Blocks blocks{quantize_to_, ceil_div(columns_, quantize_to_->block), 1, 0, 1.0f};
+  if (quantize_to_->scale == Scale::kE4M3) {
+    const float amax = table_.finite_amax(row.data, row.dtype, blocks.count, quantize_to_->block);
+    blocks.global_scale = global_scale_for(amax, quantize_to_->default_rule);
   }
-  table_.encode(blocks, rounding_->default_rule, row.data, row.dtype, workspace.codes,
+  table_.encode(blocks, quantize_to_->default_rule, row.data, row.dtype, workspace.codes,
                 workspace.scales);
   return {workspace.codes, Dtype::kUint8, workspace.scales, blocks.global_scale};
 }
@@ -124,8 +124,9 @@ void Stager::stage_integers(const Row& row, float* values, IntegerChunk* to, int
   }
 }
 
-// Gives up if many blocks are left over, as those of float32 are: they are better off as floats.
-void Stager::split(const Row& row, float* bare_values, Staged& band) const {
+// Splits a row into digits. If over a quarter of its blocks do not split exactly, as is usual for
+// float32, the float kernel is faster and `has_digits` stays false.
+void Stager::stage_digits(const Row& row, float* bare_values, Staged& band) const {
   const int64_t blocks = ceil_div(columns_, kIntegerBlock);
   const float* values = format_ ? bare_values : reinterpret_cast<float*>(band.floats);
   if (format_) load(row, format_, true, bare_values);
@@ -148,13 +149,13 @@ void Stager::split(const Row& row, float* bare_values, Staged& band) const {
 
 void Stager::stage(Row row, int index, int rows, Staged& band, const Workspace& workspace) const {
   if (columns_ == 0) return;
-  if (rounding_) row = round(row, workspace);
+  if (quantize_to_) row = quantize_row(row, workspace);
   float* values = workspace.values;
   if (integers_) return stage_integers(row, values, band.integers + index, rows);
 
-  if (rows == 1) {  // a lone row's chunks are one array
+  if (rows == 1) {  // The chunks of a single row are contiguous.
     load(row, format_, false, reinterpret_cast<float*>(band.floats));
-    if (splits(rows)) split(row, values, band);
+    if (uses_digits(rows)) stage_digits(row, values, band);
     return;
   }
   load(row, format_, false, values);

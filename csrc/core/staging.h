@@ -1,4 +1,4 @@
-// Brings activations, in whatever form they come, into the chunks that the kernels read.
+// Staging converts float or quantized activations into the chunks that the GEMM kernels read.
 #pragma once
 
 #include <optional>
@@ -15,7 +15,7 @@ struct Row {
   float global_scale = 1.0f;
 };
 
-// A caller's matrix of activations.
+// A checked view of a GEMM's input x, which is float or quantized.
 class Activations {
  public:
   explicit Activations(const TensorArgument& argument);
@@ -30,11 +30,11 @@ class Activations {
   Buffer floats_;
 };
 
-// The format named by activation_format=, or null for "".
+// Returns the format that activation_format= names, or null for "".
 const Format* find_activation_format(const std::string& name);
 
-// The staged rows of one band. A band of several rows has floats or integers, as the Stager says.
-// One of a single row may have digits, and then has floats too, for the blocks left over.
+// The staged rows of one band (see gemm.h), as either floats or integers. A single row may also be
+// split into base-256 digits; its `leftovers` list the blocks that only `floats` holds exactly.
 struct Staged {
   FloatChunk* floats = nullptr;
   IntegerChunk* integers = nullptr;
@@ -43,7 +43,7 @@ struct Staged {
   bool has_digits = false;
 };
 
-// Room for one row in each form, padded to whole chunks.
+// One thread's buffers for a row's floats, codes and scales, each padded to whole chunks.
 struct Workspace {
   float* values;
   uint8_t* codes;
@@ -52,40 +52,40 @@ struct Workspace {
 
 class Stager {
  public:
-  // Rows arrive in `source` (null for floats), and are rounded to `rounding` if that is not null.
-  // `weights` is null if only floats will do.
+  // Rows arrive in the format `source` (null for floats), and are quantized to `activation_format`
+  // unless that is null. `weights` is null for the slow fallback, which reads only floats.
   Stager(const Kernels& table, const ProductKernels* weights, int64_t columns, const Format* source,
-         const Format* rounding);
+         const Format* activation_format);
 
-  // The memory that a band of `rows` takes, a multiple of 64 bytes, and its arrangement there.
+  // A band needs band_bytes of memory, a multiple of 64, which `arrange` divides into arrays.
   int64_t band_bytes(int64_t rows) const;
   Staged arrange(int64_t rows, uint8_t* memory) const;
 
-  // The memory that one thread needs to stage rows, a multiple of 64 bytes, and its arrangement.
+  // A thread needs workspace_bytes of memory, a multiple of 64, which `workspace` divides up.
   int64_t workspace_bytes() const { return chunks_ * kChunk * 6; }
   Workspace workspace(uint8_t* memory) const {
     const int64_t width = chunks_ * kChunk;
     return {reinterpret_cast<float*>(memory), memory + 4 * width, memory + 5 * width};
   }
 
-  // `row` may lie in the workspace's values.
+  // Stages `row` as row `index` of a band of `rows`. `row` may point into workspace.values.
   void stage(Row row, int index, int rows, Staged& band, const Workspace& workspace) const;
 
  private:
-  bool splits(int64_t rows) const {
+  bool uses_digits(int64_t rows) const {
     return !integers_ && rows == 1 && weights_ && weights_->digits;
   }
 
   void load(const Row& row, const Format* format, bool bare, float* values) const;
-  Row round(Row row, const Workspace& workspace) const;
+  Row quantize_row(Row row, const Workspace& workspace) const;
   void stage_integers(const Row& row, float* values, IntegerChunk* to, int stride) const;
-  void split(const Row& row, float* bare_values, Staged& band) const;
+  void stage_digits(const Row& row, float* bare_values, Staged& band) const;
 
   const Kernels& table_;
   const ProductKernels* const weights_;
   const int64_t columns_, chunks_;
-  const Format *const source_, *const rounding_;
-  const Format* const format_;  // of the rows once they are rounded
+  const Format *const source_, *const quantize_to_;
+  const Format* const format_;  // the rows' format after any quantization
   const bool integers_;
 };
 

@@ -3,7 +3,7 @@
 namespace microscale {
 
 int64_t checked_size(std::initializer_list<int64_t> dimensions) {
-  // Far past any memory, and far enough under 2^63 that byte counts and padding cannot overflow.
+  // The limit exceeds any memory, yet byte counts and padding cannot overflow 63 bits under it.
   constexpr int64_t kLimit = int64_t{1} << 48;
   int64_t size = 1;
   for (const int64_t dimension : dimensions) {
@@ -49,10 +49,12 @@ Gate find_gate(const GateArgument& argument) {
   return {Activation::kClampedSwiglu, float(alpha), float(limit)};
 }
 
-Tensor::Tensor(const TensorArgument& argument, Layout layout) {
-  const auto& [name, dimensions, code_buffer, scale_buffer, global_buffer] = argument;
-  format = find_format(name);
-  std::tie(matrices, rows, columns) = dimensions;
+Tensor::Tensor(const TensorArgument& argument, Layout layout)
+    : format(find_format(argument.format)),
+      matrices(argument.matrices),
+      rows(argument.rows),
+      columns(argument.columns),
+      ordinary(argument.ordinary) {
   checked_size({matrices, rows, columns});
 
   depth = round_up(columns, format->block);
@@ -63,18 +65,18 @@ Tensor::Tensor(const TensorArgument& argument, Layout layout) {
   shared_rows = layout == Layout::kPublic ? format->block_rows : 1;
 
   const int64_t stored_rows = layout == Layout::kPanels ? panels * kPanelRows : rows;
-  check_buffer(code_buffer, Dtype::kUint8, checked_size({matrices, stored_rows, code_bytes}),
+  check_buffer(argument.codes, Dtype::kUint8, checked_size({matrices, stored_rows, code_bytes}),
                "codes");
-  check_buffer(scale_buffer, format->scale == Scale::kFloat32 ? Dtype::kFloat32 : Dtype::kUint8,
+  check_buffer(argument.scales, format->scale == Scale::kFloat32 ? Dtype::kFloat32 : Dtype::kUint8,
                checked_size({matrices, ceil_div(stored_rows, shared_rows), blocks}), "scales");
-  codes = static_cast<uint8_t*>(code_buffer.data);
-  scales = static_cast<uint8_t*>(scale_buffer.data);
+  codes = static_cast<uint8_t*>(argument.codes.data);
+  scales = static_cast<uint8_t*>(argument.scales.data);
 
-  if (format->scale == Scale::kE4M3 && global_buffer.dtype != Dtype::kNone) {
-    global_per_row = global_buffer.size != matrices;
-    check_buffer(global_buffer, Dtype::kFloat32, global_per_row ? total_rows() : matrices,
+  if (format->scale == Scale::kE4M3 && argument.global_scale.dtype != Dtype::kNone) {
+    global_per_row = argument.global_scale.size != matrices;
+    check_buffer(argument.global_scale, Dtype::kFloat32, global_per_row ? total_rows() : matrices,
                  "global_scale");
-    global_scales = static_cast<float*>(global_buffer.data);
+    global_scales = static_cast<float*>(argument.global_scale.data);
   }
 }
 

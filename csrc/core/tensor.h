@@ -1,4 +1,4 @@
-// Checked views of the buffers that Python hands over. Past these, sizes can be trusted.
+// Checked views of the buffers that Python passes in. Code that takes a view trusts its sizes.
 #pragma once
 
 #include <initializer_list>
@@ -13,14 +13,14 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// The product of some dimensions; throws if one is negative or the product is absurd.
+// Multiplies the dimensions, and throws if one is negative or the result passes 2^48.
 int64_t checked_size(std::initializer_list<int64_t> dimensions);
 
 void check_buffer(const Buffer& buffer, Dtype dtype, int64_t size, const char* name);
-// For float32, bfloat16 or float16.
+// Like check_buffer, but accepts float32, bfloat16 or float16.
 void check_floats(const Buffer& buffer, int64_t size, const char* name);
 
-// A copy, so that another Python thread cannot change the values after they are checked.
+// Indices are copied, so that another Python thread cannot change them after they are checked.
 std::vector<int64_t> copy_indices(const Buffer& buffer, int64_t size, const char* name);
 
 inline void* element_at(const Buffer& buffer, int64_t index) {
@@ -31,12 +31,12 @@ const Format* find_format(const std::string& name);
 Gate find_gate(const GateArgument& argument);
 
 enum class Layout {
-  kPublic,     // as QuantizedTensor's codes and scales
-  kRowScales,  // the same, but every row has scales of its own
-  kPanels,     // see core/kernels.h
+  kPublic,     // The layout of QuantizedTensor's codes and scales.
+  kRowScales,  // The public layout, but every row has its own scales.
+  kPanels,     // Prepared weights, which core/kernels.h describes.
 };
 
-// A stack of quantized matrices. Rows are counted through the whole stack.
+// A stack of quantized matrices. Row and panel indices run through the whole stack.
 struct Tensor {
   Tensor(const TensorArgument& argument, Layout layout);
 
@@ -49,7 +49,6 @@ struct Tensor {
     return scales + scale_row * scale_bytes;
   }
 
-  // Panels, too, are counted through the whole stack.
   uint8_t* panel_codes(int64_t panel) const { return codes + panel * kPanelRows * code_bytes; }
   uint8_t* panel_scales(int64_t panel) const { return scales + panel * kPanelRows * scale_bytes; }
 
@@ -60,13 +59,20 @@ struct Tensor {
   const Format* format;
   int64_t matrices, rows, columns;
   int64_t depth;                    // columns, padded to whole blocks
-  int64_t panels;                   // of one matrix
-  int64_t code_bytes, scale_bytes;  // of one row
+  int64_t panels;                   // per matrix
+  int64_t code_bytes, scale_bytes;  // per row
   int shared_rows;                  // how many rows share a row of scales
   uint8_t* codes;
   uint8_t* scales;
   float* global_scales = nullptr;
   bool global_per_row = false;
+  bool ordinary;  // whether prepared weights can use the fast kernels (see panels.cpp)
 };
+
+// Copies one row of prepared weights to `codes` and `scales`, in the public layout.
+void unpack_row(const Tensor& panels, int64_t row, uint8_t* codes, uint8_t* scales);
+
+// Returns NVFP4's global scale for values whose largest finite magnitude is `amax`.
+float global_scale_for(float amax, Rule rule);
 
 }  // namespace microscale

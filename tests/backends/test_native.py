@@ -3,8 +3,10 @@
 import concurrent.futures
 import os
 import random
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import oracle
 import pytest
@@ -14,8 +16,8 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import microscale as mx
 from microscale import conformance
+from microscale.backends import cpu, interface
 from microscale.backends.cpu import native
-from microscale.backends.cpu import routing as steps
 
 
 @pytest.mark.parametrize(
@@ -25,8 +27,18 @@ def test_conformance(kernels, case):
     assert list(case.faults()) == []
 
 
+def test_structs_have_the_same_fields_in_python_and_cpp():
+    """The core reads fields by position, so a reordering on one side would go unnoticed."""
+    header = re.sub("//.*", "", (Path(__file__).parents[2] / "csrc/core/api.h").read_text())
+    structs = dict(re.findall(r"struct (?!Buffer)(\w+) \{(.*?)\}", header, re.DOTALL))
+    assert "TensorArgument" in structs
+    for name, body in structs.items():
+        twin = getattr(native, name, None) or getattr(interface, name)
+        assert twin._fields == tuple(re.findall(r"(\w+)[,;]", body))
+
+
 def record_calls(monkeypatch, format):
-    """The arguments of each kind of call into the core, with tensors in place of capsules."""
+    """Records one call of each kind into the core, with tensors in place of capsules."""
     calls, core = [], native.core
 
     class Recorder:
@@ -52,10 +64,10 @@ def record_calls(monkeypatch, format):
         mx.moe(
             x, stack, down, torch.randint(2, (4, 2)), torch.ones(4, 2), down_bias=torch.ones(2, 40)
         )
-        steps.find_route(torch.tensor([[0, 3], [-1, 2]]), torch.tensor([0, 2, 4]))
+        cpu.find_route(torch.tensor([[0, 3], [-1, 2]]), torch.tensor([0, 2, 4]))
         rows = torch.tensor([[9, 0, 3], [9, -1, 2]], dtype=torch.int32).view(torch.uint8)
-        steps.sort_choices(rows, slice(4, 12), range(2, 4))
-        steps.gather_rows(rows, slice(1, 9), torch.tensor([1, 0]), rows.clone(), 4)
+        cpu.sort_choices(rows, slice(4, 12), range(2, 4))
+        cpu.gather_rows(rows, slice(1, 9), torch.tensor([1, 0]), rows.clone(), 4)
     return calls
 
 
@@ -65,33 +77,33 @@ def convert(value, type_name, function):
     return function(value) if type(value).__name__ == type_name else value
 
 
-def damage(value, chance):
+def damage(value, rng):
     if isinstance(value, tuple):
-        index = chance.randrange(len(value))
-        return (*value[:index], damage(value[index], chance), *value[index + 1 :])
+        index = rng.randrange(len(value))
+        return (*value[:index], damage(value[index], rng), *value[index + 1 :])
     if isinstance(value, bool | float):
         return type(value)(not value)
     if isinstance(value, int):
-        return chance.choice([0, -1, value + 1, value - 1, value * 2, 2**31, 2**62, -(2**63)])
+        return rng.choice([0, -1, value + 1, value - 1, value * 2, 2**31, 2**62, -(2**63)])
     if isinstance(value, str):
-        return chance.choice(["", "nonsense", "search", *oracle.ALL])
+        return rng.choice(["", "nonsense", "search", *oracle.ALL])
     if value is None:
-        return torch.ones(chance.randrange(4), dtype=chance.choice([torch.int64, torch.float32]))
+        return torch.ones(rng.randrange(4), dtype=rng.choice([torch.int64, torch.float32]))
     flat = value.flatten()
-    filled = torch.full_like(flat, chance.choice([255, 3, 0]))
-    return chance.choice(
+    filled = torch.full_like(flat, rng.choice([255, 3, 0]))
+    return rng.choice(
         [None, flat[1:], flat[:0], flat.repeat(2), flat.half(), flat.long(), filled, -filled]
     )
 
 
 @pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_b128"])
 def test_damaged_arguments_are_refused_or_harmless(variant, monkeypatch, format):
-    """A crash fails this anywhere; in the sanitized build, so does any stray access."""
-    chance, refused, calls = random.Random(0), 0, record_calls(monkeypatch, format)
+    """A crash fails this test in any build, and the sanitized build catches stray accesses too."""
+    rng, refused, calls = random.Random(0), 0, record_calls(monkeypatch, format)
     for name, arguments in calls * 60:
-        damaged = damage(convert(arguments, "Tensor", torch.clone), chance)
+        damaged = damage(convert(arguments, "Tensor", torch.clone), rng)
         if isinstance(damaged[-1], int) and damaged[-1] > 8:
-            continue  # an absurd thread count is merely slow
+            continue  # An absurd thread count is merely slow.
         try:
             getattr(native.core, name)(*convert(damaged, "Tensor", to_dlpack))
         except ValueError:

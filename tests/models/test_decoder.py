@@ -1,11 +1,11 @@
-"""The lean decoder against transformers, running the dequantized weights without a cache."""
+"""Compares the fast decoder with transformers, which runs dequantized weights without a cache."""
 
 import pytest
 import torch
 from tiny_models import MOE, blocky, tiny, twin
 
 import microscale as mx
-from microscale.models.decoding import fallback, graphs, lean, native
+from microscale.models.decoding import fallback, forward, graphs, lean
 from microscale.models.decoding.network import DESCRIPTIONS, describe
 from microscale.models.generation import Decoder, decoder_in_use
 from microscale.models.sampling import Sampling
@@ -26,7 +26,7 @@ def pair(architecture, build=tiny, format="mxfp4", **changes):
 
 @torch.inference_mode()
 def assert_decodes_like(runner, expected, prompts=PROMPTS, steps=5, tolerance=2e-4):
-    """Every logit of every step, while sequences leave one by one."""
+    """Compares every logit of every step, while the sequences finish one by one."""
     sequences = {index: list(prompt) for index, prompt in enumerate(prompts)}
     logits = runner.start(prompts).logits
     for step in range(steps):
@@ -63,17 +63,11 @@ CASES = [(architecture, {}) for architecture in DESCRIPTIONS] + [
 
 
 @pytest.mark.parametrize(("architecture", "changes"), CASES)
-def test_native_layers(architecture, changes, monkeypatch):
+def test_native_and_portable_layers(architecture, changes, monkeypatch):
     monkeypatch.setattr(lean, "PREFILL_TOKENS", 29)
     model, expected = pair(architecture, **changes)
     assert "decoder: lean, native" in mx.summary(model)
     assert_decodes_like(runner_for(model), expected)
-
-
-@pytest.mark.parametrize(("architecture", "changes"), CASES)
-def test_portable_layers(architecture, changes, monkeypatch):
-    monkeypatch.setattr(lean, "PREFILL_TOKENS", 29)
-    model, expected = pair(architecture, **changes)
     assert decoder_in_use(expected) == "lean, in PyTorch"
     assert_decodes_like(runner_for(expected), expected)
     with mx.use_backend("reference"):
@@ -129,13 +123,13 @@ def test_with_mxint8_neither_threads_nor_the_batch_change_a_result():
 
 @pytest.fixture
 def rows_seen(monkeypatch):
-    seen, run = [], native.NativeLayers.run
+    seen, run = [], forward.NativeLayers.run
 
     def counting(self, hidden, *arguments):
         seen.append(len(hidden))
         return run(self, hidden, *arguments)
 
-    monkeypatch.setattr(native.NativeLayers, "run", counting)
+    monkeypatch.setattr(forward.NativeLayers, "run", counting)
     return seen
 
 
@@ -144,7 +138,7 @@ def test_no_token_is_run_twice_or_in_vain(rows_seen, monkeypatch):
     monkeypatch.setattr(lean, "PREFILL_TOKENS", 25)
     model, _ = pair("llama")
     mx.generate(model, [LONG, LONG[:3], LONG, list(range(3, 65))], 4, stop_token_ids=[])
-    assert rows_seen == [25, 25, 25, 25, 2, 4, 3, 3]  # the last prompt soon fills the context
+    assert rows_seen == [25, 25, 25, 25, 2, 4, 3, 3]  # The last prompt soon fills the context.
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt_oss"])
@@ -155,15 +149,15 @@ def test_a_conversation_keeps_its_cache(architecture, rows_seen):
         prompt = prompt[:cut]
         rows_seen.clear()
         tokens = list(decoder.stream([prompt], 4, Sampling(), []))
-        taken_in = rows_seen[:1]
+        prefilled = rows_seen[:1]
         fresh = mx.generate(model, [prompt], 4, stop_token_ids=[])
         assert [token.logprob for token in tokens] == pytest.approx(fresh.logprobs[0], abs=1e-4)
-        assert taken_in == {20: [20], 26: [3], 10: [1]}[len(prompt)] * (architecture == "llama")
+        assert prefilled == {20: [20], 26: [3], 10: [1]}[len(prompt)] * (architecture == "llama")
         prompt = prompt + fresh.token_ids[0] + [7, 8]
 
 
 def test_replayed_steps_pad_their_rows(monkeypatch):
-    """Without a GPU, a stand-in replays by calling again. The real capture has never run."""
+    """This needs no GPU: a stand-in for graph capture replays by calling the step again."""
     captures = []
     monkeypatch.setattr(graphs, "capture", lambda run, device: captures.append(run()) or run)
     monkeypatch.setattr(lean, "replays_graphs", lambda network: True)

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "core/api.h"
+#include "core/fields.h"
 
 namespace {
 
@@ -24,10 +25,7 @@ void receive_bytes(void* to, size_t size) {
 }
 
 template <class T>
-void receive(T& value) {
-  static_assert(std::is_arithmetic_v<T>);
-  receive_bytes(&value, sizeof value);
-}
+void receive(T& value);
 
 void receive(std::string& text) {
   int64_t size;
@@ -52,9 +50,19 @@ void receive(std::tuple<Parts...>& parts) {
   std::apply([](auto&... part) { (receive(part), ...); }, parts);
 }
 
+template <class T>
+void receive(T& value) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    receive_bytes(&value, sizeof value);
+  } else {
+    auto fields = microscale::fields_of(value);
+    receive(fields);
+  }
+}
+
 void send(int64_t value) { std::fwrite(&value, sizeof value, 1, stdout); }
 
-// The reply is a result, an error's text, and then every buffer again.
+// The reply holds the result, the error message, and the final contents of every buffer.
 template <class Result, class... Arguments>
 void serve(Result (*function)(Arguments...)) {
   std::tuple<std::decay_t<Arguments>...> arguments;

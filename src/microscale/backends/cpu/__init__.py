@@ -1,32 +1,22 @@
 """The native backend: threaded SIMD kernels in C++."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ...formats import FORMATS, Format
+from ...formats import Format
+from ...numerics.gates import Gate
 from ...tensor import QuantizedTensor, empty_quantized, format_of, storage, unprepared
-from ..interface import Experts, Groups, Operand
+from ..interface import DecoderKernels, Experts, Groups, Linear, Operand
 from . import native
-from .native import argument, buffer
+from .native import ByteColumns, GateArgument, TensorArgument, argument, buffer
 from .panels import LAYOUTS, Panels, prepare
-from .routing import find_route, gather_rows, sort_choices
 
-__all__ = [
-    "LAYOUTS",
-    "dequantize",
-    "describe",
-    "find_route",
-    "gather_rows",
-    "matmul",
-    "moe",
-    "prepare",
-    "quantize",
-    "runs_on",
-    "sort_choices",
-    "supports",
-]
+__all__ = ["LAYOUTS", "prepare"]
 
-_FORMATS = frozenset(FORMATS)
+_FORMATS = frozenset(native.core.supported_formats())
 
 
 def runs_on(device: torch.device) -> bool:
@@ -65,15 +55,9 @@ def matmul(
     activation_format: Format | None,
     out: Tensor,
 ) -> None:
-    native.core.multiply(
-        *_activations(x, activation_format),
-        *_weights(w),
-        buffer(groups.ends),
-        buffer(groups.counts),
-        buffer(bias),
-        buffer(out),
-        torch.get_num_threads(),
-    )
+    format = activation_format.name if activation_format else ""
+    buffers = buffer(groups.ends), buffer(groups.counts), buffer(bias), buffer(out)
+    native.core.matmul(_activations(x), format, _weights(w), *buffers, torch.get_num_threads())
 
 
 def moe(
@@ -84,28 +68,82 @@ def moe(
     activation_format: Format | None,
     out: Tensor,
 ) -> None:
-    native.core.moe(
-        *_activations(x, activation_format),
-        *_weights(experts.gate_up),
-        buffer(experts.gate_up_bias),
-        *_weights(experts.down),
-        buffer(experts.down_bias),
-        (experts.gate.name, experts.gate.alpha, experts.gate.limit),
-        expert_ids.shape[1],
-        buffer(expert_ids),
-        buffer(expert_weights),
-        buffer(out),
-        torch.get_num_threads(),
-    )
+    weights = _weights(experts.gate_up), _weights(experts.down)
+    biases = buffer(experts.gate_up_bias), buffer(experts.down_bias)
+    layer = Experts._make((*weights, *biases, _gate(experts.gate)))
+    format, top_k = activation_format.name if activation_format else "", expert_ids.shape[1]
+    buffers = buffer(expert_ids), buffer(expert_weights), buffer(out)
+    native.core.moe(_activations(x), format, layer, top_k, *buffers, torch.get_num_threads())
 
 
-def _activations(x: Operand, rounding: Format | None) -> tuple[native.TensorArgument, str]:
-    return argument(
-        x if isinstance(x, Tensor) else unprepared(x)
-    ), rounding.name if rounding else ""
+def find_route(ids: Tensor, firsts: Tensor) -> tuple[Tensor, list[int]]:
+    (tokens, top_k), ranks = ids.shape, firsts.shape[0] - 1
+    order, counts = firsts.new_empty(tokens * min(top_k, ranks)), firsts.new_empty(ranks)
+    native.core.find_route(buffer(ids.long()), top_k, *map(buffer, (firsts, order, counts)))
+    sent = counts.tolist()
+    return order[: sum(sent)], sent
 
 
-def _weights(w: QuantizedTensor) -> tuple[native.TensorArgument, bool]:
-    if not isinstance(layout := storage(w).layout, Panels):
-        return _weights(prepare(w))
-    return layout.argument(w), layout.ordinary
+def gather_rows(source: Tensor, span: slice, picks: Tensor, out: Tensor, first: int) -> None:
+    nbytes, threads = span.stop - span.start, torch.get_num_threads()
+    source_columns = ByteColumns(buffer(source), source.shape[0], span.start)
+    out_columns = ByteColumns(buffer(out), out.shape[0], first)
+    native.core.gather_rows(source_columns, buffer(picks), out_columns, nbytes, threads)
+
+
+def sort_choices(rows: Tensor, span: slice, experts: range) -> tuple[Tensor, ...]:
+    count, top_k = rows.shape[0], (span.stop - span.start) // torch.int32.itemsize
+    shapes = [(count * top_k,), (count, top_k), (len(experts),), (len(experts),)]
+    picks, places, counts, ends = outputs = [rows.new_empty(s, dtype=torch.int64) for s in shapes]
+    ids = ByteColumns(buffer(rows), count, span.start)
+    native.core.sort_choices(ids, top_k, experts.start, *map(buffer, outputs))
+    return picks[: ends.tolist()[-1] if experts else 0], places, counts, ends
+
+
+def _decoder_step(name: str) -> Callable[..., None]:
+    return lambda _, *arguments: getattr(native.core, name)(*arguments, torch.get_num_threads())
+
+
+class _DecoderKernels:
+    def accepts(self, weight: QuantizedTensor) -> bool:
+        return isinstance(storage(weight).layout, Panels)
+
+    def bind(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return native.core.hold(buffer(value.detach() if value.requires_grad else value))
+        if isinstance(value, QuantizedTensor):
+            own = storage(value)
+            codes, scales, global_scale = map(self.bind, (own.codes, own.scales, own.global_scale))
+            return _weights(value)._replace(codes=codes, scales=scales, global_scale=global_scale)
+        if isinstance(value, Linear) and isinstance(value.weight, Tensor):
+            matrix = argument(value.weight.detach())._replace(codes=self.bind(value.weight))
+            return Linear._make((matrix, self.bind(value.bias)))
+        if isinstance(value, tuple):
+            return type(value)(*map(self.bind, value))
+        return _gate(value) if isinstance(value, Gate) else value
+
+    def embed(self, table: Any, ids: Any, out: Any) -> None:
+        native.core.embed(table, ids, out)
+
+    attention_block = _decoder_step("attention_block")
+    mlp_block = _decoder_step("mlp_block")
+    moe_block = _decoder_step("moe_block")
+    route = _decoder_step("route")
+    lm_head = _decoder_step("lm_head")
+
+
+DECODER: DecoderKernels = _DecoderKernels()
+FITS_CUDA_GRAPHS = False
+
+
+def _activations(x: Operand) -> TensorArgument:
+    return argument(x if isinstance(x, Tensor) else unprepared(x))
+
+
+def _weights(w: QuantizedTensor) -> TensorArgument:
+    layout = storage(w).layout
+    return layout.argument(w) if isinstance(layout, Panels) else _weights(prepare(w))
+
+
+def _gate(gate: Gate) -> GateArgument:
+    return GateArgument(gate.name, gate.alpha, gate.limit)

@@ -1,26 +1,45 @@
-"""The door to the C++ core: the choice of instruction set, and arguments in the form it takes."""
+"""Loads the C++ core, selects its instruction set, and converts arguments for it."""
 
 import math
 import os
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-# torch comes first, so that the core finds its OpenMP runtime loaded and shares its threads.
+# torch is imported first, so that the core shares its OpenMP runtime and thread pool.
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ... import _core as core
-from ...tensor import (
-    QuantizedTensor,
-    format_of,
-    materialized,
-    storage,
-)
+from ...tensor import QuantizedTensor, materialized, storage
 
-__all__ = ["argument", "buffer", "core", "current_isa", "dimensions", "held", "select_isa"]
+__all__ = ["core"]
 
-TensorArgument = tuple[str, tuple[int, int, int], Any, Any, Any]
+Buffer = Any  # a DLPack capsule, the result of `hold`, or None
+
+
+# csrc/core/api.h documents these three structs.
+class TensorArgument(NamedTuple):
+    format: str
+    matrices: int
+    rows: int
+    columns: int
+    codes: Buffer
+    scales: Buffer
+    global_scale: Buffer
+    ordinary: bool
+
+
+class GateArgument(NamedTuple):
+    name: str
+    alpha: float
+    limit: float
+
+
+class ByteColumns(NamedTuple):
+    matrix: Buffer
+    rows: int
+    first: int
+
 
 _isa = ""
 
@@ -46,31 +65,22 @@ select_isa(os.environ.get("MICROSCALE_ISA", "").lower() or core.available_isas()
 os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
-def buffer(tensor: Tensor | None) -> Any:
-    """Outputs must be contiguous already, or the core would write into a copy."""
-    if tensor is None:
-        return None
-    return to_dlpack(materialized(tensor).contiguous())
+def buffer(tensor: Tensor | None) -> Buffer:
+    """Exports a tensor for one call. An output must be contiguous, or the core writes to a copy."""
+    return None if tensor is None else to_dlpack(materialized(tensor).contiguous())
 
 
-def held(tensor: Tensor | None) -> Any:
-    """As `buffer`, for any number of calls."""
-    return None if tensor is None else core.hold(buffer(tensor.detach()))
-
-
-def dimensions(shape: Sequence[int]) -> tuple[int, int, int]:
-    """Matrices, rows and columns."""
+def argument(
+    x: Tensor | QuantizedTensor, format_name: str = "", ordinary: bool = False
+) -> TensorArgument:
+    """Exports a stack of matrices for one call. Panels give their stored format and `ordinary`."""
+    if isinstance(x, QuantizedTensor):
+        own = storage(x)
+        format_name, shape = format_name or own.format.name, own.shape
+        data = to_dlpack(own.codes.contiguous()), buffer(own.scales), buffer(own.global_scale)
+    else:
+        shape, data = x.shape, (buffer(x), None, None)
     *stack, rows, columns = 1, *shape
-    return math.prod(stack), rows, columns
-
-
-def argument(x: Tensor | QuantizedTensor, format_name: str | None = None) -> TensorArgument:
-    if not isinstance(x, QuantizedTensor):
-        return "", dimensions(x.shape), buffer(x), None, None
-    return (
-        format_name or format_of(x).name,
-        dimensions(storage(x).shape),
-        to_dlpack(storage(x).codes.contiguous()),
-        buffer(storage(x).scales),
-        buffer(storage(x).global_scale),
-    )
+    # tuple.__new__ skips a NamedTuple's Python constructor, which a small GEMM would notice.
+    fields = format_name, math.prod(stack), rows, columns, *data, ordinary
+    return tuple.__new__(TensorArgument, fields)

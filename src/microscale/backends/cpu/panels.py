@@ -26,15 +26,15 @@ _HUGE_PAGE = 2 << 20
 
 @dataclass(frozen=True)
 class Panels:
-    ordinary: bool  # whether the fast kernels apply: see csrc/core/panels.cpp
-    byte_scales: bool
+    ordinary: bool  # The fast kernels apply only if this is true: see csrc/core/panels.cpp.
+    byte_scales: bool  # If true, float32 scales that are powers of two are stored as E8M0 bytes.
 
     @property
     def name(self) -> str:
         return "cpu-panels" + "-odd" * (not self.ordinary) + "-e8m0" * self.byte_scales
 
     def argument(self, tensor: QuantizedTensor) -> native.TensorArgument:
-        return native.argument(tensor, stored_format(tensor, self.byte_scales).name)
+        return native.argument(tensor, stored_format(tensor, self.byte_scales).name, self.ordinary)
 
     def unpack(self, tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         format, columns = stored_format(tensor, self.byte_scales), tensor.shape[-1]
@@ -75,9 +75,9 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
 
 
 def _allocate(shape: tuple[int, ...]) -> Tensor:
-    """Fresh memory from a huge page's boundary on, for the core to put huge pages under.
+    """Maps new memory that is aligned to a huge page, so that the core can request huge pages.
 
-    Weights stream a tenth faster from those, and memory that the allocator reuses has small ones.
+    Weights stream 10% faster from huge pages, and memory that malloc reuses has small ones.
     """
     size = math.prod(shape)
     if size < _HUGE_PAGE:

@@ -21,6 +21,9 @@ __all__ = [
     "supports",
 ]
 
+DECODER = None
+FITS_CUDA_GRAPHS = False
+
 
 def supports(format: Format) -> bool:
     return True

@@ -22,6 +22,9 @@ __all__ = [
     "sort_choices",
 ]
 
+DECODER = None
+FITS_CUDA_GRAPHS = True
+
 
 def runs_on(device: torch.device) -> bool:
     if INTERPRETED:

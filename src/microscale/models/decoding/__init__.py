@@ -1,1 +1,1 @@
-"""What turns tokens into logits for `generate`: our lean decoder, or the model's own forward."""
+"""Prefill and decode for `generate`, through the fast decoder or the model's own forward pass."""

@@ -1,4 +1,4 @@
-"""The lean decoder's keys and values, and where a call's tokens go among them."""
+"""The fast decoder's KV cache and RoPE table, and the positions of a batch's tokens."""
 
 import math
 from typing import NamedTuple
@@ -8,42 +8,44 @@ from torch import Tensor
 
 from ...torch_private import with_own_buffers
 from .network import Network
-from .rope import fixed_length
+from .rope import static_rope_length
 
-TILE = 16  # see csrc/core/kernels.h
+TILE = 16  # The native KV cache stores positions in tiles of this size: see csrc/core/kernels.h.
 _SPARE_POSITIONS = 128
 
 
 class Tokens(NamedTuple):
-    """One call's rows. A sequence's rows are together and in order."""
+    """The tokens of one forward pass. Each sequence's tokens are consecutive and in order."""
 
+    ids: Tensor
     slots: Tensor
     positions: Tensor
-    rotations: Tensor  # [rows, head size]: cosines, then sines
-    runs: list[tuple[int, int, int]] | None  # (slot, first position, rows); None if each has one
-    longest: int  # no token sees a position from here on
+    cos_sin: Tensor  # [rows, head_dim]: RoPE's cosines, then its sines
+    runs: list[tuple[int, int, int]] | None  # (slot, start, rows) in prefill; None in decode
+    kv_length: int  # Attention reads only the positions below this.
 
 
-class Cache:
-    """For each layer, keys and values of [slots, heads, capacity, size].
+class KvCache:
+    """Each layer's keys and values, as one tensor [2, slots, KV heads, capacity, head_dim].
 
-    The native kernels order each tile of keys their own way, so only whole tiles are copied.
+    A slot holds one sequence. The native kernels pad head_dim and transpose each tile of keys, so
+    copies always take whole tiles.
     """
 
     def __init__(self, network: Network, slots: int, is_native: bool) -> None:
         self._network, self.slots, self.capacity = network, slots, 0
-        self._size = whole_tiles(network.head_size) if is_native else network.head_size
-        # PyTorch's attention multiplies what it masks by zero, so that must not be NaN.
+        self._head_dim = whole_tiles(network.head_dim) if is_native else network.head_dim
+        # PyTorch's attention multiplies masked values by zero, so unused ones must not be NaN.
         self._allocate = torch.empty if is_native else torch.zeros
         self.layers = [self._new(0) for _ in network.layers]
         self.lengths = [0] * slots
 
     def _new(self, capacity: int) -> Tensor:
-        shape = (2, self.slots, self._network.key_heads, capacity, self._size)
+        shape = (2, self.slots, self._network.kv_heads, capacity, self._head_dim)
         return self._allocate(shape, dtype=self._network.dtype, device=self._network.device)
 
     def reserve(self, positions: int) -> bool:
-        """Returns whether the tensors are new ones."""
+        """Grows the cache to hold `positions`, and returns whether it was reallocated."""
         if positions <= self.capacity:
             return False
         self.capacity = whole_tiles(max(positions + _SPARE_POSITIONS, 3 * self.capacity // 2))
@@ -65,45 +67,46 @@ def whole_tiles(count: int) -> int:
     return -(-count // TILE) * TILE
 
 
-class Rotations:
-    """The model's own cosines and sines, whatever its scaling."""
+class RopeTable:
+    """RoPE's cosines and sines, computed by the model's own module so that any scaling applies."""
 
     def __init__(self, network: Network) -> None:
-        self._network, self._fixed = network, fixed_length(network.rotary.config)
-        self._table = torch.empty(0)  # by position, for sequences up to the fixed length
+        self._network, self._static_length = network, static_rope_length(network.rotary.config)
+        self._table = torch.empty(0)  # cos_sin by position, while the frequencies are static
 
-    def __call__(self, positions: Tensor, reaches: list[int]) -> Tensor:
-        """`reaches` are the lengths of the tokens' sequences."""
-        longest = max(reaches)
-        if min(longest, self._fixed) > len(self._table):
-            length = int(min(max(2 * longest, 1024), self._fixed))
+    def __call__(self, positions: Tensor, sequence_lengths: list[int]) -> Tensor:
+        """Returns cos_sin [tokens, head_dim], given each token's position and sequence length."""
+        longest = max(sequence_lengths)
+        if min(longest, self._static_length) > len(self._table):
+            length = int(min(max(2 * longest, 1024), self._static_length))
             self._table = self._compute(torch.arange(length, device=positions.device), length)
-        if longest <= self._fixed:
+        if longest <= self._static_length:
             return self._table.index_select(0, positions)
         result = self._table.new_empty(len(positions), self._table.shape[1])
-        lengths = list(map(self._scaled_for, reaches))
+        lengths = list(map(self._scaled_for, sequence_lengths))
         for length in set(lengths):
             rows = [row for row, own in enumerate(lengths) if own == length]
             result[rows] = self._compute(positions[rows], length)
         return result
 
     def differ(self, length: int, other: int) -> bool:
-        """Whether sequences of these lengths turn the same position differently."""
+        """Whether sequences of these two lengths use different RoPE frequencies."""
         return self._scaled_for(length) != self._scaled_for(other)
 
     def _scaled_for(self, length: int) -> int:
-        """The shortest length that has the same frequencies as this one."""
-        if length <= self._fixed:
+        """Returns the shortest sequence length that has the same frequencies as `length`."""
+        if length <= self._static_length:
             return 1
-        return length if self._network.rotary.rope_type == "dynamic" else int(self._fixed) + 1
+        is_dynamic = self._network.rotary.rope_type == "dynamic"
+        return length if is_dynamic else int(self._static_length) + 1
 
     def _compute(self, positions: Tensor, length: int) -> Tensor:
-        """With the frequencies of a sequence that is `length` long."""
+        """Computes cos_sin with the frequencies of a sequence of `length` tokens."""
         rotary, last = self._network.rotary, positions.new_full((1, 1), length - 1)
-        if self._fixed < math.inf:
+        if self._static_length < math.inf:
             # The module keeps its last frequencies as state, and other threads may be using it.
             rotary = with_own_buffers(rotary)
-            rotary(last.float(), 0 * last)  # a short sequence resets dynamic NTK
+            rotary(last.float(), 0 * last)  # A short sequence resets dynamic NTK.
         ids = torch.cat([positions[None], last], 1)
         parts = rotary(ids.float(), ids)
-        return torch.cat([part[0, :-1, : self._network.head_size // 2] for part in parts], 1)
+        return torch.cat([part[0, :-1, : self._network.head_dim // 2] for part in parts], 1)

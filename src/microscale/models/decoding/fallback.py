@@ -1,22 +1,53 @@
-"""Decoding through the model's own forward pass, for whatever the lean decoder does not cover."""
+"""Decoding through the model's own forward pass, for models that the fast decoder cannot run."""
 
+import contextlib
 import inspect
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...transformers_private import is_stateful, makes_own_cache
 from ..packing import embedding_weight
 from ..routing import recording_routing
-from .eval_mode import eval_mode
-from .rope import fixed_length
-from .runner import PREFILL_TOKENS, Output, shared_length
+from .rope import static_rope_length
+from .runner import PREFILL_TOKENS, Output, cached_prefix_length
+
+_lock = threading.Lock()
+_holders: Counter[nn.Module] = Counter()  # how many threads hold each module in eval mode
+
+
+@contextlib.contextmanager
+def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Puts the modules of a model that threads may share in eval mode, for one forward pass.
+
+    Train mode turns dropout on, and makes gradient checkpointing drop the KV cache. The last thread
+    to leave restores each module's mode.
+    """
+    held = []
+    try:
+        with _lock:
+            for module in modules:
+                if module.training or module in _holders:
+                    held.append(module)
+                    _holders[module] += 1
+                    module.training = False
+        yield
+    finally:
+        with _lock:
+            for module in held:
+                _holders[module] -= 1
+                if _holders[module] <= 0:
+                    del _holders[module]
+                    module.training = True
 
 
 class TransformersRunner:
-    """Prompts are padded on the left."""
+    """A Runner over the model's forward pass and transformers' KV cache, with left padding."""
 
     def __init__(self, model: Any, records_experts: bool) -> None:
         self._model, self._records = model, records_experts
@@ -32,97 +63,95 @@ class TransformersRunner:
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self._makes_cache = makes_own_cache(inner)
         self._cache: Any = None
-        self._history: list[int] = []  # the tokens in the cache, if it has one sequence
+        self._history: list[int] = []  # the tokens in the KV cache, if it holds one sequence
 
         config = model.config.get_text_config()
-        self._fixed_length = fixed_length(config)
-        # These rebuild their KV cache when LongRoPE changes to its long frequencies.
+        self._static_rope_length = static_rope_length(config)
+        # These models rebuild their KV cache when LongRoPE changes to its long frequencies.
         self._prefills_again = config.model_type in ("phi3", "phimoe", "phi4_multimodal")
         kinds = set(getattr(config, "layer_types", None) or ())
         self._is_recurrent = kinds == {"linear_attention"}
         # Some models keep state in their modules, where rows cannot be copied or dropped.
-        self._keeps_rows = is_stateful(model)
-        # Recurrent layers take a whole prompt or one token.
-        self._takes_parts = kinds <= {"full_attention", "sliding_attention"} and not (
-            self._keeps_rows or self._makes_cache
+        self._is_stateful = is_stateful(model)
+        # Recurrent layers take a whole prompt or one token, so their prefill cannot be chunked.
+        self._can_chunk_prefill = kinds <= {"full_attention", "sliding_attention"} and not (
+            self._is_stateful or self._makes_cache
         )
 
     def can_batch(self, longest: float) -> bool:
         # MiniMax's own cache cannot drop rows, and masks padding wrongly after a linear layer.
         # transformers scales RoPE for a batch's longest sequence, which would change the others.
-        return not self._makes_cache and longest <= self._fixed_length
+        return not self._makes_cache and longest <= self._static_rope_length
 
     def start(self, prompts: list[list[int]]) -> Output:
         from transformers import DynamicCache
 
-        known, history, self._history = shared_length(self._history, prompts), self._history, []
+        history, self._history = self._history, []
+        cached = cached_prefix_length(history, prompts)
         longest = max(map(len, prompts))
-        takes_parts = self._takes_parts and longest < self._fixed_length
-        if longest >= self._fixed_length:
+        chunks_prefill = self._can_chunk_prefill and longest < self._static_rope_length
+        if longest >= self._static_rope_length:
             self._reset_rope()
-        # Not every kind of cache can be cut back, so it serves only if all of it does.
-        if not history or known < len(history) or self._records or not takes_parts:
+        # Some caches cannot be truncated, so one is reused only if the prompt extends all of it.
+        if not history or cached < len(history) or self._records or not chunks_prefill:
             self._cache = None if self._makes_cache else DynamicCache(config=self._model.config)
-            known = 0
-        keys = [(i * self._keeps_rows, *prompt) for i, prompt in enumerate(prompts)]
-        places = {key: i for i, key in enumerate(dict.fromkeys(keys))}
-        padded = [[-1] * (longest - len(prompt)) + prompt for _, *prompt in places]
-        ids = torch.tensor(padded, device=embedding_weight(self._model).device)
+            cached = 0
+        keys = [(i * self._is_stateful, *prompt) for i, prompt in enumerate(prompts)]
+        unique = {key: i for i, key in enumerate(dict.fromkeys(keys))}
+        padded = [[-1] * (longest - len(prompt)) + prompt for _, *prompt in unique]
+        ids = self._tensor(padded)
 
-        size = max(PREFILL_TOKENS // len(ids), 16) if takes_parts else longest
-        chosen = []
-        for first in range(known, longest, size):
+        size = max(PREFILL_TOKENS // len(ids), 16) if chunks_prefill else longest
+        expert_ids = []
+        for first in range(cached, longest, size):
             self._mask = (ids[:, : first + size] >= 0).long()
             logits, experts = self._forward(ids[:, first : first + size].clamp(min=0))
-            chosen += [] if experts is None else [experts]
+            expert_ids += [] if experts is None else [experts]
 
-        order = [places[key] for key in keys]
+        order = [unique[key] for key in keys]
         self._select(order)
         self._sequences = list(range(len(prompts)))
         self._history = list(prompts[0]) if len(prompts) == 1 else []
-        if not chosen:
+        if not expert_ids:
             return Output(logits[order], None)
-        rows = torch.cat(chosen, 1)
+        rows = torch.cat(expert_ids, 1)
         return Output(
             logits[order], [rows[i, -len(p) :] for i, p in zip(order, prompts, strict=True)]
         )
 
     def step(self, sequences: list[int], ids: list[int]) -> Output:
-        history, self._history = self._history, []  # in case the step is interrupted
-        if self._prefills_again and len(history) == self._fixed_length:
+        history, self._history = self._history, []  # An interrupted step must leave no prefix.
+        if self._prefills_again and len(history) == self._static_rope_length:
             logits, rows = self.start([history + ids])
             self._sequences = list(sequences)
             return Output(logits, rows and [rows[0][-1:]])
-        if not self._keeps_rows:
+        if not self._is_stateful:
             self._select([self._sequences.index(sequence) for sequence in sequences])
             self._sequences = list(sequences)
         given = dict(zip(sequences, ids, strict=True))
         live = [row for row, sequence in enumerate(self._sequences) if sequence in given]
         column = [[given.get(sequence, -1)] for sequence in self._sequences]
-        tokens = torch.tensor(column, device=embedding_weight(self._model).device)
+        tokens = self._tensor(column)
         self._mask = torch.cat([self._mask, (tokens >= 0).long()], 1)
         logits, experts = self._forward(tokens.clamp(min=0))
         self._history = history + ids if history else []
         return Output(logits[live], None if experts is None else list(experts[live]))
 
+    def _tensor(self, values: list[Any]) -> Tensor:
+        return torch.tensor(values, device=embedding_weight(self._model).device)
+
     def _reset_rope(self) -> None:
         """Dynamic NTK keeps the frequencies of its longest sequence until it sees a short one."""
         with eval_mode(self._modules):
-            self._model(
-                input_ids=torch.zeros(
-                    1, 1, dtype=torch.int64, device=embedding_weight(self._model).device
-                )
-            )
+            self._model(input_ids=self._tensor([[0]]))
 
     def _select(self, rows: list[int]) -> None:
         if rows != list(range(len(self._mask))):
-            self._cache.reorder_cache(
-                torch.tensor(rows, device=embedding_weight(self._model).device)
-            )
+            self._cache.reorder_cache(self._tensor(rows))
             self._mask = self._mask[rows]
 
     def _forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The last logits, and the experts [sequences, tokens, layers, k] if they are recorded."""
+        """Returns the last logits, and any recorded experts [sequences, tokens, layers, k]."""
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         options = self._options | {self._cache_name: self._cache, "use_cache": True}
         # Mamba multiplies its inputs by the mask, which would broadcast over the earlier tokens.
@@ -142,7 +171,7 @@ class TransformersRunner:
 
 
 def _forward_arguments(model: Any) -> set[str]:
-    """A patched forward may hide these behind **kwargs, so the inner model's are tried too."""
+    """Lists the arguments of `forward`, or the inner model's if a patch hides them in **kwargs."""
     inner = getattr(model, "base_model", model)
     for forward in (model.forward, type(model).forward, type(inner).forward):
         names = set(inspect.signature(forward).parameters)

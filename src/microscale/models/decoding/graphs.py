@@ -1,4 +1,4 @@
-"""Replays a step of decoding as a CUDA graph, which spares the launch of each small kernel."""
+"""Replays a decode step as a CUDA graph, which avoids launching each small kernel."""
 
 import warnings
 import weakref
@@ -14,15 +14,15 @@ Step = Callable[..., Sequence[Tensor]]
 def capture(
     run: Callable[[], Sequence[Tensor]], device: torch.device
 ) -> Callable[[], Sequence[Tensor]]:
-    """Gives a function that does what `run` does, always into the same tensors."""
+    """Captures `run`, and returns a function that replays it into the same output tensors."""
     with torch.cuda.device(device):
         side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            run()  # compiles and tunes, which must not happen during the capture
+            run()  # This warm-up compiles and autotunes, which a capture does not allow.
         torch.cuda.current_stream().wait_stream(side)
         try:
-            torch.clear_autocast_cache()  # the graph must not point into it
+            torch.clear_autocast_cache()  # The graph must not point at cached weight casts.
             with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
                 results = run()
         except RuntimeError as error:
@@ -37,15 +37,16 @@ def capture(
     return replay
 
 
-class Replayed:
-    """Calls `step` on tensors with one row for each sequence, and may run a step twice.
+class GraphedStep:
+    """Runs `step` as a CUDA graph, on tensors with one row per sequence. A step may run twice.
 
-    A graph has fixed shapes, so the rows are made up to a power of two by repeating the last.
-    Those write the same keys and values again, and their results are dropped.
+    A graph has fixed shapes, so the batch is padded to a power of two by repeating its last row.
+    The padding rows rewrite the same KV cache entries, and their results are dropped.
     """
 
     def __init__(self, step: Step) -> None:
-        self._step = weakref.WeakMethod(step)  # or its owner's cache would wait for the collector
+        # A reference cycle would keep the KV cache alive until the garbage collector runs.
+        self._step = weakref.WeakMethod(step)
         self._graphs: dict[int, tuple[list[Tensor], Callable[[], Sequence[Tensor]]]] = {}
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:

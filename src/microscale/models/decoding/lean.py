@@ -1,62 +1,57 @@
-"""The lean decoder: keeps the sequences' cache, and takes their tokens through the layers."""
+"""The fast decoder: chunked prefill and batched decode over its own KV cache."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ...backends import backend_for, reference
+from ...backends import backend_for
+from ...backends.interface import MoeBlock
 from ..modules import PackedExperts
-from .cache import Cache, Rotations, Tokens
-from .graphs import Replayed
-from .network import ExpertsBlock, Network
-from .portable import PortableLayers
-from .runner import PREFILL_TOKENS, Output, shared_length
+from .cache import KvCache, RopeTable, Tokens
+from .forward import NativeLayers, PortableLayers, native_kernels
+from .graphs import GraphedStep
+from .network import Network
+from .runner import PREFILL_TOKENS, Output, cached_prefix_length
 
 
 def runs_natively(network: Network) -> bool:
-    if network.device.type != "cpu":
-        return False  # and a GPU machine need not have the native core
-    from .native import can_run
-
-    return can_run(network)
+    return native_kernels(network) is not None
 
 
 def replays_graphs(network: Network) -> bool:
-    """Only the Triton kernels, with experts on one rank, never read their counts back."""
-    blocks = [block for _, block in network.layers if isinstance(block, ExpertsBlock)]
+    """A CUDA graph cannot read values back to the host, as expert parallelism must."""
+    blocks = [block for _, block in network.layers if isinstance(block, MoeBlock)]
     return (
         network.device.type == "cuda"
         and all(type(block.experts) is PackedExperts for block in blocks)
-        and backend_for(network.device) is not reference
+        and backend_for(network.device).FITS_CUDA_GRAPHS
     )
 
 
 class LeanRunner:
     def __init__(self, network: Network, records_experts: bool) -> None:
-        self._network, self._rotations = network, Rotations(network)
-        self._is_native, self._has_graphs = runs_natively(network), replays_graphs(network)
-        self._routed = [block for _, block in network.layers if isinstance(block, ExpertsBlock)]
+        self._network, self._rope = network, RopeTable(network)
+        self._kernels, self._has_graphs = native_kernels(network), replays_graphs(network)
+        self._routed = [block for _, block in network.layers if isinstance(block, MoeBlock)]
         self._records = records_experts and bool(self._routed)
-        self._history: list[int] = []  # the tokens in the cache, if it has one sequence
-        self._first_length = 0  # of the prompt that the oldest of those came in
+        self._history: list[int] = []  # the tokens in the KV cache, if it holds one sequence
+        self._first_length = 0  # the prompt length that set the cached keys' RoPE frequencies
         self._use_slots(1)
 
     def _use_slots(self, count: int) -> None:
-        self._cache = Cache(self._network, count, self._is_native)
-        self._replayed: Replayed | None = None
+        self._cache = KvCache(self._network, count, self._kernels is not None)
+        self._graphed: GraphedStep | None = None
         self._layers = PortableLayers(self._network, self._cache)
-        if self._is_native:
-            from .native import NativeLayers
-
-            self._layers = NativeLayers(self._network, self._cache)
+        if self._kernels is not None:
+            self._layers = NativeLayers(self._network, self._cache, self._kernels)
 
     def _reserve(self, positions: int) -> None:
         try:
             if self._cache.reserve(positions):
                 self._layers.cache_moved()
-                self._replayed = Replayed(self._graph_step) if self._has_graphs else None
-        except BaseException:  # such as Ctrl-C in a chat, with only some layers moved
+                self._graphed = GraphedStep(self._graph_step) if self._has_graphs else None
+        except BaseException:  # Ctrl-C in a chat may leave only some layers reallocated.
             self._history = []
             self._use_slots(self._cache.slots)
             raise
@@ -65,95 +60,92 @@ class LeanRunner:
         return True
 
     def start(self, prompts: list[list[int]]) -> Output:
-        known = shared_length(self._history, prompts) * (not self._records)
-        if known and self._rotations.differ(self._first_length, len(prompts[0])):
-            known = 0
-        self._first_length = self._first_length if known else len(prompts[0])
+        cached = cached_prefix_length(self._history, prompts) * (not self._records)
+        if cached and self._rope.differ(self._first_length, len(prompts[0])):
+            cached = 0
+        self._first_length = self._first_length if cached else len(prompts[0])
         if len(prompts) != self._cache.slots:
             self._use_slots(len(prompts))
-        self._cache.lengths, self._history = [known] * len(prompts), self._history[:known]
+        self._cache.lengths, self._history = [cached] * len(prompts), self._history[:cached]
         self._reserve(max(map(len, prompts)))
         slots_of: dict[tuple[int, ...], list[int]] = {}
         for slot, prompt in enumerate(prompts):
             slots_of.setdefault(tuple(prompt), []).append(slot)
 
-        logits, chosen = [], []
-        for runs in _chunks([(s[0], known, len(prompt) - known) for prompt, s in slots_of.items()]):
-            found, picked = self._prefill(prompts, runs)
-            logits.append(found)
-            chosen.append(picked)
+        logits, expert_ids = [], []
+        pending = [(slots[0], cached, len(prompt) - cached) for prompt, slots in slots_of.items()]
+        for runs in _chunks(pending):
+            chunk_logits, chunk_ids = self._prefill(prompts, runs)
+            logits.append(chunk_logits)
+            expert_ids.append(chunk_ids)
         for first, *others in slots_of.values():
             if others:
                 self._cache.copy(first, others)
         self._history = list(prompts[0]) if len(prompts) == 1 else []
 
-        places = {prompt: index for index, prompt in enumerate(slots_of)}
-        order = [places[tuple(prompt)] for prompt in prompts]
+        indices = {prompt: index for index, prompt in enumerate(slots_of)}
+        order = [indices[tuple(prompt)] for prompt in prompts]
         experts = None
         if self._records:
-            each = torch.cat(chosen).split([len(prompt) for prompt in slots_of])
+            each = torch.cat(expert_ids).split([len(prompt) for prompt in slots_of])
             experts = [each[index] for index in order]
         return Output(torch.cat(logits)[order], experts)
 
     def _prefill(
         self, prompts: list[list[int]], runs: list[tuple[int, int, int]]
     ) -> Sequence[Tensor]:
-        ids, slots, positions, reaches, wanted = (list[int]() for _ in range(5))
+        ids, slots, positions, sequence_lengths, logit_rows = (list[int]() for _ in range(5))
         for slot, start, rows in runs:
             ids += prompts[slot][start : start + rows]
             slots += [slot] * rows
             positions += range(start, start + rows)
-            reaches += [len(prompts[slot])] * rows
-            wanted += [len(ids) - 1] * (start + rows == len(prompts[slot]))
+            sequence_lengths += [len(prompts[slot])] * rows
+            logit_rows += [len(ids) - 1] * (start + rows == len(prompts[slot]))
             self._cache.lengths[slot] = start + rows
-        inputs = self._inputs(ids, slots, positions, reaches)
-        last_rows = torch.tensor(wanted, dtype=torch.int64, device=self._network.device)
-        return self._forward(inputs[0], Tokens(*inputs[1:], runs, max(positions) + 1), last_rows)
+        inputs = self._inputs(ids, slots, positions, sequence_lengths)
+        last_rows = torch.tensor(logit_rows, dtype=torch.int64, device=self._network.device)
+        return self._forward(Tokens(*inputs, runs, max(positions) + 1), last_rows)
 
     def step(self, sequences: list[int], ids: list[int]) -> Output:
         lengths = self._cache.lengths
         positions = [lengths[slot] for slot in sequences]
         self._reserve(max(positions) + 1)
         inputs = self._inputs(ids, sequences, positions, [position + 1 for position in positions])
-        if self._replayed:
-            logits, chosen = self._replayed(*inputs)
+        if self._graphed:
+            logits, expert_ids = self._graphed(*inputs)
         else:
-            places = Tokens(*inputs[1:], None, max(positions) + 1)
-            logits, chosen = self._forward(inputs[0], places, None)
+            logits, expert_ids = self._forward(Tokens(*inputs, None, max(positions) + 1))
         for slot in sequences:
             lengths[slot] += 1
         self._history += ids if self._history else []
-        return Output(logits, list(chosen.split(1)) if self._records else None)
+        return Output(logits, list(expert_ids.split(1)) if self._records else None)
 
-    def _graph_step(self, ids: Tensor, *places: Tensor) -> Sequence[Tensor]:
-        slots, positions, rotations = places
-        return self._forward(
-            ids, Tokens(slots, positions, rotations, None, self._cache.capacity), None
-        )
+    def _graph_step(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self._forward(Tokens._make((*inputs, None, self._cache.capacity)))
 
     def _inputs(
-        self, ids: list[int], slots: list[int], positions: list[int], reaches: list[int]
+        self, ids: list[int], slots: list[int], positions: list[int], sequence_lengths: list[int]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        lists = [ids, slots, positions]
-        tokens, own_slots, places = torch.tensor(lists, device=self._network.device).unbind()
-        return tokens, own_slots, places, self._rotations(places, reaches)
+        rows = torch.tensor([ids, slots, positions], device=self._network.device).unbind()
+        return rows[0], rows[1], rows[2], self._rope(rows[2], sequence_lengths)
 
-    def _forward(self, ids: Tensor, tokens: Tokens, wanted: Tensor | None) -> Sequence[Tensor]:
-        """Logits for the `wanted` rows or all; and experts [rows, layers, k], if recorded."""
-        network, layers = self._network, self._layers
+    def _forward(self, tokens: Tokens, logit_rows: Tensor | None = None) -> Sequence[Tensor]:
+        """Returns the logits of `logit_rows` or all rows, and recorded ids [rows, layers, k]."""
+        network, layers, ids = self._network, self._layers, tokens.ids
         hidden = layers.embed(ids)
-        if network.embedding_gain != 1:
-            hidden *= network.embedding_gain
+        if network.embedding_multiplier != 1:
+            hidden *= network.embedding_multiplier
         count, top_k = (len(self._routed), self._routed[0].top_k) if self._records else (0, 0)
-        chosen = ids.new_empty(count, len(ids), top_k)
-        logits = layers.head(layers.run(hidden, tokens, wanted, chosen if self._records else None))
+        expert_ids = ids.new_empty(count, len(ids), top_k)
+        hidden = layers.run(hidden, tokens, logit_rows, expert_ids if self._records else None)
+        logits = layers.head(hidden)
         if network.logit_divisor != 1:
             logits /= network.logit_divisor
-        return logits, chosen.transpose(0, 1)
+        return logits, expert_ids.transpose(0, 1)
 
 
 def _chunks(runs: list[tuple[int, int, int]]) -> list[list[tuple[int, int, int]]]:
-    """Packs runs of (slot, first position, rows) into calls, cutting them where one is full."""
+    """Packs runs of (slot, start, rows) into prefill chunks, and splits a run that does not fit."""
     chunks: list[list[tuple[int, int, int]]] = []
     room = 0
     for slot, start, rows in runs:

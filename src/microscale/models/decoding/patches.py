@@ -13,7 +13,7 @@ from ..modules import PackedLinear
 _TORCH_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Tanh, nn.ReLU, nn.Sigmoid)
 _SHARED_FILES = ("transformers.activations", PackedLinear.__module__, DistributedExperts.__module__)
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "microscale.")
-# The functions that a forward pass calls by name, with the file that defines each if it is another.
+# These functions are called by name in a forward pass. None means the model's file defines it.
 _FUNCTIONS = {
     "apply_rotary_pos_emb": None,
     "rotate_half": None,
@@ -25,7 +25,7 @@ _FUNCTIONS = {
 
 
 def find_patch(model: Any) -> str | None:
-    """What makes this model's code differ from transformers' own, if anything."""
+    """Describes how this model's code differs from stock transformers, or returns None."""
     home = type(model).__module__
     if has_global_hooks():
         return "hooks are attached"
@@ -60,7 +60,7 @@ def _find_custom_attention(name: str | None) -> str | None:
 
 def _is_stock(function: Any, file: str) -> bool:
     """Whether `file` defines the function, and only the libraries' own decorators wrap it."""
-    if isinstance(function, nn.Module):  # the kernels package turns some functions into modules
+    if isinstance(function, nn.Module):  # The `kernels` package wraps some functions as modules.
         return type(function).__module__ == file
     # functools.wraps copies a function's __module__, but not its globals.
     source = str(getattr(function, "__globals__", {}).get("__name__"))
@@ -70,5 +70,5 @@ def _is_stock(function: Any, file: str) -> bool:
 
 
 def _only_records(hook: Any) -> bool:
-    """transformers leaves hooks of its own behind, once it has been asked for hidden states."""
+    """Whether this is one of the hooks that transformers leaves after recording hidden states."""
     return str(getattr(hook, "__module__", "")).startswith("transformers.utils.")

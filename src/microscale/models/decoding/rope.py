@@ -5,7 +5,7 @@ from typing import Any
 
 
 def context_length(config: Any) -> float:
-    """max_position_embeddings, or more if RoPE scaling extends it."""
+    """Returns max_position_embeddings, or more if RoPE scaling extends the context."""
     config = config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None)
     if not stated:
@@ -14,7 +14,7 @@ def context_length(config: Any) -> float:
     for rope in _parameter_sets(config):
         kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
         if kind in ("llama3", "longrope"):
-            # Once these state a longer context, it need not be the factor times the original.
+            # If the stated length is already extended, it need not equal factor * original.
             extends = stated <= (original or stated)
         elif kind == "linear":
             # Gemma 3 scales only its global layers, and states the length after scaling.
@@ -26,8 +26,8 @@ def context_length(config: Any) -> float:
     return max(lengths)
 
 
-def fixed_length(config: Any) -> float:
-    """Beyond this length, LongRoPE's and dynamic NTK's frequencies depend on the sequence's."""
+def static_rope_length(config: Any) -> float:
+    """Returns the sequence length beyond which LongRoPE or dynamic NTK changes its frequencies."""
     lengths = [math.inf]
     for rope in _parameter_sets(config):
         if rope.get("rope_type") == "longrope":
@@ -38,6 +38,6 @@ def fixed_length(config: Any) -> float:
 
 
 def _parameter_sets(config: Any) -> list[dict[str, Any]]:
-    """Some models have a set for each type of layer."""
+    """Lists the model's RoPE parameters. Some models have a set for each type of layer."""
     rope = getattr(config, "rope_parameters", None) or {}
     return [value for value in rope.values() if isinstance(value, dict)] or [rope]

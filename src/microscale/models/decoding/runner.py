@@ -1,17 +1,17 @@
-"""What `generate` asks of a decoder."""
+"""The interface between `generate` and a decoder."""
 
 import itertools
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-# A call takes at most this many tokens of prompts, which bounds its memory.
+# Prefill runs in chunks of at most this many tokens, which bounds its memory.
 PREFILL_TOKENS = 512
 
 
 class Output(NamedTuple):
-    logits: Tensor  # float32 [sequences, vocabulary], for each one's next token
-    experts: list[Tensor] | None  # for each sequence: [the tokens just taken in, layers, k]
+    logits: Tensor  # float32 [sequences, vocabulary], for the next token
+    experts: list[Tensor] | None  # each sequence's routed experts: [new tokens, layers, k]
 
 
 class Runner(Protocol):
@@ -19,13 +19,13 @@ class Runner(Protocol):
         """Whether sequences that may grow to this length can run together."""
 
     def start(self, prompts: list[list[int]]) -> Output:
-        """Begins anew. A lone prompt reuses what the cache has of it from the lone one before."""
+        """Prefills a new batch. A single prompt reuses its prefix from the previous single one."""
 
     def step(self, sequences: list[int], ids: list[int]) -> Output:
-        """Adds a token to each of these sequences. One that is left out has finished."""
+        """Decodes one token for each of `sequences`. A sequence that is left out has finished."""
 
 
-def shared_length(history: list[int], prompts: list[list[int]]) -> int:
-    """How much of the cache serves again. The last token is always run, for its logits."""
+def cached_prefix_length(history: list[int], prompts: list[list[int]]) -> int:
+    """Counts the tokens that the KV cache already has. The last is always run, for its logits."""
     pairs = zip(history, prompts[0][:-1] if len(prompts) == 1 else (), strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

@@ -1,5 +1,5 @@
-// Which tokens go to which rank, and where they lie once they have come. In PyTorch these steps are
-// dozens of small operations, which together take longer than sending the tokens.
+// The steps around an expert-parallel all-to-all: choosing each rank's tokens, and sorting those
+// that arrive by expert. In PyTorch they take dozens of small operations, and longer than sending.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -11,8 +11,9 @@
 namespace microscale {
 namespace {
 
+// A checked view of ByteColumns.
 struct Columns {
-  Columns(const ColumnsArgument& argument, int64_t bytes) {
+  Columns(const ByteColumns& argument, int64_t bytes) {
     const auto& [matrix, row_count, first] = argument;
     checked_size({first}), checked_size({bytes});
     rows = row_count;
@@ -63,8 +64,8 @@ void find_route(Buffer expert_ids, int64_t top_k, Buffer first_buffer, Buffer or
   }
 }
 
-void gather_rows(const ColumnsArgument& source_argument, Buffer pick_buffer,
-                 const ColumnsArgument& out_argument, int64_t bytes, int64_t threads) {
+void gather_rows(const ByteColumns& source_argument, Buffer pick_buffer,
+                 const ByteColumns& out_argument, int64_t bytes, int64_t threads) {
   const Columns source(source_argument, bytes), out(out_argument, bytes);
   const auto picks = copy_indices(pick_buffer, out.rows, "picks");
   for (const int64_t row : picks) require(row >= 0 && row < source.rows, "a row is out of range");
@@ -79,8 +80,8 @@ void gather_rows(const ColumnsArgument& source_argument, Buffer pick_buffer,
   });
 }
 
-void sort_choices(const ColumnsArgument& id_argument, int64_t top_k, int64_t first,
-                  Buffer pick_buffer, Buffer place_buffer, Buffer count_buffer, Buffer end_buffer) {
+void sort_choices(const ByteColumns& id_argument, int64_t top_k, int64_t first, Buffer pick_buffer,
+                  Buffer place_buffer, Buffer count_buffer, Buffer end_buffer) {
   const Columns ids(id_argument, checked_size({top_k, sizeof(int32_t)}));
   const int64_t choices = checked_size({ids.rows, top_k}), experts = count_buffer.size;
   checked_size({first});

@@ -1,0 +1,235 @@
+#include "core/gemm.h"
+
+#include <algorithm>
+
+#include "core/bits.h"
+
+namespace microscale {
+namespace {
+
+// A band's staged chunk (128 KiB) and a tile's accumulators (128 KiB) share L2.
+constexpr int kBandRows = 128, kTilePanels = 16;
+// For a band of few rows the weights stream from memory, and longer streams are faster.
+constexpr int kStreamRows = 4, kStreamPanels = 32;
+constexpr int kMaxColumns = kStreamPanels * kPanelRows;
+
+constexpr int64_t kWaveBytes = 8 << 20;
+
+// Waking the thread pool takes about as long as staging or multiplying this many values.
+constexpr int64_t kSerialValues = 1 << 12, kSerialMultiplies = 1 << 16;
+
+// A tile's width does not affect the order of summation, so it may depend on the thread count.
+int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t tallest, int threads) {
+  // Small tiles balance the load between threads. But each tile waits for its first weights to
+  // arrive, and reads the activations again.
+  constexpr int64_t kStreamBytes = 256 << 10, kTasksPerThread = 16;
+  const int64_t wanted =
+      tallest <= kStreamRows
+          ? std::min<int64_t>(kStreamBytes / std::max<int64_t>(panel_bytes, 1), kStreamPanels)
+          : std::min<int64_t>(total_panels / (kTasksPerThread * threads), kTilePanels);
+  return std::min(round_up(std::max<int64_t>(wanted, 1), kMostStreams),
+                  ceil_div(total_panels, threads));
+}
+
+std::vector<Band> find_bands(int64_t rows, int64_t groups, const Buffer& ends,
+                             const Buffer& counts) {
+  std::vector<Band> bands;
+  if (ends.dtype != Dtype::kNone) {
+    int64_t group = 0, first = 0;
+    for (const int64_t end : copy_indices(ends, groups, "offsets")) {
+      require(end >= first && end <= rows, "offsets decrease or pass the last row");
+      add_bands(bands, group++, first, end - first);
+      first = end;
+    }
+  } else if (counts.dtype != Dtype::kNone) {
+    int64_t group = 0;
+    for (const int64_t count : copy_indices(counts, groups, "counts")) {
+      require(count >= 0 && count <= rows / groups, "a count is negative or past the capacity");
+      add_bands(bands, group, group * (rows / groups), count);
+      ++group;
+    }
+  } else {
+    require(groups == 1, "a stack of weights needs offsets or counts");
+    add_bands(bands, 0, 0, rows);
+  }
+  return bands;
+}
+
+}  // namespace
+
+void add_bands(std::vector<Band>& bands, int64_t matrix, int64_t first_row, int64_t rows) {
+  for (int64_t count = ceil_div(rows, kBandRows); count > 0; --count) {
+    const int64_t height = ceil_div(rows, count);
+    bands.push_back({matrix, first_row, int(height)});
+    first_row += height;
+    rows -= height;
+  }
+}
+
+void for_each_wave(std::span<const Band> bands, int64_t bytes_per_row,
+                   FunctionRef<void(std::span<const Band>)> body) {
+  const int64_t max_rows = kWaveBytes / std::max<int64_t>(bytes_per_row, 1);
+  while (!bands.empty()) {
+    size_t count = 1;
+    int64_t rows = bands[0].rows;
+    while (count < bands.size() && rows + bands[count].rows <= max_rows)
+      rows += bands[count++].rows;
+    body(bands.first(count));
+    bands = bands.subspan(count);
+  }
+}
+
+Gemm::Gemm(const Tensor& weights, const Buffer& bias, const Format* source,
+           const Format* activation_format, int threads)
+    : table_(kernels()),
+      weights_(weights),
+      kernels_(weights.ordinary ? &table_.products[weights.format - kFormats] : nullptr),
+      bias_(bias),
+      stager_(table_, kernels_, weights.columns, source, activation_format),
+      threads_(threads) {
+  if (bias.dtype != Dtype::kNone) check_floats(bias, weights.total_rows(), "bias");
+}
+
+void Gemm::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row,
+               const Buffer& out, int64_t first_out_row) const {
+  if (weights_.rows == 0) return;
+  int64_t staged_bytes = 0, tallest = 0;
+  std::vector<std::pair<size_t, int>> places;  // each row's band, and its index there
+  for (size_t b = 0; b < bands.size(); ++b) {
+    staged_bytes += stager_.band_bytes(bands[b].rows);
+    tallest = std::max<int64_t>(tallest, bands[b].rows);
+    for (int i = 0; i < bands[b].rows; ++i) places.emplace_back(b, i);
+  }
+  const int64_t width =
+      kPanelRows * panels_per_task(std::ssize(bands) * weights_.panels,
+                                   kPanelRows * weights_.code_bytes, tallest, threads_);
+  const int64_t sums_bytes = tallest * width * int64_t(sizeof(float));
+  const int64_t thread_bytes = sums_bytes + stager_.workspace_bytes();
+
+  thread_local Scratch staged_scratch, thread_scratch;
+  uint8_t* memory = staged_scratch.take<uint8_t>(staged_bytes);
+  uint8_t* const thread_memory = thread_scratch.take<uint8_t>(threads_ * thread_bytes);
+  const auto workspace = [&](int thread) {
+    return stager_.workspace(thread_memory + thread * thread_bytes + sums_bytes);
+  };
+
+  std::vector<Staged> staged;
+  for (const Band& band : bands) {
+    staged.push_back(stager_.arrange(band.rows, memory));
+    memory += stager_.band_bytes(band.rows);
+  }
+
+  const int64_t rows = std::ssize(places), values = rows * weights_.columns;
+  parallel_for(values > kSerialValues ? threads_ : 1, rows, [&](int64_t index, int thread) {
+    const auto [b, i] = places[size_t(index)];
+    const Row source = row(bands[b].first_row + i, workspace(thread).values);
+    stager_.stage(source, i, bands[b].rows, staged[b], workspace(thread));
+  });
+
+  const int64_t band_tasks = ceil_div(weights_.rows, width);
+  const int threads = double(values) * double(weights_.rows) > kSerialMultiplies ? threads_ : 1;
+  parallel_for(threads, std::ssize(bands) * band_tasks, [&](int64_t index, int thread) {
+    const auto b = size_t(index / band_tasks);
+    const int64_t first = index % band_tasks * width;
+    const Tile tile{bands[b], staged[b], first, bands[b].matrix * weights_.rows + first,
+                    int(std::min(width, weights_.rows - first))};
+    auto* sums = reinterpret_cast<float*>(thread_memory + thread * thread_bytes);
+    if (kernels_) {
+      run_kernel(tile, sums);
+    } else {
+      run_fallback(tile, sums, workspace(thread));
+    }
+    epilogue(tile, sums, out, first_out_row);
+  });
+}
+
+// The power of two in a global scale is applied with the block scales, so that the accumulators
+// overflow only if the result does. The epilogue applies the remaining factor.
+float Gemm::global_power(const Tile& tile, int column) const {
+  return as_float(as_bits(weights_.global_scale(tile.first_weight_row + column)) & kInfinityBits);
+}
+
+void Gemm::run_kernel(const Tile& tile, float* sums) const {
+  float powers[kMaxColumns];
+  if (weights_.format->scale == Scale::kE4M3) {
+    for (int i = 0; i < round_up(tile.columns, kPanelRows); ++i) {
+      powers[i] = global_power(tile, std::min(i, tile.columns - 1));
+    }
+  }
+
+  const Staged& x = tile.staged;
+  const int64_t panel = tile.band.matrix * weights_.panels + tile.first_column / kPanelRows;
+  const Task task{
+      .codes = weights_.panel_codes(panel),
+      .scales = weights_.panel_scales(panel),
+      .column_scales = powers,
+      .panels = int(ceil_div(tile.columns, kPanelRows)),
+      .depth = weights_.depth,
+      .rows = tile.band.rows,
+      .floats = x.floats,
+      .integers = x.integers,
+      .leftovers = x.leftovers,
+      .leftover_count = x.leftover_count,
+      .sums = sums,
+  };
+  (x.has_digits ? kernels_->digits : x.floats ? kernels_->floats : kernels_->integers)(task);
+}
+
+// The fallback for weights with extreme values dequantizes a row at a time, and sums in float64.
+void Gemm::run_fallback(const Tile& tile, float* sums, const Workspace& row) const {
+  for (int column = 0; column < tile.columns; ++column) {
+    const int64_t index = tile.first_weight_row + column;
+    unpack_row(weights_, index, row.codes, row.scales);
+    const Blocks blocks{weights_.format, weights_.depth / weights_.format->block, 1, 0,
+                        weights_.global_scale(index)};
+    table_.decode(blocks, row.codes, row.scales, row.values, Dtype::kFloat32);
+    for (int r = 0; r < tile.band.rows; ++r) {
+      double sum = 0;
+      for (int64_t k = 0; k < weights_.columns; ++k) {
+        const FloatChunk& x = tile.staged.floats[k / kChunk * tile.band.rows + r];
+        sum += double(row.values[k]) * double(x.value[k % kChunk]);
+      }
+      sums[(column / kPanelRows * tile.band.rows + r) * kPanelRows + column % kPanelRows] =
+          float(sum);
+    }
+  }
+}
+
+void Gemm::epilogue(const Tile& tile, const float* sums, const Buffer& out,
+                    int64_t first_out_row) const {
+  const int64_t first = (tile.band.first_row - first_out_row) * weights_.rows + tile.first_column;
+  Output output{nullptr, nullptr, tile.columns, element_at(out, first), weights_.rows, out.dtype};
+
+  float factors[kMaxColumns], bias[kMaxColumns];
+  if (kernels_ && weights_.global_scales) {
+    for (int i = 0; i < tile.columns; ++i) {
+      factors[i] = weights_.global_scale(tile.first_weight_row + i) / global_power(tile, i);
+    }
+    output.factors = factors;
+  }
+  if (bias_.dtype != Dtype::kNone) {
+    table_.to_floats(element_at(bias_, tile.first_weight_row), bias_.dtype, tile.columns, bias);
+    output.bias = bias;
+  }
+  table_.write_sums(sums, tile.band.rows, output);
+}
+
+void matmul(const TensorArgument& x_argument, const std::string& activation_format,
+            const TensorArgument& weights_argument, Buffer ends, Buffer counts, Buffer bias,
+            Buffer out, int64_t threads) {
+  const Activations x(x_argument);
+  const Tensor weights(weights_argument, Layout::kPanels);
+  require(x.columns == weights.columns, "x and the weights differ in their columns");
+  check_floats(out, checked_size({x.rows, weights.rows}), "out");
+  const Gemm gemm(weights, bias, x.format(), find_activation_format(activation_format),
+                  usable_threads(threads));
+  if (out.size == 0) return;
+
+  advise_huge_pages(out.data, out.size * size_of(out.dtype));
+  for_each_wave(find_bands(x.rows, weights.matrices, ends, counts), gemm.staged_bytes_per_row(),
+                [&](std::span<const Band> wave) {
+                  gemm.run(wave, [&](int64_t row, float*) { return x.row(row); }, out);
+                });
+}
+
+}  // namespace microscale

@@ -1,0 +1,63 @@
+// The GEMM driver behind linear, grouped_linear, masked_linear and moe. It stages bands of
+// activation rows, and then gives each thread tiles of the output: one band by a run of panels.
+#pragma once
+
+#include <span>
+
+#include "core/runtime.h"
+#include "core/staging.h"
+
+namespace microscale {
+
+// A band is a run of activation rows that are multiplied by the same weight matrix.
+struct Band {
+  int64_t matrix;
+  int64_t first_row;
+  int rows;
+};
+
+// Appends a group of rows, cut into bands that fit L2 together with their accumulators.
+void add_bands(std::vector<Band>& bands, int64_t matrix, int64_t first_row, int64_t rows);
+
+// Calls body(wave) for each wave: a run of bands whose scratch memory fits a fixed budget.
+void for_each_wave(std::span<const Band> bands, int64_t bytes_per_row,
+                   FunctionRef<void(std::span<const Band>)> body);
+
+class Gemm {
+ public:
+  // `source` and `activation_format` go to the Stager. `bias` is None or has a value per weight
+  // row.
+  Gemm(const Tensor& weights, const Buffer& bias, const Format* source,
+       const Format* activation_format, int threads);
+
+  int64_t staged_bytes_per_row() const { return stager_.band_bytes(2) / 2; }
+
+  // row(r, floats) returns activation row r, and may compute it into `floats`. The result for row r
+  // goes to row r - first_out_row of `out`.
+  void run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row, const Buffer& out,
+           int64_t first_out_row = 0) const;
+
+ private:
+  struct Tile {
+    const Band& band;
+    const Staged& staged;
+    int64_t first_column;
+    int64_t first_weight_row;  // first_column as a row index into the whole stack
+    int columns;
+  };
+
+  float global_power(const Tile& tile, int column) const;
+  void run_kernel(const Tile& tile, float* sums) const;
+  void run_fallback(const Tile& tile, float* sums, const Workspace& row) const;
+  void epilogue(const Tile& tile, const float* sums, const Buffer& out,
+                int64_t first_out_row) const;
+
+  const Kernels& table_;
+  const Tensor& weights_;
+  const ProductKernels* const kernels_;  // null unless the weights are ordinary
+  const Buffer bias_;
+  const Stager stager_;
+  const int threads_;
+};
+
+}  // namespace microscale

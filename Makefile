@@ -23,7 +23,8 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 install: .venv/installed
 
 # Python files are used where they lie; a change to the C++ or to a format installs again.
-.venv/product: pyproject.toml CMakeLists.txt $(CORE_SOURCES) src/microscale/formats.py
+.venv/product: pyproject.toml CMakeLists.txt $(CORE_SOURCES) src/microscale/formats.py \
+		csrc/generate_formats.py
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet "$(TORCH)"
 	@echo "Compiling the kernels, which takes about two minutes."

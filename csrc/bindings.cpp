@@ -7,6 +7,7 @@
 
 #include "core/api.h"
 #include "core/fields.h"
+#include "core/kernels.h"
 
 namespace nb = nanobind;
 using microscale::Buffer;
@@ -99,6 +100,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // A decoder may still be alive when the interpreter exits.
   nb::class_<Held>(module, "Held");
   module.def("hold", [](Array array) { return Held{array}; }, nb::arg().noconvert());
+  module.def("supported_formats", microscale::supported_formats);
   module.def("available_isas", microscale::available_isas);
   module.def("select_isa", microscale::select_isa);
   microscale::for_each_function(

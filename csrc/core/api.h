@@ -130,13 +130,14 @@ struct ByteColumns {
 };
 
 // `order` needs room for tokens * min(top_k, ranks) indices, and `counts` has one for each rank.
-void find_route(Buffer expert_ids, int64_t top_k, Buffer firsts, Buffer order, Buffer counts);
-// Copies `bytes` bytes from row picks[i] of `source` to row i of `out`.
-void gather_rows(const ByteColumns& source, Buffer picks, const ByteColumns& out, int64_t bytes,
-                 int64_t threads);
+void find_route(Buffer expert_ids, int64_t top_k, Buffer first_experts, Buffer order,
+                Buffer counts);
+// Copies `bytes` bytes from row source_rows[i] of `source` to row i of `out`.
+void gather_rows(const ByteColumns& source, Buffer source_rows, const ByteColumns& out,
+                 int64_t bytes, int64_t threads);
 // Each row of `ids` holds top_k int32 expert ids. The local experts are those from `first` on.
-void sort_choices(const ByteColumns& ids, int64_t top_k, int64_t first, Buffer picks, Buffer places,
-                  Buffer counts, Buffer ends);
+void sort_choices(const ByteColumns& ids, int64_t top_k, int64_t first, Buffer source_rows,
+                  Buffer positions, Buffer counts, Buffer ends);
 
 // Calls define(name, function) for each function that takes buffers.
 template <class Define>

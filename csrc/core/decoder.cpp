@@ -221,7 +221,8 @@ TensorArgument route_rows(const Step& step, const MoeBlock& block, const Buffer&
   float* const logits = scratch.take<float>(checked_size({step.rows, experts}));
   return step.normed([&](int64_t row, const float* normed) {
     float* const row_logits = logits + row * experts;
-    step.table.dot_rows({normed, 1, router.data, router.dtype, experts, step.width, row_logits, 0});
+    step.table.dense_gemm(
+        {normed, 1, router.data, router.dtype, experts, step.width, row_logits, 0});
     pick_experts(row_logits, experts, top_k, block.renormalizes,
                  static_cast<int64_t*>(expert_ids.data) + row * top_k,
                  routing_weights + row * top_k);
@@ -285,7 +286,7 @@ void attention_block(const Residual& residual, const AttentionBlock& block,
   float* const queries = scratch.take<float>(checked_size({rows, query_width + 2 * key_width}));
   float *const keys = queries + rows * query_width, *const values = keys + rows * key_width;
   float* const thread_memory = float_scratch.take<float>(step.threads * thread_floats);
-  Span* const thread_spans = span_scratch.take<Span>(step.threads * task_rows);
+  PositionRange* const thread_spans = span_scratch.take<PositionRange>(step.threads * task_rows);
   const Kernels& table = step.table;
 
   const TensorArgument normed = step.normed();
@@ -307,14 +308,14 @@ void attention_block(const Residual& residual, const AttentionBlock& block,
     }
     const float *const cosines = cos_sin + t * head_dim, *const sines = cosines + head_dim / 2;
     for (int64_t at = 0; at < query_width; at += head_dim) {
-      table.rotate(cosines, sines, head_dim / 2, query + at);
+      table.apply_rope(cosines, sines, head_dim / 2, query + at);
     }
     float* const padded = thread_memory + thread * thread_floats;
     std::fill_n(padded, 2 * padded_dim, 0.0f);
     for (int64_t head = 0; head < kv_heads; ++head) {
       std::copy_n(key + head * head_dim, head_dim, padded);
       std::copy_n(value + head * head_dim, head_dim, padded + padded_dim);
-      table.rotate(cosines, sines, head_dim / 2, padded);
+      table.apply_rope(cosines, sines, head_dim / 2, padded);
       cache.store(table, slots[size_t(t)], head, positions[size_t(t)], padded, padded + padded_dim,
                   padded + 2 * padded_dim);
     }
@@ -327,7 +328,7 @@ void attention_block(const Residual& residual, const AttentionBlock& block,
     const Run run = runs[size_t(index % std::ssize(runs))];
     float* const gathered = thread_memory + thread * thread_floats;
     float* const out = gathered + task_rows * padded_dim;
-    Span* const spans = thread_spans + thread * task_rows;
+    PositionRange* const spans = thread_spans + thread * task_rows;
     const auto query_at = [&](int64_t row) {
       const int64_t token = run.first_token + row / group;
       return queries + token * query_width + (head * group + row % group) * head_dim;
@@ -408,9 +409,9 @@ void lm_head(const Residual& residual, const RmsNorm& norm, const Linear& head, 
   constexpr int64_t kTaskRows = 32;  // These weight rows stay in L2 across all the tokens.
   parallel_for(step.threads, ceil_div(vocabulary, kTaskRows), [&](int64_t task, int) {
     const int64_t first = task * kTaskRows;
-    step.table.dot_rows({x, step.rows, element_at(weight, first * width), weight.dtype,
-                         std::min(kTaskRows, vocabulary - first), width,
-                         static_cast<float*>(logits.data) + first, vocabulary});
+    step.table.dense_gemm({x, step.rows, element_at(weight, first * width), weight.dtype,
+                           std::min(kTaskRows, vocabulary - first), width,
+                           static_cast<float*>(logits.data) + first, vocabulary});
   });
 }
 

@@ -27,7 +27,7 @@ int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t talle
       tallest <= kStreamRows
           ? std::min<int64_t>(kStreamBytes / std::max<int64_t>(panel_bytes, 1), kStreamPanels)
           : std::min<int64_t>(total_panels / (kTasksPerThread * threads), kTilePanels);
-  return std::min(round_up(std::max<int64_t>(wanted, 1), kMostStreams),
+  return std::min(round_up(std::max<int64_t>(wanted, 1), kMaxStreams),
                   ceil_div(total_panels, threads));
 }
 
@@ -83,7 +83,7 @@ Gemm::Gemm(const Tensor& weights, const Buffer& bias, const Format* source,
            const Format* activation_format, int threads)
     : table_(kernels()),
       weights_(weights),
-      kernels_(weights.ordinary ? &table_.products[weights.format - kFormats] : nullptr),
+      kernels_(weights.ordinary ? &table_.gemms[weights.format - kFormats] : nullptr),
       bias_(bias),
       stager_(table_, kernels_, weights.columns, source, activation_format),
       threads_(threads) {
@@ -159,7 +159,7 @@ void Gemm::run_kernel(const Tile& tile, float* sums) const {
 
   const Staged& x = tile.staged;
   const int64_t panel = tile.band.matrix * weights_.panels + tile.first_column / kPanelRows;
-  const Task task{
+  const GemmTask task{
       .codes = weights_.panel_codes(panel),
       .scales = weights_.panel_scales(panel),
       .column_scales = powers,
@@ -198,7 +198,7 @@ void Gemm::run_fallback(const Tile& tile, float* sums, const Workspace& row) con
 void Gemm::epilogue(const Tile& tile, const float* sums, const Buffer& out,
                     int64_t first_out_row) const {
   const int64_t first = (tile.band.first_row - first_out_row) * weights_.rows + tile.first_column;
-  Output output{nullptr, nullptr, tile.columns, element_at(out, first), weights_.rows, out.dtype};
+  Epilogue output{nullptr, nullptr, tile.columns, element_at(out, first), weights_.rows, out.dtype};
 
   float factors[kMaxColumns], bias[kMaxColumns];
   if (kernels_ && weights_.global_scales) {
@@ -211,7 +211,7 @@ void Gemm::epilogue(const Tile& tile, const float* sums, const Buffer& out,
     table_.to_floats(element_at(bias_, tile.first_weight_row), bias_.dtype, tile.columns, bias);
     output.bias = bias;
   }
-  table_.write_sums(sums, tile.band.rows, output);
+  table_.gemm_epilogue(sums, tile.band.rows, output);
 }
 
 void matmul(const TensorArgument& x_argument, const std::string& activation_format,

@@ -54,7 +54,7 @@ class Gemm {
 
   const Kernels& table_;
   const Tensor& weights_;
-  const ProductKernels* const kernels_;  // null unless the weights are ordinary
+  const GemmKernels* const kernels_;  // null unless the weights are ordinary
   const Buffer bias_;
   const Stager stager_;
   const int threads_;

@@ -64,10 +64,10 @@ struct IntegerChunk {
 inline constexpr int kDigits = 3;
 
 // A GEMM with few rows reads its weights as up to this many concurrent memory streams.
-inline constexpr int kMostStreams = 4;
+inline constexpr int kMaxStreams = 4;
 
 // One thread's part of a GEMM: some activation rows times consecutive panels.
-struct Task {
+struct GemmTask {
   const uint8_t* codes;
   const uint8_t* scales;
   const float* column_scales;  // NVFP4 only: a power of two for each weight row
@@ -84,7 +84,7 @@ struct Task {
 };
 
 // The arguments of the GEMM epilogue, which writes sums * factors + bias.
-struct Output {
+struct Epilogue {
   const float* factors;  // [columns], or null
   const float* bias;     // [columns], or null
   int columns;
@@ -105,19 +105,19 @@ inline constexpr int kCacheTile = 16;
 inline constexpr int kAttentionRows = 6;
 
 // The range of positions that a query attends to.
-struct Span {
+struct PositionRange {
   int64_t begin, end;
 };
 
 struct Attention {
-  const float* queries;  // [row][head_dim], already multiplied by the softmax scale
-  const Span* spans;     // [row]; `begin` and `end` never decrease from row to row
+  const float* queries;        // [row][head_dim], already multiplied by the softmax scale
+  const PositionRange* spans;  // [row]; `begin` and `end` never decrease from row to row
   int64_t rows;
   const void *keys, *values;  // the KV cache of one head of one sequence
   Dtype dtype;
-  int64_t size;   // head_dim, padded
-  float* scores;  // scratch: [kAttentionRows][the last span's end, rounded up to a tile]
-  float* out;     // [row][head_dim]
+  int64_t head_dim;  // padded
+  float* scores;     // scratch: [kAttentionRows][the last span's end, rounded up to a tile]
+  float* out;        // [row][head_dim]
 };
 
 // ---- What the kernels assume of a format ------------------------------------------------------
@@ -187,7 +187,7 @@ struct Blocks {
 };
 
 // A GEMM with unquantized weights: out[t][r] is the dot product of x[t] and matrix[r].
-struct Dots {
+struct DenseGemm {
   const float* x;
   int64_t tokens;
   const void* matrix;
@@ -204,11 +204,11 @@ struct Gate {
   float alpha, limit;  // clamped SwiGLU only
 };
 
-struct ProductKernels {
-  void (*floats)(const Task&);
+struct GemmKernels {
+  void (*floats)(const GemmTask&);
   // These are null unless can_integer_gemm holds; `digits` also needs can_digit_gemm.
-  void (*integers)(const Task&);
-  void (*digits)(const Task&);
+  void (*integers)(const GemmTask&);
+  void (*digits)(const GemmTask&);
   void (*set_starts)(IntegerChunk&);
 };
 
@@ -221,7 +221,7 @@ struct Kernels {
 
   void (*to_floats)(const void* from, Dtype, int64_t count, float* to);
   void (*from_floats)(const float* from, int64_t count, void* to, Dtype);
-  void (*write_sums)(const float* sums, int rows, const Output&);
+  void (*gemm_epilogue)(const float* sums, int rows, const Epilogue&);
   void (*apply_gate)(const Gate&, const float* gate, const float* up, int64_t count, float* out);
   void (*add_scaled)(const float* from, float factor, int64_t count, float* to);
 
@@ -232,11 +232,11 @@ struct Kernels {
   void (*rms_norm)(const float* x, const void* weight, Dtype, int64_t count, float epsilon,
                    float* out);
   // Applies RoPE in place to each pair (x[i], x[i + half]).
-  void (*rotate)(const float* cosines, const float* sines, int64_t half, float* x);
-  void (*dot_rows)(const Dots&);
+  void (*apply_rope)(const float* cosines, const float* sines, int64_t half, float* x);
+  void (*dense_gemm)(const DenseGemm&);
   void (*attend)(const Attention&);
 
-  ProductKernels products[kFormatCount];  // indexed like kFormats, by the weights' format
+  GemmKernels gemms[kFormatCount];  // indexed like kFormats, by the weights' format
 };
 
 }  // namespace microscale

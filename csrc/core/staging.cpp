@@ -40,7 +40,7 @@ const Format* find_activation_format(const std::string& name) {
   return format;
 }
 
-Stager::Stager(const Kernels& table, const ProductKernels* weights, int64_t columns,
+Stager::Stager(const Kernels& table, const GemmKernels* weights, int64_t columns,
                const Format* source, const Format* activation_format)
     : table_(table),
       weights_(weights),

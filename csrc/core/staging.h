@@ -54,7 +54,7 @@ class Stager {
  public:
   // Rows arrive in the format `source` (null for floats), and are quantized to `activation_format`
   // unless that is null. `weights` is null for the slow fallback, which reads only floats.
-  Stager(const Kernels& table, const ProductKernels* weights, int64_t columns, const Format* source,
+  Stager(const Kernels& table, const GemmKernels* weights, int64_t columns, const Format* source,
          const Format* activation_format);
 
   // A band needs band_bytes of memory, a multiple of 64, which `arrange` divides into arrays.
@@ -82,7 +82,7 @@ class Stager {
   void stage_digits(const Row& row, float* bare_values, Staged& band) const;
 
   const Kernels& table_;
-  const ProductKernels* const weights_;
+  const GemmKernels* const weights_;
   const int64_t columns_, chunks_;
   const Format *const source_, *const quantize_to_;
   const Format* const format_;  // the rows' format after any quantization

@@ -40,8 +40,9 @@ void find_route(Buffer expert_ids, int64_t top_k, Buffer first_buffer, Buffer or
                 Buffer count_buffer) {
   const int64_t ranks = count_buffer.size, tokens = top_k > 0 ? expert_ids.size / top_k : 0;
   const auto ids = copy_indices(expert_ids, checked_size({tokens, top_k}), "expert_ids");
-  const auto firsts = copy_indices(first_buffer, ranks + 1, "firsts");
-  require(firsts[0] == 0 && std::ranges::is_sorted(firsts), "firsts must rise from 0");
+  const auto first_experts = copy_indices(first_buffer, ranks + 1, "first_experts");
+  require(first_experts[0] == 0 && std::ranges::is_sorted(first_experts),
+          "first_experts must rise from 0");
   int64_t* order = indices_to_fill(order_buffer, tokens * std::min(top_k, ranks), "order");
   int64_t* const counts = indices_to_fill(count_buffer, ranks, "counts");
 
@@ -50,11 +51,12 @@ void find_route(Buffer expert_ids, int64_t top_k, Buffer first_buffer, Buffer or
     for (int64_t choice = token * top_k; choice < (token + 1) * top_k; ++choice) {
       const int64_t id = ids[size_t(choice)];
       if (id == -1) continue;
-      if (id < 0 || id >= firsts.back()) {
+      if (id < 0 || id >= first_experts.back()) {
         throw std::invalid_argument("expert_ids holds " + std::to_string(id) + ", outside -1 to " +
-                                    std::to_string(firsts.back() - 1));
+                                    std::to_string(first_experts.back() - 1));
       }
-      auto& own = needed[size_t(std::ranges::upper_bound(firsts, id) - firsts.begin() - 1)];
+      auto& own =
+          needed[size_t(std::ranges::upper_bound(first_experts, id) - first_experts.begin() - 1)];
       if (own.empty() || own.back() != token) own.push_back(token);
     }
   }
@@ -67,15 +69,16 @@ void find_route(Buffer expert_ids, int64_t top_k, Buffer first_buffer, Buffer or
 void gather_rows(const ByteColumns& source_argument, Buffer pick_buffer,
                  const ByteColumns& out_argument, int64_t bytes, int64_t threads) {
   const Columns source(source_argument, bytes), out(out_argument, bytes);
-  const auto picks = copy_indices(pick_buffer, out.rows, "picks");
-  for (const int64_t row : picks) require(row >= 0 && row < source.rows, "a row is out of range");
+  const auto source_rows = copy_indices(pick_buffer, out.rows, "source_rows");
+  for (const int64_t row : source_rows)
+    require(row >= 0 && row < source.rows, "a row is out of range");
   if (bytes == 0) return;
 
   constexpr int64_t kTaskBytes = 1 << 18;
   const int64_t task_rows = ceil_div(kTaskBytes, bytes);
   parallel_for(usable_threads(threads), ceil_div(out.rows, task_rows), [&](int64_t task, int) {
     for (int64_t i = task * task_rows; i < std::min(out.rows, (task + 1) * task_rows); ++i) {
-      std::memmove(out.row(i), source.row(picks[size_t(i)]), size_t(bytes));
+      std::memmove(out.row(i), source.row(source_rows[size_t(i)]), size_t(bytes));
     }
   });
 }
@@ -85,8 +88,8 @@ void sort_choices(const ByteColumns& id_argument, int64_t top_k, int64_t first, 
   const Columns ids(id_argument, checked_size({top_k, sizeof(int32_t)}));
   const int64_t choices = checked_size({ids.rows, top_k}), experts = count_buffer.size;
   checked_size({first});
-  int64_t* const picks = indices_to_fill(pick_buffer, choices, "picks");
-  int64_t* const places = indices_to_fill(place_buffer, choices, "places");
+  int64_t* const source_rows = indices_to_fill(pick_buffer, choices, "source_rows");
+  int64_t* const positions = indices_to_fill(place_buffer, choices, "positions");
   int64_t* const counts = indices_to_fill(count_buffer, experts, "counts");
   int64_t* const ends = indices_to_fill(end_buffer, experts, "ends");
 
@@ -110,8 +113,8 @@ void sort_choices(const ByteColumns& id_argument, int64_t top_k, int64_t first, 
     for (int64_t j = 0; j < top_k; ++j, ++choice) {
       const size_t bucket = buckets[size_t(choice)];
       const int64_t place = next[bucket]++;
-      picks[place] = row;
-      places[choice] = bucket < size_t(experts) ? place : -1;
+      source_rows[place] = row;
+      positions[choice] = bucket < size_t(experts) ? place : -1;
     }
   }
 }

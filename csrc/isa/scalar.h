@@ -13,7 +13,7 @@ inline constexpr bool kFastLookup = false;  // whether `lookup` is a single inst
 // A GEMM tile has as many activation rows as can keep their accumulators in registers.
 inline constexpr int kFloatTileRows = 3;
 inline constexpr int kIntegerTileRows = 1;
-// A GEMM with few rows reads this many memory streams at once. It must divide kMostStreams.
+// A GEMM with few rows reads this many memory streams at once. It must divide kMaxStreams.
 inline constexpr int kStreams = 4;
 
 // a * b + c, rounded once if kFusedMultiplyAdd.

@@ -70,8 +70,8 @@ inline float softmax_numerators(float* scores, int64_t begin, int64_t end, int64
 template <Dtype kDtype, int kRows>
 MICROSCALE_KERNEL void attend_rows(const Attention& task, int64_t first_row) {
   constexpr uint64_t kAheadBytes = 8192;
-  const Span* spans = task.spans + first_row;
-  const int64_t head_dim = task.size, begin = spans[0].begin, end = spans[kRows - 1].end;
+  const PositionRange* spans = task.spans + first_row;
+  const int64_t head_dim = task.head_dim, begin = spans[0].begin, end = spans[kRows - 1].end;
   const int64_t origin = begin / kLanes * kLanes, count = round_up(end, kLanes) - origin;
   float *const scores = task.scores, *const out = task.out + first_row * head_dim;
   const bool is_first = first_row == 0;  // Later rows find the keys and values in L2.

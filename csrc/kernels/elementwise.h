@@ -84,7 +84,7 @@ MICROSCALE_KERNEL inline void from_floats(const float* from, int64_t count, void
   });
 }
 
-MICROSCALE_KERNEL inline void gemm_epilogue(const float* sums, int rows, const Output& out) {
+MICROSCALE_KERNEL inline void gemm_epilogue(const float* sums, int rows, const Epilogue& out) {
   with_dtype(out.dtype, [&](auto type) {
     for (int row = 0; row < rows; ++row) {
       void* to = static_cast<char*>(out.first) + row * out.row_stride * size_of(type());

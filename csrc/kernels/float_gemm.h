@@ -13,7 +13,7 @@ namespace microscale::MICROSCALE_ISA {
 inline constexpr int kFloatStreamRows = 2;
 
 template <int kFormat, int kRows>
-MICROSCALE_KERNEL void float_stream_mainloop(const Task& task) {
+MICROSCALE_KERNEL void float_stream_mainloop(const GemmTask& task) {
   F32 saved[kStreams][kRows][2] = {};  // each stream's accumulators while the others run
   const auto span = [&, floats = task.floats](const auto& panel, uint64_t k, int stream, float*) {
     const auto* x =
@@ -63,7 +63,7 @@ MICROSCALE_KERNEL void float_tile_mainloop(const DecodedFloats& weights, int cou
 }
 
 template <int kFormat>
-void float_gemm(const Task& task) {
+void float_gemm(const GemmTask& task) {
   if (task.rows <= kFloatStreamRows) {
     return with_constant<kFloatStreamRows>(
         task.rows, [&](auto rows) { float_stream_mainloop<kFormat, rows()>(task); });
@@ -83,7 +83,7 @@ void float_gemm(const Task& task) {
 
 // Multiplies kTokens rows of x, starting at `token`, by kRows weight rows, starting at `first`.
 template <Dtype kDtype, int kRows, int kTokens>
-MICROSCALE_KERNEL void dense_tile(const Dots& dots, int64_t first, int64_t token) {
+MICROSCALE_KERNEL void dense_tile(const DenseGemm& dots, int64_t first, int64_t token) {
   const int64_t columns = dots.columns;
   const float* x = dots.x + token * columns;
   const char* row[kRows];
@@ -114,7 +114,7 @@ MICROSCALE_KERNEL void dense_tile(const Dots& dots, int64_t first, int64_t token
 }
 
 // The GEMM for unquantized weights. The order of summation does not depend on the tile's shape.
-inline void dense_gemm(const Dots& dots) {
+inline void dense_gemm(const DenseGemm& dots) {
   // Four accumulators hide the FMA latency. A tile has more where the registers allow.
   constexpr int kRows = kParts == 1 ? 4 : 1, kTokens = 4;
   with_dtype(dots.dtype, [&](auto type) {

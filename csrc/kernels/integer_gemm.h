@@ -60,7 +60,7 @@ inline void add_span(F32 dot, F32 weight_scale, const IntegerChunk& x, uint64_t 
 }
 
 template <int kFormat, int kRows>
-MICROSCALE_KERNEL void integer_stream_mainloop(const Task& task) {
+MICROSCALE_KERNEL void integer_stream_mainloop(const GemmTask& task) {
   const auto span = [integers = task.integers](const auto& panel, uint64_t k, int, float* sums) {
     const IntegerChunk* x = integers + k / kChunk * kRows;
     I32 dots[kRows];
@@ -105,7 +105,7 @@ MICROSCALE_KERNEL void integer_tile_mainloop(const DecodedIntegers& weights, int
 }
 
 template <int kFormat>
-void integer_gemm(const Task& task) {
+void integer_gemm(const GemmTask& task) {
   static_assert(can_integer_gemm(kFormats[kFormat]));
   if (task.rows <= kIntegerStreamRows) {
     return with_constant<kIntegerStreamRows>(
@@ -180,7 +180,7 @@ inline F32 digit_dots(const Panel<kFormat>& panel, uint64_t k, const IntegerChun
 }
 
 template <int kFormat>
-MICROSCALE_KERNEL void digit_mainloop(const Task& task) {
+MICROSCALE_KERNEL void digit_mainloop(const GemmTask& task) {
   const auto span = [integers = task.integers](const auto& panel, uint64_t k, int, float* sums) {
     const IntegerChunk* x = integers + k / kChunk * kDigits;
     // Most blocks of bfloat16, and nearly all of FP8, have only zeros in their last digit.
@@ -193,7 +193,7 @@ MICROSCALE_KERNEL void digit_mainloop(const Task& task) {
 }
 
 template <int kFormat>
-MICROSCALE_KERNEL void add_leftovers(const Task& task, int index) {
+MICROSCALE_KERNEL void add_leftovers(const GemmTask& task, int index) {
   const Panel<kFormat> panel(task, index);
   F32 partials[4] = {load<float>(task.sums + index * kLanes)};
   for (int64_t i = 0; i < task.leftover_count; ++i) {
@@ -209,7 +209,7 @@ MICROSCALE_KERNEL void add_leftovers(const Task& task, int index) {
 }
 
 template <int kFormat>
-void digit_gemm(const Task& task) {
+void digit_gemm(const GemmTask& task) {
   static_assert(can_digit_gemm(kFormats[kFormat]));
   digit_mainloop<kFormat>(task);
   if (task.leftover_count == 0) return;

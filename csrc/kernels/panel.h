@@ -24,7 +24,7 @@ class Panel {
   static constexpr int kBytesPerK = kPanelRows * kElement.bits / 8;
 
   Panel() = default;
-  Panel(const Task& task, int index)
+  Panel(const GemmTask& task, int index)
       : codes_(task.codes + index * task.depth * kBytesPerK),
         scales_(task.scales + index * (task.depth / kBlock) * kScaleBytes),
         column_scales_(task.column_scales + index * kPanelRows) {}
@@ -160,11 +160,11 @@ class Panel {
 };
 
 // The 16 accumulators of one panel and one activation row, in a task of `rows` rows.
-inline float* sums_of(const Task& task, int panel, int row, int rows) {
+inline float* sums_of(const GemmTask& task, int panel, int row, int rows) {
   return task.sums + (panel * rows + row) * kLanes;
 }
 
-inline void clear_sums(const Task& task, int rows) {
+inline void clear_sums(const GemmTask& task, int rows) {
   std::memset(task.sums, 0, size_t(task.panels * rows) * sizeof(F32));
 }
 
@@ -177,7 +177,7 @@ inline constexpr int kStreamAheadBytes = 4096 / kStreams;
 
 // Calls span(panel, k, stream, sums) for each span, and end_chunk(stream, sums) after each chunk.
 template <int kFormat, class Span, class EndChunk>
-inline void for_each_stream(const Task& task, int rows, Span span, EndChunk end_chunk) {
+inline void for_each_stream(const GemmTask& task, int rows, Span span, EndChunk end_chunk) {
   using Weights = Panel<kFormat>;
   constexpr int kSpan = Weights::kSpan;
   constexpr int kAhead = round_up(kStreamAheadBytes / Weights::kBytesPerK, kSpan);
@@ -224,7 +224,7 @@ struct Prefetcher {
 // mainloop(index of x's chunk, count, sums, prefetcher, rows) runs for each tile of rows. It must
 // call prefetcher.next() kPrefetches times per full chunk.
 template <int kFormat, int kTileRows, int kPrefetches, class Decode, class Mainloop>
-MICROSCALE_KERNEL void for_each_tile(const Task& task, Decode decode, Mainloop mainloop) {
+MICROSCALE_KERNEL void for_each_tile(const GemmTask& task, Decode decode, Mainloop mainloop) {
   // Tiles have near-equal heights, because a tile of one row has too little work to hide latency.
   const int tiles = (task.rows + kTileRows - 1) / kTileRows;
   const int min_rows = task.rows / tiles, taller_tiles = task.rows % tiles;

@@ -7,9 +7,9 @@
 namespace microscale::MICROSCALE_ISA {
 
 template <int kFormat>
-constexpr ProductKernels gemm_kernels() {
+constexpr GemmKernels gemm_kernels() {
   using Weights = Panel<kFormat>;
-  ProductKernels kernels{float_gemm<kFormat>, nullptr, nullptr, nullptr};
+  GemmKernels kernels{float_gemm<kFormat>, nullptr, nullptr, nullptr};
   if constexpr (can_integer_gemm(kFormats[kFormat])) {
     kernels.integers = integer_gemm<kFormat>;
     kernels.set_starts = set_starts<Weights::kOffset, Weights::kSpan>;
@@ -26,15 +26,15 @@ constexpr Kernels make_table(std::integer_sequence<int, kFormat...>) {
       .decode = decode,
       .to_floats = to_floats,
       .from_floats = from_floats,
-      .write_sums = gemm_epilogue,
+      .gemm_epilogue = gemm_epilogue,
       .apply_gate = apply_gate,
       .add_scaled = add_scaled,
       .split_digits = split_digits,
       .rms_norm = rms_norm,
-      .rotate = apply_rope,
-      .dot_rows = dense_gemm,
+      .apply_rope = apply_rope,
+      .dense_gemm = dense_gemm,
       .attend = attend,
-      .products = {gemm_kernels<kFormat>()...},
+      .gemms = {gemm_kernels<kFormat>()...},
   };
 }
 

@@ -17,14 +17,14 @@ from .checkpoints import (
     load_weights,
     no_stages,
     open_checkpoint,
-    with_exact_activations,
+    without_activation_format,
 )
 from .models.layers import find_layers
 from .models.packing import check_packable, install_packed, pack_model
 from .models.plan import make_plan
 from .models.recipe import RecipeLike, to_recipe
-from .models.special_tokens import remember
-from .models.token_tables import of_tokenizer
+from .models.special_tokens import cache_special_tokens
+from .models.token_tables import from_tokenizer
 from .parallel.communicator import Communicator
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -80,7 +80,7 @@ def load(
             source = quantize_by_method(
                 source, checked, method, calibration, None, device, no_stages
             )
-        source = with_exact_activations(source) if is_exact else source
+        source = without_activation_format(source) if is_exact else source
     if expert_parallel is not None:
         return load_expert_parallel(source, activation_format, device, expert_parallel)
     return load_weights(source, activation_format, device)
@@ -109,7 +109,7 @@ def quantize_model(
     recipe = to_recipe(recipe, activation_format)
     check_method(method, recipe, calibration)
     check_packable(model)
-    remember(model, of_tokenizer(tokenizer))
+    cache_special_tokens(model, from_tokenizer(tokenizer))
     if method != "gptq" and calibration is None:
         pack_model(model, recipe, method)
         return model

@@ -5,7 +5,7 @@ import torch
 from tiny_models import MOE, blocky, tiny, twin
 
 import microscale as mx
-from microscale.models.decoding import fallback, forward, graphs, lean
+from microscale.models.decoding import fallback, fast, forward, graphs
 from microscale.models.decoding.network import DESCRIPTIONS, describe
 from microscale.models.generation import Decoder, decoder_in_use
 from microscale.models.sampling import Sampling
@@ -28,7 +28,7 @@ def pair(architecture, build=tiny, format="mxfp4", **changes):
 def assert_decodes_like(runner, expected, prompts=PROMPTS, steps=5, tolerance=2e-4):
     """Compares every logit of every step, while the sequences finish one by one."""
     sequences = {index: list(prompt) for index, prompt in enumerate(prompts)}
-    logits = runner.start(prompts).logits
+    logits = runner.prefill(prompts).logits
     for step in range(steps):
         for row, ids in enumerate(sequences.values()):
             wanted = expected(torch.tensor([ids])).logits[0, -1]
@@ -37,11 +37,11 @@ def assert_decodes_like(runner, expected, prompts=PROMPTS, steps=5, tolerance=2e
             del sequences[list(sequences)[step % 2]]
         for index, ids in sequences.items():
             ids.append(20 + index + step)
-        logits = runner.step(list(sequences), [ids[-1] for ids in sequences.values()]).logits
+        logits = runner.decode(list(sequences), [ids[-1] for ids in sequences.values()]).logits
 
 
 def runner_for(model):
-    return lean.LeanRunner(describe(model), records_experts=False)
+    return fast.FastRunner(describe(model), records_experts=False)
 
 
 SHORT = {"original_max_position_embeddings": 18, "rope_theta": 1e4}
@@ -64,7 +64,7 @@ CASES = [(architecture, {}) for architecture in DESCRIPTIONS] + [
 
 @pytest.mark.parametrize(("architecture", "changes"), CASES)
 def test_native_and_portable_layers(architecture, changes, monkeypatch):
-    monkeypatch.setattr(lean, "PREFILL_TOKENS", 29)
+    monkeypatch.setattr(fast, "PREFILL_TOKENS", 29)
     model, expected = pair(architecture, **changes)
     assert "decoder: lean, native" in mx.summary(model)
     assert_decodes_like(runner_for(model), expected)
@@ -114,11 +114,11 @@ def test_the_cache_grows():
 def test_with_mxint8_neither_threads_nor_the_batch_change_a_result():
     model = mx.quantize_model(blocky("granitemoe"), "mxfp4_moe", activation_format="mxint8")
     with torch.inference_mode():
-        together = runner_for(model).start(PROMPTS).logits
+        together = runner_for(model).prefill(PROMPTS).logits
         torch.set_num_threads(1)
         runner = runner_for(model)
-        runner.start([LONG[:-1]])
-        assert torch.equal(runner.step([0], LONG[-1:]).logits[0], together[1])
+        runner.prefill([LONG[:-1]])
+        assert torch.equal(runner.decode([0], LONG[-1:]).logits[0], together[1])
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def rows_seen(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:the model's context")
 def test_no_token_is_run_twice_or_in_vain(rows_seen, monkeypatch):
-    monkeypatch.setattr(lean, "PREFILL_TOKENS", 25)
+    monkeypatch.setattr(fast, "PREFILL_TOKENS", 25)
     model, _ = pair("llama")
     mx.generate(model, [LONG, LONG[:3], LONG, list(range(3, 65))], 4, stop_token_ids=[])
     assert rows_seen == [25, 25, 25, 25, 2, 4, 3, 3]  # The last prompt soon fills the context.
@@ -160,7 +160,7 @@ def test_replayed_steps_pad_their_rows(monkeypatch):
     """This needs no GPU: a stand-in for graph capture replays by calling the step again."""
     captures = []
     monkeypatch.setattr(graphs, "capture", lambda run, device: captures.append(run()) or run)
-    monkeypatch.setattr(lean, "replays_graphs", lambda network: True)
+    monkeypatch.setattr(fast, "replays_graphs", lambda network: True)
     _, expected = pair("mixtral")
     assert_decodes_like(runner_for(expected), expected)
     assert [len(logits) for logits, _ in captures] == [8, 4, 2, 1]

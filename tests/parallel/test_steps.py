@@ -14,7 +14,9 @@ from microscale.parallel.routing import ExpertPartition
 def test_routing_and_sorting(backend, tokens, top_k, experts, ranks):
     ids = torch.randint(-1, experts, (top_k, tokens), dtype=torch.int16).T
     shares = [ExpertPartition(experts, rank, ranks) for rank in range(ranks)]
-    needed = [[t for t, row in enumerate(ids.tolist()) if set(row) & set(s.own)] for s in shares]
+    needed = [
+        [t for t, row in enumerate(ids.tolist()) if set(row) & set(s.local_experts)] for s in shares
+    ]
     order, sent = shares[0].find_route(ids)
     assert [part.tolist() for part in order.split(sent)] == needed
 
@@ -22,21 +24,25 @@ def test_routing_and_sorting(backend, tokens, top_k, experts, ranks):
     for row, own in zip(rows, ids.int().numpy(), strict=True):
         row[span] = torch.tensor(list(own.tobytes()), dtype=torch.uint8)
     for share in shares:
-        choices = [(e, t, j) for e in share.own for t, j in (ids == e).nonzero().tolist()]
+        choices = [(e, t, j) for e in share.local_experts for t, j in (ids == e).nonzero().tolist()]
         expected = torch.full(ids.shape, -1)
         for place, (_, t, j) in enumerate(choices):
             expected[t, j] = place
-        picks, places, counts, ends = backend_for(rows.device).sort_choices(rows, span, share.own)
-        assert picks.tolist() == [t for _, t, _ in choices] and torch.equal(places, expected)
-        assert counts.tolist() == [int((ids == e).sum()) for e in share.own]
+        source_rows, positions, counts, ends = backend_for(rows.device).sort_choices(
+            rows, span, share.local_experts
+        )
+        assert source_rows.tolist() == [t for _, t, _ in choices] and torch.equal(
+            positions, expected
+        )
+        assert counts.tolist() == [int((ids == e).sum()) for e in share.local_experts]
         assert torch.equal(ends, counts.cumsum(0))
 
 
 def test_gathering_touches_only_its_columns(backend):
     source = torch.randint(256, (7, 9000), dtype=torch.uint8)
-    picks, out = torch.randint(7, (100,)), torch.zeros(100, 9000, dtype=torch.uint8)
-    backend_for(source.device).gather_rows(source, slice(5, 8990), picks, out, 2)
-    assert torch.equal(out, torch.nn.functional.pad(source[picks, 5:8990], (2, 13)))
+    source_rows, out = torch.randint(7, (100,)), torch.zeros(100, 9000, dtype=torch.uint8)
+    backend_for(source.device).gather_rows(source, slice(5, 8990), source_rows, out, 2)
+    assert torch.equal(out, torch.nn.functional.pad(source[source_rows, 5:8990], (2, 13)))
 
 
 @pytest.mark.parametrize("wrong", [-2, 11, 2**32])

@@ -15,7 +15,7 @@ from ..checkpoints import Checkpoint, Progress, SizeEstimator, Stages, plan_for,
 from ..display import size_text
 from ..formats import get_format
 from ..models.layers import in_packed_order
-from ..models.packing import to_quantize
+from ..models.packing import checked_for_packing
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize
 from .layerwise import Layerwise, layer_prefix, load_float32
@@ -214,5 +214,5 @@ def visit_sensitivities(
                     total.addcmul_(part, part, value=0.5 / ids.numel())
             for name, weight, total in zip(own, weights, fisher, strict=True):
                 total = in_packed_order(runner.model, name, total)
-                visit(name, to_quantize(runner.model, name, weight.detach()), total)
+                visit(name, checked_for_packing(runner.model, name, weight.detach()), total)
         progress(count + 3 * (count - index), 4 * count)

@@ -19,7 +19,7 @@ from ..display import listed
 from ..formats import Format, get_format
 from ..models.fusion import scale_groups
 from ..models.layers import EXPERT_WEIGHTS, expert_biases, find_gate, is_experts, owner_of
-from ..models.packing import to_quantize
+from ..models.packing import checked_for_packing
 from ..models.plan import Plan
 from ..numerics.gates import apply_gate
 from ..ops.codec import dequantize
@@ -165,7 +165,7 @@ class Calibration:
 
     def _weights(self, name: str) -> Tensor:
         model = self._runner.model
-        return to_quantize(model, name, model.get_parameter(name).detach())
+        return checked_for_packing(model, name, model.get_parameter(name).detach())
 
     def _keep(self, name: str, q: QuantizedTensor) -> None:
         self._ready[name] = q

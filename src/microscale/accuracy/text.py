@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import Checkpoint, Progress, Stages, quantized
-from ..models.generation import Decoder, context_of
+from ..models.generation import Decoder, unscaled_context_length
 from ..models.recipe import Recipe
 from ..models.sampling import Sampling
 from .layerwise import load_float32
@@ -29,7 +29,7 @@ _SAMPLED_TOGETHER = 32
 
 
 def window_length(source: Checkpoint) -> int:
-    return int(min(WINDOW, context_of(source.skeleton.config)))
+    return int(min(WINDOW, unscaled_context_length(source.skeleton.config)))
 
 
 def check_text(text: Text | None, max_tokens: int | None = None) -> None:

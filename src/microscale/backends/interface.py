@@ -183,16 +183,17 @@ class Backend(Protocol):
 
     # The routing steps of an expert-parallel dispatch follow.
 
-    def find_route(self, ids: Tensor, firsts: Tensor) -> tuple[Tensor, list[int]]:
+    def find_route(self, ids: Tensor, first_experts: Tensor) -> tuple[Tensor, list[int]]:
         """Returns the indices of the tokens to send, ordered by rank, and the count for each rank.
 
-        Rank r has the experts from firsts[r] up to firsts[r + 1]. An id out of range is an error.
+        Rank r has the experts from first_experts[r] up to first_experts[r + 1]. An id out of range
+        is an error.
         """
 
     def gather_rows(
-        self, source: Tensor, span: slice, picks: Tensor, out: Tensor, first: int
+        self, source: Tensor, span: slice, source_rows: Tensor, out: Tensor, first: int
     ) -> None:
-        """Copies the bytes source[picks[i], span] to out[i, first:]. `out` is contiguous."""
+        """Copies the bytes source[source_rows[i], span] to out[i, first:]. `out` is contiguous."""
 
     def sort_choices(self, rows: Tensor, span: slice, experts: range) -> tuple[Tensor, ...]:
         """Sorts the int32 ids in rows[:, span] that are in `experts`, by id and then by row.

@@ -21,7 +21,7 @@ from ..checkpoints import (
     with_new_skeleton,
 )
 from ..models.decoding.fallback import TransformersRunner
-from ..models.generation import Decoder, context_of, decoder_in_use
+from ..models.generation import Decoder, decoder_in_use, unscaled_context_length
 from ..models.recipe import to_recipe
 from ..models.sampling import Sampling
 from .measure import Job, growth_in_megabytes, time_jobs
@@ -68,15 +68,15 @@ class _Transformers:
         self._model = model
 
     def prefill(self, ids: list[int]) -> Callable[[], object]:
-        return torch.inference_mode()(lambda: TransformersRunner(self._model, False).start([ids]))
+        return torch.inference_mode()(lambda: TransformersRunner(self._model, False).prefill([ids]))
 
     @torch.inference_mode()
     def decode(self, prompts: list[list[int]]) -> Iterator[object]:
         runner = TransformersRunner(self._model, False)
-        output = runner.start(prompts)
+        output = runner.prefill(prompts)
         while True:
             yield output
-            output = runner.step([0], output.logits.argmax(-1).tolist())
+            output = runner.decode([0], output.logits.argmax(-1).tolist())
 
 
 class _LlamaCpp:
@@ -122,7 +122,9 @@ def run(
     if not recipes and not any(stored.is_packed for stored in source.tensors.values()):
         recipes = ["mxfp4_moe" if source.has_experts else "mxint8"]
     sizes = _Sizes(16, 32, 4, 1, 0) if quick else _Sizes(256, 2048, 32, 8, 12)
-    if context_of(source.skeleton.config) < sizes.context + (16 if quick else _MAX_STEPS):
+    if unscaled_context_length(source.skeleton.config) < sizes.context + (
+        16 if quick else _MAX_STEPS
+    ):
         raise ValueError(f"{name} has too short a context for this benchmark; try --quick")
     text = sample_text(source.tokenizer())
     table = Table(f"Generating with {name}")

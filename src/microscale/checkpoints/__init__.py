@@ -11,11 +11,11 @@ from .loading import (
     is_gguf_file,
     load_weights,
     open_checkpoint,
-    with_exact_activations,
+    without_activation_format,
 )
 from .saving import SizeEstimator, checkpoint_of, write
 from .skeleton import parameters_of
-from .target import check_target, keep_source
+from .target import check_target, refuse_lossy_overwrite
 from .transforms import dequantize_parameter, dequantized, plan_for, quantized, with_new_skeleton
 from .values import stack
 
@@ -36,7 +36,6 @@ __all__ = [
     "dequantized",
     "inspect",
     "is_gguf_file",
-    "keep_source",
     "load_expert_parallel",
     "load_weights",
     "no_progress",
@@ -45,8 +44,9 @@ __all__ = [
     "parameters_of",
     "plan_for",
     "quantized",
+    "refuse_lossy_overwrite",
     "stack",
-    "with_exact_activations",
     "with_new_skeleton",
+    "without_activation_format",
     "write",
 ]

@@ -35,10 +35,10 @@ def load_expert_parallel(
     """
     comm = Communicator(group)
     with comm.raise_on_all_ranks():
-        experts, top_k = _routing(source, comm.ranks)
+        experts, top_k = _routing(source, comm.world_size)
         format = get_activation_format(activation_format or source.record.activation_format)
         dispatcher = TokenDispatcher(comm, experts, format)
-        check = ReplicaCheck(source, comm, dispatcher.partition.runs)
+        check = ReplicaCheck(source, comm, dispatcher.partition.expert_ranges)
     check.compare_headers()
     with comm.raise_on_all_ranks():
         check.hash_other_experts()
@@ -93,7 +93,7 @@ class ReplicaCheck:
     def own_part(self) -> Checkpoint:
         """Returns the checkpoint with this rank's experts only. Tensors are hashed when read."""
         part = with_experts(self._source, self._runs[self._comm.rank])
-        is_one_replica = len(self._peers) == self._comm.ranks
+        is_one_replica = len(self._peers) == self._comm.world_size
         tensors = {
             name: stored.mapped(functools.partial(self._hashed, name, self._comm.rank))
             for name, stored in part.tensors.items()
@@ -102,7 +102,7 @@ class ReplicaCheck:
         return dataclasses.replace(part, tensors=part.tensors | tensors)
 
     def hash_other_experts(self) -> None:
-        others = [rank for rank in range(self._comm.ranks) if rank not in self._peers]
+        others = [rank for rank in range(self._comm.world_size) if rank not in self._peers]
         for rank in others[self._peers.index(self._comm.rank) :: len(self._peers)]:
             for name, stored in with_experts(self._source, self._runs[rank]).tensors.items():
                 if name in self._stacks:

@@ -16,7 +16,7 @@ from ..models.layers import EXPERT_WEIGHTS, owner_of
 from ..models.packing import Packer
 from ..models.plan import make_plan
 from ..models.recipe import Recipe, RecipeLike, to_recipe
-from ..models.special_tokens import remember
+from ..models.special_tokens import cache_special_tokens
 from ..transformers_private import forget_initialization
 from .carried import Carried
 from .checkpoint import AnyTensor, Checkpoint, Progress, Vocabulary, no_progress
@@ -50,7 +50,7 @@ def check_options(
     return None if recipe is None else to_recipe(recipe, activation_format)
 
 
-def with_exact_activations(source: Checkpoint) -> Checkpoint:
+def without_activation_format(source: Checkpoint) -> Checkpoint:
     """Drops the saved activation format, for activation_format="none"."""
     record = dataclasses.replace(source.record, activation_format=None)
     return dataclasses.replace(source, record=record)
@@ -163,8 +163,8 @@ def assign(model: nn.Module, names: list[str], param: Tensor, values: Tensor) ->
 
 def remember_stop_tokens(model: Any, vocabulary: Vocabulary | None) -> None:
     if isinstance(vocabulary, FolderVocabulary):
-        remember(model, folder=vocabulary.texts.folder)
+        cache_special_tokens(model, folder=vocabulary.texts.folder)
     elif isinstance(vocabulary, GgufVocabulary):
-        remember(model, token_tables.of_gguf(vocabulary.metadata))
+        cache_special_tokens(model, token_tables.from_gguf(vocabulary.metadata))
     else:
-        remember(model, token_tables.of_tokenizer(vocabulary and vocabulary.load()))
+        cache_special_tokens(model, token_tables.from_tokenizer(vocabulary and vocabulary.load()))

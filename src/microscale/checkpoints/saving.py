@@ -38,7 +38,7 @@ from .gguf.writing import write_gguf
 from .loading import is_gguf_file, loaded_with
 from .raw_files import unmapped_reads
 from .skeleton import build_skeleton, match_state_dict, parameters_of
-from .target import Target, check_target, keep_source
+from .target import Target, check_target, refuse_lossy_overwrite
 from .values import can_repack
 
 # These bound the header and index bytes of one stored tensor, and the size of the configuration.
@@ -73,7 +73,7 @@ def write(source: Checkpoint, target: Target, progress: Progress) -> str:
     """Writes the checkpoint, and returns a one-line summary of the output."""
     carried = source.carried
     if carried.lost:
-        keep_source(target, source, f"{carried.lost} would be lost")
+        refuse_lossy_overwrite(target, source, f"{carried.lost} would be lost")
         warnings.warn(
             f"{carried.lost} are not saved, since the model or its files have changed or moved "
             f"since {source.name} was loaded",

@@ -62,7 +62,7 @@ def check_target(
     return Target(path, force, packed, engine)
 
 
-def keep_source(target: Target, source: Checkpoint, loss: str | None) -> None:
+def refuse_lossy_overwrite(target: Target, source: Checkpoint, loss: str | None) -> None:
     """Refuses to overwrite the source with a copy that holds less. `loss` says what is lost."""
     output, original = target.path, Path(source.name).expanduser()
     # Compare directory entries, since the source's files may have other names or be links.

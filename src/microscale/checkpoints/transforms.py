@@ -12,7 +12,7 @@ from ..display import dtype_name
 from ..formats import get_format
 from ..models.fusion import shared_amax
 from ..models.layers import from_moe_order, is_experts, owner_of, packed_shape
-from ..models.packing import to_quantize
+from ..models.packing import checked_for_packing
 from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize, quantize_with_amax
@@ -46,7 +46,9 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
     """Returns the checkpoint with the recipe's weights rounded to nearest on `device`."""
 
     def floats(name: str, *part: slice) -> Tensor:
-        return to_quantize(source.skeleton, name, source.tensors[name].read(*part).to(device))
+        return checked_for_packing(
+            source.skeleton, name, source.tensors[name].read(*part).to(device)
+        )
 
     def read(name: str, format: str, *part: slice) -> QuantizedTensor:
         # Find the amax first, so that this weight is not in memory while its scale group is read.

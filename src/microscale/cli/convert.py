@@ -30,9 +30,9 @@ def convert(
     quiet_libraries()
     hub = checkpoints.HubOptions(revision, token, cache_dir)
     model = checkpoints.open_checkpoint(source, None, mxfp6_proposal, hub, to_gguf=place.is_gguf)
-    checkpoints.keep_source(place, model, model.left_out)
+    checkpoints.refuse_lossy_overwrite(place, model, model.left_out)
     if dequantize:
-        before_rounding = functools.partial(checkpoints.keep_source, place, model)
+        before_rounding = functools.partial(checkpoints.refuse_lossy_overwrite, place, model)
         model = checkpoints.dequantized(model, before_rounding)
     with progress_bar("Writing") as bar:
         report = checkpoints.write(model, place, bar)

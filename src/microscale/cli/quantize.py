@@ -68,7 +68,7 @@ def quantize(
     quiet_libraries()
     hub = checkpoints.HubOptions(revision, token, cache_dir)
     source = checkpoints.open_checkpoint(model, hub=hub, recipe=checked, to_gguf=place.is_gguf)
-    checkpoints.keep_source(place, source, "quantizing cannot be undone")
+    checkpoints.refuse_lossy_overwrite(place, source, "quantizing cannot be undone")
 
     with progress_stages() as stages:
         checked = checked or to_recipe(budget.default_recipe(source), activation_format)

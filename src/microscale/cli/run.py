@@ -64,7 +64,7 @@ def run(
     quiet_libraries()
     hub = checkpoints.HubOptions(revision, token, cache_dir)
     source = checkpoints.open_checkpoint(model, None, mxfp6_proposal, hub, checked)
-    source = checkpoints.with_exact_activations(source) if is_exact else source
+    source = checkpoints.without_activation_format(source) if is_exact else source
     tokenizer = source.tokenizer()
     if prompt is not None:
         prompt_ids = encode(tokenizer, [{"role": "user", "content": prompt}])

@@ -85,7 +85,7 @@ class Buffer:
             raise ValueError(f"layout is {layout!r}, but must be 'deepep' or 'ascend'")
         self._comm, self._timeout = Communicator(group, timeout), timeout
         self._is_ascend = layout == "ascend"
-        self.group, self.rank, self.group_size = group, self._comm.rank, self._comm.ranks
+        self.group, self.rank, self.group_size = group, self._comm.rank, self._comm.world_size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self._dispatchers: dict[tuple[Any, ...], TokenDispatcher] = {}
@@ -187,7 +187,10 @@ class Buffer:
             if handle is None:
                 assert num_tokens_per_expert is not None
                 # Each rank learns how many tokens every other rank has for each of its experts.
-                sizes, local = [*map(len, dispatcher.partition.runs)], len(dispatcher.partition.own)
+                sizes, local = (
+                    [*map(len, dispatcher.partition.expert_ranges)],
+                    len(dispatcher.partition.local_experts),
+                )
                 column, each = num_tokens_per_expert.long()[:, None], [local] * self.group_size
                 by_rank = self._comm.all_to_all("sending counts", column, sizes, each).wait()
                 counts = by_rank.view(self.group_size, local).sum(0).tolist()
@@ -277,7 +280,7 @@ class Buffer:
                 self._comm.handshake(call)  # raises on every rank
 
         # The outputs are returned before the tokens arrive, so they are filled in place.
-        local = len(dispatcher.partition.own)
+        local = len(dispatcher.partition.local_experts)
         raw: list[Tensor] = []
         with call.deferring_errors():
             ordered, rows = topk_idx.sort(1).values, self.group_size * most

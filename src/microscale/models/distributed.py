@@ -65,9 +65,11 @@ class DistributedExperts(PackedExperts):
         self._shared, self._name = shared, name
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.sums(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+        return self.forward_float32(hidden_states, top_k_index, top_k_weights).to(
+            hidden_states.dtype
+        )
 
-    def sums(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward_float32(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Returns the layer's output [T, H] in float32."""
         sums = self._call(x, ids, weights, is_idle=False)
         assert sums is not None

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .decoding.fallback import TransformersRunner
-from .decoding.lean import LeanRunner, replays_graphs, runs_natively
-from .decoding.network import describe, why_not_lean
+from .decoding.fast import FastRunner, replays_graphs, runs_natively
+from .decoding.network import describe, fallback_reason
 from .decoding.rope import context_length
 from .decoding.runner import Output, Runner
 from .distributed import serve_other_ranks, serve_peers_on_error
@@ -105,7 +105,7 @@ def warn_of_cut(answer: str, config: Any) -> None:
 
 
 def decoder_in_use(model: Any) -> str:
-    if reason := why_not_lean(model):
+    if reason := fallback_reason(model):
         return f"transformers, because {reason}"
     network = describe(model)
     if runs_natively(network):
@@ -119,10 +119,10 @@ class Decoder:
     def __init__(self, model: Any, records_experts: bool = False) -> None:
         self._model = model
         self._runner: Runner
-        if why_not_lean(model):
+        if fallback_reason(model):
             self._runner = TransformersRunner(model, records_experts)
         else:
-            self._runner = LeanRunner(describe(model), records_experts)
+            self._runner = FastRunner(describe(model), records_experts)
 
     def stream(
         self,
@@ -159,7 +159,7 @@ class Decoder:
             group = prompts[first : first + size]
             remaining = {i: min(max_new_tokens, context - len(p)) for i, p in enumerate(group)}
             with torch.inference_mode():
-                output = self._runner.start(group)
+                output = self._runner.prefill(group)
             while remaining:
                 live = list(remaining)
                 ids, logprobs = _sample(output, sampling, live, len(group), generator)
@@ -178,7 +178,7 @@ class Decoder:
                         token for index, token in zip(live, ids, strict=True) if index in remaining
                     ]
                     with torch.inference_mode():
-                        output = self._runner.step(list(remaining), kept)
+                        output = self._runner.decode(list(remaining), kept)
 
 
 def _sample(
@@ -197,7 +197,7 @@ def _sample(
     return sampling(logits, draws)
 
 
-def context_of(config: Any) -> float:
+def unscaled_context_length(config: Any) -> float:
     """The context length without RoPE scaling, which sizes calibration and benchmark windows."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 

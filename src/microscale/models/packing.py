@@ -35,7 +35,7 @@ def pack_model(model: nn.Module, recipe: Recipe, method: str) -> None:
     recipe = for_method(recipe, method)
 
     def floats(name: str) -> Tensor:
-        return to_quantize(model, name, model.get_parameter(name).detach())
+        return checked_for_packing(model, name, model.get_parameter(name).detach())
 
     def read(name: str, format: str) -> QuantizedTensor:
         return quantize_with_amax(floats(name), format, recipe.scale_rule, amax(name))
@@ -61,7 +61,7 @@ def install_packed(
     packer.install(origin)
 
 
-def to_quantize(model: nn.Module, name: str, values: Tensor) -> Tensor:
+def checked_for_packing(model: nn.Module, name: str, values: Tensor) -> Tensor:
     """Checks the values of the parameter `name`, and returns them in its packed module's layout."""
     check_dtype(name, values.dtype, FLOAT_DTYPES)
     if values.is_meta:

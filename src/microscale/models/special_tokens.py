@@ -47,12 +47,12 @@ class _Remembered:
 
 
 def own_stop_ids(model: Any) -> set[int]:
-    known = remember(model)
+    known = cache_special_tokens(model)
     return _generation_ids(model, "eos_token_id") | (known.stops - known.listed)
 
 
 def pad_ids(model: Any) -> set[int]:
-    return configured_ids(model, "pad_token_id") | remember(model).pads
+    return configured_ids(model, "pad_token_id") | cache_special_tokens(model).pads
 
 
 def id_set(name: str, ids: Any) -> set[int]:
@@ -77,7 +77,7 @@ def _generation_ids(model: Any, key: str) -> set[int]:
     return id_set(f"the model's {key}", getattr(generation, key, None))
 
 
-def remember(
+def cache_special_tokens(
     model: Any, table: TokenTable | None = None, folder: Path | None = None
 ) -> _Remembered:
     """Reads the special tokens and caches them on the model, so its folder may be deleted later.
@@ -92,7 +92,7 @@ def remember(
     is_first, known = known is None, known or _Remembered(frozenset())
     try:
         known = _read_configs(model, folder) if is_first else known
-        table = table or (token_tables.of_folder(folder) if folder else None)
+        table = table or (token_tables.from_folder(folder) if folder else None)
     except Exception as error:  # a damaged tokenizer must not keep the weights from loading
         warnings.warn(
             f"cannot read the stop tokens of {folder or 'the model'} ({error!r}), so an answer "
@@ -122,7 +122,7 @@ def _trusted(known: _Remembered, table: TokenTable) -> frozenset[int]:
 
 def inherit_special_tokens(model: Any, original: Any) -> None:
     """Copies the original's special tokens, which may no longer be readable from its folder."""
-    vars(model)[_KEY] = remember(original)
+    vars(model)[_KEY] = cache_special_tokens(original)
 
 
 def _read_configs(model: Any, folder: Path | None) -> _Remembered:

@@ -21,14 +21,14 @@ class TokenTable(NamedTuple):
     pad: Any
 
 
-def of_tokenizer(tokenizer: Any) -> TokenTable | None:
+def from_tokenizer(tokenizer: Any) -> TokenTable | None:
     if not hasattr(tokenizer, "get_vocab"):
         return None
     stops = [getattr(tokenizer, f"{role}_token_id", None) for role in _STOP_ROLES]
     return TokenTable(tokenizer.get_vocab(), stops, getattr(tokenizer, "pad_token_id", None))
 
 
-def of_gguf(metadata: Mapping[str, Any]) -> TokenTable:
+def from_gguf(metadata: Mapping[str, Any]) -> TokenTable:
     """Reads GGUF metadata whose keys have had the prefix "tokenizer.ggml." removed."""
     tokens = metadata["tokens"] if isinstance(metadata["tokens"], Iterable) else ()
     ids = {text: index for index, text in enumerate(tokens) if isinstance(text, str)}
@@ -36,7 +36,7 @@ def of_gguf(metadata: Mapping[str, Any]) -> TokenTable:
     return TokenTable(ids, stops, metadata.get("padding_token_id"))
 
 
-def of_folder(folder: Path) -> TokenTable | None:
+def from_folder(folder: Path) -> TokenTable | None:
     """Reads a folder's tokenizer files. Returns None if it has none."""
     settings = read_json(folder / "tokenizer_config.json")
     added = settings.get("added_tokens_decoder")
@@ -57,7 +57,7 @@ def of_folder(folder: Path) -> TokenTable | None:
     if id_of("eos") is None and not description and any(folder.glob("*.model")):
         from transformers import AutoTokenizer  # only SentencePiece's own file has the ids
 
-        return of_tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        return from_tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
     return TokenTable(ids, list(map(id_of, _STOP_ROLES)), id_of("pad")) if ids else None
 
 

@@ -104,7 +104,7 @@ class Communicator:
             )
         self._group: Any = group or dist.group.WORLD
         self.timeout, self.buffers = timeout, BufferPool()
-        self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
+        self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this process is not in the group")
         self.bytes_sent = 0  # payload bytes sent to other ranks
@@ -154,8 +154,8 @@ class Communicator:
     def gather(self, name: str, value: Any) -> list[Any]:
         """All-gathers a JSON-serializable value."""
         call, text = Call(name), bytearray(json.dumps(value).encode())
-        rows = torch.frombuffer(text, dtype=torch.uint8).to(self.device).repeat(self.ranks)
-        sent = [len(text)] * self.ranks
+        rows = torch.frombuffer(text, dtype=torch.uint8).to(self.device).repeat(self.world_size)
+        sent = [len(text)] * self.world_size
         with self.exclusive(call):
             sizes = self.handshake(call, sent)
             received = self.all_to_all(name, rows[:, None], sent, sizes).wait().cpu()
@@ -172,7 +172,7 @@ class Communicator:
         if error is not None:
             header = {"error": str(error).encode("ascii", "replace")[:_MAX_ERROR_LENGTH].decode()}
         text = json.dumps(header).encode().ljust(_HEADER_BYTES)
-        send_counts = counts if counts and error is None else [0] * self.ranks
+        send_counts = counts if counts and error is None else [0] * self.world_size
         rows = [count.to_bytes(8, "little", signed=True) + text for count in send_counts]
         sent = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).to(self.device)
         received = torch.empty_like(sent)

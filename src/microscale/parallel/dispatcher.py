@@ -59,7 +59,7 @@ class TokenDispatcher:
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} is {value!r}, but must be an integer from 1 up")
         self.comm, self.format, self.capacity = comm, format, capacity
-        self.partition = ExpertPartition(experts, comm.rank, comm.ranks)
+        self.partition = ExpertPartition(experts, comm.rank, comm.world_size)
         self.invalid: Tensor | bool = False  # `Routed.invalid` for the last `run_experts`
         self.agreed: dict[str, dict[str, Any]] = {}  # the settings of calls that skip the handshake
 
@@ -75,7 +75,7 @@ class TokenDispatcher:
         with self.comm.exclusive(call):
             message, route, arriving = self._send(call, parts, ids)
         assert arriving is not None
-        own = self.partition.own
+        own = self.partition.local_experts
         buffers: Sequence[Tensor | None] = outs or [None] * len(parts)
 
         def contiguous(rows: Tensor) -> Routed:
@@ -166,13 +166,13 @@ class TokenDispatcher:
             elif tokens > self.capacity:
                 raise ValueError(f"x has {tokens} tokens, over the capacity of {self.capacity}")
             else:  # with a capacity, every row goes to every rank, used or not
-                order = torch.arange(self.capacity, device=ids.device).repeat(comm.ranks)
-                counts, ids = [self.capacity] * comm.ranks, ids.long().clamp(-2, experts)
+                order = torch.arange(self.capacity, device=ids.device).repeat(comm.world_size)
+                counts, ids = [self.capacity] * comm.world_size, ids.long().clamp(-2, experts)
             padded = [*(self._padded(part, 0) for part in parts), self._padded(ids.int(), -1)]
             message = Message(padded, comm.buffers)
             call.settings |= {"number of experts": experts, "capacity": self.capacity}
             call.settings |= {"k": top_k, "parts of a token": message.describe()}
-        send_counts = [_IDLE] * comm.ranks if call.is_idle else counts
+        send_counts = [_IDLE] * comm.world_size if call.is_idle else counts
         rows: list[Tensor] = []  # the send buffer is packed while the handshake is in flight
         recv_counts = self._handshake(
             call,

@@ -44,7 +44,7 @@ class ExpertParallel:
     @property
     def local_experts(self) -> range:
         """The ids of this rank's experts."""
-        return self._dispatcher.partition.own
+        return self._dispatcher.partition.local_experts
 
     @property
     def invalid(self) -> Tensor:

@@ -20,20 +20,22 @@ class ExpertPartition:
 
     def __init__(self, experts: int, rank: int, ranks: int) -> None:
         each, over = divmod(experts, ranks)
-        firsts = [other * each + min(other, over) for other in range(ranks + 1)]
-        self.runs = [range(*ends) for ends in itertools.pairwise(firsts)]  # each rank's experts
-        self.experts, self.own = experts, self.runs[rank]
-        self._firsts = torch.tensor(firsts, device="cpu")
+        first_experts = [other * each + min(other, over) for other in range(ranks + 1)]
+        self.expert_ranges = [
+            range(*ends) for ends in itertools.pairwise(first_experts)
+        ]  # each rank's experts
+        self.experts, self.local_experts = experts, self.expert_ranges[rank]
+        self._first_experts = torch.tensor(first_experts, device="cpu")
 
     def find_route(self, ids: Tensor) -> tuple[Tensor, list[int]]:
         """Returns the `order` and `sent` of the Route for expert ids [T, k]."""
-        return backend_for(ids.device).find_route(ids, self._firsts)
+        return backend_for(ids.device).find_route(ids, self._first_experts)
 
     def ranks_needing(self, ids: Tensor) -> Tensor:
-        return ranks_needing(ids, self._firsts)
+        return ranks_needing(ids, self._first_experts)
 
     def localize(self, ids: Tensor) -> Tensor:
-        return localize(ids, self.own)
+        return localize(ids, self.local_experts)
 
     def any_invalid(self, ids: Tensor) -> Tensor:
         return ((ids < -1) | (ids >= self.experts)).any()

@@ -76,28 +76,33 @@ def moe(
     native.core.moe(_activations(x), format, layer, top_k, *buffers, torch.get_num_threads())
 
 
-def find_route(ids: Tensor, firsts: Tensor) -> tuple[Tensor, list[int]]:
-    (tokens, top_k), ranks = ids.shape, firsts.shape[0] - 1
-    order, counts = firsts.new_empty(tokens * min(top_k, ranks)), firsts.new_empty(ranks)
-    native.core.find_route(buffer(ids.long()), top_k, *map(buffer, (firsts, order, counts)))
+def find_route(ids: Tensor, first_experts: Tensor) -> tuple[Tensor, list[int]]:
+    (tokens, top_k), ranks = ids.shape, first_experts.shape[0] - 1
+    order, counts = (
+        first_experts.new_empty(tokens * min(top_k, ranks)),
+        first_experts.new_empty(ranks),
+    )
+    native.core.find_route(buffer(ids.long()), top_k, *map(buffer, (first_experts, order, counts)))
     sent = counts.tolist()
     return order[: sum(sent)], sent
 
 
-def gather_rows(source: Tensor, span: slice, picks: Tensor, out: Tensor, first: int) -> None:
+def gather_rows(source: Tensor, span: slice, source_rows: Tensor, out: Tensor, first: int) -> None:
     nbytes, threads = span.stop - span.start, torch.get_num_threads()
     source_columns = ByteColumns(buffer(source), source.shape[0], span.start)
     out_columns = ByteColumns(buffer(out), out.shape[0], first)
-    native.core.gather_rows(source_columns, buffer(picks), out_columns, nbytes, threads)
+    native.core.gather_rows(source_columns, buffer(source_rows), out_columns, nbytes, threads)
 
 
 def sort_choices(rows: Tensor, span: slice, experts: range) -> tuple[Tensor, ...]:
     count, top_k = rows.shape[0], (span.stop - span.start) // torch.int32.itemsize
     shapes = [(count * top_k,), (count, top_k), (len(experts),), (len(experts),)]
-    picks, places, counts, ends = outputs = [rows.new_empty(s, dtype=torch.int64) for s in shapes]
+    source_rows, positions, counts, ends = outputs = [
+        rows.new_empty(s, dtype=torch.int64) for s in shapes
+    ]
     ids = ByteColumns(buffer(rows), count, span.start)
     native.core.sort_choices(ids, top_k, experts.start, *map(buffer, outputs))
-    return picks[: ends.tolist()[-1] if experts else 0], places, counts, ends
+    return source_rows[: ends.tolist()[-1] if experts else 0], positions, counts, ends
 
 
 def _decoder_step(name: str) -> Callable[..., None]:

@@ -4,6 +4,7 @@ import torch
 
 from ..reference.routing import find_route, gather_rows, sort_choices
 from .codec import dequantize, quantize
+from .heuristics import supports
 from .layout import LAYOUTS, prepare
 from .matmul import matmul, moe
 from .runtime import INTERPRETED, target_of
@@ -20,6 +21,7 @@ __all__ = [
     "quantize",
     "runs_on",
     "sort_choices",
+    "supports",
 ]
 
 DECODER = None

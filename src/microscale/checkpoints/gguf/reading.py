@@ -13,7 +13,7 @@ from ...display import listed
 from ...formats import FORMATS
 from ...models.layers import packed_shape
 from ...models.special_tokens import end_of_generation
-from ...models.token_tables import of_gguf
+from ...models.token_tables import from_gguf
 from ...tensor import QuantizedTensor
 from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor, Record
 from ..skeleton import build_skeleton, check_layer_count, match_state_dict, parameters_of
@@ -198,7 +198,7 @@ def _build(
     words = with_special_ids(_under("tokenizer.ggml.", header.metadata))
     stops = [words[key] for key in STOP_KEYS if key in words]
     if "tokens" in words:  # gpt-oss may declare <|end|> as a stop token, but it ends no reply.
-        stops = [index for index in stops if index in end_of_generation(of_gguf(words))]
+        stops = [index for index in stops if index in end_of_generation(from_gguf(words))]
     more = {
         "dtype": _usual_dtype(left),
         "bos_token_id": words.get("bos_token_id"),

@@ -83,7 +83,7 @@ class TransformersRunner:
         # transformers scales RoPE for a batch's longest sequence, which would change the others.
         return not self._makes_cache and longest <= self._static_rope_length
 
-    def start(self, prompts: list[list[int]]) -> Output:
+    def prefill(self, prompts: list[list[int]]) -> Output:
         from transformers import DynamicCache
 
         history, self._history = self._history, []
@@ -119,10 +119,10 @@ class TransformersRunner:
             logits[order], [rows[i, -len(p) :] for i, p in zip(order, prompts, strict=True)]
         )
 
-    def step(self, sequences: list[int], ids: list[int]) -> Output:
+    def decode(self, sequences: list[int], ids: list[int]) -> Output:
         history, self._history = self._history, []  # An interrupted step must leave no prefix.
         if self._prefills_again and len(history) == self._static_rope_length:
-            logits, rows = self.start([history + ids])
+            logits, rows = self.prefill([history + ids])
             self._sequences = list(sequences)
             return Output(logits, rows and [rows[0][-1:]])
         if not self._is_stateful:

@@ -220,7 +220,9 @@ class NativeLayers(PortableLayers):
         ids = torch.empty_like(weights, dtype=torch.int64)
         self._kernels.route(residual, block, *map(self._kernels.bind, (normed, ids, weights)))
         x = normed if self._activation_format else normed.to(self._network.dtype)
-        hidden.add_(experts.sums(x, ids, weights), alpha=self._network.residual_multiplier)
+        hidden.add_(
+            experts.forward_float32(x, ids, weights), alpha=self._network.residual_multiplier
+        )
         return ids
 
     def _residual(self, hidden: Tensor, activation_format: str) -> interface.Residual:

@@ -88,7 +88,7 @@ class Network:
     logit_divisor: float = 1.0
 
 
-def why_not_lean(model: Any) -> str | None:
+def fallback_reason(model: Any) -> str | None:
     """Returns the reason why the fast decoder cannot run this model, or None if it can."""
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     if model_type not in DESCRIPTIONS:
@@ -112,7 +112,7 @@ def why_not_lean(model: Any) -> str | None:
 
 
 def describe(model: Any) -> Network:
-    """Reads the blocks of a model for which `why_not_lean` returns None."""
+    """Reads the blocks of a model for which `fallback_reason` returns None."""
     body, description = model.model, DESCRIPTIONS[model.config.model_type]
     modules = list(body.layers)[: body.config.num_hidden_layers]
     if not modules:

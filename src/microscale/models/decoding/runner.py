@@ -18,10 +18,10 @@ class Runner(Protocol):
     def can_batch(self, longest: float) -> bool:
         """Whether sequences that may grow to this length can run together."""
 
-    def start(self, prompts: list[list[int]]) -> Output:
+    def prefill(self, prompts: list[list[int]]) -> Output:
         """Prefills a new batch. A single prompt reuses its prefix from the previous single one."""
 
-    def step(self, sequences: list[int], ids: list[int]) -> Output:
+    def decode(self, sequences: list[int], ids: list[int]) -> Output:
         """Decodes one token for each of `sequences`. A sequence that is left out has finished."""
 
 

@@ -29,7 +29,7 @@ def replays_graphs(network: Network) -> bool:
     )
 
 
-class LeanRunner:
+class FastRunner:
     def __init__(self, network: Network, records_experts: bool) -> None:
         self._network, self._rope = network, RopeTable(network)
         self._kernels, self._has_graphs = native_kernels(network), replays_graphs(network)
@@ -59,7 +59,7 @@ class LeanRunner:
     def can_batch(self, longest: float) -> bool:
         return True
 
-    def start(self, prompts: list[list[int]]) -> Output:
+    def prefill(self, prompts: list[list[int]]) -> Output:
         cached = cached_prefix_length(self._history, prompts) * (not self._records)
         if cached and self._rope.differ(self._first_length, len(prompts[0])):
             cached = 0
@@ -106,7 +106,7 @@ class LeanRunner:
         last_rows = torch.tensor(logit_rows, dtype=torch.int64, device=self._network.device)
         return self._forward(Tokens(*inputs, runs, max(positions) + 1), last_rows)
 
-    def step(self, sequences: list[int], ids: list[int]) -> Output:
+    def decode(self, sequences: list[int], ids: list[int]) -> Output:
         lengths = self._cache.lengths
         positions = [lengths[slot] for slot in sequences]
         self._reserve(max(positions) + 1)

@@ -27,9 +27,8 @@ def has_forward_gradients() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """Whether this is one of autograd's all-zero tensors, which have no memory."""
-    return tensor._is_zerotensor()
+# Whether a tensor is one of autograd's all-zero tensors, which have no memory.
+is_zero_tensor = Tensor._is_zerotensor
 
 
 def is_alias(one: Tensor, other: Tensor) -> bool:

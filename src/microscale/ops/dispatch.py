@@ -67,9 +67,10 @@ def is_traced(*operands: Operand | None) -> bool:
 def needs_gradient(*operands: Operand | None) -> bool:
     if has_forward_gradients():  # A custom operator would drop the tangents without an error.
         raise NotImplementedError("microscale's matmuls have no forward-mode gradients")
-    for operand in operands:
-        if getattr(operand, "requires_grad", False):
-            return torch.is_grad_enabled()
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if operand is not None and getattr(operand, "requires_grad", False):
+                return True
     return False
 
 

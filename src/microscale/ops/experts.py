@@ -81,7 +81,7 @@ def run_experts(
         refuse_out_with_gradient(out)
     elif not is_traced(*floats, experts.gate_up, experts.down, expert_ids, out):
         if out is None:
-            out = expert_ids.new_empty(x.shape, dtype=dtype)
+            out = expert_ids.new_empty(*x.shape, dtype=dtype)
             return _run(x, experts, *routing, activation_format, out)
         inputs = (*floats, experts.gate_up, experts.down, expert_ids)
         write_into(out, inputs, lambda to: _run(x, experts, *routing, activation_format, to))
@@ -121,7 +121,8 @@ def _run(
     activation_format: str | None,
     out: Tensor,
 ) -> Tensor:
-    experts = Experts._make(map(materialized, experts))
+    if experts.gate_up_bias is not None or experts.down_bias is not None:
+        experts = Experts._make(map(materialized, experts))
     expert_ids, expert_weights = materialized(expert_ids), materialized(expert_weights)
     checks.check_range(
         "expert_ids", expert_ids, -1, len(experts.down) - 1, "none to the last expert"

@@ -139,7 +139,7 @@ def _result_shape(x: Operand, w: QuantizedTensor) -> tuple[int, ...]:
 
 def _new_output(w: QuantizedTensor, groups: Groups, shape: Any, dtype: torch.dtype) -> Tensor:
     """Rows that belong to no group are never written, so a grouped output starts as zeros."""
-    out = storage(w).codes.new_empty(shape, dtype=dtype)
+    out = storage(w).codes.new_empty(*shape, dtype=dtype)  # Separate sizes parse faster.
     return out if groups.ends is None and groups.counts is None else out.zero_()
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ...formats import Format
 from ...numerics.gates import Gate
@@ -56,7 +57,7 @@ def matmul(
     out: Tensor,
 ) -> None:
     format = activation_format.name if activation_format else ""
-    buffers = buffer(groups.ends), buffer(groups.counts), buffer(bias), buffer(out)
+    buffers = buffer(groups.ends), buffer(groups.counts), buffer(bias), to_dlpack(out)
     native.core.matmul(_activations(x), format, _weights(w), *buffers, torch.get_num_threads())
 
 
@@ -72,7 +73,7 @@ def moe(
     biases = buffer(experts.gate_up_bias), buffer(experts.down_bias)
     layer = Experts._make((*weights, *biases, _gate(experts.gate)))
     format, top_k = activation_format.name if activation_format else "", expert_ids.shape[1]
-    buffers = buffer(expert_ids), buffer(expert_weights), buffer(out)
+    buffers = buffer(expert_ids), buffer(expert_weights), to_dlpack(out)
     native.core.moe(_activations(x), format, layer, top_k, *buffers, torch.get_num_threads())
 
 

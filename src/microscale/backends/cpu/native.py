@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ... import _core as core
-from ...tensor import QuantizedTensor, materialized, storage
+from ...tensor import QuantizedTensor, is_lazy, storage
 
 __all__ = ["core"]
 
@@ -67,7 +67,9 @@ os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 def buffer(tensor: Tensor | None) -> Buffer:
     """Exports a tensor for one call. An output must be contiguous, or the core writes to a copy."""
-    return None if tensor is None else to_dlpack(materialized(tensor).contiguous())
+    if tensor is None:
+        return None
+    return to_dlpack((tensor.clone() if is_lazy(tensor) else tensor).contiguous())
 
 
 def argument(
@@ -77,10 +79,11 @@ def argument(
     if isinstance(x, QuantizedTensor):
         own = storage(x)
         format_name, shape = format_name or own.format.name, own.shape
-        data = to_dlpack(own.codes.contiguous()), buffer(own.scales), buffer(own.global_scale)
+        codes, scales = to_dlpack(own.codes.contiguous()), to_dlpack(own.scales.contiguous())
+        data = codes, scales, buffer(own.global_scale)
     else:
         shape, data = x.shape, (buffer(x), None, None)
-    *stack, rows, columns = 1, *shape
+    *stack, rows, columns = shape if len(shape) > 1 else (1, *shape)
     # tuple.__new__ skips a NamedTuple's Python constructor, which a small GEMM would notice.
     fields = format_name, math.prod(stack), rows, columns, *data, ordinary
     return tuple.__new__(TensorArgument, fields)

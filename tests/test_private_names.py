@@ -4,12 +4,14 @@ A failure here, after an upgrade, names the function of ours that needs mending.
 """
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from tiny_models import tiny
 from torch import nn
 from torch.autograd import forward_ad
@@ -111,6 +113,10 @@ def test_models():
     assert model.model.rotary_emb.inv_freq[0] == 1
 
 
+def test_the_flag_of_a_quantized_model_is_still_the_one_that_we_clear():
+    assert "_is_quantized" in inspect.getsource(transformers.quantizers.base)
+
+
 def test_caches():
     llama, minimax = tiny("llama"), tiny("minimax")
     assert transformers_private.makes_own_cache(minimax)
@@ -129,7 +135,10 @@ def test_ties():
 
 def test_no_other_module_reaches_into_torch():
     def is_private(node):
-        return re.fullmatch(r"torch(\.\w+)*\._[A-Za-z]\w*", ast.unparse(node))
+        tables = ("_buffers", "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
+        return node.attr in tables or re.fullmatch(
+            r"torch(\.\w+)*\._[A-Za-z]\w*", ast.unparse(node)
+        )
 
     found = [
         f"{file.name}:{node.lineno}"

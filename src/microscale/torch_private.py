@@ -19,7 +19,7 @@ def is_recording() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or torch._C._is_tracing()  # torch.jit.is_tracing() is slower, and this runs on every call.
     )
 
 
@@ -59,10 +59,10 @@ def registered_parameter(module: nn.Module, name: str) -> Any:
     return module._parameters[name]
 
 
-def with_own_buffers(module: nn.Module) -> Any:
-    """A shallow copy whose buffers can change without changing the original's."""
-    twin = copy.copy(module)
-    twin._buffers = {name: b if b is None else b.clone() for name, b in module._buffers.items()}
+def with_own_buffers(module: nn.Module, clone: bool = True) -> Any:
+    """Returns a shallow copy with its own table of buffers, and with `clone` its own buffers."""
+    twin, buffers = copy.copy(module), module._buffers.items()
+    twin._buffers = {name: b.clone() if clone and b is not None else b for name, b in buffers}
     return twin
 
 

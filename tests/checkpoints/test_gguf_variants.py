@@ -62,10 +62,10 @@ def test_a_key_that_changes_the_numbers_is_refused(tmp_path, architecture, key, 
         (variant("mixtral", change=adding({"blk.0.attn_q.bias": [1] * 128})), "holds blk.0.attn_q"),
         (variant("llama", change=adding({"blk.0.attn_q.scale": [2]})), "holds blk.0.attn_q"),
         (variant("gpt_oss", change=without("attn_output.bias")), "lacks blk.0.attn_output.bias"),
-        (variant("llama", change=adding({"rope_freqs.weight": [1, 2] * 8})), "its rotations"),
+        (variant("llama", change=adding({"rope_freqs.weight": [1, 2] * 8})), "RoPE scaling"),
         (
             variant("llama", change=adding({"rope_freqs.weight": [1] * 8 + [8] * 8}), **SCALED),
-            "its rotations",
+            "RoPE scaling",
         ),
     ],
 )

@@ -7,7 +7,7 @@ from oracle import assert_identical, exact_values
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import microscale as mx
-from microscale.ops.dispatch import flatten
+from microscale.ops.custom_ops import flatten
 
 
 def weights(format, *shape):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from microscale.backends import backend_for
-from microscale.parallel.routing import ExpertPartition
+from microscale.parallel.partition import ExpertPartition
 
 
 @pytest.mark.parametrize(

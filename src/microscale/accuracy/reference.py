@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..checkpoints import Checkpoint, Progress
 from ..models.packing import embedding_weight
-from ..models.routing import recording_routing
+from ..models.routed_experts import recording_routing
 from .layerwise import Layerwise
 from .text import window_length
 

@@ -7,7 +7,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     name: str  # The compiler's name for the architecture, such as "sm_90" or "gfx950".
     sms: int = 132  # Streaming multiprocessors, or compute units on AMD.
 
@@ -38,7 +38,7 @@ class Target:
 
 
 @functools.cache
-def gpu_target(device: torch.device) -> Target:
+def gpu_target(device: torch.device) -> GpuTarget:
     gpu = torch.cuda.get_device_properties(device)
     name = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return Target(name, gpu.multi_processor_count)
+    return GpuTarget(name, gpu.multi_processor_count)

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..arguments import check_shape
-from ..backends.reference.routing import find_order
+from ..numerics.expert_ids import find_order
 from ..ops.codec import quantize
 from ..parallel.communicator import Call, Communicator, Pending
 from ..parallel.dispatcher import Routed, TokenDispatcher, check_floats, check_weights
 from ..parallel.messages import Message
-from ..parallel.routing import Route, send, send_back
+from ..parallel.partition import Route, send, send_back
 
 __all__ = ["Buffer", "Config", "EventOverlap"]
 

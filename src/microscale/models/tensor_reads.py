@@ -5,7 +5,6 @@ packed, and indexing decodes only its rows. Other reads expand the weight with a
 are refused.
 """
 
-import copy
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -16,7 +15,13 @@ from torch import Tensor, nn
 from ..ops.codec import decode
 from ..ops.matmul import linear
 from ..tensor import QuantizedTensor
-from ..torch_private import is_alias, tree_leaves, tree_map_only, without_subclass_dispatch
+from ..torch_private import (
+    is_alias,
+    tree_leaves,
+    tree_map_only,
+    with_own_buffers,
+    without_subclass_dispatch,
+)
 
 # Only these tensor attributes are forwarded, since libraries probe modules with hasattr.
 _READS = {"T", "mT", "t", "transpose", "permute", "view", "reshape", "flatten", "unsqueeze"}
@@ -78,9 +83,7 @@ class TensorReads(nn.Module):
         return self.to(torch.bfloat16)
 
     def _alias(self) -> "TensorReads":
-        alias = copy.copy(self)
-        alias._buffers = dict(self._buffers)
-        return alias
+        return with_own_buffers(self, clone=False)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return torch.matmul(self, other)  # type: ignore[arg-type]

@@ -1,1 +1,1 @@
-"""The arithmetic of the formats, in plain PyTorch. It defines what every kernel must compute."""
+"""The arithmetic of formats, gates and routing in plain PyTorch, which the kernels must match."""

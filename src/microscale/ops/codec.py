@@ -20,7 +20,7 @@ from ..tensor import (
     take_rows,
 )
 from .checks import check_quantized, check_range
-from .dispatch import flat_schema, flatten, is_traced, unflatten
+from .custom_ops import flat_schema, flatten, is_traced, unflatten
 
 
 def quantize(x: Tensor, format: str, scale_rule: str | None = None) -> QuantizedTensor:

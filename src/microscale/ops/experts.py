@@ -12,7 +12,7 @@ from ..formats import get_activation_format
 from ..numerics.gates import GATES, Gate
 from ..tensor import QuantizedTensor, materialized
 from . import checks
-from .dispatch import (
+from .custom_ops import (
     FLAT_LENGTH,
     flat_schema,
     flatten,

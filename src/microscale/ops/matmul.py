@@ -13,7 +13,7 @@ from ..backends.interface import Groups, Operand
 from ..formats import Format, get_activation_format
 from ..tensor import QuantizedTensor, materialized, storage
 from . import checks
-from .dispatch import (
+from .custom_ops import (
     FLAT_LENGTH,
     flat_schema,
     flatten,
@@ -167,6 +167,7 @@ def _run(
     return out
 
 
+# Exported programs store the operators' names, so these must not change.
 @torch.library.custom_op(
     "microscale::multiply",
     mutates_args=(),

@@ -21,7 +21,7 @@ from ..ops.codec import quantize
 from ..tensor import QuantizedTensor, format_of, from_storage, storage, unprepared
 from .communicator import Call, Communicator, Pending
 from .messages import Message, as_bytes
-from .routing import ExpertPartition, Route, padded_slots, send, send_back, weighted_sum
+from .partition import ExpertPartition, Route, padded_slots, send, send_back, weighted_sum
 
 _NO_GRADIENT = "{} requires a gradient, but none crosses ranks; use torch.no_grad()"
 _IDLE = -1  # sent in place of a row count by a rank that only serves the others

@@ -18,7 +18,7 @@ from ..models.recipe import RecipeLike, to_recipe
 from ..tensor import QuantizedTensor
 from .loader import Update, WeightLoader, quantize_scale_groups
 from .lora import NamedTensors
-from .targets import TARGETS, Layout, encode
+from .targets import TARGETS, EngineLayout, encode
 
 
 def quantize_weights(
@@ -76,7 +76,7 @@ class _Exporter:
             for name in weight.names
         }
 
-    def _layout(self, name: str, kind: str) -> Layout:
+    def _layout(self, name: str, kind: str) -> EngineLayout:
         loader, target, known = self.loader, self._target, TARGETS[self._target]
         format, columns = loader.formats[name], loader.params[name].shape[-1]
         remedy = "; leave it out of the recipe with an override"

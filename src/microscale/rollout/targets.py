@@ -11,7 +11,7 @@ from ..formats import Format
 from ..tensor import QuantizedTensor, unprepared
 
 
-class Layout(NamedTuple):
+class EngineLayout(NamedTuple):
     """One engine's layout of a format. `codes` and `scales` are suffixes of the weight's name."""
 
     codes: str
@@ -23,17 +23,17 @@ class Layout(NamedTuple):
 
 
 _VLLM = {
-    "mxfp8_e4m3": Layout("", "_scale"),
-    "fp8_b128": Layout("", "_scale_inv", any_width=True),
-    "mxfp4": Layout("_packed", "_scale"),
-    "nvfp4": Layout("_packed", "_scale"),
+    "mxfp8_e4m3": EngineLayout("", "_scale"),
+    "fp8_b128": EngineLayout("", "_scale_inv", any_width=True),
+    "mxfp4": EngineLayout("_packed", "_scale"),
+    "nvfp4": EngineLayout("_packed", "_scale"),
 }
 TARGETS = {
     "vllm": _VLLM,
-    "sglang": _VLLM | {"mxfp8_e4m3": Layout("", "_scale_inv")},
+    "sglang": _VLLM | {"mxfp8_e4m3": EngineLayout("", "_scale_inv")},
     "ascend": {
-        "mxfp8_e4m3": Layout("", "_scale", "floor", True, True, "W8A8_MXFP8"),
-        "mxfp4": Layout("", "_scale", "floor", label="W4A8_MXFP"),
+        "mxfp8_e4m3": EngineLayout("", "_scale", "floor", True, True, "W8A8_MXFP8"),
+        "mxfp4": EngineLayout("", "_scale", "floor", label="W4A8_MXFP"),
     },
 }
 _GLOBAL = "_global_scale"  # This part holds the reciprocal of our global scale.
@@ -41,7 +41,7 @@ SUFFIXES = (_GLOBAL, "_packed", "_scale", "_scale_inv")
 CODE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 
 
-def encode(key: str, q: QuantizedTensor, layout: Layout) -> list[tuple[str, Tensor]]:
+def encode(key: str, q: QuantizedTensor, layout: EngineLayout) -> list[tuple[str, Tensor]]:
     parts = to_parts(key, unprepared(q), layout.codes, layout.scales)
     if layout.pads_scales:
         scales = parts[key + layout.scales]

@@ -6,7 +6,7 @@ from ...formats import Format
 from ...tensor import QuantizedTensor, copy_over, prepared_in, storage, unprepared
 from .codec import dequantize, quantize
 from .matmul import matmul, moe
-from .routing import find_route, gather_rows, sort_choices
+from .token_dispatch import find_route, gather_rows, sort_choices
 
 __all__ = [
     "dequantize",

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..reference.routing import find_route, gather_rows, sort_choices
+from ..reference.token_dispatch import find_route, gather_rows, sort_choices
 from .codec import dequantize, quantize
 from .heuristics import supports
 from .layout import LAYOUTS, prepare

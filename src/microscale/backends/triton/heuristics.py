@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ...formats import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, Format
-from ..gpus import Target
+from ..gpus import GpuTarget
 
 Mainloop = Literal["bf16", "fp8", "block_scaled"]
 Grouping = Literal["none", "ends", "counts"]
@@ -33,7 +33,7 @@ def supports(format: Format) -> bool:
 class Problem(NamedTuple):
     """What the choice of a tile depends on."""
 
-    target: Target
+    target: GpuTarget
     mainloop: Mainloop
     w_format: Format
     terms: int
@@ -118,7 +118,9 @@ _TILES: dict[Mainloop, list[Tile]] = {
 }
 
 
-def choose_mainloop(target: Target, x: Format | None, w: Format, halves: bool, k: int) -> Mainloop:
+def choose_mainloop(
+    target: GpuTarget, x: Format | None, w: Format, halves: bool, k: int
+) -> Mainloop:
     if x is None or x.block_rows > 1:
         return "bf16"
     are_mx = all(

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 import triton
 
-from ..gpus import Target, gpu_target
+from ..gpus import GpuTarget, gpu_target
 
 # With TRITON_INTERPRET=1, kernels run in NumPy on CPU tensors.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # The interpreter uses the main loops and tiles that this GPU would get.
-interpreted_target = Target("sm_90")
+interpreted_target = GpuTarget("sm_90")
 
 
-def target_of(device: torch.device) -> Target:
+def target_of(device: torch.device) -> GpuTarget:
     return gpu_target(device) if device.type == "cuda" else interpreted_target
 
 

@@ -36,7 +36,7 @@ def to_parameters(architecture: Architecture, config: Any, factors: Tensor, sour
         for candidate in (rope, published, base | _fitted_ramp(frequencies, factors)):
             if torch.allclose(_llama3_factors(candidate, frequencies), factors, rtol=1e-4):
                 return candidate
-    raise ValueError(f"{source} scales its rotations in a way that microscale cannot map")
+    raise ValueError(f"{source} uses a RoPE scaling that microscale cannot map")
 
 
 def _frequencies(config: Any) -> Tensor:

@@ -93,7 +93,7 @@ def to_config(
     heads = keys.take("attention.head_count")
     size = keys.take(_HEAD_DIMS[0], keys.take("embedding_length") // heads)
     if any(keys.take(key, size) != size for key in _HEAD_DIMS[1:]):
-        raise ValueError(f"{source} has keys, values and rotations of different sizes")
+        raise ValueError(f"{source} has different key, value and RoPE dimensions")
     defaults = _defaults(architecture, keys, heads, size)
     settings = {name: keys.take(key, defaults.get(key)) for key, name in architecture.keys.items()}
     settings |= architecture.implied | {"vocab_size": keys.take("vocab_size"), "head_dim": size}

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from ...transformers_private import is_stateful, makes_own_cache
 from ..packing import embedding_weight
-from ..routing import recording_routing
+from ..routed_experts import recording_routing
 from .rope import static_rope_length
 from .runner import PREFILL_TOKENS, Output, cached_prefix_length
 

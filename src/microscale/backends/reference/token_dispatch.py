@@ -3,22 +3,7 @@
 import torch
 from torch import Tensor
 
-
-def ranks_needing(ids: Tensor, first_experts: Tensor) -> Tensor:
-    """Returns bool [tokens, ranks]: whether each rank holds one of each token's experts."""
-    experts = int(first_experts[-1])
-    for extreme in torch.stack(ids.aminmax()).tolist() if ids.numel() else ():
-        if not -1 <= extreme < experts:
-            raise ValueError(f"expert_ids holds {extreme}, outside -1 to {experts - 1}")
-    columns = torch.bucketize(ids.long().contiguous(), first_experts.to(ids.device), right=True)
-    marks = ids.new_zeros(
-        len(ids), len(first_experts), dtype=torch.bool
-    )  # Column 0 collects the -1s.
-    return marks.scatter_(1, columns, True)[:, 1:]
-
-
-def find_order(is_needed: Tensor) -> tuple[Tensor, list[int]]:
-    return is_needed.T.nonzero()[:, 1], is_needed.sum(0).tolist()
+from ...numerics.expert_ids import find_order, localize, ranks_needing
 
 
 def find_route(ids: Tensor, first_experts: Tensor) -> tuple[Tensor, list[int]]:
@@ -28,12 +13,6 @@ def find_route(ids: Tensor, first_experts: Tensor) -> tuple[Tensor, list[int]]:
 def gather_rows(source: Tensor, span: slice, source_rows: Tensor, out: Tensor, first: int) -> None:
     target = out[:, first : first + span.stop - span.start]
     torch.index_select(source[:, span], 0, source_rows, out=target)
-
-
-def localize(ids: Tensor, experts: range) -> Tensor:
-    """Turns global expert ids into indices within `experts`, and any other id into -1."""
-    is_foreign = (ids < experts.start) | (ids >= experts.stop)
-    return (ids.long() - experts.start).masked_fill_(is_foreign, -1)
 
 
 def sort_choices(rows: Tensor, span: slice, experts: range) -> tuple[Tensor, ...]:

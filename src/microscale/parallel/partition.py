@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends import backend_for
-from ..backends.reference.routing import localize, ranks_needing
+from ..numerics.expert_ids import localize, ranks_needing
 from .communicator import Communicator, Pending
 from .messages import Message
 

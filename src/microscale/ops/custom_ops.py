@@ -9,11 +9,7 @@ from torch import Tensor
 from ..backends import find_layout
 from ..backends.interface import Operand
 from ..formats import FORMATS
-from ..tensor import (
-    QuantizedTensor,
-    from_storage,
-    storage,
-)
+from ..tensor import QuantizedTensor, from_storage, storage
 from ..torch_private import has_forward_gradients, is_recording
 
 # An operand crosses the dispatcher as its data, scales, global scale, encoding and shape. The

@@ -23,9 +23,9 @@ from .reference import Distance, Reference
 from .text import Text, calibration_ids
 
 LADDER = ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3")
-_TOKENS = 8192  # half of them choose the mix, and the other half validate it
+_TOKENS = 8192  # half are used to choose the formats, and the other half to validate the choice
 _MAX_TRIALS = 6
-_AIM = 0.97  # trials aim at this fraction of the limit, so that they are likely to pass
+_AIM = 0.97  # the search aims at this fraction of the KL limit, so that its picks tend to pass
 
 
 class Option(NamedTuple):
@@ -44,7 +44,7 @@ def default_recipe(source: Checkpoint) -> Recipe:
 
 
 class Budget:
-    """Chooses formats for the weights that `recipe` puts in one of LADDER, and keeps the rest."""
+    """Chooses a LADDER format for each decoder-layer weight that `recipe` already gives one."""
 
     def __init__(
         self, source: Checkpoint, recipe: Recipe, sizes: SizeEstimator, device: torch.device | str
@@ -67,7 +67,7 @@ class Budget:
     def choose(
         self, text: Text | None, max_bytes: int | None, max_kl: float | None, stages: Stages
     ) -> tuple[Recipe, Distance]:
-        """Returns the recipe, and its distance when rounded to nearest, on held-out text."""
+        """Returns the chosen recipe, and its error on held-out text with round-to-nearest."""
         if max_bytes is not None and max_bytes < self._smallest:
             raise ValueError(
                 f"no mix fits in {size_text(max_bytes)}; the smallest, all in MXFP4, takes "
@@ -124,7 +124,7 @@ class Budget:
 
 
 def frontier(options: Options, ceiling: float) -> list[Mix]:
-    """Lists mixes from the smallest up. Each step is the upgrade that saves most KL per byte."""
+    """Lists format mixes, smallest first. Each upgrades the weight that saves most KL per byte."""
     mix = {name: min(own, key=own.__getitem__) for name, own in options.items()}
     mixes, size = [mix], sum(options[name][format].nbytes for name, format in mix.items())
     while True:
@@ -144,9 +144,9 @@ def frontier(options: Options, ceiling: float) -> list[Mix]:
 def cheapest_within(
     predicted: list[float], limit: float, measure: Callable[[int], Distance]
 ) -> tuple[int, Distance]:
-    """Finds the smallest mix that a few trials show to be within the limit, or else the largest.
+    """Returns the index and Distance of the smallest mix measured within `limit`, or the largest.
 
-    Each trial rescales the predictions for the next. A mix must pass by its standard error,
+    Each measurement rescales the `predicted` KLs. KL plus one standard error must meet `limit`,
     because picking a mix for passing favours measurements that came out low by chance.
     """
     trials: dict[int, Distance] = {}
@@ -177,8 +177,8 @@ def visit_sensitivities(
 
     For small weight changes d, KL is half of dᵀFd, where the Fisher matrix F is the second moment
     of the gradient with labels drawn from the model itself. Rounding errors are nearly independent,
-    so F's diagonal is enough. Changes of routing have no gradient and are left out, so the ratios
-    between weights are reliable, but the total must be measured.
+    so F's diagonal is enough. Routing changes have no gradient and are left out, so the ratios
+    between weights are reliable, but the total KL must be measured.
 
     Memory holds every layer's input and one layer's weights.
     """

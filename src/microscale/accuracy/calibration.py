@@ -44,7 +44,7 @@ def _formats_to_calibrate(formats: dict[str, Format]) -> dict[str, Format]:
     return {
         name: format
         for name, format in formats.items()
-        if format.block_rows == 1  # scales are chosen for each row by itself
+        if format.block_rows == 1  # calibration cannot choose scales that rows share
         # Beside a narrower format, the error of 8-bit integers is negligible.
         and not (has_narrow and format.element.is_integer and format.element.bits >= 8)
     }
@@ -57,7 +57,10 @@ def _warn_uncalibrated(names: list[str], reason: str) -> None:
 
 
 class Calibration:
-    """Calibrates on `ids` [windows, length]. Uncalibrated weights are taken from `searched`."""
+    """Quantizes each layer on demand, calibrating on token `ids` [windows, length].
+
+    `searched` is the model quantized by scale search alone; it supplies the uncalibrated weights.
+    """
 
     def __init__(
         self,
@@ -157,7 +160,8 @@ class Calibration:
     def _round(self, name: str, weights: Tensor, hessians: Tensor) -> QuantizedTensor:
         format, global_scale = self.formats[name], None
         if name in self._scale_groups:
-            # Other weights of the group may be rounded already, so the layer cannot give the amax.
+            # This weight shares its global scale with others, which may be rounded already. So the
+            # scale comes from `searched`, where it was computed from the original weights.
             global_scale = self._searched.tensors[name].read().global_scale[None]
         if self._is_gptq:
             return gptq(weights, hessians, format, global_scale)
@@ -240,7 +244,7 @@ class Calibration:
 
 @contextlib.contextmanager
 def _watching(module: nn.Module, take: Callable[[Tensor], object]) -> Iterator[None]:
-    """Calls take(x) with the module's input."""
+    """Calls take(x) with the input of each forward call of `module` inside the `with` block."""
 
     def hook(_: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
         take([*arguments, *options.values()][0])
@@ -266,7 +270,7 @@ def _calibrate_experts(
     gate_up_bias, down_bias = expert_biases(module)
     choices = [(ids == expert).nonzero().unbind(1) for expert in range(len(down))]
     tokens = [token for token, _ in choices]
-    # An expert's error reaches the output times its routing weight.
+    # An expert's error is multiplied by the routing weight, so its inputs are weighted to match.
     routing_weights = [top_k_weights[choice][:, None] for choice in choices]
 
     def gate_up_hessian(e: int) -> Tensor:
@@ -292,11 +296,12 @@ def _calibrate_experts(
         error, down = target[0] - output_of(down.__getitem__), down.clone()
 
     def down_hessian(e: int) -> Tensor:
-        """Also fits the expert, and updates `error` so that no other expert corrects it again."""
+        """Returns the Hessian of down[e]'s inputs. Given a target, first fits down[e] to it."""
         h = inner[e].float()
         moments = Moments(h).add(h)
         if target is not None and error is not None:
             change = Fit(down[e], target[1]).add(h, error[tokens[e]]).change(moments)
+            # Subtract what this expert corrected, so that no other expert corrects it again.
             error.index_add_(0, tokens[e], h @ change.T, alpha=-1)
             down[e] += change
         return moments.hessian()

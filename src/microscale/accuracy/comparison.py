@@ -76,7 +76,7 @@ def compare(
         max_tokens: Uses only the start of the text.
         layers: Also gives each weight's SQNR.
         device: Where the work is done.
-        activation_format: Replaces each candidate's own.
+        activation_format: Overrides each quantized candidate's activation format.
         tokenizer: Encodes the text, if the original is in memory and its folder has none.
         revision, token, cache_dir: For the Hub, as in `load`. The revision is the original's.
     """
@@ -145,7 +145,7 @@ def _open(model: ModelLike, hub: HubOptions, tokenizer: Any = None) -> Checkpoin
 
 
 def _as_recipe(candidate: Candidate) -> Recipe | None:
-    """Returns None for a model. A recipe's name wins over a folder's, unless ./ comes first."""
+    """Returns the candidate's recipe, or None for a model. A folder named mxfp4 needs "./"."""
     if isinstance(candidate, nn.Module):
         return None
     if isinstance(candidate, Recipe) or (isinstance(candidate, str) and is_recipe_name(candidate)):

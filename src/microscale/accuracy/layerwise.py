@@ -19,12 +19,12 @@ from ..checkpoints import (
 )
 from ..torch_private import tree_leaves
 
-# This gives each expert enough rows for an efficient GEMM, and keeps the activations small.
+# A batch this large gives each expert enough rows for an efficient GEMM, yet small activations.
 BATCH_TOKENS = 4096
 
 
 class Layerwise:
-    """Runs hidden states [windows, length, H]. Weights outside the decoder layers stay loaded."""
+    """Loads and runs one decoder layer at a time. Weights outside those layers stay loaded."""
 
     def __init__(self, source: Checkpoint, length: int, device: torch.device | str) -> None:
         self.source = with_new_skeleton(source, torch.float32)
@@ -35,7 +35,7 @@ class Layerwise:
         compute_buffers(self.model, device)
         self._load(None)
 
-        # A layer's other arguments are recorded once, so they must not depend on the tokens.
+        # Masks, RoPE and other layer arguments are recorded once, so must not depend on the tokens.
         calls = [self._calls(torch.full((1, length), token, device=device)) for token in (0, 1)]
         self._arguments = [(arguments[1:], options) for arguments, options in calls[0]]
         others = [tree_leaves([(a[1:], o) for a, o in found]) for found in calls]
@@ -66,7 +66,7 @@ class Layerwise:
 
     @contextlib.contextmanager
     def layer(self, index: int) -> Iterator[Callable[[Tensor], Tensor]]:
-        """Loads one layer, and gives the function that it computes."""
+        """Loads a layer for the `with` block, and yields a function that runs it."""
         arguments, options = self._arguments[index]
 
         def run(hidden: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class Layerwise:
                 assign(self.model, self._slots[name][1], self._slots[name][0], self._slots[name][0])
 
     def advance(self, run: Callable[[Tensor], Tensor], hidden: Tensor) -> None:
-        """Takes the hidden states through one layer, in place."""
+        """Applies the layer `run` to hidden states [windows, length, H], in place."""
         for batch in self.batches(len(hidden)):
             hidden[batch] = run(hidden[batch])
 

@@ -35,7 +35,7 @@ def check_method(method: str, recipe: Recipe | None, calibration: texts.Text | N
 
 
 def planned(source: Checkpoint, result: Checkpoint) -> Plan:
-    """Reads back the plan by which `result` was quantized, so that it is not made a second time."""
+    """Lists the weights that are packed in `result` but not in `source`, with their formats."""
     return [
         (weight, result.tensors[name].format)
         for name, weight in source.packable.items()

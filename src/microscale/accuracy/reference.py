@@ -19,7 +19,7 @@ from ..models.routed_experts import recording_routing
 from .layerwise import Layerwise
 from .text import window_length
 
-_PART_TOKENS = 8192  # every layer is read once for each part of the text
+_PART_TOKENS = 8192  # tokens per pass through the model; each pass reloads every layer
 _RUN = 128  # neighbouring tokens correlate, so the standard error is taken over runs this long
 
 
@@ -38,7 +38,10 @@ class Distance:
 
 
 class Reference:
-    """Stores the final hidden states and expert ids on disk; logits would be 50 times as large."""
+    """Runs the original model once on the text, so that other models can be measured against it.
+
+    The final hidden states and expert ids are kept on disk; logits would be 50 times as large.
+    """
 
     @torch.no_grad()
     def __init__(

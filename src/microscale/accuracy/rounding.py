@@ -1,6 +1,6 @@
 """Calibrated rounding for any format with byte scales: a weighted search for scales, and GPTQ.
 
-Weights are stacks [E, N, K]. They are transposed inside, so that each column is contiguous. A
+Weights are stacks [E, N, K]. They are transposed internally to make each column contiguous. A
 `global_scale` [E, 1, 1] replaces the one that NVFP4 would compute from the weights.
 """
 
@@ -32,7 +32,7 @@ def nearest(values: Tensor, element: Element) -> Tensor:
 
 
 class _Rounder:
-    """Holds a stack's columns [E, K, N], and its scales [E, K / block, N] as they are chosen."""
+    """Holds transposed weights [E, K, N], and chooses their scales [E, K / block, N]."""
 
     def __init__(self, weights: Tensor, format: Format, global_scale: Tensor | None) -> None:
         self.format, self.shape = format, tuple(weights.shape)
@@ -99,7 +99,7 @@ def _code_table(element: Element, device: torch.device) -> Tensor:
 def weighted_search(
     weights: Tensor, importance: Tensor, format: Format, global_scale: Tensor | None = None
 ) -> QuantizedTensor:
-    """Rounds to nearest, under the scales with the least error. `importance` is [E, K]."""
+    """Rounds to nearest, with scales that minimize squared error weighted by importance [E, K]."""
     rounder = _Rounder(weights, format, global_scale)
     rounder.choose_every_scale(pad(importance, (0, rounder.padding)))
     blocks = rounder.columns.unflatten(1, (-1, format.block))
@@ -123,7 +123,8 @@ def gptq(
     pivots = spread.diagonal(dim1=1, dim2=2).clone()
     spread /= pivots[:, None, :]
     # A column's error, after later columns compensate for it, is weighted by its squared pivot.
-    # Scales are fixed first: choosing them from updated columns is no better, and ties the order.
+    # Scales are chosen before any rounding. Choosing them from the updated columns is no more
+    # accurate, and would force the columns to be rounded block by block.
     rounder.choose_every_scale(torch.empty_like(pivots).scatter_(1, order, pivots.square()))
 
     stack = torch.arange(len(weights), device=weights.device)[:, None]

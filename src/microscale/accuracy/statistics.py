@@ -36,7 +36,7 @@ class Moments:
         return self._energy / len(self._lower)
 
     def hessian(self, damping_factor: float = 1.0) -> Tensor:
-        """Returns xᵀx over the mean of its diagonal, damped so that it generalizes to other text.
+        """Returns xᵀx divided by its mean diagonal, and damped to generalize to other text.
 
         The damping grows as the effective number of rows falls, because GPTQ would push error into
         directions that no row covers. With no rows, the result is the identity.

@@ -19,7 +19,7 @@ from ..models.recipe import Recipe
 from ..models.sampling import Sampling
 from .layerwise import load_float32
 
-# A str is the text itself, and a path names a file of it. Token ids need no tokenizer.
+# A str is the text itself, and a Path names a text file. Token ids need no tokenizer.
 Text = str | os.PathLike[str] | Sequence[int] | Tensor
 
 WINDOW = 512
@@ -43,7 +43,7 @@ def check_text(text: Text | None, max_tokens: int | None = None) -> None:
 
 
 def windows(source: Checkpoint, text: Text, max_tokens: int | None = None) -> Iterator[Tensor]:
-    """Yields consecutive full windows lazily. Each starts with BOS if the tokenizer adds one."""
+    """Yields the text as equal-length windows of ids. Each has a BOS if the tokenizer adds one."""
     length, vocabulary = window_length(source), source.skeleton.config.get_text_config().vocab_size
     if isinstance(text, str | os.PathLike):
         tokenizer = source.tokenizer()
@@ -72,7 +72,7 @@ def _describe(text: Text) -> str:
 
 def _token_ids(tokenizer: Any, text: str | os.PathLike[str]) -> Iterator[int]:
     for piece in _pieces(text):
-        # Text that spells a special token, such as <s>, stays text.
+        # A literal "<s>" in the text is tokenized as plain characters, not as the special token.
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         yield from tokenizer(piece, **options)["input_ids"]
 
@@ -122,14 +122,14 @@ def sample_ids(
     length, packable = window_length(source), source.packable
     kinds = {w.kind for w in packable.values()}
     kinds -= {w.kind for name, w in packable.items() if source.tensors[name].is_packed}
-    # A recipe of overrides alone does not repeat the warnings about unsupported layers.
+    # Naming each weight in an override avoids repeating the warnings about unsupported layers.
     overrides = {glob.escape(name): "mxint8" for name, w in packable.items() if w.kind in kinds}
     source = quantized(source, Recipe(overrides=overrides), device) if kinds else source
     model = load_float32(source, "mxint8" if kinds else None, device)
 
     config, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)
     start = [] if config.bos_token_id is None else [config.bos_token_id]
-    # Each window starts with a random common token, or a chat model would repeat itself in all.
+    # Start each window with a random common token, or a chat model writes the same text in each.
     firsts = torch.randint(config.vocab_size // 4, (max(tokens // length, 1),), generator=generator)
     rows = [[*start, first] for first in firsts.tolist()]
     new, done = length - len(start) - 1, 0

@@ -27,7 +27,7 @@ class _Codec(NamedTuple):
 def run(quick: bool) -> Iterator[Table]:
     bf16 = normal(64 if quick else PAST_CACHE_BYTES // 4 // _COLUMNS, _COLUMNS)
     x = bf16.float()
-    sample = x[: len(x) // 16]  # The slow peers and the SQNR use only this sample.
+    sample = x[: len(x) // 16]  # The other libraries, which are slow, and the SQNR use only this.
     table = Table(f"Codecs on float32 {list(x.shape)}; GB/s counts the float32 side")
 
     codecs = [

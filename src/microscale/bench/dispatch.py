@@ -47,7 +47,7 @@ def run(device: str, quick: bool) -> Iterator[Table]:
 
 
 def _torch_dispatch(x: Tensor, ids: Tensor, experts: int, by_expert: bool) -> Tensor:
-    """The baseline: sends each bfloat16 token once to each rank that needs it, with no checks."""
+    """Sends each bfloat16 token once to each rank that needs it, in unchecked plain PyTorch."""
     ranks, per_rank = dist.get_world_size(), experts // dist.get_world_size()
     is_needed = ids.new_zeros(len(ids), ranks, dtype=torch.bool).scatter_(1, ids // per_rank, True)
     order, sent = is_needed.T.nonzero()[:, 1], is_needed.sum(0)

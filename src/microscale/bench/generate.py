@@ -56,7 +56,7 @@ class _Ours:
         return lambda: list(Decoder(self._model).stream([ids], 1, Sampling()))
 
     def decode(self, prompts: list[list[int]]) -> Iterator[object]:
-        # A batch is sampled: greedy sequences could converge, and then read the same experts.
+        # Batches use temperature 1: greedy sequences could converge and then share their experts.
         sampling = Sampling(float(len(prompts) > 1))
         return Decoder(self._model).stream(prompts, _MAX_STEPS, sampling, [], seed=0)
 
@@ -142,7 +142,7 @@ def run(
 
             return job
 
-        # transformers would take minutes on the long context, and gets a shorter prefill too.
+        # transformers is slow, so it skips the long-context and batch cases and prefills less.
         fast = [entry for entry in entries if entry.name != "transformers"]
         ids, short = text[: sizes.prompt], min(_SHORT_CONTEXT, sizes.prompt)
 
@@ -156,7 +156,7 @@ def run(
             f"decoding after {sizes.context}": (fast, decode(sizes.context)),
             f"decoding {sizes.sequences} together": (fast, decode(short, sizes.sequences)),
         }
-        max_rounds = _MAX_STEPS // sizes.steps - 2  # More rounds would exhaust a sequence.
+        max_rounds = _MAX_STEPS // sizes.steps - 2  # More would decode past _MAX_STEPS.
         for case, (chosen, job) in cases.items():
             times = time_jobs([job(entry.engine) for entry in chosen], sizes.seconds, max_rounds)
             speeds = {entry: 1 / seconds for entry, seconds in zip(chosen, times, strict=True)}

@@ -44,7 +44,7 @@ class _Timer:
         """Returns the median seconds of one call. Calls cycle through `operands`, to miss in L2."""
         start = time.perf_counter()
         eager = call(operands[0])  # The first call compiles the kernels.
-        if self.device.type != "cuda":  # This is a dry run in the interpreter; times mean nothing.
+        if self.device.type != "cuda":  # A dry run in Triton's interpreter; times mean nothing.
             return time.perf_counter() - start
         calls, samples = max(len(operands), 4), []
         with torch.cuda.device(self.device):

@@ -48,7 +48,7 @@ def _check(device: torch.device, indices: range) -> list[str]:
 
 
 def _wrong_rows(table: Table) -> list[str]:
-    """Lists rows that are less accurate than MXFP4, which has about 19 dB and a diff of 0.007."""
+    """Lists table rows clearly less accurate than MXFP4 (SQNR about 19 dB, calc_diff 0.007)."""
     return [
         f"{table.title}: {row}"
         for row in table.rows

@@ -47,7 +47,7 @@ _MORE_LINEAR_PAIRS = (
     ("fp8_b128", "fp8_g128", "q8_0"),
 )
 
-# DeepGEMM's sweep uses these weight formats and rules. Its groups of 32 have power-of-two scales.
+# The weight formats and scale rules of DeepGEMM's benchmark. "rceil" gives power-of-two scales.
 FP8 = "fp8_b128"
 RULES = {FP8: None, "fp4_g32": "rceil", "fp4_g128": None}
 CAPACITY = 128  # Rows per group in the masked layout.
@@ -144,7 +144,7 @@ def _linear(quick: bool) -> Iterator[Table]:
             measures = _measures(matmul, copies[name], exact)
             entries.append(_Entry("PyTorch", name, name, *measures, None))
         times = time_jobs([entry.job for entry in entries], 0 if quick else 6)
-        if rows == 1 and with_torchao:  # torchao is timed apart, or it would use up the rounds.
+        if rows == 1 and with_torchao:  # torchao is slow enough to use up the shared time limit.
             entries.append(_torchao_entry(x, weights, exact))
             times += time_jobs([entries[-1].job], 0)
         _add_entries(table, entries, times, rows, 2 * rows * n * k)
@@ -173,7 +173,7 @@ def _torchao_entry(x: Tensor, weights: Tensor, exact: Tensor) -> _Entry:
 
 
 def _linear_published(quick: bool) -> Iterator[Table]:
-    """The dense sweep that MSLK publishes for its MXFP8 by MXFP4 kernel."""
+    """Times the dense shapes that MSLK publishes results for with its MXFP8 by MXFP4 kernel."""
     size = 512 if quick else 8192
     weights = normal(size, size).float()
     pairs = (("mxfp4", "mxfp8"), ("mxfp8", "mxfp8"), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"))
@@ -229,13 +229,13 @@ def _grouped(quick: bool) -> Iterator[Table]:
 
 
 def _grouped_published(quick: bool) -> Iterator[Table]:
-    """The sweep that was published for DeepGEMM's FP8 by FP4 kernel on Hopper."""
+    """Times the shapes in the published results of DeepGEMM's FP8 by FP4 kernel on Hopper."""
     shapes, row_counts = ([(256, 512)], [1]) if quick else (SHAPES, ROW_COUNTS)
     yield _fp4_against_fp8(shapes, GROUP_COUNTS, row_counts, 0)
 
 
 class GroupedCase:
-    """Contiguous and masked GEMMs of each group's first `rows`. `padded` is [G, CAPACITY, K]."""
+    """Sets up contiguous and masked grouped GEMMs on padded[:, :rows], from [G, CAPACITY, K]."""
 
     def __init__(self, matrix: Tensor, padded: Tensor, rows: int) -> None:
         groups, n = len(padded), len(matrix)

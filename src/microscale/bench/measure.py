@@ -57,12 +57,12 @@ def read_job() -> tuple[Job, int]:
 
 
 def copies_for(nbytes: int, rows: int) -> int:
-    """How many copies of the weights a job must multiply by to last several milliseconds."""
+    """Returns how many copies of the weights a job must multiply by to last a few milliseconds."""
     return max(PAST_CACHE_BYTES // (nbytes * math.ceil(rows / 4)), 1)
 
 
 def growth_in_megabytes(action: Callable[[], object], at_peak: bool = False) -> float | None:
-    """The growth in resident memory after `action`, or at its peak. None except on Linux."""
+    """Runs `action`, and returns the final or peak growth in resident memory; None if not Linux."""
     if not _PROCESS.exists():
         action()
         return None
@@ -78,12 +78,12 @@ def _megabytes(field: str) -> float:
 
 
 def sqnr(exact: Tensor, approximate: Tensor) -> float:
-    """The signal to quantization noise ratio, in dB."""
+    """Returns the signal to quantization noise ratio, in dB."""
     exact = exact.double()
     noise = (exact - approximate.double()).norm().item()
     return 20 * math.log10(exact.norm().item() / noise) if noise else math.inf
 
 
 def normal(*shape: int, seed: int = 0) -> Tensor:
-    """Seeded standard-normal bfloat16, the input that published error figures use."""
+    """Returns seeded standard-normal bfloat16, the input that published error figures use."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()

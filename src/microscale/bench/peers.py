@@ -82,7 +82,7 @@ class Ggml:
         return out
 
     def buffer_type(self, repack: bool) -> int:
-        """With `repack`, prefers the buffer type that interleaves weights, as llama.cpp does."""
+        """Returns a ggml buffer type; with `repack`, the one that interleaves weights, if any."""
         if repack:
             address = self.lib.ggml_backend_reg_get_proc_address(
                 self.lib.ggml_backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
@@ -148,7 +148,7 @@ class _Context:
 
 
 class GgmlWeights(_Context):
-    """Copies of blocks [N, bytes] or [experts, N, bytes], loaded as llama.cpp would load them."""
+    """Copies of quantized weights [N, bytes] or [experts, N, bytes], loaded as llama.cpp would."""
 
     def __init__(self, ggml: Ggml, blocks: Tensor, kind: str, k: int, copies: int = 1) -> None:
         super().__init__(ggml)

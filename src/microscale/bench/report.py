@@ -102,7 +102,7 @@ def print_table(table: Table) -> None:
 
 
 def plot_roofline(tables: Iterable[Table], path: Path) -> None:
-    """Plots operations per second against arithmetic intensity, under the memory bandwidth."""
+    """Plots operations per second against arithmetic intensity, with the bandwidth ceiling."""
     from matplotlib.figure import Figure
 
     job, nbytes = read_job()

@@ -1,4 +1,4 @@
-"""`microscale bench rollout`: syncing a policy's weights, and sampling a batch from it."""
+"""`microscale bench rollout`: syncing an RL policy's weights, and sampling a batch from it."""
 
 import copy
 import functools

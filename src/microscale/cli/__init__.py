@@ -37,12 +37,12 @@ def _say(kind: str, message: object) -> None:
 
 
 def _tune_process() -> None:
-    # Garbage collection would take a third of the time to import transformers, and to exit.
+    # Collect garbage rarely: it takes a third of the time spent importing transformers and exiting.
     gc.set_threshold(1_000_000)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages speed up large tensors
     atexit.register(gc.freeze)
     for number in (signal.SIGTERM, signal.SIGHUP):  # SystemExit lets partial output be removed
-        # nohup ignores SIGHUP, and that must stay so
+        # Leave an ignored signal ignored, as SIGHUP is under nohup.
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
 

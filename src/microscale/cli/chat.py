@@ -26,7 +26,7 @@ def encode(tokenizer: Any, messages: Messages) -> list[int]:
 
 
 class Conversation:
-    """Each turn renders all messages again, and the decoder reuses the KV cache of the prefix."""
+    """A chat's history. Each turn encodes all of it again, and reuses the prefix's KV cache."""
 
     def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int, sampling: Sampling) -> None:
         self._decoder, self._config = Decoder(model), model.config
@@ -66,7 +66,7 @@ def _speed(tokens: int, seconds: float) -> str:
 
 
 def chat(conversation: Conversation) -> None:
-    """Reads one line per turn. Without a terminal, an error or Ctrl-C ends the chat."""
+    """Answers each line of standard input. Without a terminal, an error or Ctrl-C ends the chat."""
     is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if is_terminal:
         if importlib.util.find_spec("readline"):

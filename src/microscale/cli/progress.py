@@ -26,7 +26,7 @@ def progress_bar(title: str) -> Iterator[_Update]:
         rich.progress.TaskProgressColumn(),
         rich.progress.TimeRemainingColumn(),
     )
-    # One layer can take minutes, so the speed is judged over a long time.
+    # One layer can take minutes, so the remaining time is estimated from the last hour.
     options = {"transient": True, "speed_estimate_period": 3600}
     with rich.progress.Progress(*columns, console=console, **options) as bar:  # type: ignore[arg-type]
         task = bar.add_task(title, total=None)
@@ -46,7 +46,7 @@ def progress_stages() -> Iterator[Callable[[str], _Update]]:
 
 
 class _Lines:
-    """Progress for a log file: a line at each quarter, and every 30 seconds in slow work."""
+    """Prints progress for a log file: a line every 25%, and every 30 seconds in slow work."""
 
     def __init__(self, console: rich.console.Console, title: str) -> None:
         self._console, self._title, self._quarters = console, title, 0

@@ -30,7 +30,8 @@ class Printer:
 
     def put(self, token: int) -> None:
         self.ids.append(token)
-        # A run of byte tokens is decoded as a whole, even across the special tokens in it.
+        # Hold back byte tokens such as <0xE2>, and special tokens: the tokenizer decodes a run of
+        # byte tokens as a whole, even when special tokens interrupt it.
         name = self._tokenizer.convert_ids_to_tokens(token) if self.decode([token]) else None
         if name is not None and not re.fullmatch("<0x[0-9A-F]{2}>", name):
             piece = self._unprinted()

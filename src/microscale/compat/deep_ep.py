@@ -1,7 +1,7 @@
 """DeepEP's `Buffer`, and that of its Ascend port, over torch.distributed's all-to-all.
 
-The normal calls deliver one row per token and rank, and the low-latency calls one row per token
-and expert.
+`dispatch` delivers a token once to each rank that needs it, and `low_latency_dispatch` delivers it
+once for each of its experts.
 """
 
 import math
@@ -42,7 +42,7 @@ class Config:
 
 
 class EventOverlap:
-    """Waiting for this event completes the call that returned it."""
+    """DeepEP's event. Waiting on it finishes the dispatch or combine that returned it."""
 
     def __init__(self, event: Any = None, extra_tensors: Any = None) -> None:
         self.event = event
@@ -63,7 +63,7 @@ class Buffer:
 
     Args:
         layout: The output layout of the low-latency calls. "deepep" pads each expert's rows, and
-            "ascend" leaves no gaps and accepts that port's MX flags.
+            "ascend" leaves no gaps and accepts the Ascend port's MX format flags.
         timeout: Seconds to wait for the other ranks.
     """
 

@@ -38,7 +38,7 @@ _Tile = tuple[int, int]  # How many rows and columns share one scale.
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    """In the prefix-sum layout, each group starts at a multiple of this many rows."""
+    """Returns the row alignment of each group's start when `use_psum_layout` is set."""
     return 128
 
 
@@ -53,7 +53,7 @@ def fp8_fp4_gemm_nt(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """d [M, N] = a [M, K] @ b [N, K].T + c."""
+    """Computes d [M, N] = a [M, K] @ b [N, K].T + c."""
     x, w = _operands(a, b, recipe, recipe_a, recipe_b, padded=False)
     if c is None:
         linear(x, w, out=d)
@@ -130,7 +130,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous_sm90_fused_wgmma(
     gran_k_a: int | None = None,
     gran_k_b: int | None = None,
 ) -> None:
-    """The contiguous GEMM's proposed Hopper name. b's group size is `gran_k_b` or `gran_k`."""
+    """Runs the contiguous grouped GEMM. b has one scale per `gran_k_b` (or `gran_k`) columns."""
     tiles = _row_tile(gran_k_a), _row_tile(gran_k_b or gran_k)
     m_grouped_fp8_fp4_gemm_nt_contiguous(
         a, b, d, grouped_layout, None, *tiles, use_psum_layout=use_psum_layout
@@ -150,12 +150,12 @@ def m_grouped_fp8_fp4_gemm_nt_masked_sm90_fused_wgmma(
     masked_m_max_hint: int | None = None,
     active_groups_hint: int | None = None,
 ) -> None:
-    """The masked GEMM's proposed Hopper name. b's group size is `gran_k_b` or `gran_k`."""
+    """Runs the masked grouped GEMM. b has one scale per `gran_k_b` (or `gran_k`) columns."""
     tiles = _row_tile(gran_k_a), _row_tile(gran_k_b or gran_k)
     m_grouped_fp8_fp4_gemm_nt_masked(a, b, d, masked_m, expected_m, None, *tiles)
 
 
-# The dtype of b's data tells FP8 from FP4.
+# The FP8 GEMMs are aliases, because the dtype of b's data already says whether it is FP8 or FP4.
 fp8_gemm_nt = fp8_fp4_gemm_nt
 m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous
 m_grouped_fp8_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
@@ -264,7 +264,7 @@ def _wrap(name: str, pair: _Pair, tile: _Tile | None, padded: bool = False) -> Q
         raise ValueError(f"{name}'s scales have shape {list(scales.shape)}, but must be {choices}")
     if format.scale == "e8m0":
         scales, kept = as_e8m0(scales)
-        # Rows that may be padding, and those on a GPU, go unchecked: a bad scale makes them NaN.
+        # Padded or GPU operands skip this check; a scale that is no power of two then gives NaN.
         if scales.is_cpu and not padded and not kept.all():
             raise ValueError(f"{name}'s scales must be powers of two, for FP8 in groups of 32")
     return QuantizedTensor(format.name, data.view(torch.uint8), scales, shape)

@@ -37,10 +37,10 @@ class ExchangeError(RuntimeError, OSError):
 
 
 class Call:
-    """A call's settings and its first error, which the handshake shares with the other ranks."""
+    """One collective call's settings and first error, which the handshake sends to all ranks."""
 
     def __init__(self, name: str, is_idle: bool = False) -> None:
-        self.name, self.is_idle = name, is_idle  # an idle rank only serves the others' tokens
+        self.name, self.is_idle = name, is_idle  # idle: this rank has no tokens of its own
         self.settings: dict[str, Any] = {"call": name}  # must be equal on all ranks
         self.varying: dict[str, Any] = {}  # must be equal on all ranks, but may change per call
         self.error: Exception | None = None
@@ -58,7 +58,7 @@ class _GroupState:
     """The state that all Communicators of one process group share."""
 
     calls: int = 0
-    failure: str | None = None  # once set, a late rank could mistake one message for another
+    failure: str | None = None  # ends the group's use: a late rank could mismatch messages
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
 
@@ -66,7 +66,7 @@ _GROUP_STATES: weakref.WeakKeyDictionary[Any, _GroupState] = weakref.WeakKeyDict
 
 
 def is_raised_on_all_ranks(error: Exception) -> bool:
-    """Whether the other ranks have raised too, and so are not waiting for this one."""
+    """Returns whether the other ranks raise too, and so are not left waiting for this rank."""
     return isinstance(error, ExchangeError) or hasattr(error, "_is_on_every_rank")
 
 
@@ -113,7 +113,7 @@ class Communicator:
 
     @functools.cached_property
     def device(self) -> torch.device:
-        """A device that the process group can send from."""
+        """A device that the process group can send from; the CPU if its backend allows."""
         kinds = device_types(self._group)
         return torch.empty(0, device="cpu" if "cpu" in kinds or not kinds else kinds[0]).device
 
@@ -143,7 +143,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def raise_on_all_ranks(self) -> Iterator[None]:
-        """Wraps slow local work. If any rank fails in it, every rank raises at the block's end."""
+        """Makes every rank raise at the end of a slow `with` block if any rank failed inside it."""
         call = Call("load")
         with call.deferring_errors():
             yield
@@ -164,9 +164,9 @@ class Communicator:
     def handshake(
         self, call: Call, counts: list[int] | None = None, overlap: Callable[[], Any] = lambda: None
     ) -> list[int]:
-        """Sends counts[r] to rank r, and returns the count from each. `overlap` runs meanwhile.
+        """Sends counts[r] to rank r, and returns the count that each rank sent here.
 
-        If any rank has an error or different settings, every rank raises.
+        Calls `overlap` while waiting. If any rank has an error or different settings, all raise.
         """
         header, error = call.settings | call.varying, call.error
         if error is not None:
@@ -193,7 +193,7 @@ class Communicator:
     def all_to_all(
         self, phase: str, rows: Tensor, sent: list[int], received: list[int]
     ) -> Pending[Tensor]:
-        """Sends sent[r] rows to rank r and receives received[r], as the handshake agreed."""
+        """Starts sending sent[r] rows to each rank r, and receiving received[r] rows from it."""
         data = materialized(rows).contiguous().view(torch.uint8)
         out = self.buffers.bytes((sum(received), data.shape[1]), rows.device)
         self.bytes_sent += (sum(sent) - sent[self.rank]) * data.shape[1]
@@ -206,7 +206,7 @@ class Communicator:
         state, timeout = self._state, datetime.timedelta(seconds=self.timeout)
         if state.failure:
             raise ExchangeError(f"earlier, {state.failure}")
-        # If the host does not wait, only the CUDA stream does, under the group's own timeout.
+        # When the host must not sync, only the CUDA stream waits, under the group's own timeout.
         host_waits = self.can_sync or not out.is_cuda
         options = dist.distributed_c10d.AllToAllOptions()
         if host_waits:  # the collective must time out too, or this process could not exit

@@ -24,18 +24,18 @@ from .messages import Message, as_bytes
 from .partition import ExpertPartition, Route, padded_slots, send, send_back, weighted_sum
 
 _NO_GRADIENT = "{} requires a gradient, but none crosses ranks; use torch.no_grad()"
-_IDLE = -1  # sent in place of a row count by a rank that only serves the others
+_IDLE = -1  # the row count sent by a rank that only runs its experts on other ranks' tokens
 
 
 @dataclass(frozen=True)
 class Routed:
-    """The tokens that `dispatch` delivered to this rank, by expert, source rank and token.
+    """The tokens that `dispatch` delivered here, sorted by expert, source rank and token.
 
     Attributes:
         tokens: [rows, H] for `grouped_linear`; with a capacity, [experts, ranks * capacity, H] for
             `masked_linear`, where the rows past an expert's count may hold anything.
-        offsets: [local experts], the end row of each.
-        counts: [local experts], the number of rows of each.
+        offsets: [local experts], the end of each expert's rows.
+        counts: [local experts], each expert's number of rows.
         invalid: A bool on the device. With a capacity, it is true on every rank if any rank gave
             an id out of range, which was skipped. Without a capacity, such an id is an error.
     """
@@ -45,11 +45,11 @@ class Routed:
     counts: Tensor
     invalid: Tensor
     _route: Route = field(repr=False)
-    _slots: Tensor = field(repr=False)  # [received rows, k]: each choice's row in `tokens`, or -1
+    _slots: Tensor = field(repr=False)  # [received, k]: each expert id's row in `tokens`, or -1
 
 
 class TokenDispatcher:
-    """Every method is collective, and starts with a handshake that shares any rank's error."""
+    """Sends tokens to their experts' ranks and results back. All ranks must make each call."""
 
     def __init__(
         self, comm: Communicator, experts: int, format: Format | None, capacity: int | None = None
@@ -71,7 +71,11 @@ class TokenDispatcher:
         rebuild: Callable[[Sequence[Tensor]], Any] = list,
         outs: Sequence[Tensor] = (),
     ) -> Pending[Routed]:
-        """`rebuild` reassembles the parts. `outs` are their byte buffers, each with a spare row."""
+        """Starts sending `parts`, tensors with a row per token, to the ranks of the experts `ids`.
+
+        `rebuild` turns the received parts into `Routed.tokens`. `outs` are optional byte buffers to
+        receive the parts in, each with one extra row that absorbs discarded writes.
+        """
         with self.comm.exclusive(call):
             message, route, arriving = self._send(call, parts, ids)
         assert arriving is not None
@@ -131,7 +135,7 @@ class TokenDispatcher:
         run: Callable[[Any, Tensor, Tensor], Tensor],
         dry_run: bool = False,
     ) -> Tensor | None:
-        """Dispatches, calls `run` and combines. Returns float32 [T, H], or None if all are idle."""
+        """Dispatches, calls `run`, and combines into float32 [T, H]; None if all ranks are idle."""
         parts: list[Tensor] = []
         with call.deferring_errors():
             parts, rebuild = encode(x, self.format, call)
@@ -153,7 +157,7 @@ class TokenDispatcher:
     def _send(
         self, call: Call, parts: Sequence[Tensor], ids: Tensor
     ) -> tuple[Message, Route, Pending[Tensor] | None]:
-        """Sends the parts, with the expert ids as one more. Sends nothing if every rank is idle."""
+        """Starts sending `parts` and `ids` as one message, unless every rank is idle."""
         comm, experts, counts = self.comm, self.partition.experts, None
         with call.deferring_errors():
             check_tensor("expert_ids", ids, INDEX_DTYPES)
@@ -196,7 +200,11 @@ class TokenDispatcher:
         counts: list[int] | None = None,
         overlap: Callable[[], object] = lambda: None,
     ) -> list[int]:
-        """With a capacity, GPUs handshake on the first call only, so later errors stay local."""
+        """Runs the handshake, and returns the number of rows to receive from each rank.
+
+        On a GPU with a capacity, repeat calls skip it to avoid a host sync, so an error in one of
+        those calls is raised only on its own rank.
+        """
         if call.name not in self.agreed:
             recv_counts = self.comm.handshake(call, counts, overlap)
             if self.capacity is not None and device is not None and not _is_host(device):

@@ -21,7 +21,7 @@ class ExpertParallel:
     them before any token moves.
 
     Args:
-        num_experts: The total. Each rank holds a range of them; the first take any remainder.
+        num_experts: The total, split into contiguous ranges; the first ranks take any remainder.
         format: The format that tokens are quantized to for sending; None sends them as they are.
         group: A process group; None is the default one.
         timeout: Seconds to wait for the other ranks.
@@ -48,7 +48,7 @@ class ExpertParallel:
 
     @property
     def invalid(self) -> Tensor:
-        """With a capacity: whether any rank gave an id out of range in the last `moe`."""
+        """Whether any rank gave the last `moe` an out-of-range id. Set only with a capacity."""
         return torch.as_tensor(self._dispatcher.invalid)
 
     def dispatch(self, x: Tensor | QuantizedTensor, expert_ids: Tensor) -> Routed:

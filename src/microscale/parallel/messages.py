@@ -20,7 +20,7 @@ _ALIGNMENT = 16  # bytes; the width of a message row is a multiple of this
 
 
 class BufferPool:
-    """Reuses CPU buffers, since page faults can outlast the exchange. GPU allocators already do."""
+    """Reuses CPU buffers, since page faults in a new one can take longer than the all-to-all."""
 
     def __init__(self) -> None:
         self._idle: list[np.ndarray] = []
@@ -80,7 +80,7 @@ class Message:
     def part(
         self, rows: Tensor, index: int, indices: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """Copies one part out of the received rows, or out of rows[indices]."""
+        """Copies part number `index` out of the received rows, or out of rows[indices]."""
         span = self._spans[index]
         out = self._output((rows if indices is None else indices).shape[0], span, rows, out)
         if indices is None:
@@ -92,7 +92,7 @@ class Message:
     def scatter(
         self, rows: Tensor, index: int, slots: Tensor, count: int, out: Tensor | None
     ) -> Tensor:
-        """Copies one part of row r to each output row slots[r, j]. Slot `count` is discarded."""
+        """Copies part `index` of row r to each output row slots[r, j]. Row `count` is discarded."""
         span = self._spans[index]
         out = self._output(count + 1, span, rows, out)
         for column in slots.unbind(1):

@@ -1,6 +1,6 @@
 """Which rank holds which experts, and the route of a dispatch's tokens there and back.
 
-The model's router has chosen the experts by now. `models/layers.py` recognizes routers.
+A route here is a list of rows to send. For the MoE router, see `models/layers.py`.
 """
 
 import itertools
@@ -21,14 +21,13 @@ class ExpertPartition:
     def __init__(self, experts: int, rank: int, ranks: int) -> None:
         each, over = divmod(experts, ranks)
         first_experts = [other * each + min(other, over) for other in range(ranks + 1)]
-        self.expert_ranges = [
-            range(*ends) for ends in itertools.pairwise(first_experts)
-        ]  # each rank's experts
+        # expert_ranges[r] holds the ids of rank r's experts.
+        self.expert_ranges = [range(*ends) for ends in itertools.pairwise(first_experts)]
         self.experts, self.local_experts = experts, self.expert_ranges[rank]
         self._first_experts = torch.tensor(first_experts, device="cpu")
 
     def find_route(self, ids: Tensor) -> tuple[Tensor, list[int]]:
-        """Returns the `order` and `sent` of the Route for expert ids [T, k]."""
+        """Returns the token indices to send for expert ids [T, k], and the count for each rank."""
         return backend_for(ids.device).find_route(ids, self._first_experts)
 
     def ranks_needing(self, ids: Tensor) -> Tensor:
@@ -44,7 +43,7 @@ class ExpertPartition:
 @dataclass(frozen=True)
 class Route:
     tokens: int
-    order: Tensor  # the token index of each row sent, by rank and then by token
+    order: Tensor  # the token index of each row sent, sorted by destination rank, then by token
     sent: list[int]  # the number of rows sent to each rank
     received: list[int]
     number: int  # the dispatch's sequence number, which is the same on every rank
@@ -83,7 +82,10 @@ def weighted_sum(outputs: Tensor, slots: Tensor, weights: Tensor, can_sync: bool
 
 
 def padded_slots(local_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Returns each choice's row in the padded layout (or -1) and expert counts, without a sync."""
+    """Returns each id's row (or -1) in the [experts * T] padded layout, and each expert's count.
+
+    `local_ids` is [T, k]. The host does not synchronize with the device.
+    """
     rows, columns = len(local_ids), local_ids + 1
     is_chosen = local_ids.new_zeros(rows, experts + 1).scatter_(1, columns, 1)
     ends = is_chosen.cumsum(0)

@@ -53,7 +53,7 @@ struct type_caster<Buffer> {
     return value.dtype != Dtype::kNone && (value.data || value.size == 0);
   }
 
-  make_caster<Array> array;  // This keeps the memory alive during the call.
+  make_caster<Array> array;  // Keeps the array's memory alive during the call.
 };
 
 template <class... Fields>
@@ -80,7 +80,7 @@ struct type_caster<Struct, enable_if_t<std::is_aggregate_v<Struct>>> {
     return std::apply(read_all, microscale::fields_of(value));
   }
 
-  decltype(field_casters(microscale::fields_of(value))) casters;  // These keep the buffers alive.
+  decltype(field_casters(microscale::fields_of(value))) casters;  // Keep the buffers alive.
 };
 
 }  // namespace nanobind::detail

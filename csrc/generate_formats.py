@@ -1,4 +1,4 @@
-"""Writes the records of formats.py as C++. Usage: generate_formats.py FORMATS_PY OUTPUT."""
+"""Writes the formats of formats.py as C++. Usage: generate_formats.py FORMATS_PY OUTPUT."""
 
 import runpy
 import sys

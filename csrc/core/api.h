@@ -25,7 +25,7 @@ struct TensorArgument {
   int64_t matrices, rows, columns;  // `columns` excludes padding.
   Buffer codes, scales;
   Buffer global_scale;  // NVFP4 has one for each matrix or for each row.
-  bool ordinary;        // For prepared weights, this is what pack_panels returned.
+  bool ordinary;        // For prepared weights: true if free of extreme values (see panels.cpp).
 };
 
 struct GateArgument {
@@ -43,19 +43,19 @@ struct Experts {
 std::vector<std::string> available_isas();
 void select_isa(const std::string& name);
 
-// The rows of `x` are padded to whole blocks. For NVFP4, `out` has one global scale per matrix.
+// Quantizes `x`, whose rows are padded to whole blocks. NVFP4 gets one global scale per matrix.
 void quantize(Buffer x, const std::string& rule, const TensorArgument& out, int64_t threads);
-// The rows of `out` are padded to whole blocks.
+// Dequantizes `tensor` into `out`, whose rows are padded to whole blocks.
 void dequantize(const TensorArgument& tensor, Buffer out, int64_t threads);
 
-// Fills `panels` from `tensor`, and returns whether the weights are ordinary (see panels.cpp).
+// Repacks `tensor` for the GEMM kernels. Returns false if it has extreme values (see panels.cpp).
 bool pack_panels(const TensorArgument& tensor, const TensorArgument& panels, int64_t threads);
-// Copies `rows` of the flattened stack, or all rows if that is None, into the one matrix `out`.
-// Each row gets its own scales, even in a format whose rows share them.
+// Unpacks the given `rows` of the flattened stack of prepared weights (all rows if None) into the
+// one matrix `out`. Each row gets its own scales, even in a format whose rows share them.
 void unpack_panels(const TensorArgument& panels, Buffer rows, const TensorArgument& out,
                    int64_t threads);
 
-// The GEMM out[r] = x[r] * weights[g]^T + bias, for each row r of each group g. In a grouped GEMM,
+// Computes out[r] = x[r] * weights[g]^T + bias for each row r of each group g. In a grouped GEMM,
 // group g ends at row ends[g]. In a masked GEMM, it is the first counts[g] rows of an equal slice
 // of x. With both None, all rows form one group. Rows outside every group are left untouched.
 void matmul(const TensorArgument& x, const std::string& activation_format,
@@ -123,19 +123,19 @@ void lm_head(const Residual& residual, const RmsNorm& norm, const Linear& head, 
 
 // ---- The steps around an expert-parallel all-to-all: see Backend in backends/interface.py -----
 
-// The columns from `first` on of a row-major matrix of bytes.
+// A view of a row-major matrix of bytes that starts at column `first`.
 struct ByteColumns {
   Buffer matrix;
   int64_t rows, first;
 };
 
-// `order` needs room for tokens * min(top_k, ranks) indices, and `counts` has one for each rank.
+// Lists each rank's tokens in `order`, sized tokens * min(top_k, ranks), and fills their `counts`.
 void find_route(Buffer expert_ids, int64_t top_k, Buffer first_experts, Buffer order,
                 Buffer counts);
 // Copies `bytes` bytes from row source_rows[i] of `source` to row i of `out`.
 void gather_rows(const ByteColumns& source, Buffer source_rows, const ByteColumns& out,
                  int64_t bytes, int64_t threads);
-// Each row of `ids` holds top_k int32 expert ids. The local experts are those from `first` on.
+// Sorts the top_k int32 expert ids in all rows of `ids` by expert. Local experts start at `first`.
 void sort_choices(const ByteColumns& ids, int64_t top_k, int64_t first, Buffer source_rows,
                   Buffer positions, Buffer counts, Buffer ends);
 

@@ -30,7 +30,7 @@ static inline void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// The exponent must lie between -149 and 127.
+// Returns 2^exponent, for exponents from -149 to 127.
 static constexpr float power_of_two(int exponent) {
   return as_float(exponent >= -126 ? uint32_t(exponent + 127) << 23 : 1u << (exponent + 149));
 }
@@ -51,7 +51,7 @@ static inline float scale_at(Scale kind, const uint8_t* scales, int64_t index) {
   return kind == Scale::kE8M0 ? e8m0_value(scales[index]) : e4m3_value(scales[index]);
 }
 
-// Packs `count` codes, one to a byte, into a bit stream. `count` is a multiple of 8.
+// Packs `count` codes, given one per byte, into a bit stream. `count` is a multiple of 8.
 static inline void pack_codes(int bits, const uint8_t* __restrict codes, int count,
                               uint8_t* __restrict packed) {
   if (bits == 8) {
@@ -75,7 +75,7 @@ static inline void pack_codes(int bits, const uint8_t* __restrict codes, int cou
   }
 }
 
-// The inverse of pack_codes.
+// Unpacks `count` codes from a bit stream, one code per byte.
 static inline void unpack_codes(int bits, const uint8_t* __restrict packed, int count,
                                 uint8_t* __restrict codes) {
   if (bits == 8) {

@@ -7,7 +7,7 @@
 namespace microscale {
 namespace {
 
-// A task takes some tens of microseconds. Its size is a multiple of every block size.
+// Elements per thread task: tens of microseconds of work, and a multiple of every block size.
 constexpr int64_t kTaskElements = 1 << 16;
 
 Rule find_rule(const std::string& name, const Format& format) {
@@ -81,7 +81,7 @@ void set_global_scales(const Buffer& x, Rule rule, const Tensor& tensor, int thr
 }  // namespace
 
 float global_scale_for(float amax, Rule rule) {
-  // The search may multiply a block's scale by 6 / 4, which must still fit E4M3.
+  // The `search` rule may multiply a block's scale by 6 / 4, and the result must still fit E4M3.
   const float largest_scale = rule == Rule::kSearch ? 256.0f : kE4M3.largest;
   return amax == 0 ? 1.0f : std::max(amax / (kE2M1.largest * largest_scale), 0x1p-149f);
 }

@@ -8,7 +8,7 @@
 namespace microscale {
 namespace {
 
-// For a small number of values, one thread finishes before the pool has woken.
+// Returns 1 for a small job, which one thread finishes before the pool could wake, else `threads`.
 int threads_for(int64_t values, int threads) { return values > (1 << 14) ? threads : 1; }
 
 constexpr auto kIgnoreRow = [](int64_t, const float*) {};
@@ -39,7 +39,7 @@ class Step {
                      float(norm_.epsilon), values + row * width);
       each(row, values + row * width);
     });
-    // Several GEMMs read these rows, so quantize them once here if that gives the same codes.
+    // Several GEMMs read these rows, so quantize them once here, for MX formats without padding.
     const Format* format = find_activation_format(activation_format);
     if (!format || format->scale != Scale::kE8M0 || width % format->block != 0) {
       return input(values, width);
@@ -105,7 +105,7 @@ class Step {
   const RmsNorm norm_;
 };
 
-// During prefill, up to about this many queries of one sequence share a pass over its KV cache.
+// In prefill, one attention task takes up to about this many query rows (tokens times heads).
 constexpr int64_t kTaskRows = 48;
 
 // A checked view of one layer's KV cache. core/kernels.h gives the layout.
@@ -128,7 +128,7 @@ class KvCache {
   void* keys(int64_t slot, int64_t head) const { return element_at(keys_, first(slot, head)); }
   void* values(int64_t slot, int64_t head) const { return element_at(values_, first(slot, head)); }
 
-  // `key`, `value` and the temporary `buffer` each hold padded_dim floats.
+  // Caches one position's key and value. Both, and the scratch `buffer`, hold padded_dim floats.
   void store(const Kernels& table, int64_t slot, int64_t head, int64_t position, const float* key,
              const float* value, void* buffer) const {
     const int64_t start = first(slot, head), lane = position % kCacheTile;
@@ -189,7 +189,7 @@ std::vector<Run> find_runs(const std::vector<int64_t>& slots, const std::vector<
   return runs;
 }
 
-// The router picks the top_k logits, with ties going to the lower id, and overwrites `logits`. The
+// Picks the top_k experts by logit, with ties going to the lower id, and overwrites `logits`. The
 // routing weights are a softmax over all experts, or over those picked if `renormalizes`.
 void pick_experts(float* logits, int64_t experts, int64_t top_k, bool renormalizes, int64_t* ids,
                   float* routing_weights) {
@@ -321,7 +321,7 @@ void attention_block(const Residual& residual, const AttentionBlock& block,
     }
   });
 
-  // Each task attends with one KV head for one run of tokens, and overwrites its queries.
+  // A task runs attention for one KV head and consecutive tokens. Its output replaces the queries.
   const std::vector<Run> runs = find_runs(slots, positions, task_tokens);
   parallel_for(step.threads, kv_heads * std::ssize(runs), [&](int64_t index, int thread) {
     const int64_t head = index / std::ssize(runs);
@@ -406,7 +406,7 @@ void lm_head(const Residual& residual, const RmsNorm& norm, const Linear& head, 
   float* const x = scratch.take<float>(normed.size);
   step.table.to_floats(normed.data, normed.dtype, normed.size, x);
 
-  constexpr int64_t kTaskRows = 32;  // These weight rows stay in L2 across all the tokens.
+  constexpr int64_t kTaskRows = 32;  // Weight rows per task, few enough to stay in L2.
   parallel_for(step.threads, ceil_div(vocabulary, kTaskRows), [&](int64_t task, int) {
     const int64_t first = task * kTaskRows;
     step.table.dense_gemm({x, step.rows, element_at(weight, first * width), weight.dtype,

@@ -11,7 +11,7 @@ struct AnyField {
   operator T() const;
 };
 
-// A struct has as many fields as the longest initializer list that it accepts.
+// Counts a struct's fields, by finding the longest initializer list that the struct accepts.
 template <class Struct, class... Fields>
 constexpr size_t count_fields() {
   if constexpr (requires { Struct{Fields{}..., AnyField{}}; }) {

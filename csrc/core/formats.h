@@ -37,7 +37,7 @@ struct Format {
 #include "format_table.inc"
 
 // Functions in headers that the kernels include are static. Otherwise the linker could keep the
-// AVX2 copy of one and hand it to a processor without AVX2.
+// AVX2 copy of such a function and call it on a processor without AVX2.
 
 static constexpr int size_of(Dtype dtype) {
   if (dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16) return 2;

@@ -7,9 +7,11 @@
 namespace microscale {
 namespace {
 
-// A band's staged chunk (128 KiB) and a tile's accumulators (128 KiB) share L2.
+// An output tile is at most 128 activation rows (a Band) by 16 panels of 16 weight rows, so that
+// one K chunk of its activations (128 KiB) and its accumulators (128 KiB) fit in L2 together.
 constexpr int kBandRows = 128, kTilePanels = 16;
-// For a band of few rows the weights stream from memory, and longer streams are faster.
+// With at most kStreamRows activation rows, the GEMM is bound by reading weights from memory. Long
+// sequential reads are faster, so a tile may then cover up to kStreamPanels panels of weights.
 constexpr int kStreamRows = 4, kStreamPanels = 32;
 constexpr int kMaxColumns = kStreamPanels * kPanelRows;
 
@@ -18,7 +20,7 @@ constexpr int64_t kWaveBytes = 8 << 20;
 // Waking the thread pool takes about as long as staging or multiplying this many values.
 constexpr int64_t kSerialValues = 1 << 12, kSerialMultiplies = 1 << 16;
 
-// A tile's width does not affect the order of summation, so it may depend on the thread count.
+// Returns a tile's width in panels. It may vary with `threads`: summation order is unaffected.
 int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t tallest, int threads) {
   // Small tiles balance the load between threads. But each tile waits for its first weights to
   // arrive, and reads the activations again.
@@ -143,8 +145,8 @@ void Gemm::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> ro
   });
 }
 
-// The power of two in a global scale is applied with the block scales, so that the accumulators
-// overflow only if the result does. The epilogue applies the remaining factor.
+// Returns the power-of-two part of a column's global scale. Kernels apply it with the block scales,
+// so that the accumulators overflow only if the result does. The epilogue applies the rest.
 float Gemm::global_power(const Tile& tile, int column) const {
   return as_float(as_bits(weights_.global_scale(tile.first_weight_row + column)) & kInfinityBits);
 }
@@ -175,7 +177,7 @@ void Gemm::run_kernel(const Tile& tile, float* sums) const {
   (x.has_digits ? kernels_->digits : x.floats ? kernels_->floats : kernels_->integers)(task);
 }
 
-// The fallback for weights with extreme values dequantizes a row at a time, and sums in float64.
+// The slow path for weights with extreme values: dequantizes a row at a time, and sums in float64.
 void Gemm::run_fallback(const Tile& tile, float* sums, const Workspace& row) const {
   for (int column = 0; column < tile.columns; ++column) {
     const int64_t index = tile.first_weight_row + column;

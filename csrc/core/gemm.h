@@ -1,5 +1,5 @@
-// The GEMM driver behind linear, grouped_linear, masked_linear and moe. It stages bands of
-// activation rows, and then gives each thread tiles of the output: one band by a run of panels.
+// The GEMM driver behind linear, grouped_linear, masked_linear and moe. It converts activations to
+// the kernels' layout (staging.h), and then splits the output into tiles for the threads.
 #pragma once
 
 #include <span>
@@ -16,7 +16,7 @@ struct Band {
   int rows;
 };
 
-// Appends a group of rows, cut into bands that fit L2 together with their accumulators.
+// Splits one group's rows into bands that fit L2 with their accumulators, and appends the bands.
 void add_bands(std::vector<Band>& bands, int64_t matrix, int64_t first_row, int64_t rows);
 
 // Calls body(wave) for each wave: a run of bands whose scratch memory fits a fixed budget.
@@ -25,15 +25,14 @@ void for_each_wave(std::span<const Band> bands, int64_t bytes_per_row,
 
 class Gemm {
  public:
-  // `source` and `activation_format` go to the Stager. `bias` is None or has a value per weight
-  // row.
+  // `source` and `activation_format` are as in Stager. `bias` is None or one value per weight row.
   Gemm(const Tensor& weights, const Buffer& bias, const Format* source,
        const Format* activation_format, int threads);
 
   int64_t staged_bytes_per_row() const { return stager_.band_bytes(2) / 2; }
 
-  // row(r, floats) returns activation row r, and may compute it into `floats`. The result for row r
-  // goes to row r - first_out_row of `out`.
+  // Runs the GEMM on `bands`. row(r, floats) must return activation row r, and may compute it into
+  // `floats`. The result for row r goes to row r - first_out_row of `out`.
   void run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row, const Buffer& out,
            int64_t first_out_row = 0) const;
 
@@ -54,7 +53,7 @@ class Gemm {
 
   const Kernels& table_;
   const Tensor& weights_;
-  const GemmKernels* const kernels_;  // null unless the weights are ordinary
+  const GemmKernels* const kernels_;  // null if the weights have extreme values
   const Buffer bias_;
   const Stager stager_;
   const int threads_;

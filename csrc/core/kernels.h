@@ -22,8 +22,8 @@ namespace microscale {
 //   codes   [matrix][panel][step of 16 k][bits / 2 lines of 64 bytes]
 //   scales  [matrix][panel][block][16 rows]
 //
-// A "quad" is four consecutive k of all 16 rows, one code to a byte: 64 bytes, four to a step.
-//   8 bits  one line a quad.
+// A "quad" is four consecutive k of all 16 rows, one code per byte: 64 bytes. A step has four.
+//   8 bits  each line holds one quad.
 //   4 bits  a line holds one quad in its low nibbles and the next in its high ones.
 //   6 bits  a code is its sign in bit 7 and its magnitude in bits 0-4. Three lines hold three
 //           quads, and their bits 5-6 hold the fourth's code, two bits each, lowest first.
@@ -34,8 +34,8 @@ inline constexpr int kPanelRows = 16;
 inline constexpr int kLineBytes = 64;
 inline constexpr int kStep = 16;
 
-// The power of two that makes an element unsigned when it is decoded to an integer multiple of its
-// smallest step: 16 for E2M1. It is zero if those integers do not fit a byte.
+// Returns the power of two added to make an element unsigned, once it is decoded to an integer
+// multiple of its smallest step: 16 for E2M1. Returns 0 if those integers do not fit a byte.
 static constexpr int integer_offset(const Element& element) {
   const int width = element.emax - element.min_exponent + element.mantissa_bits + 1;
   return width <= 7 ? 1 << width : 0;
@@ -70,7 +70,7 @@ inline constexpr int kMaxStreams = 4;
 struct GemmTask {
   const uint8_t* codes;
   const uint8_t* scales;
-  const float* column_scales;  // NVFP4 only: a power of two for each weight row
+  const float* column_scales;  // NVFP4: the power-of-two part of each row's global scale
   int panels;
   int64_t depth;  // K, padded to the weights' block
 
@@ -95,8 +95,8 @@ struct Epilogue {
 
 // ---- The KV cache -----------------------------------------------------------------------------
 //
-// head_dim is padded with zeros to whole tiles. Keys have one position to a lane, so that
-// scores need no horizontal sums.
+// head_dim is padded with zeros to a multiple of 16. Keys are stored with one position per vector
+// lane, so that scores need no horizontal sums.
 //
 //   keys    [slot][head][tile of 16 positions][head_dim][16]
 //   values  [slot][head][position][head_dim]
@@ -116,22 +116,22 @@ struct Attention {
   const void *keys, *values;  // the KV cache of one head of one sequence
   Dtype dtype;
   int64_t head_dim;  // padded
-  float* scores;     // scratch: [kAttentionRows][the last span's end, rounded up to a tile]
+  float* scores;     // scratch: [kAttentionRows][the largest `end`, rounded up to 16]
   float* out;        // [row][head_dim]
 };
 
 // ---- What the kernels assume of a format ------------------------------------------------------
 
-// The bit streams hold 4, 6 or 8 bits, and an integer is a whole byte. Blocks are whole vectors,
-// and never straddle a chunk.
+// Whether the dequantize kernel handles `format`. Floats must have 4, 6 or 8 bits, and integers 8.
+// The block size must be a multiple of the vector width and divide kChunk.
 static constexpr bool can_decode(const Format& format) {
   const int bits = format.element.bits;
   return (bits == 8 || (!format.element.is_integer && (bits == 4 || bits == 6))) &&
          format.block % kStep == 0 && kChunk % format.block == 0;
 }
 
-// E8M0 scales are computed for blocks of 32. The `search` rule reads at most 32 values of one row,
-// and the global scale that goes with E4M3 scales is computed for E2M1.
+// Whether the quantize kernel handles `format`. It computes E8M0 scales only for blocks of 32, and
+// global scales only for E2M1. The `search` rule reads at most 32 values of one row.
 static constexpr bool can_encode(const Format& format) {
   if (format.scale == Scale::kFloat32) return can_decode(format);
   return can_decode(format) && format.block_rows == 1 &&
@@ -139,8 +139,9 @@ static constexpr bool can_encode(const Format& format) {
                                        : format.block <= 32 && format.element == kE2M1);
 }
 
-// Panel has a decoder for each of these elements. Staged activations keep one scale for 32 values,
-// unless it is E4M3. Packing does not check that a float32 scale times E2M3's step is exact.
+// Whether the GEMM kernels handle `format`. Panel must have a decoder for the element. Staged
+// activations have one scale per 32 values, so only E4M3-scaled blocks may be shorter. E2M3 needs
+// E8M0 scales, because packing does not check that a float32 scale times its step is exact.
 static constexpr bool can_gemm(const Format& format) {
   const Element& element = format.element;
   return (element == kE2M1 || element == kE3M2 || element == kE4M3 || element == kE5M2 ||
@@ -152,7 +153,7 @@ static constexpr bool can_integer_gemm(const Format& format) {
   return can_gemm(format) && integer_offset(format.element) != 0;
 }
 
-// With larger weights, the dot products of the top two digits would overflow their shared int32.
+// The digit GEMM sums two digits' dot products in one int32, which wider weights would overflow.
 static constexpr bool can_digit_gemm(const Format& format) {
   return can_integer_gemm(format) && integer_offset(format.element) <= 64;
 }
@@ -161,7 +162,7 @@ static constexpr bool has_kernels(const Format& format) {
   return can_encode(format) && can_gemm(format);
 }
 
-// kFormats holds the records that have kernels. The core refuses the name of any other format.
+// kFormats lists the formats that have kernels. The core refuses the name of any other format.
 inline constexpr int kFormatCount = int(std::ranges::count_if(kFormatRecords, has_kernels));
 struct FormatList {
   Format formats[kFormatCount];
@@ -213,7 +214,7 @@ struct GemmKernels {
 };
 
 struct Kernels {
-  // The largest magnitude in `count` blocks, leaving out those with a NaN or an infinity.
+  // Returns the largest magnitude in `count` blocks, skipping blocks with a NaN or an infinity.
   float (*finite_amax)(const void* x, Dtype, int64_t count, int block);
   void (*encode)(const Blocks&, Rule, const void* x, Dtype, uint8_t* codes, uint8_t* scales);
   // Dequantizes one row. If `scales` is null, the elements are left unscaled.
@@ -225,8 +226,8 @@ struct Kernels {
   void (*apply_gate)(const Gate&, const float* gate, const float* up, int64_t count, float* out);
   void (*add_scaled)(const float* from, float factor, int64_t count, float* to);
 
-  // Writes 32 values, times `factor`, as block `block` of kDigits consecutive chunks. If that
-  // would lose a bit, writes zeros and returns false.
+  // Splits 32 values, times `factor`, into base-256 digits, and writes them as block `block` of
+  // kDigits consecutive chunks. If the split would lose a bit, writes zeros and returns false.
   bool (*split_digits)(const float* values, float factor, IntegerChunk*, int block);
 
   void (*rms_norm)(const float* x, const void* weight, Dtype, int64_t count, float epsilon,

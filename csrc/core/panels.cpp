@@ -4,8 +4,8 @@
 // below. The fast GEMM kernels do not check for these, so other weights take a slow fallback:
 //   - a NaN or an infinity, as an element or a scale;
 //   - the 8-bit integer -128, which cannot be negated;
-//   - a scale above 2^90, whose product with a span's integer sum could overflow;
-//   - a float32 scale so small that an element's step times it rounds;
+//   - a scale above 2^90, whose product with a block's integer dot product could overflow;
+//   - a float32 scale so small that multiplying it by the smallest element is inexact;
 //   - a global scale outside 2^-90 to 2^78.
 #include <algorithm>
 #include <atomic>

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 
-// A forked child inherits OpenMP's record of its pool but none of the threads, and would hang.
+// A forked child inherits OpenMP's pool state but no threads, so a parallel region would hang.
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 

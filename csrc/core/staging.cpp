@@ -72,8 +72,8 @@ Staged Stager::arrange(int64_t rows, uint8_t* memory) const {
   return band;
 }
 
-// Decodes a row to float32 and zeroes the padding, where a caller's codes may hold anything. `bare`
-// omits the block scale (in NVFP4, the global scale), so that values keep few significant bits.
+// Decodes a row to float32 and zeroes its padding, whose codes may hold anything. `bare` leaves out
+// the block scale (in NVFP4, the global scale), which would add significant bits to the values.
 void Stager::load(const Row& row, const Format* format, bool bare, float* values) const {
   if (format) {
     const Blocks blocks{format, ceil_div(columns_, format->block), 1, 0,
@@ -124,8 +124,8 @@ void Stager::stage_integers(const Row& row, float* values, IntegerChunk* to, int
   }
 }
 
-// Splits a row into digits. If over a quarter of its blocks do not split exactly, as is usual for
-// float32, the float kernel is faster and `has_digits` stays false.
+// Splits a row into base-256 digits for the digit GEMM. Gives up, leaving `has_digits` false, if
+// over a quarter of the blocks do not split exactly (usual for float32): floats are then faster.
 void Stager::stage_digits(const Row& row, float* bare_values, Staged& band) const {
   const int64_t blocks = ceil_div(columns_, kIntegerBlock);
   const float* values = format_ ? bare_values : reinterpret_cast<float*>(band.floats);

@@ -57,7 +57,7 @@ class Stager {
   Stager(const Kernels& table, const GemmKernels* weights, int64_t columns, const Format* source,
          const Format* activation_format);
 
-  // A band needs band_bytes of memory, a multiple of 64, which `arrange` divides into arrays.
+  // band_bytes returns the memory for `rows` staged rows, a multiple of 64. `arrange` divides it.
   int64_t band_bytes(int64_t rows) const;
   Staged arrange(int64_t rows, uint8_t* memory) const;
 

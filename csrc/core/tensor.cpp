@@ -3,7 +3,7 @@
 namespace microscale {
 
 int64_t checked_size(std::initializer_list<int64_t> dimensions) {
-  // The limit exceeds any memory, yet byte counts and padding cannot overflow 63 bits under it.
+  // The limit exceeds any real memory, but is low enough that byte counts cannot overflow int64.
   constexpr int64_t kLimit = int64_t{1} << 48;
   int64_t size = 1;
   for (const int64_t dimension : dimensions) {

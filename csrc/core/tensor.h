@@ -20,7 +20,7 @@ void check_buffer(const Buffer& buffer, Dtype dtype, int64_t size, const char* n
 // Like check_buffer, but accepts float32, bfloat16 or float16.
 void check_floats(const Buffer& buffer, int64_t size, const char* name);
 
-// Indices are copied, so that another Python thread cannot change them after they are checked.
+// Checks and copies int64 indices. Another Python thread cannot change the copy while it is in use.
 std::vector<int64_t> copy_indices(const Buffer& buffer, int64_t size, const char* name);
 
 inline void* element_at(const Buffer& buffer, int64_t index) {
@@ -59,7 +59,7 @@ struct Tensor {
   const Format* format;
   int64_t matrices, rows, columns;
   int64_t depth;                    // columns, padded to whole blocks
-  int64_t panels;                   // per matrix
+  int64_t panels;                   // panels (groups of 16 rows) per matrix
   int64_t code_bytes, scale_bytes;  // per row
   int shared_rows;                  // how many rows share a row of scales
   uint8_t* codes;

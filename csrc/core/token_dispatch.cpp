@@ -1,5 +1,5 @@
-// The steps around an expert-parallel all-to-all: choosing each rank's tokens, and sorting those
-// that arrive by expert. In PyTorch they take dozens of small operations, and longer than sending.
+// The steps around an expert-parallel all-to-all: choosing each rank's tokens, and sorting received
+// tokens by expert. In PyTorch, their dozens of small operations take longer than the all-to-all.
 #include <algorithm>
 #include <cstring>
 #include <utility>

@@ -1,7 +1,7 @@
 // Included by each instruction set's header, after it has defined MICROSCALE_REGISTER_BYTES.
 //
 // Registers are the compiler's own vector types, so arithmetic, shifts and comparisons need no
-// intrinsics. A header adds only the operations that do; isa/scalar.h documents each of them.
+// intrinsics. Each header adds the operations that need them; isa/scalar.h documents those.
 #pragma once
 
 #include <cstdint>

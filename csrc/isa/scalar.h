@@ -10,17 +10,17 @@ namespace microscale::scalar {
 
 inline constexpr bool kFusedMultiplyAdd = false;
 inline constexpr bool kFastLookup = false;  // whether `lookup` is a single instruction
-// A GEMM tile has as many activation rows as can keep their accumulators in registers.
+// The activation rows in a GEMM tile: as many as can keep their accumulators in registers.
 inline constexpr int kFloatTileRows = 3;
 inline constexpr int kIntegerTileRows = 1;
 // A GEMM with few rows reads this many memory streams at once. It must divide kMaxStreams.
 inline constexpr int kStreams = 4;
 
-// a * b + c, rounded once if kFusedMultiplyAdd.
+// Returns a * b + c, rounded once if kFusedMultiplyAdd.
 inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) { return a * b + c; }
 
-// Within each 16 bytes: table[index] for an index under 16, and zero for one of 128 or more.
-// Inlining this loop at every call would take the compiler minutes.
+// Returns table[index] for an index under 16 and zero for an index of 128 or more, separately in
+// each 16 bytes. Inlining this loop at every call would take the compiler minutes.
 __attribute__((noinline)) inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
   Reg<uint8_t> result{};
   for (int i = 0; i < kRegisterBytes; ++i) result[i] = table[index[i] & 15];
@@ -57,7 +57,7 @@ inline Reg<float> load_float16(const uint16_t* from) {
   return Reg<float>(bits | (halves & 0x8000) << 16);
 }
 
-// The conversion to float16 rounds to nearest, ties to even.
+// Stores each lane as float16, rounded to nearest with ties to even.
 inline void store_float16(Reg<float> v, uint16_t* to) {
   const Reg<uint32_t> bits = Reg<uint32_t>(v), magnitude = bits & kMagnitudeMask;
   // Adding 0.5 leaves a count of float16's smallest steps in the low mantissa bits.
@@ -74,7 +74,7 @@ inline void store_float16(Reg<float> v, uint16_t* to) {
 // `start` and `finish`, the accumulator's representation is up to the instruction set.
 template <int kOffset>
 struct Dot {
-  // The initial accumulator, given the sums of the activations at k % 4 < 2 and at k % 4 >= 2.
+  // Returns the initial accumulator, from the activations' sums at k % 4 < 2 and at k % 4 >= 2.
   static int32_t start(int32_t first, int32_t second) { return -kOffset * (first + second); }
 
   static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {

@@ -57,7 +57,7 @@ using U32 = Vec<uint32_t>;
 using U16 = Vec<uint16_t>;
 using U8 = Vec<uint8_t>;
 
-// The vector whose register i is make(i).
+// Returns the vector whose register i is make(i).
 template <class T, class Make>
 inline Vec<T> from_parts(Make make) {
   Vec<T> result;
@@ -116,7 +116,7 @@ MICROSCALE_OPERATOR(<<)
 MICROSCALE_OPERATOR(>>)
 #undef MICROSCALE_OPERATOR
 
-// a < b ? if_less : otherwise, lane by lane.
+// Returns a < b ? if_less : otherwise, lane by lane.
 template <class T, class U>
 inline Vec<U> where_less(Vec<T> a, Vec<T> b, Vec<U> if_less, Vec<U> otherwise) {
   return from_parts<U>(
@@ -138,7 +138,7 @@ inline F32 multiply_add(F32 a, F32 b, F32 c) {
   return from_parts<float>([&](int i) { return multiply_add(a.part[i], b.part[i], c.part[i]); });
 }
 
-// The bits of |v|. As integers they order like the floats, with NaN above infinity.
+// Returns the bits of |v|. As integers they order like the floats, with NaN above infinity.
 inline I32 magnitude_bits(F32 v) { return view<int32_t>(v) & int32_t(kMagnitudeMask); }
 
 inline Reg<int32_t> max_of_parts(I32 v) {
@@ -152,7 +152,7 @@ inline int32_t reduce_max(I32 v) { return reduce_max(max_of_parts(v)); }
 // Takes the maximum of each pair of adjacent lanes: first those of `a`, then those of `b`.
 inline Reg<int32_t> pairwise_max(Reg<int32_t> a, Reg<int32_t> b) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-#ifdef __clang__  // GCC has this builtin only from 12 on
+#ifdef __clang__  // GCC has __builtin_shufflevector only from version 12.
     return greater(__builtin_shufflevector(a, b, (2 * kLane)...),
                    __builtin_shufflevector(a, b, (2 * kLane + 1)...));
 #else
@@ -183,7 +183,7 @@ inline U8 lookup(U8 table, U8 index) {
   return from_parts<uint8_t>([&](int i) { return lookup(table.part[i], index.part[i]); });
 }
 
-// The constant vector that repeats entry(0), ..., entry(15).
+// Returns a constant table for `lookup`, which repeats entry(0), ..., entry(15).
 template <class Entry>
 inline U8 byte_table(Entry entry) {
   return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
@@ -191,7 +191,7 @@ inline U8 byte_table(Entry entry) {
   }(std::make_integer_sequence<int, kRegisterBytes>{});
 }
 
-// Byte kByte of each 32-bit lane, zero-extended. A middle byte takes one shuffle where possible.
+// Returns byte kByte of each 32-bit lane, zero-extended. Bytes 1 and 2 use a shuffle if it is fast.
 template <int kByte>
 inline I32 lane_byte(U8 v) {
   if constexpr (kFastLookup && (kByte == 1 || kByte == 2))

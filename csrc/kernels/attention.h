@@ -1,7 +1,7 @@
 // Attention over one head's KV cache, for prefill and decode. core/kernels.h gives the layout.
 //
-// Every sum runs in order of dimension or of position, and a position outside a query's span adds
-// an exact zero. So a query's result does not depend on the other queries in the batch.
+// Every sum runs in order of dimension or of position, and a position that a query does not attend
+// to adds an exact zero. So a query's result does not depend on the other queries in the batch.
 #pragma once
 
 #include "kernels/elementwise.h"

@@ -107,7 +107,7 @@ MICROSCALE_KERNEL inline void add_scaled(const float* from, float factor, int64_
   }
 }
 
-// e^x within two units in the last place. Below -87 it stays near 1e-38; above 88 it is infinite.
+// Returns e^x within 2 ulp. Below x = -87 the result stays near 1e-38; above 88 it is infinite.
 inline F32 exponential(F32 x) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;  // n * kLn2High is exact
@@ -125,7 +125,7 @@ inline F32 exponential(F32 x) {
   return where_less(splat(88.0f), x, splat(as_float(kInfinityBits)), result);
 }
 
-// The gated activation between the two GEMMs of an MLP or an expert.
+// Applies the gated activation between the two GEMMs of an MLP or an expert.
 inline F32 activate(const Gate& gate, F32 g, F32 up) {
   switch (gate.activation) {
     case Activation::kSilu:
@@ -151,7 +151,7 @@ MICROSCALE_KERNEL inline void apply_gate(const Gate& gate, const float* g, const
   }
 }
 
-// Adds the upper half onto the lower half repeatedly, so every instruction set rounds alike.
+// Sums the lanes by repeatedly adding the two halves, so that every instruction set rounds alike.
 inline float reduce_sum(F32 v) {
   using Eight = float __attribute__((vector_size(32)));
   using Four = float __attribute__((vector_size(16)));

@@ -1,15 +1,18 @@
-// The GEMMs for float32 activations, with weights in any format or unquantized.
+// The CPU GEMM's inner loops for float activations, with weights in MXFP4, any other format, or
+// unquantized. Activations are converted to float32 first. For weights that decode to small
+// integers, as MXFP4 does, integer_gemm.h has faster loops for a single row and for activations
+// that also decode to small integers.
 //
-// The stream and tile main loops add in the same order, so a row's result does not depend on the
-// batch size. Within a chunk, even k and odd k have separate accumulators, which are added to the
-// total in turn. A single row needs two accumulators to hide the FMA latency.
+// Both main loops (for few rows and for many) add in the same order, so a row's result does not
+// depend on the batch size. Within a chunk of K, even k and odd k have separate accumulators, which
+// are added to the total in turn. A single row needs two accumulators to hide the FMA latency.
 #pragma once
 
 #include "kernels/panel.h"
 
 namespace microscale::MICROSCALE_ISA {
 
-// Up to this many rows, the stream main loop runs. With more, the tile main loop does.
+// Tasks with up to this many rows use float_stream_mainloop, and larger ones float_tile_mainloop.
 inline constexpr int kFloatStreamRows = 2;
 
 template <int kFormat, int kRows>
@@ -113,7 +116,7 @@ MICROSCALE_KERNEL void dense_tile(const DenseGemm& dots, int64_t first, int64_t 
   });
 }
 
-// The GEMM for unquantized weights. The order of summation does not depend on the tile's shape.
+// Runs the GEMM for unquantized weights. The order of summation does not depend on the tile shape.
 inline void dense_gemm(const DenseGemm& dots) {
   // Four accumulators hide the FMA latency. A tile has more where the registers allow.
   constexpr int kRows = kParts == 1 ? 4 : 1, kTokens = 4;

@@ -1,17 +1,17 @@
 // The GEMMs for weights that decode to small integers: MXFP4, NVFP4, MXFP6 E2M3 and int8. Their
 // inner loop is span_dots. Activations are int8, or one row of floats split into int8 digits.
 //
-// A span's dot product is exact. It is scaled by the weights' scale, then by the activations', and
-// added to the total in order of k. The stream and tile main loops both do so, so a row's result
-// does not depend on the batch size. The two scales are never multiplied together: that could
-// overflow early.
+// A span is 16 or 32 consecutive k under one pair of scales. Its exact dot product is multiplied by
+// the weights' scale, then by the activations', and added to the total in order of k. Both main
+// loops do so, so a row's result does not depend on the batch size. The two scales are never
+// multiplied together: that could overflow early.
 #pragma once
 
 #include "kernels/panel.h"
 
 namespace microscale::MICROSCALE_ISA {
 
-// Up to this many rows, the stream main loop runs. With more, the tile main loop does.
+// Tasks with up to this many rows use integer_stream_mainloop; the rest use integer_tile_mainloop.
 inline constexpr int kIntegerStreamRows = kIntegerTileRows < 4 ? kIntegerTileRows : 4;
 
 template <int kOffset, int kSpan>
@@ -30,8 +30,9 @@ MICROSCALE_KERNEL void set_starts(IntegerChunk& chunk) {
   }
 }
 
-// The inner loop of the MXFP4 GEMM and the other integer GEMMs: the dot products of one span of a
-// panel with kRows activation rows. quads(use) calls use(quad, weights) for each quad of the span.
+// The inner loop of the MXFP4 GEMM and the other integer GEMMs. Computes the dot products of 16
+// weight rows with kRows activation rows over one span (16 or 32 k that share their scales).
+// quads(use) must call use(quad, weights) for each quad, or group of four k, in the span.
 template <int kOffset, int kRows, class Quads>
 inline void span_dots(Quads quads, const IntegerChunk* x, uint64_t at, I32 (&dots)[kRows]) {
   const auto* starts = opaque(reinterpret_cast<const char*>(x->start + at / kStep));
@@ -135,8 +136,8 @@ MICROSCALE_KERNEL inline bool split_digits(const float* values, float factor, In
   const F32 halves[2] = {load<float>(values), load<float>(values + kLanes)};
   const int32_t amax = reduce_max(max(magnitude_bits(halves[0]), magnitude_bits(halves[1])));
 
-  // Three signed digits reach 127 * 0x10101, a little under 2^23, so a significand near 2 counts as
-  // the next binade. The clamp keeps `step` and its inverse normal.
+  // Three signed digits reach only 127 * 0x10101, a little under 2^23, so an amax just under a
+  // power of two takes that power's exponent. The clamp keeps `step` and its inverse normal.
   const int binade = int((uint32_t(amax) + (1 << 17)) >> 23) - 127;
   const int exponent = greater(binade - 22, -126);
   const float step = power_of_two(exponent), scale = amax == 0 ? factor * 0 : step * 256 * factor;
@@ -166,7 +167,7 @@ MICROSCALE_KERNEL inline bool split_digits(const float* values, float factor, In
   return exact;
 }
 
-// The dot products of a span with the first kCount digits, in units of the middle digit.
+// Returns the weights' dot products at k with the top kCount digits, in units of the middle digit.
 template <int kCount, int kFormat>
 inline F32 digit_dots(const Panel<kFormat>& panel, uint64_t k, const IntegerChunk* x) {
   I32 dots[kCount];

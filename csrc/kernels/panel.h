@@ -1,8 +1,7 @@
-// What the GEMM kernels share: the reader of a panel of prepared weights (core/kernels.h gives the
-// layout), and the two loop orders over panels.
+// Code that the GEMM kernels share: Panel, which decodes a group of 16 rows of prepared weights
+// (core/kernels.h gives the layout), and the loops over panels for few and many activation rows.
 //
-// The reader does not handle NaNs or extreme scales. Such weights are found when they are packed,
-// and take a slow path.
+// Panel does not handle NaNs or extreme scales. Packing detects those and selects a slow path.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -18,7 +17,7 @@ class Panel {
   static constexpr int kScaleBytes = kPanelRows * size_of(kScale);
 
  public:
-  // Main loops advance along K by spans. A span has one weight scale and one activation scale.
+  // Main loops advance along K by spans: kSpan columns that share a weight and an activation scale.
   static constexpr int kSpan = kBlock < kIntegerBlock ? kBlock : kIntegerBlock;
   static constexpr int kOffset = integer_offset(kElement);
   static constexpr int kBytesPerK = kPanelRows * kElement.bits / 8;
@@ -29,7 +28,7 @@ class Panel {
         scales_(task.scales + index * (task.depth / kBlock) * kScaleBytes),
         column_scales_(task.column_scales + index * kPanelRows) {}
 
-  // Prefetches the span at k. A k past the panel's end reaches into the next panel.
+  // Prefetches the kSpan columns from k. A k past this panel's end prefetches from the next panel.
   void prefetch_span(uint64_t k) const {
     const void* span = opaque(reinterpret_cast<void*>(uintptr_t(codes_) + k * kBytesPerK));
     unroll<kSpan * kBytesPerK / kLineBytes>([&](int line) { prefetch(span, line * kLineBytes); });
@@ -40,7 +39,7 @@ class Panel {
 
   const uint8_t* codes() const { return codes_; }
 
-  // Each row's multiplier from the decoded numbers of the span at k to the weights' values.
+  // Returns, for each of the 16 rows, the factor that turns its decoded numbers at k into weights.
   F32 scale(uint64_t k) const {
     const uint8_t* scales = scales_ + k / kBlock * kScaleBytes;
     if constexpr (kScale == Scale::kFloat32) {
@@ -56,13 +55,13 @@ class Panel {
     }
   }
 
-  // Calls use(quad, bytes) for each quad of the span at k. A byte is an integer plus kOffset.
+  // Calls use(quad, bytes) for every four of the kSpan columns from k. Bytes include kOffset.
   template <class Use>
   void integers(uint64_t k, Use use) const {
     quads(k, [&](auto quad, U8 codes) { use(quad, to_integers(codes)); });
   }
 
-  // Calls use(j, weights) with column k + j of the panel, for each j of the span, in order.
+  // Calls use(j, weights) with the 16 dequantized weights of column k + j, for each j < kSpan.
   template <class Use>
   void floats(uint64_t k, Use use) const {
     const F32 factor = scale(k);
@@ -91,7 +90,7 @@ class Panel {
   }
 
  private:
-  // The element value that a decoded 1 stands for. Float16's smallest normal exponent is -14.
+  // Element value = decoded number * kUnit. The 14 is from float16's least normal exponent, -14.
   static constexpr float kUnit = power_of_two(
       kOffset != 0 ? kElement.min_exponent - kElement.mantissa_bits : kElement.min_exponent + 14);
 
@@ -100,7 +99,7 @@ class Panel {
     return view<uint8_t>(view<uint16_t>(v) >> kBits);
   }
 
-  // Calls use(quad, codes) for each quad of the span. Bits 5-6 of a 6-bit code are not cleared.
+  // Calls use(quad, codes) for every four columns from k. Bits 5-6 of 6-bit codes are not cleared.
   template <class Use>
   void quads(uint64_t k, Use use) const {
     unroll<kSpan / kStep>([&](auto step) {
@@ -123,7 +122,7 @@ class Panel {
     });
   }
 
-  // A float element's magnitude code as a multiple of its smallest value.
+  // Converts a float element's magnitude code to a multiple of its smallest positive value.
   static constexpr int magnitude_in_steps(int code) {
     const int exponent = code >> kElement.mantissa_bits, one = 1 << kElement.mantissa_bits;
     return exponent == 0 ? code : (one + code % one) << (exponent - 1);
@@ -159,7 +158,7 @@ class Panel {
   const float* column_scales_;
 };
 
-// The 16 accumulators of one panel and one activation row, in a task of `rows` rows.
+// Returns the 16 accumulators of one panel and one activation row, in a task of `rows` rows.
 inline float* sums_of(const GemmTask& task, int panel, int row, int rows) {
   return task.sums + (panel * rows + row) * kLanes;
 }
@@ -170,12 +169,13 @@ inline void clear_sums(const GemmTask& task, int rows) {
 
 inline void add_to(float* sums, F32 v) { store(sums, load<float>(sums) + v); }
 
-// With few rows, as in decode, a GEMM is bound by memory and uses each weight as it is loaded. A
-// core reads several addresses at once faster than one, so the task's panels are split into
-// kStreams memory streams, which advance in turn by one span.
+// With few activation rows, as in decode, a GEMM is bound by memory and uses each weight as it is
+// loaded. A core reads faster from several places at once, so the task's panels are split into
+// kStreams sequential streams that are read in turn. Each stream prefetches this far ahead.
 inline constexpr int kStreamAheadBytes = 4096 / kStreams;
 
-// Calls span(panel, k, stream, sums) for each span, and end_chunk(stream, sums) after each chunk.
+// The GEMM loop for few rows. Calls span(panel, k, stream, sums) for every kSpan columns of each
+// panel, and end_chunk(stream, sums) after every kChunk columns.
 template <int kFormat, class Span, class EndChunk>
 inline void for_each_stream(const GemmTask& task, int rows, Span span, EndChunk end_chunk) {
   using Weights = Panel<kFormat>;
@@ -220,9 +220,9 @@ struct Prefetcher {
   }
 };
 
-// With many rows, as in prefill, decode(panel, k) expands each span of a chunk into L1 once. Then
-// mainloop(index of x's chunk, count, sums, prefetcher, rows) runs for each tile of rows. It must
-// call prefetcher.next() kPrefetches times per full chunk.
+// The GEMM loop for many rows, as in prefill. decode(panel, k) expands kChunk columns of weights
+// into L1, kSpan per call. Then mainloop(index of x's chunk, count, sums, prefetcher, rows) runs
+// for each tile of rows. It must call prefetcher.next() kPrefetches times per full chunk.
 template <int kFormat, int kTileRows, int kPrefetches, class Decode, class Mainloop>
 MICROSCALE_KERNEL void for_each_tile(const GemmTask& task, Decode decode, Mainloop mainloop) {
   // Tiles have near-equal heights, because a tile of one row has too little work to hide latency.

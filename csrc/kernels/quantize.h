@@ -5,7 +5,7 @@
 
 namespace microscale::MICROSCALE_ISA {
 
-// Rounds to nearest, ties to even, and saturates.
+// Encodes floats as element codes. Rounds to nearest, ties to even, and saturates.
 inline U32 to_codes(const Element& element, F32 value) {
   const int32_t smallest_normal = (element.min_exponent + 127) << 23;
   const int32_t dropped_bits = 23 - element.mantissa_bits;
@@ -96,7 +96,7 @@ inline void decode(const Blocks& blocks, const uint8_t* codes, const uint8_t* sc
   });
 }
 
-// Returns lanes whose maximum is the amax of `count` values, as float32 bits.
+// Returns a vector whose largest lane is the amax of `count` values, as float32 bits.
 template <Dtype kDtype>
 inline I32 amax_lanes(const void* x, int64_t first, int count) {
   if (kDtype == Dtype::kBfloat16 && count == 2 * kLanes) {  // Each lane holds two values.
@@ -128,7 +128,7 @@ MICROSCALE_KERNEL bool fast_e8m0_scales(const void* x, int64_t first, int32_t ca
   if (reduce_max(checked) >= kPastLargest) return false;
   const I32 bytes = min((amax + carry) >> 23, splat(254)) - emax;
   narrow_to_bytes(scales, view<uint32_t>(bytes));
-  // Byte 254's inverse is subnormal.
+  // Build each inverse scale from its exponent. The max gives byte 254 its subnormal, 2^-127.
   store(factors, max((splat(254) - bytes) << 23, splat(1 << 22)));
   return true;
 }
@@ -144,7 +144,7 @@ MICROSCALE_KERNEL inline float finite_amax(const void* x, Dtype dtype, int64_t c
   return as_float(largest);
 }
 
-// Adding this to amax's float64 bits carries into the exponent exactly when the rule rounds up.
+// Returns an addend for amax's float64 bits that carries into the exponent iff the rule rounds up.
 inline uint64_t rule_carry(const Element& element, Rule rule) {
   constexpr uint64_t kFraction = (uint64_t{1} << 52) - 1;
   switch (rule) {
@@ -179,7 +179,7 @@ class Encoder {
     for (int64_t first = 0; first < length; first += kRun) {
       const int count = int(lesser<int64_t>(kRun, length - first));
 
-      // All scales are computed first, so that their long dependency partials overlap.
+      // All scales are computed first, so that the processor overlaps their dependency chains.
       Scaling scalings[kRun / kBlock];
       bool finite[kRun / kBlock];
       float factors[kLanes];
@@ -275,7 +275,7 @@ class Encoder {
     return lesser(greater(exponent, -127), 127 - kElement.emax);
   }
 
-  // In float64 even a subnormal float32 has its true exponent in the exponent field.
+  // Returns the rule's scale exponent. Widening to float64 normalizes a subnormal amax.
   int rule_exponent(float amax) const {
     const uint64_t bits = __builtin_bit_cast(uint64_t, double(amax));
     return clamp_exponent(int((bits + carry_) >> 52) - 1023 - kElement.emax);
@@ -294,7 +294,7 @@ class Encoder {
     return best;
   }
 
-  // The E4M3 scale that brings `amax` nearest to the element `target`.
+  // Returns the code of the E4M3 scale that maps `amax` closest to the element value `target`.
   uint8_t e4m3_scale(float amax, float target) const {
     return uint8_t(to_codes(kE4M3, splat(amax / (target * blocks_.global_scale))).part[0][0]);
   }
@@ -304,15 +304,16 @@ class Encoder {
     return {divisor, divisor != 0};
   }
 
-  // A scale that underflows to zero gets an infinite error, so that the search avoids it.
+  // Returns the block's squared error under `scale`, or infinity if the scale underflows to zero.
   float e4m3_error(uint8_t scale, int64_t at) const {
     const Scaling scaling = e4m3_scaling(scale);
     return scaling.divides ? squared_error(at, scaling, e4m3_value(scale))
                            : as_float(kInfinityBits);
   }
 
-  // A block's squared quantization error; `unit` makes it comparable between candidate scales. The
-  // order of summation decides near ties, so it must match the reference's pairwise order.
+  // Returns the squared quantization error of the block at `at` under one candidate scale. `unit`
+  // is proportional to that scale, so that all candidates' errors are in the same units. The sum
+  // uses the reference backend's pairwise order, so that both pick the same scale in a near tie.
   MICROSCALE_KERNEL float squared_error(int64_t at, Scaling scaling, float unit) const {
     static_assert(kBlock <= 2 * kLanes);
     F32 squares{};

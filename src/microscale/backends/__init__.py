@@ -1,6 +1,6 @@
 """Chooses a backend: the one that `use_backend` names, or else the one for the tensor's device.
 
-Each is imported on first use, so that neither triton nor the compiled core needs the other.
+Backends are imported on first use, so that triton and the compiled core each work alone.
 """
 
 import contextlib
@@ -49,9 +49,9 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(device: torch.device, *operands: Operand | Format | None) -> Backend:
-    """The one place that chooses a backend. `operands` are a call's tensors and formats."""
+    """Returns the backend for a call on `device`. `operands` are the call's tensors and formats."""
     name = _chosen.get()
-    # The usual case comes first, and comparing is quicker than reading device.type.
+    # Test the usual case first. Comparing devices is faster than reading device.type.
     is_default_cpu = name is None and (device is CPU or device == CPU)
     backend: Backend = _load("cpu") if is_default_cpu else _for_device(name, device)
     for operand in operands:
@@ -86,7 +86,7 @@ def _for_device(name: str | None, device: torch.device) -> Backend:
 
 
 def kernel_device(name: str) -> torch.device:
-    """The device that a command's --device names, if microscale has kernels for it here."""
+    """Returns the device that --device names, or raises if microscale has no kernels for it."""
     if name == "cpu":
         return CPU
     indices = range(torch.cuda.device_count())
@@ -98,6 +98,6 @@ def kernel_device(name: str) -> torch.device:
 
 
 def find_layout(name: str) -> Layout:
-    """A layout passes through torch.library as its name, which starts with its backend's name."""
+    """Returns the layout called `name`, since torch.library ops can take only a layout's name."""
     layouts = _load(name.partition("-")[0]).LAYOUTS
     return next(layout for layout in layouts if layout.name == name)

@@ -13,7 +13,7 @@ Operand = Tensor | QuantizedTensor
 
 
 class Groups(NamedTuple):
-    """The rows of `x` [rows, K] that each matrix multiplies. The default is one group of all."""
+    """Says which rows of `x` [rows, K] each matrix multiplies. By default all form one group."""
 
     ends: Tensor | None = None  # int64 [G] in a grouped GEMM: each group's end row
     counts: Tensor | None = None  # int64 [G] in a masked GEMM: each group's valid rows
@@ -58,7 +58,7 @@ class Residual(NamedTuple):
 
 
 class RmsNorm(NamedTuple):
-    weight: Tensor | None  # It has the model's dtype, and is None for an absent QK norm.
+    weight: Tensor | None  # In the model's dtype. None if the model has no such QK norm.
     epsilon: float
 
 
@@ -121,34 +121,36 @@ class DecoderKernels(Protocol):
     def attention_block(
         self, x: Residual, block: AttentionBlock, cache: LayerCache, *tokens: Tensor
     ) -> None:
-        """Causal attention. `tokens` are each row's KV cache slot, position and RoPE cos_sin."""
+        """Runs causal attention. `tokens` are each row's KV cache slot, position and cos_sin."""
 
     def mlp_block(self, x: Residual, block: MlpBlock) -> None: ...
 
     def moe_block(self, x: Residual, block: MoeBlock, expert_ids: Tensor) -> None:
-        """Also writes the router's choices to `expert_ids` [tokens, top_k]."""
+        """Runs the router and experts, and writes the choices to `expert_ids` [tokens, top_k]."""
 
     def route(self, x: Residual, block: MoeBlock, *out: Tensor) -> None:
         """Runs only the router, and writes the normalized rows, expert ids and routing weights."""
 
     def lm_head(self, x: Residual, norm: RmsNorm, head: Linear, logits: Tensor) -> None:
-        """Only here may a weight be a float tensor. It takes no bias and no activation format."""
+        """Writes the logits. A float `head` is allowed, without a bias or activation format."""
 
 
 class Backend(Protocol):
-    """`matmul` and `moe` write into a contiguous `out` that shares no memory with their inputs.
+    """The operations that every backend module provides.
+
+    `matmul` and `moe` write into a contiguous `out` that shares no memory with their inputs.
 
     Only a float `x` may be a lazy view (see `is_lazy`); the ops materialize the other operands.
     A backend with its own kernels also has `runs_on(device)`, and lists its `LAYOUTS`.
     """
 
     DECODER: DecoderKernels | None  # With None, the decoder's steps run in PyTorch.
-    FITS_CUDA_GRAPHS: bool  # This is true if `matmul` and `moe` never read values back to the host.
+    FITS_CUDA_GRAPHS: bool  # True if `matmul` and `moe` never read values back to the host.
 
     def describe(self, device: torch.device) -> str: ...
 
     def supports(self, format: Format) -> bool:
-        """Whether the kernels serve this format. `backend_for` sends any other to the reference."""
+        """Whether there are kernels for `format`. Other formats run on the reference backend."""
 
     def quantize(self, x: Tensor, format: Format, rule: str) -> QuantizedTensor: ...
 

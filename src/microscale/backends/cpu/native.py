@@ -17,7 +17,7 @@ __all__ = ["core"]
 Buffer = Any  # a DLPack capsule, the result of `hold`, or None
 
 
-# csrc/core/api.h documents these three structs.
+# csrc/core/api.h documents TensorArgument, GateArgument and ByteColumns.
 class TensorArgument(NamedTuple):
     format: str
     matrices: int
@@ -75,7 +75,7 @@ def buffer(tensor: Tensor | None) -> Buffer:
 def argument(
     x: Tensor | QuantizedTensor, format_name: str = "", ordinary: bool = False
 ) -> TensorArgument:
-    """Exports a stack of matrices for one call. Panels give their stored format and `ordinary`."""
+    """Exports a stack of matrices for one call. Only prepared weights pass the other arguments."""
     if isinstance(x, QuantizedTensor):
         own = storage(x)
         format_name, shape = format_name or own.format.name, own.shape
@@ -84,6 +84,6 @@ def argument(
     else:
         shape, data = x.shape, (buffer(x), None, None)
     *stack, rows, columns = shape if len(shape) > 1 else (1, *shape)
-    # tuple.__new__ skips a NamedTuple's Python constructor, which a small GEMM would notice.
+    # tuple.__new__ skips the NamedTuple's Python constructor, which is slow next to a small GEMM.
     fields = format_name, math.prod(stack), rows, columns, *data, ordinary
     return tuple.__new__(TensorArgument, fields)

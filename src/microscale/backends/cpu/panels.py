@@ -26,7 +26,7 @@ _HUGE_PAGE = 2 << 20
 
 @dataclass(frozen=True)
 class Panels:
-    ordinary: bool  # The fast kernels apply only if this is true: see csrc/core/panels.cpp.
+    ordinary: bool  # True if the weights have no extreme values, so the fast kernels apply.
     byte_scales: bool  # If true, float32 scales that are powers of two are stored as E8M0 bytes.
 
     @property
@@ -77,7 +77,7 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
 def _allocate(shape: tuple[int, ...]) -> Tensor:
     """Maps new memory that is aligned to a huge page, so that the core can request huge pages.
 
-    Weights stream 10% faster from huge pages, and memory that malloc reuses has small ones.
+    Weights are read 10% faster from huge pages, and memory that malloc reuses has small pages.
     """
     size = math.prod(shape)
     if size < _HUGE_PAGE:

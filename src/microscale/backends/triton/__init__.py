@@ -1,4 +1,4 @@
-"""The GPU backend, in Triton. Nothing here reads a value back, so calls fit in a CUDA graph."""
+"""The GPU backend, in Triton. Its GEMMs never sync with the host, so CUDA graphs capture them."""
 
 import torch
 

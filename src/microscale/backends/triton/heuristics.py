@@ -26,7 +26,7 @@ _DOT_SCALED_TYPES = {E2M1: "e2m1", E4M3: "e4m3", E5M2: "e5m2"}
 
 
 def supports(format: Format) -> bool:
-    """Whether the codec and GEMM kernels serve `format`, both as weights and as activations."""
+    """Whether the codec and GEMM kernels handle `format`, both as weights and as activations."""
     return format.element in _SUPPORTED.get((format.scale, format.block_rows, format.block), ())
 
 
@@ -61,12 +61,12 @@ class Plan:
     mainloop: Mainloop
     tile: Tile
     k: int
-    w_format: Format  # As stored, which for fp4_g32 may be mxfp4; see byte_scales.py.
-    halves: bool  # Whether the weights' codes are in the halves layout of layout.py.
+    w_format: Format  # The weights' stored format. fp4_g32 with power-of-two scales is mxfp4.
+    halves: bool  # Whether the weights' 4- or 6-bit codes are reordered for the MMA (layout.py).
     x_format: Format | None  # None for float activations.
-    terms: int  # How many bfloat16 values it takes to add up to one float activation.
+    terms: int  # How many bfloat16 values sum to one activation: 2 for float16, 3 for float32.
     grouping: Grouping
-    group_slots: int  # With "ends", the number of groups, rounded up to a power of two.
+    group_slots: int  # In a grouped GEMM, the group count padded to a power of two.
     has_bias: bool
     gathers: bool
     scatters: bool
@@ -139,7 +139,7 @@ def choose_mainloop(
 def choose_tile(problem: Problem) -> Tile:
     tiles, has_float_scales = _TILES[problem.mainloop], problem.w_format.scale == "float32"
     if problem.grouped or problem.terms > 1 or has_float_scales:
-        # Groups seldom reach max_m rows, and extra terms and float32 scales need more registers.
+        # Groups seldom reach max_m rows. Split activations and float32 scales need more registers.
         tiles = [tile for tile in tiles if tile.block_m <= 64]
     tile = next((tile for tile in tiles if tile.block_m >= problem.max_m), tiles[-1])
     if not problem.grouped:
@@ -154,7 +154,7 @@ def choose_tile(problem: Problem) -> Tile:
 
 
 def _choose_split_k(problem: Problem, tile: Tile) -> int:
-    """Splits K until each SM has four programs, as long as each program keeps four steps."""
+    """Returns the largest split of K with at most 4 programs per SM and at least 4 steps each."""
     if problem.grouped:
         return 1
     programs = -(-problem.max_m // tile.block_m) * -(-problem.n // tile.block_n)
@@ -166,7 +166,7 @@ def _choose_split_k(problem: Problem, tile: Tile) -> int:
 
 
 def candidates(problem: Problem) -> list[Tile]:
-    """The tiles that autotuning times: the table's choice first, then variations of it."""
+    """Returns the tiles that autotuning times: the default tile first, then variations of it."""
     tile = choose_tile(problem)
     shapes = [(128, 4), (128, 8)] + [(64, 4)] * (problem.mainloop != "block_scaled")
     others = [

@@ -1,7 +1,7 @@
 """The layout of prepared weights on a GPU. Codes stay row-major, and scales are column-major.
 
-A tile's scales are thus contiguous. With `halves`, 4-bit and 6-bit codes are reordered within each
-32, so that a thread's own bytes hold the elements that the MMA instruction needs from it:
+A tile's scales are thus contiguous. With `halves`, 4-bit and 6-bit codes are reordered in groups
+of 32, so that the bytes a thread loads hold the elements that the MMA instruction needs from it:
 
   4 bits  Byte j of each 16 holds element j in its low nibble, and element j + 16 in its high one.
   6 bits  A row holds the low four bits of its codes as above, and then the top two bits: byte j
@@ -29,7 +29,7 @@ from ...tensor import (
 from ..byte_scales import stored_format, with_byte_scales
 from . import runtime
 
-# Codes are rearranged in chunks of this size, because that needs about 30 times their memory.
+# Codes are rearranged in chunks of this size, because the temporaries are about 30 times larger.
 _CHUNK_BYTES = 1 << 22
 
 
@@ -91,7 +91,7 @@ def _rearrange(codes: Tensor, bits: int, to_halves: bool) -> Tensor:
 
 
 def _transpose_blocks(fields: Tensor, rows: int) -> Tensor:
-    """Reads each 32 fields as a matrix with `rows` rows, and transposes it."""
+    """Reorders every 32 consecutive values of a row by transposing them as [rows, 32 // rows]."""
     return fields.reshape(len(fields), -1, rows, 32 // rows).mT.flatten(1)
 
 

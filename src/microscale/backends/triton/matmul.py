@@ -41,7 +41,7 @@ def matmul(
 
 
 def matmul_with_dot_scaled(x: QuantizedTensor, w: QuantizedTensor, out: Tensor) -> None:
-    """A benchmark baseline: `tl.dot_scaled` even where it is emulated. `w` must be unprepared."""
+    """Runs `tl.dot_scaled` even where emulated, as a benchmark baseline. `w` is unprepared."""
     _matmul(x, w, Groups(), None, _RowMap(), out, "block_scaled")
 
 

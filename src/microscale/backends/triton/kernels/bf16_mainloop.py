@@ -1,8 +1,11 @@
-"""The GEMM main loop for any weights by float activations, on bfloat16 tensor cores.
+"""The GPU GEMM's inner loop for MXFP4 or any other weights, on bfloat16 tensor cores.
+
+It takes bfloat16, float16 or float32 activations. Quantized activations that no loop in
+quantized_mainloops.py handles are dequantized first, and also run here.
 
 No operand is rounded. An element times a power of two is exact in bfloat16, so that part of a scale
 goes into the weights, and the rest multiplies the dot's result. float16 and float32 activations
-are split into two and three bfloat16 terms. Only parts under 2^-133, bfloat16's least, are lost.
+are split into sums of two and three bfloat16 values. Only bits under 2^-133 are lost.
 """
 
 import triton

@@ -60,11 +60,11 @@ def _load_blocks(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns each block's values, amax and whether it is finite. Other blocks become zeros."""
+    """Returns each block's values, amax and whether it is finite. Non-finite blocks are zeroed."""
     k = block * FORMAT.block + tl.arange(0, FORMAT.block)[None, :]
     mask = valid if COLUMNS % FORMAT.block == 0 else valid & (k < COLUMNS)
     values = load_floats(x + row * row_stride + k * column_stride, mask)
-    amax = tl.max(as_bits(values) & 0x7FFFFFFF, 1, keep_dims=True)  # As an integer, NaN wins.
+    amax = tl.max(as_bits(values) & 0x7FFFFFFF, 1, keep_dims=True)  # As bits, NaN is largest.
     if FORMAT.block_rows > 1:
         amax = tl.maximum(amax, tl.max(amax, 0, keep_dims=True))
     finite = amax < INFINITY_BITS
@@ -172,7 +172,8 @@ def matrix_amax_kernel(
     BLOCKS: tl.constexpr = (COLUMNS + FORMAT.block - 1) // FORMAT.block
     row, block, _, valid = _locate(total_rows, height, BLOCKS, FORMAT, COUNT)
     _, amax, _ = _load_blocks(x, row, block, valid, row_stride, column_stride, COLUMNS, FORMAT)
-    # A tile usually lies within one matrix, so its first matrix gets a single atomic.
+    # Most blocks here belong to one matrix, so reduce the first matrix's blocks and update its amax
+    # with one atomic. Blocks of later matrices each issue their own atomic.
     matrix, bits = row // height, as_bits(amax)
     first = tl.min(matrix)
     tl.atomic_max(amax_bits + first, tl.max(tl.where(matrix == first, bits, 0)), sem="relaxed")

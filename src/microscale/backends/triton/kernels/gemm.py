@@ -1,4 +1,8 @@
-"""The GEMM kernel. A program finds its tile's rows, runs the plan's main loop, and stores.
+"""The GPU GEMM kernel, which runs the inner loop for MXFP4 and all other weight formats.
+
+Each program computes one output tile. The loop over K is in bf16_mainloop.py for float
+activations. fp8_g128, MXFP8 and MXFP4 activations use quantized_mainloops.py where the GPU and
+the weights allow, and are otherwise dequantized.
 
 The operands are swapped: weights take the MMA's M side, from registers, and tokens take its
 N side. A small group of tokens is therefore padded to only 16 rows.
@@ -52,7 +56,7 @@ def _gemm_tile(
     w, w_scales, scale_stride, global_power, factor, bias = weights
     first, end, column, columns = extent
 
-    # Rows past the group's end reread its last row, so loads need no mask and skip masked rows.
+    # Rows past the group's end reread its last row, so loads need no mask and stay in the group.
     row = first + tl.arange(0, BLOCK_M)
     source = tl.minimum(row, end - 1)
     target = tl.load(targets + source) if PLAN.scatters else source
@@ -70,7 +74,7 @@ def _gemm_tile(
         else:
             acc = block_scaled_mainloop(x_rows, x_scales, w, w_scales, scale_stride, first_k, PLAN)
 
-    # The epilogue applies the remainder of NVFP4's global scale, and the bias.
+    # Apply the part of NVFP4's global scale that is not a power of two, and then the bias.
     if PLAN.w_format.scale == "e4m3":
         acc *= factor[:, None]
     acc += bias[:, None]
@@ -104,7 +108,10 @@ def gemm_kernel(
     global_row_stride: tl.tensor,
     PLAN: tl.constexpr,
 ) -> None:
-    """Row r reads x[sources[r]] and writes out[targets[r]]. `out` is [split_k, rows, columns]."""
+    """Computes one tile of `out` [split_k, rows, columns].
+
+    If the plan gathers, row r reads x[sources[r]]. If it scatters, row r writes out[targets[r]].
+    """
     TILE: tl.constexpr = PLAN.tile
     # Row tiles vary fastest, so that programs which share weights run together and hit in L2.
     row_tiles = tl.num_programs(0) // tl.cdiv(columns, TILE.block_n)

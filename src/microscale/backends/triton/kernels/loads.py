@@ -17,7 +17,7 @@ def load_columns(
 def load_packed(
     rows: tl.tensor, k: tl.tensor, COUNT: tl.constexpr, FORMAT: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tensor:
-    """Loads the bytes of COUNT 4-bit or 8-bit codes, or the low nibbles of 6-bit ones in halves.
+    """Loads the bytes of COUNT 4-bit or 8-bit codes, or the low nibbles of reordered 6-bit codes.
 
     Nibbles are loaded up to the end of the last block, whose padding may hold any finite value.
     """

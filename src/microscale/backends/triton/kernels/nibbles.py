@@ -73,7 +73,7 @@ def to_bfloat16(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl
 
 @triton.jit
 def interleave(low: tl.tensor, high: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
-    """Merges the low and the high nibbles into one tile in order of k. layout.py has HALVES."""
+    """Merges low and high nibbles in order of k. HALVES means layout.py's reordered codes."""
     ROWS: tl.constexpr = low.shape[0]
     BYTES: tl.constexpr = low.shape[1]
     both = tl.join(low, high)

@@ -41,7 +41,7 @@ def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bfloat16_bits(values: tl.tensor) -> tl.tensor:
-    """Rounds to nearest even, which the interpreter's own cast does not."""
+    """Returns bfloat16 bits, rounded to nearest even, unlike the interpreter's own cast."""
     bits = as_bits(values)
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return tl.where(values == values, rounded, NAN_BITS >> 16).to(tl.int16)

@@ -83,7 +83,10 @@ def block_scaled_mainloop(
     first_k: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """Multiplies MXFP8 or MXFP4 operands. The MMA's left side needs 128 rows: the weights."""
+    """Runs the K loop for MXFP8 or MXFP4 weights and activations, on block-scaled tensor cores.
+
+    The weights are the left operand, because the MMA needs 128 rows there and tokens may be few.
+    """
     W: tl.constexpr = PLAN.w_format
     X: tl.constexpr = PLAN.x_format
     W_TYPE: tl.constexpr = PLAN.w_type

@@ -48,19 +48,22 @@ class MicroscaleConfig(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *_: Any, **__: Any) -> "MicroscaleConfig":
-        """Ignores a saved folder's layout settings, which are read later with its tensors."""
+        """Builds the config from a dict. Layout settings are skipped, and read with the tensors."""
         recipe, format = config_dict.get("recipe"), config_dict.get("activation_format")
         return cls(Recipe(**recipe) if recipe else None, activation_format=format)
 
 
 @auto.register_quantizer("microscale")
 class _Quantizer(HfQuantizer):
-    """Lets transformers build the model on the meta device, then fills it as `load` does."""
+    """Lets transformers build the model on the meta device, then fills it like microscale.load."""
 
     quantization_config: MicroscaleConfig
 
     def update_attn_implementation(self, config: Any) -> Any:
-        """Removes the guard. No other hook sees the config before the weights are looked up."""
+        """Removes the config.json setting that stops plain transformers from loading this folder.
+
+        No other hook runs before the weight files are looked up.
+        """
         remove_guard(config)
         return config
 
@@ -82,13 +85,13 @@ class _Quantizer(HfQuantizer):
         files = [Path(file) for file in options.get("checkpoint_files") or ()]
         if not files or any(file.suffix != ".safetensors" for file in files):
             raise ValueError("microscale loads safetensors files only; it does not unpickle")
-        for copy, original in model.all_tied_weights_keys.items():  # These are not tied yet.
+        for copy, original in model.all_tied_weights_keys.items():  # transformers ties them later.
             setattr(*owner_of(model, copy), model.get_parameter(original))
         with torch.device("cpu"):  # transformers calls this hook with meta as the default device.
             self._source = open_folder(Folder(files[0].parent), None, model, files)
 
         # transformers reads, allocates and initializes only the tensors that the state dict lists.
-        # With an empty one, the parameters stay on the meta device until `postprocess_model`.
+        # So empty it, and the parameters stay on the meta device until `postprocess_model`.
         self._undo = undo = contextlib.ExitStack()
         undo.enter_context(model.register_state_dict_post_hook(lambda _, state, *__: state.clear()))
         undo.callback(set_ignorable_keys, model, ignorable_keys(model))
@@ -120,7 +123,7 @@ class _Quantizer(HfQuantizer):
 
 
 def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
-    """Like transformers' own method, this replaces an existing model and keeps its tokenizer."""
+    """Saves as `save_pretrained` would: replaces an existing model, but keeps its tokenizer."""
     if options.get("push_to_hub"):
         raise ValueError("microscale does not upload; save the folder, then use `hf upload`")
     if options.get("is_main_process", True):
@@ -130,7 +133,7 @@ def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **optio
 
 @dataclasses.dataclass(frozen=True)
 class _SharedLayout:
-    """Wraps transformers' config class for a quant_method, to claim the folders that we saved."""
+    """Wraps a quant_method's config class, so that folders we saved get a MicroscaleConfig."""
 
     stock: Any
 

@@ -1,4 +1,4 @@
-"""Models on disk. Every container is read into a `Checkpoint`, and written from one."""
+"""Reads and writes models as Hugging Face folders or GGUF files, by way of `Checkpoint`."""
 
 from .checkpoint import AnyTensor, Checkpoint, Progress, Stages, no_progress, no_stages
 from .expert_parallel import load_expert_parallel

@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 class Carried:
     """The extra tensors and files that are copied unchanged into every output folder."""
 
-    tensors: "dict[str, LazyTensor]" = field(default_factory=dict)  # It uses the folder's keys.
+    tensors: "dict[str, LazyTensor]" = field(default_factory=dict)  # By their keys in the folder.
     # The next two fields are set when only the text model of a multimodal model is run. They hold
     # the full configuration, and a map from the text model's key prefixes to the folder's.
     outer_config: Any = None
     prefixes: dict[str, str] = field(default_factory=dict)
-    texts: "Texts | None" = None  # These include the image processor's files, if any.
-    files: tuple[OpenFile, ...] = ()  # The tensors are read from these files.
-    lost: str = ""  # This describes any tensors that can no longer be read.
+    texts: "Texts | None" = None  # The source's config, tokenizer and image processor files.
+    files: tuple[OpenFile, ...] = ()  # The open files that `tensors` are read from.
+    lost: str = ""  # Describes the tensors that had to be dropped, for a warning when saving.
 
     def describe(self) -> str:
         groups = {".".join(key.split(".")[:3]) for key in self.tensors}
@@ -36,6 +36,6 @@ class Carried:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Drops the tensors, because their open files cannot be sent to another process."""
+        """Pickles without the tensors, whose open files cannot be sent to another process."""
         kept = self.without_tensors()
         return Carried, tuple(getattr(kept, own.name) for own in dataclasses.fields(kept))

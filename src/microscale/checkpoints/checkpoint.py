@@ -19,7 +19,7 @@ from .raw_files import OpenFile, check_unwritten
 
 # A Progress is called with the number of weights done so far, and their total.
 Progress = Callable[[int, int], None]
-# Stages is called with the title of each stage of a job, and returns that stage's Progress.
+# A Stages is called with the title of each stage of a job, and returns that stage's Progress.
 Stages = Callable[[str], Progress]
 VERSION = 1
 _ORIGIN_KEYS = ("recipe", "method", "scale_rules", "calibration_tokens")
@@ -40,9 +40,9 @@ def no_stages(title: str) -> Progress:
 class Record:
     """The metadata that microscale saves beside the tensors. docs/checkpoints.md lists it."""
 
-    origin: dict[str, Any] = field(default_factory=dict)  # See models.plan.describe_origin.
+    origin: dict[str, Any] = field(default_factory=dict)  # How the model was quantized.
     activation_format: str | None = None
-    # These are the formats that the stored dtypes do not reveal, by the container's tensor names.
+    # The format of each tensor whose stored dtype does not reveal it, by its name in the file.
     formats: dict[str, str] = field(default_factory=dict)
 
     def to_json(self, formats: dict[str, str]) -> dict[str, Any]:
@@ -69,11 +69,11 @@ class Record:
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor on disk. Packed experts have `moe`'s layout, and float experts the model's own."""
+    """A tensor read on demand. Packed experts are [E, N, K]; floats keep the model's layout."""
 
     shape: tuple[int, ...]
-    format: str  # This is a key of FORMATS, or a dtype's name such as "bfloat16".
-    nbytes: int  # This is the size in the container.
+    format: str  # A key of FORMATS, or a dtype's name such as "bfloat16".
+    nbytes: int  # The size on disk.
     # `read()` returns an AnyTensor. On a stack of experts, `read(slice)` reads only those experts.
     read: Callable[..., Any]
 
@@ -103,18 +103,18 @@ class Vocabulary(Protocol):
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    skeleton: Any  # This is the transformers model on the meta device.
-    tensors: dict[str, LazyTensor]  # It follows the state dict, with tied weights once.
+    skeleton: Any  # The transformers model on the meta device: its structure, without weights.
+    tensors: dict[str, LazyTensor]  # By state dict name. A tied weight appears once.
     record: Record = field(default_factory=Record)
     vocabulary: Vocabulary | None = None
     carried: Carried = field(default_factory=Carried)
-    files: tuple[OpenFile, ...] = ()  # These are all the files that the checkpoint is read from.
-    left_out: str | None = None  # This names what a converted copy would lose, for messages.
+    files: tuple[OpenFile, ...] = ()  # All the files that the checkpoint is read from.
+    left_out: str | None = None  # Says what a converted copy would lose, for error messages.
 
     @functools.cached_property
     def packable(self) -> dict[str, Weight]:
         layers = find_layers(self.skeleton)
-        # A router that is stored packed stays so, since expanding it could round its values.
+        # A router that is stored packed stays packed, since dequantizing could round its values.
         routers = [weight for weight in layers.routers if self.tensors[weight.names[0]].is_packed]
         return {weight.names[0]: weight for weight in layers.weights + routers}
 
@@ -128,7 +128,7 @@ class Checkpoint:
         return self.vocabulary.load()
 
     def each(self, progress: Progress, action: Callable[[str, Any], None]) -> None:
-        """Calls action(name, values) for each tensor, and holds only one at a time."""
+        """Calls action(name, values) for each tensor, with one tensor in memory at a time."""
         done, total = 0, sum(stored.count for stored in self.tensors.values())
         for name, stored in self.tensors.items():
             action(name, stored.read())

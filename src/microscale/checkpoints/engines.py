@@ -1,8 +1,8 @@
-"""Which other engines read a checkpoint, and the guards that stop an engine from misreading one.
+"""Predicts which other engines can read a checkpoint, and stops those that would misread it.
 
 A warning at save time does not reach whoever downloads the folder. So config.json gets a guard: a
-setting that only one engine reads, and whose value that engine rejects with an error that quotes
-it.
+setting that only one engine reads, with an invalid value. That engine then fails with an error that
+quotes the value, which is our explanation.
 """
 
 from collections.abc import Iterable, Mapping
@@ -30,9 +30,9 @@ _SGLANG_KEY = "linear_fp8_config"
 
 
 class Verdict(NamedTuple):
-    reads: bool | None  # None means unknown.
-    note: str = ""  # The note continues a sentence that starts with the engine's name.
-    is_risky: bool = False  # True if some release silently computes wrong values.
+    reads: bool | None  # Whether the engine reads the checkpoint correctly. None means unknown.
+    note: str = ""  # Completes a sentence that starts with the engine's name.
+    is_risky: bool = False  # True if some release of the engine silently computes wrong values.
 
 
 def _formats(source: Checkpoint, kind: str) -> set[str | None]:
@@ -79,7 +79,10 @@ def _splits_a_fused_group(source: Checkpoint) -> bool:
 def folder_verdicts(
     method: str | None, source: Checkpoint, has_plain_keys: bool
 ) -> dict[str, Verdict]:
-    """`has_plain_keys` means that MXFP4 experts keep their codes under `weight`, for SGLang."""
+    """Returns whether transformers, vLLM and SGLang can each read a folder of this quant_method.
+
+    `has_plain_keys` means that MXFP4 experts are stored as `weight`, not `weight_packed`.
+    """
     vllm = sglang = Verdict(True, "should, by its sources")
     if method == "microscale":
         vllm = sglang = Verdict(False, "does not know this layout")
@@ -117,7 +120,7 @@ def sglang_needs_plain_keys(source: Checkpoint) -> bool:
 
 
 def unshared_scale(keys: Iterable[str], global_scales: Mapping[str, float]) -> str | None:
-    """Finds an NVFP4 matrix that engines would fuse with one that has a different global scale."""
+    """Returns an NVFP4 key whose global scale differs from a matrix that engines fuse it with."""
     for key in (key for key in keys if key in global_scales):
         if len({global_scales[other] for other in fused_with(key, global_scales)}) > 1:
             return key
@@ -125,7 +128,7 @@ def unshared_scale(keys: Iterable[str], global_scales: Mapping[str, float]) -> s
 
 
 def llama_cpp(name: object, tensors: Iterable[str], kinds: Iterable[TensorType]) -> Verdict:
-    """Judges a GGUF file by its architecture name, tensor names and tensor types."""
+    """Returns whether llama.cpp can read a GGUF file with this architecture and these tensors."""
     if {kind.name for kind in kinds} & {fork.name for fork in FORK_TYPES}:
         return Verdict(False, "has no MXFP6 or MXFP8 types, but in some forks")
     unscaled = {kind for row in ARCHITECTURES if row.name == name for kind in row.unscaled_in_b9222}
@@ -139,7 +142,7 @@ def llama_cpp(name: object, tensors: Iterable[str], kinds: Iterable[TensorType])
 
 
 def add_guards(settings: dict[str, Any], verdicts: dict[str, Verdict]) -> None:
-    """Adds a guard to config.json's `settings` for each engine that would misread the folder."""
+    """Adds a setting to config.json that makes each engine that would misread the folder raise."""
     if (stock := verdicts["transformers"]).reads is False:
         message = (
             f"this folder is not for stock transformers, which {stock.note}. Run `import "
@@ -163,13 +166,13 @@ def guarded_engines(settings: dict[str, Any]) -> set[str]:
 
 
 def named_weights(settings: dict[str, Any]) -> str | None:
-    """Returns the weights file or index that config.json names, unless the setting is a guard."""
+    """Returns the weights file or index that config.json's `transformers_weights` names, if any."""
     name = settings.get(_TRANSFORMERS_KEY)
     is_file = isinstance(name, str) and name.endswith((".safetensors", ".safetensors.index.json"))
     return name if is_file else None
 
 
 def remove_guard(config: Any) -> None:
-    """Removes the guard from a config, since the model may next be saved in another form."""
+    """Removes the setting that blocks plain transformers, since the next save may not need it."""
     if not named_weights(vars(config)):
         vars(config).pop(_TRANSFORMERS_KEY, None)

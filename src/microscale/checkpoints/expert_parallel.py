@@ -29,9 +29,10 @@ def load_expert_parallel(
     group: Any,
     progress: Progress = no_progress,
 ) -> Any:
-    """Like `load_weights`. The all-to-all sends tokens in the activation format, if there is one.
+    """Loads like `load_weights`, but with only this rank's share of the experts.
 
-    Every rank raises if one fails, or if they do not all load the same model.
+    The all-to-all sends tokens in the activation format, if there is one. Every rank raises if one
+    fails, or if they do not all load the same model.
     """
     comm = Communicator(group)
     with comm.raise_on_all_ranks():
@@ -77,7 +78,7 @@ class ReplicaCheck:
         self._source, self._comm, self._runs = source, comm, runs
         self._stacks = {n for n in source.tensors if is_experts(owner_of(source.skeleton, n)[0])}
         self._replica, self._header = _replica_id(source), _header(source)
-        self._peers = [comm.rank]  # These ranks read the same files as this rank.
+        self._peers = [comm.rank]  # The ranks that read the same files as this rank.
         self._hashes: dict[str, str] = {}
 
     def compare_headers(self) -> None:

@@ -1,4 +1,4 @@
-"""Lists what a checkpoint holds, from its headers alone."""
+"""Lists what a checkpoint holds, without loading the model."""
 
 import os
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ class Inspection:
     container: str
     architecture: Any
     record: Record
-    tensors: dict[str, LazyTensor]  # They are keyed by the container's own names.
-    types: dict[str, str]  # These are the tensors' GGUF types, and are empty for a folder.
+    tensors: dict[str, LazyTensor]  # By their names in the file or folder.
+    types: dict[str, str]  # Each tensor's GGUF type. Empty for a folder.
     engines: dict[str, Verdict]
 
 

@@ -42,7 +42,7 @@ def check_options(
         check_dtype("dtype", dtype, FLOAT_DTYPES)
     try:
         torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError):  # The type depends on PyTorch's build.
+    except (RuntimeError, AssertionError, ImportError):  # Which error depends on the build.
         raise ValueError(
             f"device is {device!r}, which this PyTorch cannot reach; try 'cpu'"
         ) from None
@@ -91,7 +91,7 @@ def load_weights(
     device: torch.device | str,
     progress: Progress = no_progress,
 ) -> Any:
-    """Fills the checkpoint's skeleton with weights, in place, and returns it."""
+    """Fills the checkpoint's meta-device model with weights, in place, and returns that model."""
     stays_packed = _find_packed(source)
     if activation_format is not None and not stays_packed:
         raise ValueError("activation_format applies to packed weights; give a recipe as well")
@@ -124,7 +124,7 @@ def load_weights(
 
 
 def loaded_with(model: nn.Module) -> tuple[Vocabulary | None, Carried | None]:
-    """Returns the tokenizer and carried tensors that `load_weights` attached to the model."""
+    """Returns the tokenizer and unused tensors (a vision tower, say) kept by `load_weights`."""
     return vars(model).get("_microscale_loaded_with", (None, None))
 
 
@@ -150,8 +150,8 @@ def compute_buffers(skeleton: Any, device: torch.device | str) -> None:
     for name, buffer in list(skeleton.named_non_persistent_buffers()):
         assign(skeleton, [name], buffer, torch.zeros_like(buffer, device=device))
     forget_initialization(skeleton)
-    with TRANSFORMERS_LOCK, torch.inference_mode():  # The skeleton may hold inference tensors.
-        skeleton.initialize_weights()  # This fills the buffers, and is free on meta parameters.
+    with TRANSFORMERS_LOCK, torch.inference_mode():  # The buffers may be inference tensors.
+        skeleton.initialize_weights()  # Fills the buffers, and is a no-op on meta parameters.
 
 
 def assign(model: nn.Module, names: list[str], param: Tensor, values: Tensor) -> None:

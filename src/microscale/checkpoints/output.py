@@ -6,7 +6,7 @@ files. Pointing that one link at the new files is the commit, and `settle` then 
 into place. A reader sees a complete model after every step, even after SIGKILL.
 
 On a file system without links, the old files are moved aside instead. An error or Ctrl-C puts them
-back at once, and after SIGKILL the next write to the folder does.
+On a file system without links, the old files are moved aside instead. An error or Ctrl-C puts them
 """
 
 import contextlib
@@ -53,9 +53,9 @@ def check_output(path: Path, force: bool) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path, force: bool) -> Iterator[Path]:
-    """Yields a draft path. On success, the draft and any files beside it move to `path`'s folder.
+    """Yields a temporary path to write. On success, its folder's files move to `path`'s folder.
 
-    The parent of the draft's folder is free for scratch files.
+    The caller may put scratch files in the parent of that temporary folder.
     """
     with _staging(path, path.parent, force) as work:
         draft = work / NEW / path.name
@@ -70,7 +70,7 @@ def new_file(path: Path, force: bool) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def new_folder(path: Path, force: bool, replaced: Sequence[str]) -> Iterator[Path]:
-    """Yields a draft folder. On success, it replaces the files in `path` that match `replaced`."""
+    """Yields a temporary folder. On success, its files replace `path`'s that match `replaced`."""
     with _staging(path, path if path.is_dir() else path.parent, force) as work:
         yield work / NEW
         _flush(work / NEW)
@@ -108,14 +108,14 @@ def _staging(path: Path, parent: Path, force: bool) -> Iterator[Path]:
         yield work
     finally:
         try:
-            _clear(parent, work)  # If this fails, `staging` may hold the model, so it stays.
+            _clear(parent, work)  # If this raises, keep `staging`: it may hold the model.
             shutil.rmtree(staging, ignore_errors=True)
         finally:
             lock.release()
 
 
 def recover(path: Path, force: bool) -> None:
-    """Finishes or undoes the swap of a run that was killed."""
+    """Finishes or undoes the file replacement of an earlier write to `path` that was killed."""
     parent = path if path.is_dir() else path.parent
     if (parent / _staging_name(path)).exists():
         with _staging(path, parent, force):
@@ -128,7 +128,7 @@ def _staging_name(path: Path) -> str:
 
 
 def _clear(folder: Path, work: Path) -> None:
-    """Removes `work`. It is renamed first, since a half-deleted swap would look uncommitted."""
+    """Removes `work`, renaming it first: if half deleted, it could mislead a later `settle`."""
     trash = work.with_name("trash")
     shutil.rmtree(trash, ignore_errors=True)
     if work.exists():
@@ -139,7 +139,7 @@ def _clear(folder: Path, work: Path) -> None:
 
 @contextlib.contextmanager
 def reporting_write_errors(path: Path, *kinds: type[Exception]) -> Iterator[None]:
-    """Turns each library's write errors into one OSError that names the output, not the draft."""
+    """Turns write errors into an OSError that names the output, not its temporary file."""
     caught: tuple[type[Exception], ...] = (OSError, *kinds)
     try:
         yield
@@ -155,7 +155,7 @@ def _contents(folder: Path) -> list[Path]:
 
 
 def _flush(folder: Path) -> list[Path]:
-    """Fsyncs and returns the files, so that a power cut cannot leave the final names empty."""
+    """Fsyncs and returns the folder's files, so that a power cut cannot leave them empty."""
     files = [file for file in folder.rglob("*") if file.is_file()]
     for file in files:
         with file.open("r+b") as opened:
@@ -207,7 +207,7 @@ def swap_in(folder: Path, work: Path, stale: Collection[Path]) -> None:
 
 
 def settle(folder: Path, work: Path) -> None:
-    """Finishes a committed swap, or undoes an uncommitted one. It is safe to run again."""
+    """Finishes a committed `swap_in`, or undoes an uncommitted one. Safe to call twice."""
     current = work / _CURRENT
     is_committed = current.exists() and current.resolve().name != _OLD
     side = work / (NEW if is_committed else _OLD)

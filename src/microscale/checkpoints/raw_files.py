@@ -1,4 +1,4 @@
-"""Reads bytes from a model's files, and detects files that are damaged or change meanwhile."""
+"""Reads bytes from a model's files, and detects files that are damaged or change while open."""
 
 import contextlib
 import contextvars
@@ -24,7 +24,7 @@ class SourceChangedError(OSError):
 
 @contextlib.contextmanager
 def unmapped_reads() -> Iterator[None]:
-    """Disables mmap for a long job. Mapping halves load time, but truncation causes SIGBUS."""
+    """Disables mmap, which halves load time but causes SIGBUS if a file is truncated mid-job."""
     token = _may_map.set(False)
     try:
         yield
@@ -51,7 +51,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 class OpenFile:
-    """A file that stays open while referenced, so it can still be read after being renamed over."""
+    """A file kept open while referenced, so it stays readable if another file takes its path."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
@@ -85,7 +85,8 @@ class OpenFile:
         return self.read(0, self.status.st_size).numpy().tobytes()
 
     def was_written(self) -> bool:
-        """Checks the ctime too, since `cp -p` restores the mtime. A link or chmod is no write."""
+        """Whether the file has been modified since it was opened."""
+        # `cp -p` restores the mtime, so check the ctime too, unless a link or chmod explains it.
         then, now = self.status, os.fstat(self.descriptor)
         fields = ("st_nlink", "st_mode", "st_uid", "st_gid")
         is_explained = any(getattr(now, field) != getattr(then, field) for field in fields)

@@ -41,7 +41,7 @@ from .skeleton import build_skeleton, match_state_dict, parameters_of
 from .target import Target, check_target, refuse_lossy_overwrite
 from .values import can_repack
 
-# These bound the header and index bytes of one stored tensor, and the size of the configuration.
+# Upper bounds on the header and index bytes per stored tensor, and on the config files' bytes.
 _KEY_BYTES, _CONFIG_BYTES = 300, 4096
 
 
@@ -128,7 +128,7 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
 
 
 def _still_valid(carried: Carried | None, skeleton: Any) -> Carried:
-    """Drops the carried tensors if their files changed, or if the model now has their keys."""
+    """Drops the copied-only tensors if their files changed, or the model now uses their keys."""
     if carried is None or not carried.tensors:
         return carried or Carried()
     naming = KeyMap(skeleton)
@@ -165,7 +165,7 @@ class _GivenTokenizer:
 
 
 def _find_beside(config: Any) -> tuple[Vocabulary | None, Carried | None]:
-    """Finds the tokenizer and image processor of a model that transformers loaded."""
+    """Finds the tokenizer and image processor files in the folder that a model was loaded from."""
     source = config.name_or_path
     if not source:
         return None, None

@@ -15,7 +15,7 @@ from .checkpoint import LazyTensor
 from .values import float_chunks
 
 _PLAIN_FORMATS = ("float64", "float32", "bfloat16", "float16")
-USUAL_LAYERS = 256  # This many layers are quick to build, so the count needs no check.
+USUAL_LAYERS = 256  # Up to this many layers build quickly, so `check_layer_count` allows them.
 
 # While it builds or initializes a model, transformers changes the process's default dtype and
 # patches torch.nn.init. Two threads at once would undo each other's changes.
@@ -48,7 +48,7 @@ def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype
 
 
 def _check_routing(model: Any, source: str) -> None:
-    """Checks top-k, which sizes the routing buffers but shows in no weight's shape."""
+    """Raises unless top-k is between 1 and the expert count. No weight's shape would reveal it."""
     top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
     counts = [len(next(module.parameters())) for module in model.modules() if is_experts(module)]
     if counts and not isinstance(top_k, list) and top_k not in range(1, max(counts) + 1):
@@ -58,13 +58,13 @@ def _check_routing(model: Any, source: str) -> None:
 
 
 def check_layer_count(layers: Any, tensors: int, source: str) -> None:
-    """Rejects an implausible layer count, since each layer of a skeleton costs time and memory."""
+    """Raises if a config claims far too many layers for its tensors, before they are built."""
     if isinstance(layers, int) and layers > max(tensors, USUAL_LAYERS):
         raise ValueError(f"{source} claims {layers:,} layers, but holds only {tensors} tensors")
 
 
 def parameters_of(skeleton: Any) -> dict[str, tuple[Tensor, list[str]]]:
-    """Maps each state dict entry's first name to its tensor and all the names tied to it."""
+    """Returns {name: (tensor, all its names)} for the state dict, listing tied weights once."""
     by_identity: dict[int, tuple[Tensor, list[str]]] = {}
     for name, param in skeleton.state_dict(keep_vars=True).items():
         by_identity.setdefault(id(param), (param, []))[1].append(name)

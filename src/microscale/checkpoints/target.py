@@ -19,9 +19,9 @@ class Target:
     path: Path
     force: bool = False
     packed: bool = False
-    engine: str = "vllm"  # A folder gets this engine's key names, where engines differ.
-    recipe: str | None = None  # This TOML text is written together with the model.
-    keeps_tokenizer: bool = False  # If True, an existing tokenizer and processor stay.
+    engine: str = "vllm"  # The engine whose key names a folder gets, where engines differ.
+    recipe: str | None = None  # The recipe's TOML text, to be saved beside the model.
+    keeps_tokenizer: bool = False  # If True, tokenizer and processor files in `path` are kept.
 
     @property
     def is_gguf(self) -> bool:
@@ -49,7 +49,7 @@ def check_target(
     if not os.fspath(name):
         raise ValueError("the output's name is empty; name a folder, or a file ending in .gguf")
     path = Path(name).expanduser()
-    if ".." in path.parts:  # Otherwise creating the parents of missing/../m would turn it into m.
+    if ".." in path.parts:  # Otherwise "missing/../m" would pass as new even if "m" exists.
         path = path.resolve() if path.name == ".." else path.parent.resolve() / path.name
     if packed and not is_gguf(path):
         raise ValueError(f"packed blocks are a choice for GGUF, but {path} does not end in .gguf")
@@ -58,12 +58,12 @@ def check_target(
     if engine != ENGINES[0] and is_gguf(path):
         raise ValueError(f"target {engine} is a choice for folders, but {path} ends in .gguf")
     check_output(path, force)
-    recover(path, force)  # This renames files, so it must come before the source is opened.
+    recover(path, force)  # Renames files, so it must run before the source is opened.
     return Target(path, force, packed, engine)
 
 
 def refuse_lossy_overwrite(target: Target, source: Checkpoint, loss: str | None) -> None:
-    """Refuses to overwrite the source with a copy that holds less. `loss` says what is lost."""
+    """Raises if the save would overwrite its own source and lose what `loss` describes."""
     output, original = target.path, Path(source.name).expanduser()
     # Compare directory entries, since the source's files may have other names or be links.
     read = {_entry(hop) for file in source.files for hop in _link_chain(file.absolute_path)}
@@ -95,7 +95,7 @@ def _entry(path: Path) -> tuple[int, int, int]:
 
 
 def _indexed_shards(folder: Path) -> set[str]:
-    """Returns the shards that the index lists. Engines load stale ones, whatever their names."""
+    """Returns the shards that the folder's index lists, so that none is left behind when saving."""
     try:
         names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
         return {name for name in names if name.endswith(".safetensors") and "/" not in name}

@@ -23,7 +23,7 @@ from .values import is_exact_in
 
 
 def with_new_skeleton(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
-    """Returns the checkpoint with a fresh skeleton, since loading fills one in place."""
+    """Returns the checkpoint with a new meta-device model, since loading fills that in place."""
     config, generation = source.skeleton.config, source.skeleton.generation_config
     skeleton = build_skeleton(config, generation, source.name, dtype)
     return dataclasses.replace(source, skeleton=skeleton)
@@ -51,7 +51,7 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
         )
 
     def read(name: str, format: str, *part: slice) -> QuantizedTensor:
-        # Find the amax first, so that this weight is not in memory while its scale group is read.
+        # Find the shared amax first, so that only one of the weights sharing it is in memory.
         if (amax := amax_for(name)) is None:
             return quantize(floats(name, *part), format, recipe.scale_rule)
         return quantize_with_amax(floats(name), format, recipe.scale_rule, amax)

@@ -25,7 +25,7 @@ def chunks(shape: Sequence[int]) -> Iterator[slice]:
 
 
 def by_rows(q: QuantizedTensor) -> QuantizedTensor:
-    """Returns the same values with one row of scales and one global scale for every row."""
+    """Returns the same values with block scales and any global scale repeated for each row."""
     scales, global_scale = q.scales, q.global_scale
     if format_of(q).block_rows > 1:
         scales = scales.repeat_interleave(format_of(q).block_rows, -2)[..., : q.shape[-2], :]
@@ -37,7 +37,7 @@ def by_rows(q: QuantizedTensor) -> QuantizedTensor:
 def _rearranged(
     parts: Sequence[QuantizedTensor], arrange: Callable[[list[Tensor]], Tensor]
 ) -> QuantizedTensor:
-    """Applies `arrange` alike to the parts' codes, scales and global scales."""
+    """Applies `arrange` to the parts' codes, to their scales, and to their global scales."""
     format, columns = format_of(parts[0]), parts[0].shape[-1]
     codes, scales = arrange([q.codes for q in parts]), arrange([q.scales for q in parts])
     global_scale = None
@@ -49,7 +49,7 @@ def _rearranged(
 
 
 def take(values: AnyTensor, axis: int, index: int | slice | Tensor) -> AnyTensor:
-    """Indexes one axis. For a packed tensor, it must not be the last axis."""
+    """Indexes `values` along `axis`, which cannot be the last axis of a packed tensor."""
     where = (*[slice(None)] * axis, index)
     if isinstance(values, Tensor):
         return values[where]
@@ -81,7 +81,7 @@ def stack(count: int, read: Callable[[int], AnyTensor]) -> AnyTensor:
 
 
 def unstack(values: AnyTensor, keys: list[list[str]]) -> list[tuple[str, Any]]:
-    """Splits [E, N, K] into named matrices. `keys[e]` names equal parts of expert e's rows."""
+    """Splits [E, N, K] into named matrices: expert e's rows divide evenly among `keys[e]`."""
     rows, matrices = values.shape[1] // len(keys[0]), []
     for index, expert_keys in enumerate(keys):
         expert = take(values, 0, index)
@@ -160,7 +160,7 @@ def are_powers_of_two(scales: Tensor) -> bool:
 
 
 def as_mxint8(q: QuantizedTensor) -> QuantizedTensor:
-    """Converts an int8_g32 tensor whose scales pass `are_powers_of_two`."""
+    """Converts an int8_g32 tensor to MXINT8. Its scales must pass `are_powers_of_two`."""
     vanished, codes = q.scales == 0, q.codes
     if vanished.any():
         codes = codes.unflatten(-1, (-1, 32)).masked_fill(vanished[..., None], 0).flatten(-2)
@@ -179,7 +179,7 @@ def check_values(name: str, values: AnyTensor) -> None:
     largest_code = (1 << element.bits - 1) - 1
     if math.isfinite(element.value(largest_code)) or not values.codes.numel():
         return
-    # An element's NaN and infinity are its codes of largest magnitude.
+    # NaN and infinity have the highest codes once the sign bit is cleared, so check the maximum.
     codes = values.codes if element.bits == 8 else regroup(values.codes, 8, element.bits)
     check_finite(name, torch.tensor(element.value(int((codes & largest_code).max()))))
 
@@ -187,7 +187,7 @@ def check_values(name: str, values: AnyTensor) -> None:
 def check_scales(name: str, q: QuantizedTensor) -> None:
     """Raises on a NaN scale, which `quantize` gives to any block with a NaN or an infinity."""
     scales = q.scales
-    if scales.dtype == torch.uint8 and scales.numel():  # NaN is the byte of largest magnitude.
+    if scales.dtype == torch.uint8 and scales.numel():  # NaN has the highest code, sign aside.
         scales = (scales & 127 if format_of(q).scale == "e4m3" else scales).max()[None]
     check_finite(name, scale_values(scales, format_of(q)))
     if q.global_scale is not None:

@@ -34,15 +34,15 @@ from .lora import NamedTensors
 class Engine:
     """Samples from a quantized copy of a policy, whose weights are replaced in place.
 
-    It prints the kernels that it uses to standard error, and keeps that line in `hardware`.
-    It is thread-safe: `update_weights` and `generate` hold the same lock.
+    The constructor prints which kernels it uses to standard error, and keeps that in `hardware`.
+    The engine is thread-safe: `update_weights` and `generate` hold the same lock.
 
     Args:
         name_or_model: What `microscale.load` takes, or the policy itself, which is not changed.
         recipe: A Recipe, a TOML file of one, or a name.
-        device: None takes the policy's, or the CPU for a name.
-        dtype: For activations and unquantized weights; None takes the policy's.
-        activation_format: Replaces the recipe's own.
+        device: Defaults to the policy's device, or the CPU if a name is given.
+        dtype: The dtype of activations and unquantized weights. Defaults to the policy's.
+        activation_format: Overrides the recipe's activation format.
         revision, token, cache_dir: For the Hub, as in `load`.
     """
 
@@ -92,7 +92,7 @@ class Engine:
         for name, stored in source.tensors.items():
             if stored.is_packed and name not in self._loader.formats:
                 raise ValueError(f"{name} is {stored.format} already, but the recipe leaves it out")
-            # Updates overwrite packed weights, so those must not be the source's own memory.
+            # Copy packed weights, since updates overwrite them in place and must spare the source.
             read = functools.partial(lambda read: copy_of(read()), stored.read)
             tensors[name] = dataclasses.replace(stored, read=read) if stored.is_packed else stored
         return quantized(dataclasses.replace(source, tensors=tensors), recipe, self._device)
@@ -121,7 +121,7 @@ class Engine:
 
     @property
     def model(self) -> Any:
-        """The packed transformers model. It changes with each update."""
+        """The quantized transformers model. `update_weights` changes it in place."""
         with self._lock:
             if self._fault is not None:
                 raise RuntimeError(
@@ -137,12 +137,11 @@ class Engine:
 
         Args:
             named_tensors: (name, tensor) pairs, such as `policy.named_parameters()`. Experts may
-                be fused or come one by one; tensors may be DTensors, QuantizedTensors, or what
-                `quantize_weights` gives.
-            peft_config: For LoRA adapters among the tensors: the policy, whose active ones are
-                merged; or a LoraConfig, or a mapping to one from the name of each adapter to merge.
-                None takes the policy that the engine was made from, which also gives any buffers
-                that are not among the tensors.
+                be stacked or separate. Tensors may be DTensors, QuantizedTensors, or the output
+                of `quantize_weights`.
+            peft_config: Says which LoRA adapters among the tensors to merge: the policy (its active
+                adapters), a LoraConfig, or {adapter name: LoraConfig}. Defaults to the policy that
+                the engine was made from, which also supplies any buffers that the tensors lack.
         """
         with self._lock, torch.inference_mode(False), torch.no_grad():
             self._fault, written = "has not finished", set[str]()

@@ -32,16 +32,16 @@ def quantize_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Lazily yields the quantized (name, tensor) pairs that the `target` engine loads.
 
-    Names are those of the model's published checkpoint, with experts one by one.
+    Names follow the model's published checkpoint, with separate tensors for each expert.
 
     Args:
-        named_tensors: The policy's weights, with fused experts or one by one; DTensors too.
+        named_tensors: The policy's weights, which may be DTensors. Experts may be stacked or not.
         config: The model's transformers configuration, which decides what is quantized.
         recipe: A Recipe, a TOML file of one, or a name.
         target: "vllm", "sglang" or "ascend".
-        peft_config: For LoRA adapters among the tensors: the policy, whose active ones are merged;
-            or a LoraConfig, or a mapping to one from the name of each adapter to merge.
-        partial: Allows a part of the model, such as one bucket.
+        peft_config: Says which LoRA adapters among the tensors to merge: the policy (its active
+            adapters), a LoraConfig, or {adapter name: LoraConfig}.
+        partial: Allows `named_tensors` to be only part of the model, such as one transfer bucket.
     """
     exporter = _Exporter(config, recipe, target)
     return exporter.send(exporter.loader.updates(named_tensors, peft_config, partial))
@@ -102,7 +102,7 @@ class _Exporter:
         return self.loader.naming.expert_keys(name, always=name in self.loader.formats)
 
     def send(self, updates: Iterator[Update]) -> Iterator[tuple[str, Tensor]]:
-        waiting: dict[str, AnyTensor] = {}  # NVFP4 matrices wait here for the rest of their group.
+        waiting: dict[str, AnyTensor] = {}  # Held until all that share a global scale arrive.
         for update in quantize_scale_groups(self.loader, updates):
             name = update.location.name
             if name not in self.layouts:

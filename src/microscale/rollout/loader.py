@@ -28,13 +28,13 @@ from .training import warn_of_ties
 
 
 class Update(NamedTuple):
-    key: str  # This is the trainer's name for the tensor.
+    key: str  # The trainer's name for the tensor.
     location: Location
-    values: AnyTensor  # Floats alias the trainer's memory, which the next tensor may reuse.
+    values: AnyTensor  # May alias a buffer that the trainer reuses for its next tensor.
 
 
 class WeightLoader:
-    """Knows a model's state dict, from its skeleton, and the format that the recipe gives each."""
+    """Checks a trainer's tensors against a meta-device model, and quantizes them by a recipe."""
 
     def __init__(self, skeleton: Any, recipe: Recipe) -> None:
         self.skeleton, self.recipe, self.naming = skeleton, recipe, KeyMap(skeleton)
@@ -53,10 +53,14 @@ class WeightLoader:
         partial: bool = False,
         buffers: NamedTensors = (),
     ) -> Iterator[Update]:
-        """Yields checked tensors, and missing `buffers`. Unless `partial`, all must arrive."""
+        """Yields the trainer's tensors, validated and with LoRA adapters merged.
+
+        `buffers` fills in for buffers that were not sent. Unless `partial`, raises if a weight is
+        missing.
+        """
         seen: dict[str, set[Location]] = {}
-        parts: dict[str, dict[str, Tensor]] = {}  # It holds codes and scales by key and suffix.
-        # This generator is lazy, so `seen` is complete by the time that it runs.
+        parts: dict[str, dict[str, Tensor]] = {}  # Codes and scales not yet joined, by key.
+        # The buffers that the trainer did not send. This runs last, when `seen` is complete.
         spare = ((k, v) for k, v in unwrapped(buffers) if k in self.params and k not in seen)
         merger = LoraMerger(peft_config, self._is_transposed)
         for key, values in itertools.chain(merger.merged(unwrapped(named_tensors)), spare):
@@ -86,7 +90,7 @@ class WeightLoader:
         rule: str | None,
         amax: Tensor | None = None,
     ) -> Any:
-        """Quantizes one tensor by the plan. A stack of experts comes out in `moe`'s layout."""
+        """Quantizes one tensor to its recipe's format. Stacked experts come out as [E, N, K]."""
         if isinstance(values, QuantizedTensor):
             return values
         if values.dtype == torch.float32 and not self._has_looked_for_ties:
@@ -193,7 +197,7 @@ def same_values(one: AnyTensor, other: AnyTensor) -> bool:
 def complete_tensors(
     loader: WeightLoader, updates: Iterator[Update], device: torch.device
 ) -> Iterator[tuple[str, AnyTensor]]:
-    """Yields complete state dict entries, quantized by the plan and with experts stacked."""
+    """Yields whole state dict entries: quantized by the recipe, and with experts stacked."""
     matrices: dict[tuple[str, int], dict[int, Update]] = {}
     experts: dict[str, dict[int, AnyTensor]] = {}
     for update in quantize_scale_groups(loader, updates, device):
@@ -222,7 +226,7 @@ def quantize_scale_groups(
     Other tensors pass through. A matrix that arrives quantized keeps its own global scale.
     """
     waiting: dict[frozenset[str], list[Update]] = {}
-    amaxes: dict[frozenset[str], Tensor | None] = {}  # A tied weight may need its amax again.
+    amaxes: dict[frozenset[str], Tensor | None] = {}  # Kept in case a tied copy comes later.
     for update in updates:
         group = loader.scale_groups.get(loader.first_names[update.location.name])
         if group is None:
@@ -259,7 +263,7 @@ def _finished(loader: WeightLoader, update: Update, device: torch.device) -> Any
 
 
 def _joined(parts: list[Update]) -> Update:
-    """Concatenates an expert's gate and up, so that they quantize as in a freshly loaded model."""
+    """Concatenates an expert's gate and up matrices, to quantize them together as loading does."""
     first, key = parts[0], " or ".join(part.key for part in parts)
     if len({isinstance(part.values, Tensor) for part in parts}) > 1:
         raise ValueError(f"{key} is quantized and the other is not; send them alike")

@@ -21,13 +21,13 @@ _WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.|_fsdp_wrapped_module\.|base_model\.model\.)+"
     r"|(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
-# peft wraps a module once for each of its parameters that has an adapter.
+# Names of base weights and LoRA factors. peft nests one ".base_layer" per adapted parameter.
 _BASE = re.compile(r"(?P<module>.+?)(?P<wraps>(\.base_layer)+)\.(?P<attribute>\w+)")
 _FACTOR = re.compile(
     r"(?P<module>.+?)(?P<wraps>(\.base_layer)*)\.lora_(?P<side>[AB])(\.(?P<adapter>[^.]+))?\.weight"
 )
 _SAVED = re.compile(r"(?P<module>.+)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
-_MERGED = object()  # This replaces the config of an adapter that is already merged.
+_MERGED = object()  # Used in place of the config of an adapter that is already merged.
 # With any of these settings, an adapter does more than add B @ A to its weight.
 _VARIANTS = (
     "use_dora",
@@ -44,7 +44,7 @@ _VARIANTS = (
 
 
 def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, AnyTensor]]:
-    """Yields plain names and full tensors. Gathering a DTensor is a collective on all ranks."""
+    """Yields tensors without wrapper prefixes. All ranks must call it, as it gathers DTensors."""
     for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
             raise TypeError(
@@ -84,7 +84,7 @@ class _Wrapped:
 
     depth: int = 0
     bases: dict[str, Tensor] = field(default_factory=dict)
-    # This maps (wrapping depth, adapter name) to the factors "A" and "B".
+    # Maps (number of ".base_layer" wrappers, adapter name) to the LoRA factors "A" and "B".
     factors: dict[tuple[int, str], dict[str, Tensor]] = field(default_factory=dict)
 
 
@@ -95,12 +95,12 @@ class LoraMerger:
         is_model = isinstance(peft_config, torch.nn.Module)
         self._given: Any = _active_adapters(peft_config) if is_model else peft_config
         self._is_transposed, self._met = is_transposed, set[str]()
-        self._only: str | None = None  # A single LoraConfig applies to this one adapter.
+        self._only: str | None = None  # The adapter that a single LoraConfig is taken to describe.
         self._waiting: dict[str, _Wrapped] = {}
 
     def merged(self, named: Iterable[tuple[str, AnyTensor]]) -> Iterator[tuple[str, AnyTensor]]:
-        """Yields merged weights. Each is held until its adapters arrive, which peft sends next."""
-        originals: dict[str, AnyTensor] = {}  # These are used unless modules_to_save replaces them.
+        """Yields the weights with adapters merged in, holding each until its LoRA factors come."""
+        originals: dict[str, AnyTensor] = {}  # Yielded last, unless modules_to_save replaces them.
         replaced = set()
         for name, values in named:
             base, factor = _BASE.fullmatch(name), _FACTOR.fullmatch(name)
@@ -125,7 +125,7 @@ class LoraMerger:
         yield from originals.items()
 
     def check_complete(self) -> None:
-        """Raises if an adapter is missing. Weights with no adapters at all count as merged."""
+        """Raises if an expected adapter never came. If none came, they are assumed merged."""
         if self._met and isinstance(self._given, Mapping):
             for adapter in self._given.keys() - self._met:
                 met = ", ".join(sorted(self._met))

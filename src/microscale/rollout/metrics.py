@@ -21,7 +21,7 @@ def mismatch(
         train_logprobs: [sequences, tokens], or a list for each sequence.
         rollout_logprobs: The sampler's log-probabilities of the same tokens, in the same shape.
         mask: Nonzero at response tokens. Other positions are never read. None selects all.
-        threshold: Where the importance weights behind the `rollout_is_` metrics are truncated.
+        threshold: The cap on importance weights in the `rollout_is_` metrics.
     """
     _check_bounds(threshold, None)
     train, rollout, valid = _aligned(train_logprobs, rollout_logprobs, mask)

@@ -16,10 +16,10 @@ class EngineLayout(NamedTuple):
 
     codes: str
     scales: str
-    scale_rule: str | None = None  # This is the engine's own rule, if it is not our default.
+    scale_rule: str | None = None  # The engine's own scale rule, if it is not our default.
     pads_scales: bool = False  # If True, each row's scales are zero-padded to an even count.
     any_width: bool = False  # If False, the width must be a multiple of the block size.
-    label: str = ""  # This is the format's name in Ascend's description file.
+    label: str = ""  # The format's name in vllm-ascend's quant_model_description.json.
 
 
 _VLLM = {
@@ -36,7 +36,7 @@ TARGETS = {
         "mxfp4": EngineLayout("", "_scale", "floor", label="W4A8_MXFP"),
     },
 }
-_GLOBAL = "_global_scale"  # This part holds the reciprocal of our global scale.
+_GLOBAL = "_global_scale"  # The suffix of the tensor that holds 1 / our global scale.
 SUFFIXES = (_GLOBAL, "_packed", "_scale", "_scale_inv")
 CODE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 
@@ -52,7 +52,7 @@ def encode(key: str, q: QuantizedTensor, layout: EngineLayout) -> list[tuple[str
 def decode(
     key: str, parts: Mapping[str, Tensor], format: Format, shape: tuple[int, ...]
 ) -> QuantizedTensor | None:
-    """Builds a packed tensor from any target's parts, keyed by suffix. None if one is missing."""
+    """Builds a packed tensor from its parts, keyed by suffix. Returns None if one is missing."""
     codes = parts.get("", parts.get("_packed"))
     scales = parts.get("_scale", parts.get("_scale_inv"))
     if codes is None or scales is None or (format.has_global_scale and _GLOBAL not in parts):

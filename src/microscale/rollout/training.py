@@ -15,7 +15,7 @@ from ..models.recipe import RecipeLike, to_recipe
 from ..ops.codec import amax_of, dequantize, quantize_with_amax
 from ..torch_private import forward_hooks, registered_parameter
 
-_HALF_ULP = 1 << 15  # This is half a bfloat16 ULP, counted in float32 ULPs.
+_HALF_ULP = 1 << 15  # Half a bfloat16 ULP, counted in float32 ULPs.
 _SAMPLE = 4096
 
 
@@ -23,8 +23,8 @@ def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitSta
     """Makes the model compute with its weights fake-quantized by `recipe`.
 
     Gradients pass through the rounding unchanged. Parameters keep their names and their full
-    precision, and activations are not rounded. This lasts until the result is closed, as at the
-    end of a `with` block.
+    precision, and activations are not rounded. To stop, close the returned context manager, or use
+    it in a `with` block.
     """
     modules = list(model.modules())
     if any(hasattr(module, "peft_config") for module in modules):
@@ -42,7 +42,7 @@ def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitSta
     for weight, format in plan:
         group = [owner_of(model, name)[0] for name in sorted(groups.get(weight.names[0], ()))]
         for name, attribute in weight.owners:
-            # Fused losses read the head's weight without calling the head.
+            # A fused loss reads the LM head's weight without calling it, so hook the model too.
             callers = ["", name] if weight.kind == "embeddings" else [name]
             for caller in callers:
                 path = name.removeprefix(caller)
@@ -60,7 +60,7 @@ class _Rounding:
         self, path: str, attribute: str, format: str, rule: str | None, group: list[nn.Module]
     ) -> None:
         self._path, self._attribute, self._format, self._rule = path, attribute, format, rule
-        self._group = group  # These linear layers share one NVFP4 global scale.
+        self._group = group  # The linear layers that share this weight's NVFP4 global scale.
 
     def __call__(self, caller: nn.Module, arguments: Any) -> None:
         owner = caller.get_submodule(self._path)
@@ -98,7 +98,7 @@ def dither(model: nn.Module) -> None:
     """Adds noise below half a bfloat16 ULP to float32 matrices that hold bfloat16 values.
 
     One bfloat16 value in 16 lies exactly halfway between two E4M3 values. The smallest update then
-    moves its quantized value by a full step along the gradient, so the sampler overshoots.
+    moves its quantized value by a full step, so the sampler overshoots. The noise breaks such ties.
 
     Call this once, before training. Casting back to bfloat16 restores the model exactly. The noise
     is the same in every process, and other parameters are left alone.

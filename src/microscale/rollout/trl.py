@@ -29,14 +29,15 @@ _NEUTRAL_SETTINGS: dict[str, tuple[Any, ...]] = {
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
-    """Takes the arguments of `trl.GRPOTrainer`, and three more.
+    """TRL's GRPO trainer, but sampling its completions from a quantized copy of the policy.
 
-    GRPOConfig's `vllm_importance_sampling_*` settings govern the correction. Logs gain the
-    distances of `mismatch`, `sync_seconds` and `sample_seconds`, each under `rollout/`.
+    It takes the arguments of `trl.GRPOTrainer` and those below. GRPOConfig's
+    `vllm_importance_sampling_*` settings control how the loss corrects for the sampler's error.
+    `mismatch`'s distances, `sync_seconds` and `sample_seconds` are logged under `rollout/`.
 
     Args:
         quantization: The sampler's recipe. None leaves sampling to TRL.
-        straight_through: Trains through the sampler's quantizer.
+        straight_through: Trains with weights fake-quantized by the sampler's recipe.
         dither: Applies `rollout.dither` to the policy, if the sampler is quantized.
     """
 
@@ -79,7 +80,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         self._synced_step = None  # Resuming can change the weights without changing the step.
-        # Clear the recipe meanwhile, so that an evaluation inside training adds no second hook.
+        # Clear the recipe until exit, so that an evaluation inside training adds no second hook.
         recipe, self._straight_through = self._straight_through, None
         try:
             with (

@@ -30,16 +30,16 @@ _SCHEMES = {
     "nvfp4": _Scheme("nvfp4-pack-quantized", "float", "tensor_group", "torch.float8_e4m3fn"),
     "mxint8": _Scheme("pack-quantized", "int", "group", None),
 }
-# compressed-tensors' presets pair each weight format with these activation formats. They are scaled
-# dynamically, so a folder needs no calibrated scales for them.
+# The activation formats that compressed-tensors' presets allow with each weight format. Activations
+# are scaled at run time, so a folder needs no calibrated scales for them.
 _ACTIVATIONS = {
     "mxfp4": ("mxfp4", "mxfp8_e4m3"),
     "mxfp6_e2m3": ("mxfp8_e4m3",),
     "mxfp8_e4m3": ("mxfp8_e4m3",),
 }
-_INT8_STEPS = 64  # The layout stores plain integers, while our int8 element counts 64ths.
-_INT8_OFFSET = 128  # The layout stores int8 as unsigned bytes, four to an int32.
-_ORIGINAL_SCALE = "microscale.global_scale:"  # In shard metadata, the weight's key follows this.
+_INT8_STEPS = 64  # compressed-tensors' int8 code n means n, while MXINT8's means n / 64.
+_INT8_OFFSET = 128  # compressed-tensors stores int8 as unsigned bytes, four to an int32.
+_ORIGINAL_SCALE = "microscale.global_scale:"  # Prefixes a weight's key in shard metadata.
 
 
 def can_hold(format: str, columns: int) -> bool:
@@ -67,7 +67,7 @@ def read(parts: Parts) -> None:
     for key in parts.stems("_scale"):
         if key.endswith(".weight") and (format := _read_weight(parts, key)) not in declared:
             raise ValueError(f"{key} looks like {format}, which {parts.source} does not declare")
-    for key, name in parts.record.formats.items():  # These embeddings are stored as floats.
+    for key, name in parts.record.formats.items():  # Embeddings that were saved dequantized.
         if key in parts.tensors and not parts.tensors[key].is_packed:
             parts.change(key, name, functools.partial(repack, key, format=FORMATS[name]))
 
@@ -95,7 +95,7 @@ def _declared_formats(parts: Parts) -> set[str]:
 
 
 def activation_format(parts: Parts) -> str | None:
-    """Returns the format that `input_activations` asks for, if it is ours and in every layer."""
+    """Returns the MX format that every group's `input_activations` asks for, or else None."""
     groups = [group for group in parts.settings["config_groups"].values() if group.get("weights")]
     asked = [group.get("input_activations") for group in groups]
     if not any(asked):
@@ -113,7 +113,7 @@ def activation_format(parts: Parts) -> str | None:
 
 
 def _read_weight(parts: Parts, key: str) -> str:
-    """Joins one weight's parts, and returns the format that their dtypes and shapes imply."""
+    """Joins one weight's codes and scales, and returns the format that they imply."""
     codes_key = f"{key}_packed"
     if codes_key not in parts.tensors and key in parts.tensors:  # SGLang keeps MXFP4 under `key`.
         codes_key = key if parts.tensors[key].format == "uint8" else codes_key
@@ -149,7 +149,7 @@ def _read_weight(parts: Parts, key: str) -> str:
 
 
 def _global_scale(original: str | None, inverse: Tensor) -> Tensor:
-    """Returns the recorded scale if it matches `inverse`, since inverting twice may lose a bit."""
+    """Returns 1 / `inverse`, or the saved `original` if it agrees: inverting twice is inexact."""
     recorded = torch.tensor(float(original or "nan"), dtype=torch.float32)
     return recorded if 1 / recorded == inverse else 1 / inverse
 
@@ -171,7 +171,7 @@ def encode(key: str, q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, s
 def settings(
     linear: dict[str, str], experts: dict[str, str], ignore: list[str], activations: str | None
 ) -> dict[str, Any]:
-    """Builds the quantization_config from each module's format. Expert indices are written *."""
+    """Builds the quantization_config from each module's format. In names, * is any expert."""
     activation_format = get_format(activations).name if activations else None
     groups: list[tuple[str, list[str]]] = []
     for place, (format, _) in enumerate(Counter(linear.values()).most_common()):

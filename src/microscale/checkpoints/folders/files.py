@@ -68,7 +68,7 @@ class Snapshot:
                     return
 
     def fetch(self, name: str) -> None:
-        """Downloads this file, if the repository has it."""
+        """Downloads the file `name`, if the repository has it and the cache does not."""
         if not (self.path / name).is_file() and (self._listing is None or name in self._listing):
             self._download(name, self.path.name)  # A snapshot's folder is named after its commit.
 

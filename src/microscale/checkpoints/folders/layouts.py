@@ -1,4 +1,4 @@
-"""Stores a packed tensor as codes and scales: shared steps, our layout, and published layouts."""
+"""Stores packed tensors as codes and scales, in our layout, gpt-oss's, ModelOpt's or DeepSeek's."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def part_dtypes(format: Format) -> tuple[torch.dtype, torch.dtype]:
 
 
 def to_parts(key: str, q: QuantizedTensor, codes: str, scales: str) -> dict[str, Tensor]:
-    """Names one matrix's parts for other engines, given the suffixes for its codes and scales."""
+    """Returns a matrix's codes and scales by key. `codes` and `scales` are suffixes for `key`."""
     code_dtype, scale_dtype = part_dtypes(format_of(q))
     stored = q.codes if code_dtype == torch.uint8 else q.codes[:, : q.shape[1]].view(code_dtype)
     parts = {key + codes: stored, key + scales: q.scales.view(scale_dtype)}
@@ -46,15 +46,15 @@ def to_parts(key: str, q: QuantizedTensor, codes: str, scales: str) -> dict[str,
 
 @dataclasses.dataclass
 class Parts:
-    """A folder's tensors, while a layout's reader replaces stored parts by packed tensors."""
+    """A folder's tensors. A reader `take`s codes and scales out, and `put`s packed tensors in."""
 
     source: str
-    method: str | None  # This is the quant_method, or None for an unquantized folder.
+    method: str | None  # The quant_method, or None for an unquantized folder.
     tensors: dict[str, LazyTensor]
     metadata: dict[str, str]
-    settings: dict[str, Any]  # This is the quantization_config.
+    settings: dict[str, Any]  # The quantization_config from config.json.
     record: Record
-    left_out: str | None = None  # This names what a converted copy would lose.
+    left_out: str | None = None  # Says what a converted copy would lose, for error messages.
 
     def stems(self, suffix: str) -> list[str]:
         return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
@@ -85,7 +85,7 @@ class Parts:
         scales: LazyTensor,
         global_scale: LazyTensor | None = None,
     ) -> None:
-        """Adds a packed tensor. Its codes may have any dtype, and any axes after the rows."""
+        """Adds a packed tensor. `codes` may have any dtype, since each row is read as raw bytes."""
         shape, record = tuple(shape), FORMATS[format]
         if key in self.tensors:
             raise ValueError(f"{self.source} holds {key} both as it is and quantized")
@@ -129,7 +129,7 @@ def read_native(parts: Parts) -> None:
 
 
 def encode_native(key: str, q: QuantizedTensor) -> dict[str, Tensor]:
-    """Encodes for quant_method "microscale", which holds any format and shape.
+    """Returns the tensors that store `q` under quant_method "microscale", which takes any format.
 
     The codes go under the weight's own key, with one extra axis. A loader that does not know this
     layout then fails on their shape. Under another key, it would leave the weight random.

@@ -74,7 +74,10 @@ class KeyMap:
         return bool(is_plain) and attribute in _MATRIX_NAMES[0]
 
     def expert_keys(self, name: str, always: bool) -> list[list[str]] | None:
-        """Returns each expert's keys, or None. Unless `always`, transformers must know the keys."""
+        """Returns each expert's matrix keys, or None if the stack `name` is not stored per expert.
+
+        With `always`, the keys are returned even if transformers could not load them.
+        """
         if not self.can_split(name):
             return None
         module, _, attribute = name.rpartition(".")
@@ -105,7 +108,7 @@ class KeyMap:
         return [(self.key(name), values)] if keys is None else unstack(values, keys)
 
     def _stack_of(self, match: re.Match[str]) -> tuple[str, tuple[str, ...]] | None:
-        """Returns the stack that holds an expert's matrix, and each expert's matrix names."""
+        """Returns the name of the stacked parameter for a matched key, and its matrices' names."""
         for names in _MATRIX_NAMES:
             for attribute, matrices in names.items():
                 if match["matrix"] in matrices:

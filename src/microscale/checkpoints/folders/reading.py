@@ -27,7 +27,7 @@ from .naming import EXPERT_KEY, KeyMap
 from .shards import Shards, open_shards
 from .texts import ADAPTER_FILE
 
-# Each quant_method has its own way to store a quantized tensor in safetensors files.
+# The reader for each quant_method. Each stores quantized tensors in its own way.
 _READERS = {
     "compressed-tensors": compressed_tensors.read,
     "microscale": layouts.read_native,
@@ -35,7 +35,7 @@ _READERS = {
     "modelopt": layouts.read_modelopt,
     "fp8": layouts.read_block_fp8,
 }
-# Activations are scaled dynamically and the KV cache is not quantized, so these go unused.
+# Calibrated scales go unused: we scale activations at run time, and never quantize the KV cache.
 _CALIBRATED_SCALES = re.compile(r"\.(input_scale|input_global_scale|activation_scale|[kv]_scale)$")
 # Older checkpoints stored these buffers, which are now computed from the configuration.
 _OBSOLETE = (
@@ -55,8 +55,8 @@ def open_folder(
 ) -> Checkpoint:
     """Opens a folder, and checks the configuration before any weight is downloaded.
 
-    Pass `skeleton` and `files` if they are already built and found. `before_download` is called
-    with the skeleton, for the caller's own checks.
+    Pass `skeleton` (the meta-device model) and `files` (the shards) if you have them already.
+    `before_download` is called with the skeleton, for the caller's own checks.
     """
     if method := (empty := _parts(folder, Shards())).method:  # A dry run checks the settings.
         _READERS[method](dataclasses.replace(empty, record=Record()))
@@ -173,13 +173,13 @@ class _StateDictBuilder(KeyMap):
     def to_model(
         self, tensors: dict[str, LazyTensor], settings: dict[str, Any], source: str
     ) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
-        """Returns the tensors by state dict name, and by key those that the model never runs.
+        """Returns the model's tensors by state dict name, and the unused ones by folder key.
 
         Raises on a tensor that would affect the output but has no place in the model.
         """
         left, named, extra = dict(tensors), {}, {}
         merged: dict[str, list[tuple[str, str]]] = {}
-        for key in sorted(tensors, key=self._rules.dot_natural_key):  # It orders 2 before 10.
+        for key in sorted(tensors, key=self._rules.dot_natural_key):  # Sorts 2 before 10.
             if key not in left:
                 continue
             name, pattern = self._in_model(key)
@@ -254,7 +254,7 @@ class _StateDictBuilder(KeyMap):
         return len(path) > 1 and not any(hasattr(parent, path[0]) for parent in parents)
 
     def _find_stack(self, key: str, most: int) -> tuple[str, list[list[str]]] | None:
-        """If `key` is one expert's matrix, returns the stack's name and all of its keys."""
+        """If `key` is one expert's matrix, returns the stacked parameter's name and its keys."""
         if not (match := EXPERT_KEY.fullmatch(key)) or not (found := self._stack_of(match)):
             return None
         name, matrices = found

@@ -22,10 +22,9 @@ from .files import Folder
 _SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_FILES = (_SINGLE, INDEX, "model-*-of-*.safetensors")
 _LARGEST_HEADER = 100_000_000  # The safetensors format sets this limit.
-# A shard is held in memory until it is written.
+# Shards are kept small, since each is held in memory until it is written.
 _SHARD_BYTES = 200_000_000
 
-# This maps safetensors' dtype names to PyTorch's.
 _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
@@ -42,9 +41,7 @@ _DTYPES = {
 @dataclass
 class Shards:
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
-    metadata: dict[str, str] = field(
-        default_factory=dict
-    )  # This merges the shards' `__metadata__`.
+    metadata: dict[str, str] = field(default_factory=dict)  # All shards' `__metadata__`, merged.
     files: list[OpenFile] = field(default_factory=list)
 
 
@@ -99,7 +96,7 @@ class ShardWriter:
         self._folder, self._on_written = folder, on_written
         self._pending: dict[str, Tensor] = {}
         self._metadata: dict[str, str] = {}
-        self._written: list[list[str]] = []  # This lists each written shard's keys.
+        self._written: list[list[str]] = []  # The keys in each shard written so far.
         self.nbytes = 0
 
     def add(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""A model's config and tokenizer files, read once so that later changes cannot mix with them."""
+"""A model's config and tokenizer files, read together so that a later edit cannot mix versions."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 from ..raw_files import refuse_lfs_pointer
 
-# Files are listed by exact name, since saving copies them and replaces them in the output.
+# These lists avoid broad patterns, since saving copies or overwrites every file that they match.
 _BINARY_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model")
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", *_BINARY_FILES)
 TOKENIZER_FILES = (
@@ -30,7 +30,7 @@ SMALL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, ADAPTER_FILE)
 
 @dataclass(frozen=True)
 class Texts:
-    name: str  # This is the model's name, for messages.
+    name: str  # The model's name, for error messages.
     folder: Path
     contents: dict[str, bytes]  # Keys are paths relative to the folder.
 
@@ -60,7 +60,7 @@ class Texts:
 
     @contextlib.contextmanager
     def for_transformers(self, patterns: Sequence[str]) -> Iterator[Path]:
-        """Yields a temporary folder with these files, and turns any error into a ValueError."""
+        """Yields a temporary folder of the matching files. Errors in the block raise ValueError."""
         with tempfile.TemporaryDirectory() as name:
             self._copy(patterns, Path(name))
             try:

@@ -25,7 +25,7 @@ from .naming import KeyMap
 from .shards import ShardWriter
 from .texts import ADAPTER_FILE, PROCESSOR_FILES, TOKENIZER_FILES
 
-Encoded = tuple[dict[str, Tensor], dict[str, str]]  # These are tensors by key, and shard metadata.
+Encoded = tuple[dict[str, Tensor], dict[str, str]]  # (tensors by key, shard metadata)
 
 
 def _choose_layout(source: Checkpoint) -> str | None:
@@ -66,7 +66,7 @@ class _Encoder:
         self._naming = KeyMap(source.skeleton, source.carried.prefixes)
         self._params = source.skeleton.state_dict()
         self._recorded: dict[str, str] = {}
-        self.global_scales: dict[str, float] = {}  # These are the NVFP4 matrices' scales, by key.
+        self.global_scales: dict[str, float] = {}  # Each NVFP4 matrix's global scale, by key.
         self.has_plain_keys = engine == "sglang" and sglang_needs_plain_keys(source)
 
     def encode(self, name: str, values: AnyTensor) -> Encoded:
@@ -149,7 +149,7 @@ class _Encoder:
 
 
 def _carried_modules(key: str) -> list[str]:
-    """Like `_Encoder._modules`, for a tensor that the skeleton does not have."""
+    """Returns engines' module names for a tensor that we only copy, such as a vision tower's."""
     module, _, attribute = key.rpartition(".")
     if attribute in ("gate_up_proj", "down_proj"):
         return [f"{module}.*.{matrix}" for matrix in ("gate_proj", "up_proj", "down_proj")]
@@ -224,7 +224,7 @@ def _write_texts(source: Checkpoint, target: Target, draft: Path) -> None:
     if source.vocabulary is not None and not is_kept(TOKENIZER_FILES):
         source.vocabulary.save(draft)
     elif source.carried.texts is not None and not is_kept(TOKENIZER_FILES):
-        source.carried.texts.save(TOKENIZER_FILES, draft)  # ByT5's has no vocabulary file.
+        source.carried.texts.save(TOKENIZER_FILES, draft)  # ByT5 has no vocabulary file.
     if source.carried.texts is not None and not is_kept(PROCESSOR_FILES):
         source.carried.texts.save(PROCESSOR_FILES, draft)
     if target.recipe is not None:

@@ -1,1 +1,1 @@
-"""GGUF, the container of llama.cpp."""
+"""Reads and writes GGUF, llama.cpp's file format."""

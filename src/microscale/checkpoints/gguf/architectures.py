@@ -23,7 +23,7 @@ _COMMON_KEYS = {
 }
 _EXPERT_KEYS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 
-# These map transformers' module names to GGUF's. GGUF splits ffn_gate_up_exps into gate and up.
+# transformers' module names, mapped to GGUF's. GGUF splits ffn_gate_up_exps into gate and up.
 _TOP_TENSORS = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -53,18 +53,18 @@ _NAME = re.compile(r"(model\.layers\.(?P<layer>\d+)\.)?(?P<part>.+?)(?P<kind>[._
 
 @dataclass(frozen=True)
 class Architecture:
-    name: str  # This is GGUF's name, and `model_type` is transformers'.
+    name: str  # The architecture's name in GGUF. `model_type` is its name in transformers.
     model_type: str
-    own_keys: dict[str, str] = field(default_factory=dict)  # These map keys to config settings.
-    implied: dict[str, Any] = field(default_factory=dict)  # llama.cpp hard-codes these settings.
-    # Each of these settings is true exactly when some layer has one of the listed biases.
+    own_keys: dict[str, str] = field(default_factory=dict)  # Extra GGUF keys -> config settings.
+    implied: dict[str, Any] = field(default_factory=dict)  # Settings that llama.cpp hard-codes.
+    # Maps a boolean config setting to bias tensors. It is true if the file has any of them.
     optional: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    renamed: dict[str, str] = field(default_factory=dict)  # These override _LAYER_TENSORS.
+    renamed: dict[str, str] = field(default_factory=dict)  # Overrides for _LAYER_TENSORS.
     rope_interleaved: bool = False  # If True, RoPE pairs row 2i with 2i + 1, not i with i + d/2.
     has_rope_factors: bool = False  # If True, llama.cpp applies rope_freqs.weight.
     needs_output: bool = False  # If True, output.weight is stored even when the head is tied.
     any_head_dim: bool = True  # If False, head_dim must be hidden_size / heads.
-    # llama.cpp's build b9222 ignores the NVFP4 global scale of these kinds of weights.
+    # The kinds of weight whose NVFP4 global scale llama.cpp's build b9222 ignores.
     unscaled_in_b9222: tuple[str, ...] = ()
 
     @property
@@ -171,7 +171,7 @@ def pieces_of(tensor_name: str) -> list[str]:
 
 
 def split_qkv(key: str, fused: LazyTensor, config: Any) -> dict[str, LazyTensor]:
-    """Splits a tensor from the converter's --fuse-qkv. Returns {} if its height is wrong."""
+    """Splits a fused QKV tensor into Q, K and V. Returns {} if it has the wrong number of rows."""
     kv_heads = config.num_key_value_heads
     heights = [head_dim(config) * n for n in (config.num_attention_heads, kv_heads, kv_heads)]
     parts, first = {}, 0

@@ -18,7 +18,7 @@ from ..values import chunks
 class TensorType(NamedTuple):
     id: int
     name: str
-    format: str | None  # This is a format's or a dtype's name, or None if we cannot read the type.
+    format: str | None  # Our format's or dtype's name, or None if we cannot read this type.
     block: int
     block_bytes: int
 
@@ -45,19 +45,20 @@ TYPES = {
     int(kind): TensorType(int(kind), kind.name, _READABLE.get(kind.name), *sizes)
     for kind, sizes in gguf.GGML_QUANT_SIZES.items()
 } | {kind.id: kind for kind in FORK_TYPES}
-# The closed MXFP6 proposal used ids 40 and 41, which upstream has since given to other types.
+# A llama.cpp MXFP6 proposal, now closed, used ids 40 and 41. Upstream gave them to other types.
 PROPOSAL_TYPES = TYPES | {40: TYPES[71]._replace(id=40), 41: TYPES[70]._replace(id=41)}
 BY_FORMAT = {kind.format: kind for kind in TYPES.values() if kind.format}
 Q8_0 = BY_FORMAT["int8_g32"]
 
-# These formats' elements fit Q8_0's int8 after multiplying by the given factor.
+# Formats that can be stored as Q8_0. Multiplying an element by the factor gives an exact int8.
 _STEPS = {"mxint8": 64, "int8_g32": 64, "mxfp6_e2m3": 8}
-# In these types, byte j of a block holds element j of each half. Ours holds elements 2j and 2j + 1.
+# In these 4-bit types, byte j of an n-element block holds elements j and j + n/2. In our layout,
+# byte j holds elements 2j and 2j + 1.
 _SPLIT_HALVES = ("MXFP4", "NVFP4")
 
 
 def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | QuantizedTensor:
-    """Converts a tensor's bytes from the file. NVFP4 gets a global scale of 1."""
+    """Decodes a tensor's bytes from a GGUF file. NVFP4 gets a global scale of 1."""
     assert kind.format is not None
     if kind.format not in FORMATS:
         return data.view(getattr(torch, kind.format)).view(shape)
@@ -74,7 +75,7 @@ def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | Q
 
 
 def type_for(format: str, columns: int, packed: bool) -> TensorType | None:
-    """Returns the quantized type that usually holds this format and width, or None."""
+    """Returns the GGUF block type for this format and row length, or None if there is none."""
     kind = BY_FORMAT.get(format)
     if kind is None or (kind in FORK_TYPES and not packed):
         kind = Q8_0 if format in _STEPS else None
@@ -82,7 +83,7 @@ def type_for(format: str, columns: int, packed: bool) -> TensorType | None:
 
 
 def encode(q: QuantizedTensor, packed: bool) -> tuple[TensorType, Tensor] | None:
-    """Returns an exact quantized type and its bytes, or None. The global scale is left out."""
+    """Returns a GGUF type that holds `q` exactly and its bytes, or None. Omits any global scale."""
     kind = type_for(q.format, q.shape[-1], packed)
     if kind is Q8_0:
         return _as_q8_0(q)
@@ -140,6 +141,6 @@ def _as_words(block_bytes: Tensor, words: int = 2) -> Tensor:
 
 
 def _merge_nibbles(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """Packs both inputs' low nibbles together, and their high nibbles. It is its own inverse."""
+    """Returns bytes made of both inputs' low nibbles, and of their high nibbles. Self-inverse."""
     low = int.from_bytes(b"\x0f" * one.itemsize, "little")
     return one & low | (other & low) << 4, one >> 4 & low | other & ~low

@@ -95,7 +95,7 @@ def _read_file(path: Path, mxfp6_proposal: bool) -> Header:
         start = -(-file.tell() // alignment) * alignment
 
     def place(types: dict[int, TensorType]) -> tuple[dict[str, TensorInfo], int]:
-        """Locates the tensors. They must be contiguous, which exposes any misread size."""
+        """Returns the tensors' locations and the expected file size. Raises on gaps or overlaps."""
         tensors, end = {}, 0
         for name, shape, type_id, offset in entries:
             if type_id not in types:

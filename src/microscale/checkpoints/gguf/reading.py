@@ -40,7 +40,7 @@ def open_gguf(path: Path, dtype: torch.dtype | None, mxfp6_proposal: bool) -> Ch
     if rotated := [key for key in header.metadata if key.startswith("prism.hadamard.")]:
         raise ValueError(f"{source} sets {rotated[0]}, which microscale cannot map")
     record, extras = read_record(header, source)
-    # llama.cpp uses a stored head whatever our record says, so tie only an exact copy.
+    # llama.cpp uses a stored LM head even if our metadata says tied, so tie only an exact copy.
     is_copy = bool(extras["config"].get("tie_word_embeddings")) and _head_is_a_copy(header)
     if extras["config"].get("tie_word_embeddings") and not is_copy:
         extras["types"].pop(_HEAD, None)  # A changed head may no longer fit the recorded format.
@@ -109,7 +109,7 @@ def _vocabulary(header: Header, source: str) -> GgufVocabulary | None:
 
 
 def read_record(header: Header, source: str) -> tuple[Record, dict[str, dict[str, Any]]]:
-    """Returns microscale's record, and the extra fields that it has only in GGUF."""
+    """Parses microscale's JSON metadata into a Record, and the extra fields only GGUF needs."""
     try:
         value = json.loads(header.metadata.get(RECORD_KEY, "null"))
     except (ValueError, TypeError, RecursionError):
@@ -131,7 +131,7 @@ def stored_tensors(
         if key not in left:
             continue
         stored = _plain(info)
-        # llama-quantize copies our record but changes tensor types, so check the type first.
+        # llama-quantize keeps our metadata but changes types, so check the type is as we saved it.
         recorded = record.formats.get(key) if extras["types"].get(key) == info.kind.name else None
         if info.kind is blocks.Q8_0 and recorded in (None, "mxint8") and _is_mxint8(info):
             stored = stored.mapped(as_mxint8, "mxint8")
@@ -187,14 +187,14 @@ def _build(
     dtype: torch.dtype | None,
     source: str,
 ) -> Any:
-    """Builds the skeleton. Moves RoPE's frequency factors from `left` into the configuration."""
+    """Builds the meta-device model. Moves RoPE's frequency factors from `left` to its config."""
     from transformers import GenerationConfig
 
     metadata = _under(f"{architecture.name}.", header.metadata)
     check_layer_count(metadata.get("block_count"), len(left), source)
     if _TABLE not in left:
         raise ValueError(f"{source} lacks {_TABLE}; download the model again")
-    metadata["vocab_size"] = left[_TABLE].shape[0]  # llama.cpp also ignores the key.
+    metadata["vocab_size"] = left[_TABLE].shape[0]  # As in llama.cpp, the embeddings decide.
     words = with_special_ids(_under("tokenizer.ggml.", header.metadata))
     stops = [words[key] for key in STOP_KEYS if key in words]
     if "tokens" in words:  # gpt-oss may declare <|end|> as a stop token, but it ends no reply.
@@ -224,7 +224,7 @@ def _build(
 
 
 def _usual_dtype(tensors: dict[str, LazyTensor]) -> str:
-    """Returns the dtype of most unpacked weights, since norms and routers are always float32."""
+    """Returns the float dtype with the most weights, to use as the model's dtype."""
     counts: Counter[str] = Counter({"float32": 0})
     for stored in tensors.values():
         counts[stored.format] += stored.count * (stored.format in _FLOATS)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .architectures import Architecture, head_dim
 
 KEY = "rope_freqs.weight"
-_NOISE = 1e-5  # This allows for the rounding of factors computed in float32.
+_NOISE = 1e-5  # Tolerance for the rounding error of factors computed in float32.
 _LLAMA3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
@@ -55,7 +55,7 @@ def _llama3_factors(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
 
 
 def _fitted_ramp(frequencies: Tensor, factors: Tensor) -> dict[str, float]:
-    """Fits Llama 3's ramp: 1 / factor is linear in the frequency, and constant beyond both ends."""
+    """Returns Llama 3 RoPE settings fitted to `factors`: 1 / factor is a clamped linear ramp."""
     factor = float(factors.max())
     turns = frequencies * _LLAMA3["original_max_position_embeddings"] / math.tau
     ramp = (1 / factors - 1 / factor) / (1 - 1 / factor)
@@ -65,7 +65,7 @@ def _fitted_ramp(frequencies: Tensor, factors: Tensor) -> dict[str, float]:
     high = turns.where(ramp >= 1 - _NOISE, turns[0]).min()
     if len(x) > 1:
         width = (x[0] - x[-1]) / (y[0] - y[-1])
-    elif len(x) == 1:  # Any ramp through one point fits, if it ends before the neighbouring points.
+    elif len(x) == 1:  # One point fixes no slope, so take the widest ramp between its neighbours.
         width = torch.minimum((x[0] - low) / y[0], (high - x[0]) / (1 - y[0]))
     if len(x):
         low = x[-1] - y[-1] * width

@@ -33,16 +33,16 @@ _ZERO_IS_UNSET = (
     *("attention.scale", "embedding_scale", "residual_scale"),
     *("feed_forward_length", "expert_feed_forward_length", "rope.scaling.original_context_length"),
 )
-# Other writers add keys and tensors that we do not map. Each is accepted only at a neutral value,
-# one that changes no logit. Any other value is rejected even if llama.cpp ignores it today, since
-# it says that the model computes something that we would leave out.
+# Other GGUF writers add keys that we do not map. We accept each only at a neutral value, one that
+# changes no logit, as listed below. Any other value describes a computation that we would leave
+# out, so it is rejected even if llama.cpp ignores it today.
 _AT_ANY_VALUE = (
     "tensor_data_layout",
     "attention.layer_norm_epsilon",  # Every supported architecture uses RMSNorm.
     "rope.dimension_sections",  # M-RoPE equals plain RoPE on text.
     "rope.scaling.finetuned",
-    "rope.scaling.original_context_length",  # This matters only to YaRN, which reads it earlier.
-    *("pooling_type", "classifier.", "embedding_length_out"),  # These serve other heads.
+    "rope.scaling.original_context_length",  # Only YaRN uses it, and `_rope` reads it then.
+    *("pooling_type", "classifier.", "embedding_length_out"),  # For non-LM heads.
     "ssm.",  # A Granite hybrid without Mamba layers has these keys. Mamba tensors are rejected.
 )
 # llama.cpp takes zero for "not set" in most keys.
@@ -57,7 +57,7 @@ _AT_ZERO_OR_ONE = (
     *("moe_every_n_layers", "interleave_moe_layer_step"),
     *("embedding_scale", "residual_scale", "logit_scale"),
 )
-_SOFTMAX, _SOFTMAX_OF_TOP_K = 1, 3  # These are values of expert_gating_func.
+_SOFTMAX, _SOFTMAX_OF_TOP_K = 1, 3  # Values of GGUF's expert_gating_func.
 _FOR_ACTIVATIONS = (".input_scale", ".k_scale", ".v_scale")
 _OTHER_HEADS = ("cls.", "dense_2.", "dense_3.")
 
@@ -68,7 +68,7 @@ def _is_float_key(key: str) -> bool:
 
 
 def to_metadata(architecture: Architecture, config: Any) -> dict[str, Any]:
-    """Returns the metadata, with keys that lack the architecture's prefix."""
+    """Returns GGUF metadata for `config`. Its keys omit the "<architecture>." prefix."""
     values = {key: getattr(config, setting) for key, setting in architecture.keys.items()}
     if architecture.any_head_dim:
         values |= dict.fromkeys(_HEAD_DIMS, head_dim(config))
@@ -86,7 +86,7 @@ def to_config(
     more: dict[str, Any],
     source: str,
 ) -> Any:
-    """Builds a config from unprefixed metadata. `more` holds settings from other sources."""
+    """Builds a transformers config from GGUF metadata, plus the extra settings in `more`."""
     from transformers import AutoConfig
 
     keys = _MetadataReader(architecture.name, metadata, source)
@@ -119,7 +119,7 @@ def to_config(
 
 
 def _contradicts(recorded: dict[str, Any], metadata: dict[str, Any]) -> bool:
-    """Whether another program has changed the metadata since our record was written."""
+    """Whether another program edited the metadata, so that it differs from the config we saved."""
 
     def differs(one: Any, other: Any) -> bool:
         if isinstance(one, float) and isinstance(other, float):
@@ -287,7 +287,7 @@ def without_unused(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 
 def is_identity(key: str, stored: LazyTensor) -> bool:
-    """Whether this is a bias of zeros, or a factor of ones."""
+    """Whether this tensor has no effect: an all-zero bias, or an all-one scale or RoPE factor."""
     if stored.is_packed or not key.endswith((".bias", ".scale", "rope_freqs.weight")):
         return False
     return bool((stored.read() == (0 if key.endswith(".bias") else 1)).all())

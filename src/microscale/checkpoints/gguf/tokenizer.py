@@ -56,7 +56,7 @@ _PRE_TOKENIZERS = (
     _PreTokenizer("gpt-4o", _GPT4O),
     _PreTokenizer("tekken", _TEKKEN, ignore_merges=True),
 )
-# These names are read but never written. Each maps to the rules that llama.cpp gives it.
+# Pre-tokenizer rules, and the other names that llama.cpp has for each. We only read these names.
 _ALIASES = {
     _PreTokenizer(
         "gpt-2"
@@ -247,7 +247,7 @@ class GgufVocabulary:
             for own, key in _SPECIAL.items()
             if f"{key}_token_id" in metadata
         }
-        adds_bos = rule is None or rule.name in ("llama-bpe", "tekken")  # This follows llama.cpp.
+        adds_bos = rule is None or rule.name in ("llama-bpe", "tekken")  # llama.cpp's default.
         first = [named["bos_token"]] if metadata.get("add_bos_token", adds_bos) else []
         last = [named["eos_token"]] if metadata.get("add_eos_token") else []
         backend.post_processor = processors.TemplateProcessing(

@@ -26,7 +26,7 @@ from .architectures import Architecture, for_model
 from .blocks import TensorType
 
 RECORD_KEY, RECIPE_KEY = "microscale.record", "microscale.recipe"
-# This bounds one model tensor's header bytes: up to four tensor entries, and four in the record.
+# An upper bound on header bytes per model tensor: four tensor entries, plus four in our metadata.
 _ROOM_EACH = 512
 _FILE_TYPES = {
     kind.name.split("_", 1)[1].removesuffix("_MOE"): kind
@@ -59,7 +59,7 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
             flush(draft)
 
         source.each(progress, write_tensor)
-        if encoder.has_widened:  # Otherwise loading would round the values again.
+        if encoder.has_widened:  # Some weights needed float32; a 16-bit load would round them.
             extras["config"]["dtype"] = "float32"
         record = source.record.to_json(encoder.formats) | extras | {"types": encoder.types}
         writer.add_string(RECORD_KEY, json.dumps(record))
@@ -80,7 +80,7 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
 def _add_settings(
     writer: gguf.GGUFWriter, architecture: Architecture, source: Checkpoint
 ) -> dict[str, Any]:
-    """Adds the model and tokenizer metadata. Returns the settings that only our record keeps."""
+    """Adds the model and tokenizer metadata. Returns the settings that GGUF has no keys for."""
     config, generation = source.skeleton.config, source.skeleton.generation_config
     extras = {
         "config": settings.extra_settings(architecture, source.skeleton, source.name),
@@ -113,7 +113,7 @@ def _add_settings(
 
 
 def _recipe_name(source: Checkpoint) -> str:
-    """Returns a name in llama.cpp's style, such as MXFP6_E2M3_MOE."""
+    """Returns a name for the model's mix of formats, in llama.cpp's style: MXFP6_E2M3_MOE, say."""
     formats: dict[str, set[str]] = {"experts": set(), "linear": set(), "embeddings": set()}
     for name, weight in source.packable.items():
         formats[weight.kind].add(source.tensors[name].format)
@@ -133,11 +133,11 @@ class _Encoder:
     ) -> None:
         self._tensors, self._architecture, self._source = tensors, architecture, source
         self._packed, self._params = packed, parameters_of(source.skeleton)
-        # These hold the original format and the GGUF type of each tensor stored in another type.
+        # For each tensor that had to change format: its original format, and the GGUF type used.
         self.formats: dict[str, str] = {}
         self.types: dict[str, str] = {}
-        self.counts: Counter[blocks.TensorType] = Counter()  # This counts the weights in each type.
-        self._growth: Counter[tuple[str, str]] = Counter()  # It counts bytes by (format, type).
+        self.counts: Counter[blocks.TensorType] = Counter()  # The number of weights in each type.
+        self._growth: Counter[tuple[str, str]] = Counter()  # Extra bytes, by (format, GGUF type).
 
     def add(self, name: str, values: AnyTensor) -> None:
         check_values(name, values)
@@ -155,7 +155,7 @@ class _Encoder:
                 self.add_floats(key, piece if is_matrix else piece.float())
 
     def _add_packed(self, name: str, pieces: dict[str, QuantizedTensor]) -> None:
-        """Writes all pieces in one type, so that gate and up can be joined again."""
+        """Writes a weight's GGUF tensors (gate and up, say) in one type, so they can be joined."""
         usable = all(self._scale_is_applied(name, q) for q in pieces.values())
         encoded = [blocks.encode(q, self._packed) if usable else None for q in pieces.values()]
         found = [result for result in encoded if result is not None]
@@ -211,7 +211,7 @@ class _Encoder:
 class TensorWriter:
     """Writes a GGUF file's tensors before its header, since their types depend on their values.
 
-    Room is reserved at the front, and a key full of spaces fills what the header does not need.
+    Space is reserved for the header, and a metadata value of spaces pads out the unused part.
     """
 
     def __init__(self, writer: gguf.GGUFWriter, file: BinaryIO, room: int) -> None:
@@ -224,7 +224,7 @@ class TensorWriter:
     def add(self, name: str, shape: tuple[int, ...], kind: TensorType, data: Tensor) -> None:
         # Pass int8, because for uint8 the gguf package looks up a block size by the type id.
         self._writer.add_tensor_info(name, shape, np.dtype(np.int8), data.nbytes, kind.id)  # type: ignore[arg-type]
-        # A single value is contiguous at any stride, but needs stride 1 to be viewed as bytes.
+        # PyTorch calls a one-element tensor contiguous at any stride, but `view` needs stride 1.
         flat = data.contiguous().as_strided((data.numel(),), (1,))
         self._file.write(flat.view(torch.uint8).numpy().data)
         self._writer.write_padding(self._file, data.nbytes)

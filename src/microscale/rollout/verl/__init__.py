@@ -1,4 +1,4 @@
-"""The plug-in behind `rollout.name=microscale`. No other module uses verl's private names."""
+"""Registers verl's `rollout.name=microscale`. Only this module uses verl's private names."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The Engine inside each verl worker, which receives the trainer's weights."""
+"""Runs an Engine inside each verl worker, and passes it the trainer's weights."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ _MERGE = "set actor_rollout_ref.model.lora.merge=True, so that verl sends whole 
 
 
 class Adapter(BaseRollout):  # type: ignore[misc]
-    """Holds a complete packed model, so a replica's workers split the prompts between them."""
+    """verl's rollout interface to an Engine. Each worker holds the entire quantized model."""
 
     in_this_process: ClassVar["Adapter | None"] = None
 
@@ -37,7 +37,7 @@ class Adapter(BaseRollout):  # type: ignore[misc]
         self.global_steps: int | None = None
         Adapter.in_this_process = self
 
-    # There is nothing to offload: the weights stay put, and the KV cache lasts for one batch.
+    # These hooks offload nothing: the weights stay loaded, and the KV cache lasts for one batch.
 
     async def resume(self, tags: list[str]) -> None:
         pass
@@ -76,7 +76,7 @@ def sample(
 
 
 def _awaited(weights: AsyncIterable[Any], loop: asyncio.AbstractEventLoop) -> Iterator[Any]:
-    """Reads an async stream from another thread, one item at a time since items share a buffer."""
+    """Iterates an async stream from another thread. It never reads ahead: items share a buffer."""
     stream = aiter(weights)
 
     async def following() -> Any:

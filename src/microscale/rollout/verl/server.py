@@ -16,7 +16,7 @@ _BATCHING_SECONDS = 0.02  # A batch starts once no request has arrived for this 
 
 
 class _Settings(NamedTuple):
-    """What the requests of one batch have in common."""
+    """The sampling settings that requests must share to be batched together."""
 
     sampling: Sampling
     extra_stop_ids: tuple[int, ...]
@@ -31,7 +31,7 @@ class _Request(NamedTuple):
 
 
 class Server:
-    """A Ray actor with no device. `workers` are handles of the actors that hold the engines."""
+    """A Ray actor that batches requests, and splits each batch among the `workers` that sample."""
 
     def __init__(self, config: Any, hf_config: Any, workers: list[Any], replica_rank: int) -> None:
         self._config, self._hf_config, self._workers = config, hf_config, workers
@@ -76,7 +76,7 @@ class Server:
     start_profile = stop_profile = _do_nothing
 
     def _read(self, prompt_ids: Any, params: dict[str, Any]) -> tuple[_Settings, _Request]:
-        """Validates one request on arrival, so that it cannot fail the rest of its batch."""
+        """Parses and validates a request on arrival, so a bad one cannot fail a whole batch."""
         config, (prompt,) = self._config, check_prompts([prompt_ids], self._hf_config)
         room = config.prompt_length + config.response_length - len(prompt)
         most = min(config.response_length, room)

@@ -21,7 +21,8 @@ from .tensor import QuantizedTensor
 
 _ACTIVATION_FORMATS = (None, *(name for name, f in FORMATS.items() if f.block_rows == 1))
 _FP8_FORMATS = [name for name, f in FORMATS.items() if f.element in (E4M3, E5M2)]
-# N and K exceed one block, panel and chunk, and are multiples of none, to exercise the edges.
+# N spans several 16-row CPU weight panels, and K exceeds the CPU kernels' chunk of 256 columns.
+# Neither is a multiple of those sizes or of a format's block, so the edge handling runs.
 _N, _K = 83, 300
 
 
@@ -95,7 +96,7 @@ def _linear(format: str, device: torch.device) -> Iterator[str]:
     w, bias = prepare(quantize(_normal(1, device, _N, _K), format)), _normal(2, device, _N)
     for rows in (1, 2, 3, 4, 5, 13, 27):
         x = _normal(rows, device, rows, _K).to(FLOAT_DTYPES[rows % 3])
-        # All activation formats run at two row counts, and the two main ones run at all.
+        # Every activation format runs at 1 and 13 rows; other counts run only None and mxint8.
         every_pair = rows in (1, 13)
         for name in _ACTIVATION_FORMATS if every_pair else (None, "mxint8"):
             matmul = partial(linear, x, w, bias, activation_format=name)
@@ -107,7 +108,7 @@ def _linear(format: str, device: torch.device) -> Iterator[str]:
 
 
 def _aligned(format: str, device: torch.device) -> Iterator[str]:
-    """Checks sizes that need no masks, with K long enough for split-K, and M past one tile."""
+    """Checks tile-aligned N and K, with K long enough for split-K, and M larger than one tile."""
     rule = "rceil" if format == "fp4_g32" else None  # This exercises backends/byte_scales.py.
     stack = quantize(_normal(1, device, 2, 64, 1024), format, rule)
     prepared, counts = prepare(stack), torch.tensor([2, 63], device=device)
@@ -154,6 +155,6 @@ def _moe(format: str, device: torch.device) -> Iterator[str]:
             with_biases = partial(layer, gate=gate, gate_up_bias=biases[0], down_bias=biases[1])
             if not _agrees(with_biases, 1e-5):
                 yield f"{tokens} tokens with the gate {gate}"
-        # A gate output near a tie may quantize either way, which moves an output by up to 5e-3.
+        # An activation near a rounding tie may go either way, moving an output by up to 5e-3.
         if not _agrees(partial(layer, activation_format="mxint8"), 5e-3):
             yield f"{tokens} tokens with activation_format=mxint8"

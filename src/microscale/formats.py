@@ -1,4 +1,4 @@
-"""Element and block formats as frozen records.
+"""Element types and block formats, as frozen dataclasses.
 
 The build generates the C++ table from this file, so it may import only the standard library.
 """
@@ -92,7 +92,7 @@ class Format:
         return math.prod(self.codes_shape(shape)) + scale_bytes
 
     def by_rows(self) -> "Format":
-        """The format that holds the same values when each row has scales of its own."""
+        """Returns the matching format with scales for every row, such as fp8_g128 for fp8_b128."""
         key = (self.element, self.scale, self.block, 1)
         return next(
             f for f in FORMATS.values() if (f.element, f.scale, f.block, f.block_rows) == key

@@ -16,7 +16,7 @@ _CHUNK_ELEMENTS = 1 << 21
 
 
 class Layout(Protocol):
-    """How a backend has arranged a prepared tensor. Stack axes stay first in its storage."""
+    """A backend's memory layout for a prepared tensor. Axes before the last two stay first."""
 
     @property
     def name(self) -> str: ...
@@ -33,20 +33,20 @@ class Layout(Protocol):
 
 
 class Storage(NamedTuple):
-    """What a QuantizedTensor holds. Backends read it with `storage`, and build `from_storage`."""
+    """A QuantizedTensor's fields. Backends read them with `storage`; `from_storage` wraps them."""
 
     format: Format
     shape: tuple[int, ...]
     codes: Tensor  # Codes and scales are in `layout`, or in the public layout if that is None.
     scales: Tensor
-    global_scale: Tensor | None  # It is [..., 1, 1] or [..., rows, 1], with all the stack axes.
+    global_scale: Tensor | None  # [..., 1, 1] or [..., rows, 1]; the leading axes match `shape`
     layout: Layout | None = None
-    is_prepared: bool = False  # The reference backend prepares a tensor without a layout.
-    lost_gradient: bool = False  # It was quantized from a tensor that needed a gradient.
+    is_prepared: bool = False  # Marks the reference backend's prepared tensors (no layout).
+    lost_gradient: bool = False  # whether the source tensor required a gradient
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    """Whether its memory does not hold its values, as with a negative view or a ZeroTensor.
+    """Whether a tensor's memory does not hold its values, as with a negative view or ZeroTensor.
 
     The conjugate bit needs no check, since it changes only complex values.
     """
@@ -54,7 +54,7 @@ def is_lazy(tensor: Tensor) -> bool:
 
 
 def materialized(value: Value) -> Value:
-    """Copies a lazy tensor, so that a kernel can read it through its pointer."""
+    """Copies a negative view or ZeroTensor, so that a kernel can read its values from memory."""
     return value.clone() if isinstance(value, Tensor) and is_lazy(value) else value  # type: ignore[return-value]
 
 
@@ -63,7 +63,7 @@ def scale_dtype(format: Format) -> torch.dtype:
 
 
 def global_scale_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """NVFP4 has one global scale for each matrix of a stack."""
+    """Returns the shape of NVFP4's global scale: one value for each matrix of the tensor."""
     return (*shape[:-2], 1, 1) if len(shape) > 1 else (1,)
 
 
@@ -76,7 +76,7 @@ def check_axes(name: str, shape: Sequence[int], format: Format) -> None:
 
 
 class QuantizedTensor:
-    """Codes and scales that stand for a float tensor, in blocks along its last axis.
+    """A float tensor stored as low-precision codes, with a scale for each block of its last axis.
 
     The constructor wraps and checks its arguments; it never quantizes again.
 
@@ -128,7 +128,7 @@ class QuantizedTensor:
         self._storage = Storage(record, shape, codes, scales, global_scale)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Some pickles hold each field of the storage as an attribute of its own."""
+        """Restores a pickle, including the older kind with one attribute per Storage field."""
         fields = {name.removeprefix("_"): value for name, value in state.items()}
         self._storage = fields.get("storage") or Storage(**fields)
 
@@ -148,7 +148,7 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of memory that it holds, padding included."""
+        """The bytes of memory that the codes and scales take, padding included."""
         parts = (self._storage.codes, self._storage.scales, self._storage.global_scale)
         return sum(part.numel() * part.element_size() for part in parts if part is not None)
 
@@ -223,14 +223,14 @@ def from_storage(
 def prepared_in(
     q: QuantizedTensor, codes: Tensor, scales: Tensor, layout: Layout | None
 ) -> QuantizedTensor:
-    """Returns `q` as a backend has arranged it in `codes` and `scales`. No memory is shared."""
+    """Builds the prepared form of `q` from rearranged codes and scales. Copies the global scale."""
     own = q._storage
     parts = codes, scales, _copy_of(own.global_scale), layout
     return from_storage(own.format, own.shape, *parts, True, own.lost_gradient)
 
 
 def copy_over(q: QuantizedTensor, old: QuantizedTensor) -> QuantizedTensor:
-    """Copies `q`, and reuses the memory of `old` wherever that is arranged in the same way."""
+    """Copies `q`, overwriting the codes or scales of `old` where shape, strides and dtype match."""
 
     def copied(part: Tensor, spare: Tensor) -> Tensor:
         is_alike = part.shape == spare.shape and part.stride() == spare.stride()
@@ -242,7 +242,7 @@ def copy_over(q: QuantizedTensor, old: QuantizedTensor) -> QuantizedTensor:
 
 
 def unprepared(q: QuantizedTensor) -> QuantizedTensor:
-    """Returns the same values in the public layout."""
+    """Returns `q` in the public layout, the row-major one that QuantizedTensor documents."""
     own = q._storage
     if own.layout is None:
         return q

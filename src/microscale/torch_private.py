@@ -50,7 +50,7 @@ def has_global_hooks() -> bool:
 
 
 def share_hooks(module: nn.Module, original: nn.Module) -> None:
-    """The tables themselves are shared, so that a hook's handle can still remove it."""
+    """Shares the original's hook dicts with `module`, so that existing handles still work."""
     vars(module).update({key: vars(original)[key] for key in _HOOK_TABLES})
 
 
@@ -60,7 +60,7 @@ def registered_parameter(module: nn.Module, name: str) -> Any:
 
 
 def with_own_buffers(module: nn.Module, clone: bool = True) -> Any:
-    """Returns a shallow copy with its own table of buffers, and with `clone` its own buffers."""
+    """Returns a shallow copy with its own dict of buffers. `clone` also copies their tensors."""
     twin, buffers = copy.copy(module), module._buffers.items()
     twin._buffers = {name: b.clone() if clone and b is not None else b for name, b in buffers}
     return twin

@@ -1,6 +1,7 @@
-"""Every use of a private name in transformers. tests/test_private_names.py fails when one moves.
+"""Every use of a private name in transformers. This module never imports it, since that is slow.
 
-It imports nothing of transformers, which is slow to import.
+tests/test_private_names.py fails when a required name moves. `_commit_hash` and `_is_quantized` are
+optional: only some releases of transformers set them on a config, so either may be absent.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""`load` and `quantize_model`, the two ways to get a packed model."""
+"""`load` and `quantize_model`, the two ways to get a model with packed (quantized) weights."""
 
 import contextlib
 import os
@@ -60,7 +60,7 @@ def load(
         method: "nearest", "search" or "gptq".
         calibration: Text for search and gptq: the text itself, a Path to it, or token ids.
         expert_parallel: A process group, each of whose ranks then holds a shard of the experts.
-        mxfp6_proposal: Reads GGUF's type ids 40 and 41 as the closed MXFP6 proposal meant them.
+        mxfp6_proposal: Reads GGUF type ids 40 and 41 as MXFP6, as a closed llama.cpp proposal did.
         revision: The branch, tag or commit on the Hub; None takes the main branch.
         token: For a gated or private model; None takes HF_TOKEN, or that of `hf auth login`.
         cache_dir: Where downloads are kept; None takes the Hub's usual cache.
@@ -115,7 +115,7 @@ def quantize_model(
         return model
     source, device = checkpoint_of(model, tokenizer), next(model.parameters()).device
     result = quantize_by_method(source, recipe, method, calibration, None, device, no_stages)
-    # The checkpoint's skeleton is built from the config, so an edited model needs its own plan.
+    # `source` lists the layers that the config implies, so an edited model needs its own plan.
     is_edited = find_layers(model).weights != list(source.packable.values())
     plan = make_plan(model, recipe) if is_edited else planned(source, result)
     install_packed(model, recipe, plan, lambda n, _: result.tensors[n].read(), result.record.origin)

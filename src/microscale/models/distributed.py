@@ -15,7 +15,7 @@ from .modules import PackedExperts
 
 
 class _PassLock:
-    """Lets one thread run a whole forward pass, so that all ranks meet at the same layer.
+    """Lets one thread at a time run a forward pass, so that all ranks call the layers in one order.
 
     A pass can end early without releasing the lock, as on an error in attention. So the lock is
     also released when its thread has ended, or has not reached another layer within the timeout.

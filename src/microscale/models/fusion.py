@@ -1,4 +1,4 @@
-"""The linear layers that vLLM and SGLang fuse into one GEMM, which has one NVFP4 global scale.
+"""Finds linear layers that vLLM and SGLang fuse into one GEMM, with one NVFP4 global scale.
 
 The tables use the modules' names in transformers.
 """
@@ -13,7 +13,7 @@ from ..ops.codec import amax_of
 from .layers import EXPERT_WEIGHTS
 from .plan import Plan
 
-# The layers in a row are fused wherever they are siblings, so they must also share one format.
+# The layers in each tuple are fused whenever they are siblings, so they must also share one format.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -25,7 +25,7 @@ _FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-# The layers in a row are fused only in some architectures, or by one engine. They always share a
+# The layers in each tuple are fused only in some architectures, or by one engine. They share a
 # global scale, which does no harm where they stay apart, but their formats may differ.
 _SOMETIMES_FUSED = (
     ("q_proj", "g_proj", "r_proj"),  # gated attention, OLMo Hybrid, Inkling
@@ -42,7 +42,7 @@ _SOMETIMES_FUSED = (
 
 
 def _members(name: str, names: Container[str], table: Iterable[tuple[str, ...]]) -> list[str]:
-    """Returns the members of `names` that share a row of the table with `name`."""
+    """Returns the weights in `names` that are listed with `name` in a tuple of `table`."""
     module, _, attribute = name.rpartition(".")
     found = [
         f"{module.removesuffix(own)}{other}.{attribute}"
@@ -88,9 +88,10 @@ def scale_groups(plan: Plan) -> dict[str, frozenset[str]]:
 
 
 def shared_amax(plan: Plan, read: Callable[[str], Tensor]) -> Callable[[str], Tensor | None]:
-    """Returns a function from a weight's name to its scale group's amax, or None without a group.
+    """Returns a lookup of the amax (largest magnitude) of the weights that share a global scale.
 
-    The first call for a group reads the group's weights, one at a time.
+    The lookup takes a weight's name, and returns None if that weight shares no scale. Its first
+    call for a group reads the group's weights, one at a time.
     """
     groups = scale_groups(plan)
     of_group = functools.cache(lambda group: amax_of(map(read, sorted(group))))

@@ -64,7 +64,7 @@ def generate(
         model: A transformers causal language model, packed or not.
         prompt_ids: A list of token ids for each prompt; their lengths may differ.
         max_new_tokens: The most tokens to add. A full context ends a sequence, with a warning.
-        temperature: 0 is greedy. Log-probabilities are taken after it, and at 1 when greedy.
+        temperature: 0 is greedy. Log-probabilities use this temperature, or 1 when greedy.
         stop_token_ids: None means the model's own, and [] means none.
         attention_mask: For padded prompts: 1 for each token, and 0 for padding on either side.
         seed: Makes sampling repeatable; None draws from PyTorch's global generator.
@@ -114,7 +114,7 @@ def decoder_in_use(model: Any) -> str:
 
 
 class Decoder:
-    """Keeps a single sequence's KV cache between calls, so the model must not change meanwhile."""
+    """Generates tokens. It may reuse its KV cache between calls, so the model must not change."""
 
     def __init__(self, model: Any, records_experts: bool = False) -> None:
         self._model = model
@@ -132,7 +132,7 @@ class Decoder:
         stop_token_ids: Sequence[int] | None = None,
         seed: int | None = None,
     ) -> Iterator[Token]:
-        """Prefills and decodes, yielding each token. Under expert parallelism, ranks end as one."""
+        """Yields each new token. Under expert parallelism, it then serves ranks still decoding."""
         with serve_peers_on_error(self._model):
             yield from self._stream(prompt_ids, max_new_tokens, sampling, stop_token_ids, seed)
         serve_other_ranks(self._model)
@@ -257,7 +257,7 @@ def _warn_of_padding(model: Any, prompts: list[list[int]]) -> None:
     """Warns if a prompt looks padded, since without a mask its padding is read as text."""
     pads, eos, bos = pad_ids(model), own_stop_ids(model), configured_ids(model, "bos_token_id")
     is_batch = len(prompts) > 1 and len(set(map(len, prompts))) == 1
-    # Many tokenizers pad with EOS or BOS, but a single one may also be a prompt's real first token.
+    # Many tokenizers pad with EOS or BOS, but one such token alone may really start a prompt.
     repeated, single = pads | eos | bos, pads - bos
     if is_batch and len({prompt[0] for prompt in prompts}) > 1:
         single = pads | (eos - bos)

@@ -163,7 +163,7 @@ def _find_routers(model: nn.Module) -> set[nn.Module]:
             continue
         widths = {child: _score_count(child) for child in parent.children()}
         for experts in filter(is_experts, parent.children()):
-            # A router also scores zero-computation experts, which have no weights. So the
+            # A router may also score zero-computation experts, which have no weights. So the
             # narrowest sibling with at least one output per expert is taken as the router.
             least = min(_expert_counts(experts), default=1)
             counts |= {1, min((width for width in widths.values() if width >= least), default=1)}
@@ -174,7 +174,7 @@ def _find_routers(model: nn.Module) -> set[nn.Module]:
 
 
 def _score_count(module: nn.Module) -> int:
-    """The output width of one matrix, or of an MLP that could be a router; otherwise -1."""
+    """Returns the output width of a module that could be a router (a matrix or an MLP), or -1."""
     shapes = [p.shape for p in module.parameters() if p.ndim >= 2]
     if not shapes or any(len(shape) != 2 for shape in shapes):
         return -1
@@ -185,7 +185,7 @@ def _score_count(module: nn.Module) -> int:
 
 
 def _expert_counts(module: nn.Module) -> set[int]:
-    """Returns the numbers of experts that this module's shapes could stand for."""
+    """Returns the possible numbers of experts in this module, judging by its shapes."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return {len(module)}
     if isinstance(module, nn.Conv1d):

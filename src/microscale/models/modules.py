@@ -23,7 +23,7 @@ watch_for_peft()
 class PackedWeight(TensorReads):
     """A prepared QuantizedTensor as part of a model. Tied layers share one.
 
-    Moving the model moves it. Casting the model changes only `dtype`, the type it computes in.
+    Moving the model moves the weight. Casting the model changes only `dtype`, the compute type.
     """
 
     def __init__(self, tensor: QuantizedTensor, dtype: torch.dtype) -> None:
@@ -55,7 +55,7 @@ class PackedWeight(TensorReads):
         self._hold(self.tensor.to(probe.device))
         return self
 
-    # A state dict holds the public layout, since the prepared one is private to a release.
+    # A state dict holds row-major codes and scales, since a backend's layout may vary by release.
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -63,7 +63,7 @@ class PackedWeight(TensorReads):
         public = unprepared(self.tensor)
         for part in self._parts():
             destination[prefix + part] = getattr(public, part)
-        # The shape of the codes determines neither the format nor the unpadded width.
+        # The label is saved because the codes alone do not give the format or the unpadded width.
         label = list(self._label().encode())
         destination[prefix + "label"] = torch.tensor(label, dtype=torch.uint8)
 

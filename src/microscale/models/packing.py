@@ -45,7 +45,7 @@ def pack_model(model: nn.Module, recipe: Recipe, method: str) -> None:
     install_packed(model, recipe, plan, read, describe_origin(recipe, plan, method))
 
 
-@torch.inference_mode(False)  # gradients could not pass through inference tensors later
+@torch.inference_mode(False)  # Inference tensors would break a later backward pass.
 def install_packed(
     model: nn.Module,
     recipe: Recipe,
@@ -76,7 +76,7 @@ def check_finite(name: str, values: Tensor) -> None:
 
 
 def embedding_weight(model: Any) -> Tensor | PackedWeight:
-    """Returns the input embedding's weight, whose `dtype` and `device` stand for the model's.
+    """Returns the input embedding's weight, whose `dtype` and `device` are used as the model's.
 
     transformers uses the first parameter, which a packed model may lack, or keep in float32.
     """
@@ -138,7 +138,7 @@ def _adapt_transformers_model(model: Any) -> None:
 
 
 def _accept_packed_entries(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Some saved state dicts hold a router packed, though the model keeps it in floats."""
+    """Dequantizes packed state dict entries, such as routers, that the model keeps in floats."""
     floats = {prefix + name for name, _ in model.named_parameters(remove_duplicate=False)}
     dequantize_entries(state, floats.__contains__)
 

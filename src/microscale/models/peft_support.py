@@ -28,7 +28,7 @@ _FIND_TIES = "_get_module_names_tied_with_embedding"
 def watch_for_peft() -> None:
     """Wraps peft once a program has imported it, since peft is optional and slow to import.
 
-    A module registration hook fires in time: peft's wrappers register their inner module first.
+    A module registration hook is early enough, as peft's wrappers first register the inner module.
     """
 
     def on_registration(*_: Any) -> None:
@@ -182,7 +182,7 @@ def _packed_layers(root: nn.Module, prefix: str = "") -> list[tuple[str, nn.Modu
 
 
 def _unpacked(layer: Any) -> nn.Module:
-    """A float layer that starts from the packed one's values."""
+    """Returns an ordinary float layer that holds the packed layer's dequantized weight."""
     rows, columns = layer.weight.shape
     plain: nn.Linear | nn.Embedding
     with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""Applies a recipe to a model's layers: each weight's format, decided before any work."""
+"""Applies a recipe to a model to make a plan: the weights to quantize, each with its format."""
 
 import dataclasses
 import warnings
@@ -59,7 +59,7 @@ def for_method(recipe: Recipe, method: str) -> Recipe:
 
 
 def describe_origin(recipe: Recipe, plan: Plan, method: str = "nearest") -> dict[str, Any]:
-    """How a model's weights were made, as JSON that a checkpoint keeps."""
+    """Returns the recipe, method and scale rules used, as JSON data to store in a checkpoint."""
     formats = sorted({get_format(format).name for _, format in plan})
     # The overrides' order matters, and JSON objects do not keep theirs.
     overrides = [list(pair) for pair in recipe.overrides.items()]

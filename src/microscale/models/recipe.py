@@ -53,7 +53,7 @@ RecipeLike = Recipe | str | os.PathLike[str]
 
 
 def to_recipe(recipe: RecipeLike, activation_format: str | None = None) -> Recipe:
-    """Accepts a Recipe, a name or a TOML file. `activation_format` replaces the recipe's own."""
+    """Resolves a Recipe, name or TOML file to a Recipe, applying any `activation_format`."""
     if not isinstance(recipe, Recipe | str | os.PathLike):
         raise TypeError(
             f"recipe is a {type(recipe).__name__}, but must be a Recipe, a name or a TOML file"
@@ -102,7 +102,7 @@ def _from_file(path: Path) -> Recipe:
 
 
 def _with_nones(value: Any) -> Any:
-    """TOML has no null, so a file says "none"."""
+    """Replaces each string "none" with None, since TOML has no null."""
     if isinstance(value, dict):
         return {key: _with_nones(item) for key, item in value.items()}
     return None if isinstance(value, str) and value.lower() == "none" else value

@@ -82,7 +82,7 @@ def _locate(probs: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
     """
     edges = pad(probs.cumsum(-1, dtype=torch.float64), (1, 0))
     goal = fraction * edges[:, -1:]
-    # a NaN would be out of range
+    # The clamp keeps the index in range when the probabilities hold a NaN.
     after = torch.searchsorted(edges, goal).clamp_(1, probs.shape[-1])
     start, end = edges.gather(-1, after - 1), edges.gather(-1, after)
     return after - 1, (goal - start) / (end - start)

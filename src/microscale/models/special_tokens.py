@@ -1,4 +1,4 @@
-"""A model's pad and stop tokens. It stops wherever transformers or llama.cpp would.
+"""Finds a model's pad and stop tokens. Generation stops wherever transformers or llama.cpp would.
 
 Ids that generation_config lacks are kept in an attribute of the model, so saving is unaffected.
 """
@@ -27,9 +27,10 @@ _END_OF_GENERATION = (
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"),
     "<|plamo:file_separator|>",
 )
-# A row's first text is not a stop token in a vocabulary that also has all of the row's others.
+# Each entry is (token, others): the token does not stop generation if the vocabulary also has
+# every token in `others`.
 _EXCEPTIONS = (
-    ("<|end|>", {"<|return|>", "<|call|>"}),  # harmony ends each message of a turn with <|end|>
+    ("<|end|>", {"<|return|>", "<|call|>"}),  # gpt-oss ends each message of a turn with <|end|>
     ("<|end|>", {"<|flush|>", "<|calls|>"}),  # Solar Open also ends each message with <|end|>
     ("</s>", {"<|tool_response>"}),  # in Gemma 4, </s> is an HTML tag
     ("</s>", {"<|plamo:eos|>"}),
@@ -138,7 +139,7 @@ def _read_configs(model: Any, folder: Path | None) -> _Remembered:
 
 
 def end_of_generation(table: TokenTable) -> set[int]:
-    """The tokens at which llama.cpp stops."""
+    """Returns the ids of the tokens at which llama.cpp stops generating."""
     stops = {index for index in table.stops if isinstance(index, int)}
     stops |= {table.ids[text] for text in _END_OF_GENERATION if text in table.ids}
     for text, others in _EXCEPTIONS:

@@ -21,7 +21,7 @@ class _Stored(NamedTuple):
 
 
 def summary(model: nn.Module) -> str:
-    """A table of formats and bytes, the share that is packed, the kernels and the decoder."""
+    """Returns a table of formats and sizes, then the share packed, the kernels and the decoder."""
     groups: dict[tuple[str, str], list[_Stored]] = {}
     for stored in _inventory(model):
         groups.setdefault((stored.kind, stored.format), []).append(stored)
@@ -37,7 +37,7 @@ def summary(model: nn.Module) -> str:
 
 
 def headline(model: nn.Module) -> str:
-    """Size, coverage and kernels in one line."""
+    """Returns one line with the model's size, the share of weights packed, and the kernels."""
     inventory = list(_inventory(model))
     total = max(sum(stored.numel for stored in inventory), 1)
     packed = sum(stored.numel for stored in inventory if stored.kind != "unpacked")

@@ -1,8 +1,8 @@
-"""What a packed weight does when a model uses it as a tensor, in place of calling its layer.
+"""Handles models that use a packed weight as a tensor, instead of calling its layer.
 
 Mamba's mixers compute `dt_proj.weight @ x`, and fused losses slice the head's weight. Matmuls run
-packed, and indexing decodes only its rows. Other reads expand the weight with a warning, and writes
-are refused.
+packed, and indexing dequantizes only the rows it needs. Other reads dequantize the whole weight
+with a warning, and writes are refused.
 """
 
 import warnings
@@ -64,7 +64,7 @@ class TensorReads(nn.Module):
             _refuse_write(f"setting its {name}")
         super().__setattr__(name, value)
 
-    # nn.Module casts in place but a tensor returns a copy, so these methods cast an alias.
+    # nn.Module casts in place but a tensor returns a copy, so these methods cast a shallow copy.
 
     def to(self, *arguments: Any, **options: Any) -> Any:
         dtype = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **options).dtype

@@ -62,7 +62,7 @@ def from_folder(folder: Path) -> TokenTable | None:
 
 
 def find_folder(config: Any) -> Path | None:
-    """The folder that a model came from, or its snapshot in the Hub's cache. Nothing is fetched."""
+    """Returns a model's local folder or its snapshot in the Hub cache, without downloading."""
     from huggingface_hub import try_to_load_from_cache
 
     if name := getattr(config, "name_or_path", None):
@@ -76,7 +76,7 @@ def find_folder(config: Any) -> Path | None:
 
 
 def read_json(path: Path) -> Any:
-    """An absent file counts as an empty object."""
+    """Parses a JSON file, or returns {} if the file is missing or empty."""
     return json.loads(_read_text(path) or "{}")
 
 
@@ -85,6 +85,6 @@ def _read_text(path: Path) -> str:
 
 
 def _member(text: str, key: str) -> Any:
-    """Parses one object or array of tokenizer.json, most of which is merges that we do not need."""
+    """Parses only the value of `key` in tokenizer.json, which skips its large list of merges."""
     found = re.search(rf'"{key}"\s*:\s*(?=[\[{{])', text)
     return found and json.JSONDecoder().raw_decode(text, found.end())[0]

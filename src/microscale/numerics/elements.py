@@ -19,7 +19,7 @@ def to_values(codes: Tensor, element: Element) -> Tensor:
 
 
 def to_codes(values: Tensor, element: Element) -> Tensor:
-    """Rounds to nearest, ties to even, and saturates."""
+    """Returns the code of each value, rounding to nearest with ties to even, and saturating."""
     sign_bit = 1 << (element.bits - 1)
     magnitudes = [value for value in _values(element)[:sign_bit] if math.isfinite(value)]
     ladder = torch.tensor(magnitudes, dtype=torch.float32, device=values.device)

@@ -20,7 +20,7 @@ class Gate:
 
 
 def apply_gate(gate_up: Tensor, gate: Gate) -> Tensor:
-    """Turns [..., 2F], with the gate's half first, into [..., F]."""
+    """Applies the gated activation to [..., 2F], with the gate's half first. Returns [..., F]."""
     g, up = gate_up.tensor_split(2, dim=-1)
     if gate.name == "clamped_swiglu":
         g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)

@@ -1,4 +1,4 @@
-"""The scale rules. All arithmetic is float32, and its order is part of each rule.
+"""Rules that choose block scales. All arithmetic is float32, and its order is part of each rule.
 
 Values are finite and have shape [..., rows, blocks, block]. Scales are [..., rows, blocks, 1].
 """
@@ -18,7 +18,7 @@ NAN_SCALES = {"e8m0": 255, "e4m3": 0x7F, "float32": math.nan}
 
 
 def divide(x: Tensor, constant: float) -> Tensor:
-    """Divides exactly. On a GPU, PyTorch would multiply by the constant's rounded reciprocal."""
+    """Returns x / constant by true division; on a GPU, `/` would multiply by the reciprocal."""
     return x / x.new_full((), constant)
 
 
@@ -89,7 +89,7 @@ def _exponent(amax: Tensor, element: Element, rule: str) -> Tensor:
 
 
 def _squared_error(values: Tensor, scale: Tensor, unit: Tensor, element: Element) -> Tensor:
-    """Returns each block's rounding error. `unit` makes its candidate scales comparable."""
+    """Returns each block's squared error. `unit` puts all candidate scales in the same units."""
     scaled = unscale(values, scale)
     error = (scaled - to_values(to_codes(scaled, element), element)) * unit
     squares = error * error

@@ -1,4 +1,4 @@
-"""Argument checks that the matmuls share. They run on every decode step, so they are kept flat."""
+"""Argument checks that the matmuls share. They run on every decode step, so they must be cheap."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ def check_quantized(name: str, value: Any) -> Storage:
 
 
 def check_activations(x: Any, axes: Sequence[str] | None) -> torch.Size:
-    """Returns the shape of `x`. `axes` names each of its axes, and None allows any [..., K]."""
+    """Checks `x` and returns its shape. `axes` names its axes, and None allows any [..., K]."""
     if not isinstance(x, QuantizedTensor):
         check_tensor("x", x, FLOAT_DTYPES)
     elif storage(x).lost_gradient and torch.is_grad_enabled():
@@ -47,7 +47,7 @@ def check_activations(x: Any, axes: Sequence[str] | None) -> torch.Size:
 def check_weights(
     name: str, w: Any, axes: Sequence[str], x: Operand, columns: int | None
 ) -> tuple[int, ...]:
-    """Returns the shape of `w`, whose last axis must have `columns` entries if that is given."""
+    """Checks `w` and returns its shape. Its last axis must have `columns` entries, if given."""
     own = check_quantized(name, w)
     check_rank(name, own.shape, axes)
     if not (own.codes.is_cpu and getattr(x, "is_cpu", False)):  # Reading `device` is slower.
@@ -63,14 +63,14 @@ def check_weights(
 def check_beside(
     x: Operand, name: str, value: Any, dtypes: Sequence[Any], shape: Sequence[int], reason: str
 ) -> None:
-    """Checks another tensor argument, which must be on the same device as `x`."""
+    """Checks a tensor argument's dtype and shape, and that it is on the same device as `x`."""
     check_tensor(name, value, dtypes)
     check_shape(name, value.shape, shape, reason)
     check_device(name, value.device, "x", x.device)
 
 
 def check_range(name: str, values: Tensor, least: int, most: int, meaning: str) -> None:
-    """Checks indices on the CPU. A GPU's are never read back, so its kernels clamp them."""
+    """Checks the range of CPU indices. GPU kernels clamp theirs instead, which avoids a sync."""
     if values.is_cpu and values.numel() > 0:
         # A list is quicker than a reduction for the handful of values in a decode step.
         few = values.numel() <= 64

@@ -26,7 +26,7 @@ from .custom_ops import flat_schema, flatten, is_traced, unflatten
 def quantize(x: Tensor, format: str, scale_rule: str | None = None) -> QuantizedTensor:
     """Returns `x` [..., K] as a QuantizedTensor of that shape, in blocks along its last axis.
 
-    No gradient flows through this; the matmuls' `activation_format=` does pass one.
+    No gradient flows through `quantize`. To keep one, pass `activation_format=` to a matmul.
 
     Args:
         x: float32, bfloat16 or float16, with any strides.
@@ -65,7 +65,7 @@ def quantize_with_amax(
     """Quantizes a matrix with the NVFP4 global scale that `amax` implies, or else its own."""
     if amax is None:
         return quantize(x, format, scale_rule)
-    # Kernels find the global scale themselves, so they get one more row that holds `amax`.
+    # Kernels derive the global scale from their input, so a temporary row of `amax` is appended.
     row = amax.to(x.device).expand(1, x.shape[1])
     q = quantize(torch.cat([x, row]), format, scale_rule)
     return from_storage(format_of(q), x.shape, q.codes[:-1], q.scales[:-1], q.global_scale)

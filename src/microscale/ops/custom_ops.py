@@ -1,4 +1,4 @@
-"""When a call must go through PyTorch's dispatcher, and how quantized operands cross it."""
+"""Decides when a call needs PyTorch's dispatcher, and flattens quantized operands for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from ..formats import FORMATS
 from ..tensor import QuantizedTensor, from_storage, storage
 from ..torch_private import has_forward_gradients, is_recording
 
-# An operand crosses the dispatcher as its data, scales, global scale, encoding and shape. The
+# A custom operator takes an operand as its data, scales, global scale, encoding and shape. The
 # encoding is "format" or "format:layout", and is empty for plain floats.
 Flat = tuple[Tensor, Tensor | None, Tensor | None, str, list[int]]
 FLAT_LENGTH = 5
@@ -49,7 +49,7 @@ def unflatten(arguments: Sequence[Any], count: int) -> list[Any]:
 
 
 def is_traced(*operands: Operand | None) -> bool:
-    """Whether the operands may have no memory behind them, or something is recording the call."""
+    """Whether the call is being compiled or traced, or has a meta tensor or a tensor subclass."""
     if torch.compiler.is_compiling():
         return True
     for operand in operands:

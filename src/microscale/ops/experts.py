@@ -70,7 +70,7 @@ def run_experts(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Does what `moe` does, but takes a `Gate`, which may have constants of its own."""
+    """Computes `moe` from an `Experts` tuple, whose `Gate` may set its own alpha and limit."""
     _check(x, experts, expert_ids, expert_weights)
     get_activation_format(activation_format)
     dtype = checks.output_dtype(x, x.shape, out, out_dtype)
@@ -138,7 +138,7 @@ _SCHEMA = (
     "Tensor? down_bias, str gate, float alpha, float limit, Tensor expert_ids, "
     "Tensor expert_weights, str? activation_format"
 )
-# These are the indices in that schema of x, the two biases and expert_weights.
+# The positions in _SCHEMA of x, the two biases and expert_weights.
 _DIFFERENTIABLE = (0, 3 * FLAT_LENGTH, 3 * FLAT_LENGTH + 1, 3 * FLAT_LENGTH + 6)
 
 

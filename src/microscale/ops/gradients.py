@@ -43,7 +43,10 @@ def moe_gradients(
     activation_format: str | None,
     gradient: Tensor,
 ) -> tuple[Tensor, ...]:
-    """Recomputes each expert, since saving its activations would take more memory than x."""
+    """Returns the gradients for x, gate_up_bias, down_bias and expert_weights.
+
+    Each expert's forward pass is recomputed, since saved activations would take more memory than x.
+    """
     d_x, d_gate_up_bias, d_down_bias, d_weights = zero_moe_gradients(x, experts, expert_ids)
     format = get_activation_format(activation_format)
     backend = backend_for(x.device, x, experts.gate_up, experts.down, format)
@@ -72,7 +75,8 @@ def moe_gradients(
 
 
 def _gate_gradient(gradient: Tensor, both: Tensor, gate: Gate) -> Tensor:
-    # Autograd does not run inside an operator, so this is by hand. Each gate is g * p(g) * up.
+    # Autograd does not run inside a custom operator, so the derivative is written out. Every gated
+    # activation is g * p(g) * up, where p is a sigmoid or, for GELU, the normal CDF.
     g, up = both.tensor_split(2, dim=-1)
     g_passes: Tensor | bool = True
     up_passes: Tensor | bool = True

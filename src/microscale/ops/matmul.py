@@ -45,7 +45,7 @@ def linear(
         x: [..., K], floats or quantized.
         w: [N, K], prepared or not.
         bias: [N].
-        activation_format: Rounds `x` to this format on the way in.
+        activation_format: Rounds `x` to this format before the matmul.
         out: Receives the result, [..., N].
         out_dtype: By default the dtype of `x`, or bfloat16 if `x` is quantized.
     """
@@ -65,7 +65,7 @@ def grouped_linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """A grouped GEMM: each group of rows of `x` [M, K] meets its matrix of `w` [G, N, K].
+    """A grouped GEMM: multiplies each group of rows of `x` [M, K] by its matrix in `w` [G, N, K].
 
     It returns [M, N]. `offsets` [G] holds each group's end row; groups may be empty, and need no
     alignment. Rows past the last group are zero in a fresh output, and untouched in `out`. The
@@ -87,7 +87,7 @@ def masked_linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """A masked GEMM: the first `counts[g]` rows of `x` [G, M, K] meet matrix g of `w` [G, N, K].
+    """A masked GEMM: multiplies `x[g, :counts[g]]` by `w[g].T`, for `x` [G, M, K], `w` [G, N, K].
 
     It returns [G, M, N]. The other rows are never read; they are zero in a fresh output, and
     untouched in `out`. The other arguments are as in `linear`.
@@ -138,8 +138,8 @@ def _result_shape(x: Operand, w: QuantizedTensor) -> tuple[int, ...]:
 
 
 def _new_output(w: QuantizedTensor, groups: Groups, shape: Any, dtype: torch.dtype) -> Tensor:
-    """Rows that belong to no group are never written, so a grouped output starts as zeros."""
-    out = storage(w).codes.new_empty(*shape, dtype=dtype)  # Separate sizes parse faster.
+    """Allocates the output, zeroed if grouped, since rows outside every group are never written."""
+    out = storage(w).codes.new_empty(*shape, dtype=dtype)  # `*shape` parses faster than a tuple.
     return out if groups.ends is None and groups.counts is None else out.zero_()
 
 

@@ -24,7 +24,7 @@ def refuse_out_with_gradient(out: Tensor | None) -> None:
 def write_into(
     out: Tensor, inputs: Iterable[Operand | None], run: Callable[[Tensor], object]
 ) -> None:
-    """Calls `run` on `out`, or on a temporary if `out` is strided, lazy or overlaps an input."""
+    """Calls `run(out)`, via a temporary if `out` is strided, `is_lazy` or overlaps an input."""
     if out.is_contiguous() and not is_lazy(out) and not _may_overlap(out, inputs):
         run(out)
         # Autograd may have saved `out` for another operation, and cannot see a native write.

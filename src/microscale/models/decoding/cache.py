@@ -94,7 +94,7 @@ class RopeTable:
         return self._scaled_for(length) != self._scaled_for(other)
 
     def _scaled_for(self, length: int) -> int:
-        """Returns the shortest sequence length that has the same frequencies as `length`."""
+        """Returns the shortest sequence length that has the same RoPE frequencies as `length`."""
         if length <= self._static_length:
             return 1
         is_dynamic = self._network.rotary.rope_type == "dynamic"

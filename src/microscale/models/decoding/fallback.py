@@ -56,7 +56,7 @@ class TransformersRunner:
         self._modules = list(model.modules())
         inner = getattr(model, "get_base_model", lambda: model)()
         accepted = _forward_arguments(inner)
-        # transformers renamed this argument within the releases that we support.
+        # The KV cache argument has either of two names in the transformers releases we support.
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         if self._cache_name not in accepted:
             raise ValueError(f"{type(model).__name__} takes no key-value cache; use its generate()")
@@ -120,7 +120,7 @@ class TransformersRunner:
         )
 
     def decode(self, sequences: list[int], ids: list[int]) -> Output:
-        history, self._history = self._history, []  # An interrupted step must leave no prefix.
+        history, self._history = self._history, []  # An interrupted step must not be reused.
         if self._prefills_again and len(history) == self._static_rope_length:
             logits, rows = self.prefill([history + ids])
             self._sequences = list(sequences)
@@ -141,7 +141,7 @@ class TransformersRunner:
         return torch.tensor(values, device=embedding_weight(self._model).device)
 
     def _reset_rope(self) -> None:
-        """Dynamic NTK keeps the frequencies of its longest sequence until it sees a short one."""
+        """Runs one token, since dynamic NTK keeps its scaled RoPE until it sees a short input."""
         with eval_mode(self._modules):
             self._model(input_ids=self._tensor([[0]]))
 

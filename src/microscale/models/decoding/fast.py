@@ -20,7 +20,7 @@ def runs_natively(network: Network) -> bool:
 
 
 def replays_graphs(network: Network) -> bool:
-    """A CUDA graph cannot read values back to the host, as expert parallelism must."""
+    """Whether decode can use CUDA graphs. Expert parallelism cannot: it syncs with the host."""
     blocks = [block for _, block in network.layers if isinstance(block, MoeBlock)]
     return (
         network.device.type == "cuda"
@@ -130,7 +130,7 @@ class FastRunner:
         return rows[0], rows[1], rows[2], self._rope(rows[2], sequence_lengths)
 
     def _forward(self, tokens: Tokens, logit_rows: Tensor | None = None) -> Sequence[Tensor]:
-        """Returns the logits of `logit_rows` or all rows, and recorded ids [rows, layers, k]."""
+        """Returns logits for `logit_rows` (or all rows), and any expert ids [rows, layers, k]."""
         network, layers, ids = self._network, self._layers, tokens.ids
         hidden = layers.embed(ids)
         if network.embedding_multiplier != 1:

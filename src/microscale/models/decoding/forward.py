@@ -18,13 +18,13 @@ from .network import Network
 
 
 class PortableLayers:
-    """Runs any weights on any device. Decode reads nothing back, so it fits in a CUDA graph."""
+    """Runs the layers in PyTorch on any device. Decode has no host sync, so CUDA graphs work."""
 
     def __init__(self, network: Network, cache: KvCache) -> None:
         self._network, self._cache = network, cache
 
     def cache_moved(self) -> None:
-        """The runner calls this after it reallocates the KV cache."""
+        """Updates any pointers into the KV cache, after the runner has reallocated it."""
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._network.embedding(ids).float()
@@ -40,7 +40,7 @@ class PortableLayers:
     def run(
         self, hidden: Tensor, tokens: Tokens, logit_rows: Tensor | None, expert_ids: Tensor | None
     ) -> Tensor:
-        """Runs all layers and returns `logit_rows`. Fills any `expert_ids` [layers, rows, k]."""
+        """Returns the final hidden states at `logit_rows`. Fills `expert_ids` [layers, rows, k]."""
         multiplier, routed = self._network.residual_multiplier, 0
         for (attention, mlp), cache in zip(self._network.layers, self._cache.layers, strict=True):
             hidden = hidden.add(self._attention(attention, hidden, tokens, cache), alpha=multiplier)
@@ -95,7 +95,7 @@ def _causal_mask(positions: Tensor, length: int, window: int) -> Tensor:
 def _attend_decode(
     block: AttentionBlock, q: Tensor, keys: Tensor, values: Tensor, tokens: Tokens
 ) -> Tensor:
-    """Attends in every slot, idle or not, since gathering the live ones would copy the KV cache."""
+    """Runs attention for all KV cache slots, since selecting the active ones would copy them."""
     queries, positions = q.new_zeros(len(keys), *q.shape[1:]), tokens.positions.new_zeros(len(keys))
     queries[tokens.slots], positions[tokens.slots] = q, tokens.positions
     mask = _causal_mask(positions, tokens.kv_length, block.window)[:, None, None]
@@ -122,6 +122,7 @@ def _attend_prefill(
 
 
 def _route(block: MoeBlock, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Runs the router, and returns each token's top-k expert ids and their routing weights."""
     logits = torch.nn.functional.linear(x, block.router).float()
     largest, ids = logits.topk(block.top_k)
     weights = largest.softmax(-1) if block.renormalizes else logits.softmax(-1).gather(1, ids)
@@ -144,7 +145,10 @@ def native_kernels(network: Network) -> DecoderKernels | None:
 
 
 class NativeLayers(PortableLayers):
-    """Binds the weights once. A float embedding or an unsupported LM head still runs in PyTorch."""
+    """Runs the layers on a backend's fused kernels, converting the weights for them only once.
+
+    A float embedding or an unsupported LM head still runs in PyTorch.
+    """
 
     def __init__(self, network: Network, cache: KvCache, kernels: DecoderKernels) -> None:
         super().__init__(network, cache)
@@ -215,7 +219,7 @@ class NativeLayers(PortableLayers):
     def _expert_parallel_moe(
         self, residual: interface.Residual, hidden: Tensor, block: Any, experts: DistributedExperts
     ) -> Tensor:
-        """Computes the same as `moe_block` with experts on other ranks, and returns their ids."""
+        """Runs an MoE block whose experts are spread over ranks, and returns the chosen ids."""
         normed, weights = torch.empty_like(hidden), hidden.new_empty(len(hidden), block.top_k)
         ids = torch.empty_like(weights, dtype=torch.int64)
         self._kernels.route(residual, block, *map(self._kernels.bind, (normed, ids, weights)))

@@ -38,8 +38,9 @@ def capture(
 
 
 class GraphedStep:
-    """Runs `step` as a CUDA graph, on tensors with one row per sequence. A step may run twice.
+    """Runs `step` as a CUDA graph, on tensors with one row per sequence.
 
+    Capture warms up by running `step` an extra time, so `step` must be safe to repeat.
     A graph has fixed shapes, so the batch is padded to a power of two by repeating its last row.
     The padding rows rewrite the same KV cache entries, and their results are dropped.
     """

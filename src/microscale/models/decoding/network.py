@@ -19,7 +19,7 @@ _NO_NORM = RmsNorm(None, 0.0)
 
 
 class _UnsupportedError(Exception):
-    """The message says why the model falls back to transformers, and follows "because"."""
+    """The fast decoder cannot run the model. The message is the reason, shown after "because"."""
 
 
 @dataclass(frozen=True)

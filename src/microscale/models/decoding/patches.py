@@ -13,7 +13,7 @@ from ..modules import PackedLinear
 _TORCH_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Tanh, nn.ReLU, nn.Sigmoid)
 _SHARED_FILES = ("transformers.activations", PackedLinear.__module__, DistributedExperts.__module__)
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "microscale.")
-# These functions are called by name in a forward pass. None means the model's file defines it.
+# Functions that a forward pass calls, with the module that defines each (None: the model's own).
 _FUNCTIONS = {
     "apply_rotary_pos_emb": None,
     "rotate_half": None,

@@ -19,13 +19,16 @@ class Runner(Protocol):
         """Whether sequences that may grow to this length can run together."""
 
     def prefill(self, prompts: list[list[int]]) -> Output:
-        """Prefills a new batch. A single prompt reuses its prefix from the previous single one."""
+        """Prefills a new batch. Successive single prompts can reuse their common prefix's KV."""
 
     def decode(self, sequences: list[int], ids: list[int]) -> Output:
         """Decodes one token for each of `sequences`. A sequence that is left out has finished."""
 
 
 def cached_prefix_length(history: list[int], prompts: list[list[int]]) -> int:
-    """Counts the tokens that the KV cache already has. The last is always run, for its logits."""
+    """Counts a single prompt's leading tokens that match `history`, the tokens in the KV cache.
+
+    The prompt's last token never counts, since it must run to give logits. A batch returns 0.
+    """
     pairs = zip(history, prompts[0][:-1] if len(prompts) == 1 else (), strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

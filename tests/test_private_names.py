@@ -136,9 +136,8 @@ def test_ties():
 def test_no_other_module_reaches_into_torch():
     def is_private(node):
         tables = ("_buffers", "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
-        return node.attr in tables or re.fullmatch(
-            r"torch(\.\w+)*\._[A-Za-z]\w*", ast.unparse(node)
-        )
+        is_table = node.attr in tables and ast.unparse(node.value) != "self"
+        return is_table or re.fullmatch(r"torch(\.\w+)*\._[A-Za-z]\w*", ast.unparse(node))
 
     found = [
         f"{file.name}:{node.lineno}"

@@ -22,7 +22,7 @@ from microscale.backends.triton.matmul import matmul_with_dot_scaled
 from microscale.formats import FORMATS
 from microscale.numerics.gates import Gate
 
-TARGET = runtime.interpreted_target = runtime.Target(sys.argv[1])
+TARGET = runtime.interpreted_target = runtime.GpuTarget(sys.argv[1])
 launched = []
 
 

@@ -54,7 +54,7 @@ def plans(monkeypatch):
     ],
 )
 def test_each_gpus_mainloop(monkeypatch, plans, target, x_format, w_format, k, mainloop):
-    monkeypatch.setattr(runtime, "interpreted_target", runtime.Target(target))
+    monkeypatch.setattr(runtime, "interpreted_target", runtime.GpuTarget(target))
     with mx.use_backend("reference"):
         x, w = (
             mx.quantize(torch.randn(21, k), x_format),

@@ -2,7 +2,7 @@
 
 from .checkpoint import AnyTensor, Checkpoint, Progress, Stages, no_progress, no_stages
 from .expert_parallel import load_expert_parallel
-from .folders.files import HubOptions
+from .hub import HubOptions
 from .inspection import Inspection, inspect
 from .loading import (
     assign,

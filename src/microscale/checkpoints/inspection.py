@@ -8,12 +8,14 @@ from typing import Any
 from . import engines
 from .checkpoint import Checkpoint, LazyTensor, Record
 from .engines import Verdict
-from .folders.files import Folder, HubOptions
+from .folders.files import Folder
 from .folders.naming import EXPERT_KEY
-from .folders.reading import open_folder, read_layout
+from .folders.quant_methods import read_layout
+from .folders.reading import open_folder
 from .folders.shards import Shards, open_shards
 from .gguf.header import read_header
 from .gguf.reading import open_gguf, read_record, stored_tensors
+from .hub import HubOptions
 from .loading import is_gguf_file
 
 

@@ -20,12 +20,13 @@ from ..models.special_tokens import cache_special_tokens
 from ..transformers_private import forget_initialization
 from .carried import Carried
 from .checkpoint import AnyTensor, Checkpoint, Progress, Vocabulary, no_progress
-from .folders.files import Folder, HubOptions
+from .folders.files import Folder
 from .folders.reading import open_folder
 from .folders.texts import FolderVocabulary
 from .gguf.architectures import for_model
 from .gguf.reading import open_gguf
 from .gguf.tokenizer import GgufVocabulary
+from .hub import HubOptions
 from .output import is_gguf
 from .skeleton import TRANSFORMERS_LOCK, parameter_dtype, parameters_of
 from .transforms import dequantize_parameter

@@ -28,13 +28,14 @@ from .checkpoint import (
     format_name,
     no_progress,
 )
-from .folders.files import Folder, HubOptions
+from .folders.files import Folder
 from .folders.naming import KeyMap
 from .folders.texts import PROCESSOR_FILES
 from .folders.writing import write_folder
 from .gguf import blocks
 from .gguf.reading import vocabulary_of_gguf
 from .gguf.writing import write_gguf
+from .hub import HubOptions
 from .loading import is_gguf_file, loaded_with
 from .raw_files import unmapped_reads
 from .skeleton import build_skeleton, match_state_dict, parameters_of

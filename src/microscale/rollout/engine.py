@@ -16,7 +16,7 @@ from ..backends import backend_for
 from ..backends.gpus import gpu_target
 from ..checkpoints import check_options, checkpoint_of, load_weights, open_checkpoint
 from ..checkpoints.checkpoint import AnyTensor, Checkpoint, LazyTensor, Record, format_name
-from ..checkpoints.folders.files import HubOptions
+from ..checkpoints.hub import HubOptions
 from ..checkpoints.skeleton import build_skeleton
 from ..checkpoints.transforms import quantized, with_new_skeleton
 from ..models.generation import Generation, generate

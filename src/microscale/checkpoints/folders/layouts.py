@@ -1,4 +1,4 @@
-"""Stores packed tensors as codes and scales, in our layout, gpt-oss's, ModelOpt's or DeepSeek's."""
+"""Stores packed tensors as codes and scales, in our layout or gpt-oss's."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -161,29 +161,3 @@ def encode_gpt_oss(key: str, q: QuantizedTensor) -> dict[str, Tensor]:
     rows = rows.view(2, -1).T.flatten() if key.endswith("gate_up_proj") else rows
     blocks = q.codes[:, rows].unflatten(-1, (-1, 16))
     return {f"{key}_blocks": blocks, f"{key}_scales": q.scales[:, rows]}
-
-
-def read_modelopt(parts: Parts) -> None:
-    settings = parts.settings.get("quantization", parts.settings)
-    algorithm = settings.get("quant_algo") if isinstance(settings, dict) else None
-    if algorithm not in ("NVFP4", "W4A16_NVFP4"):
-        raise ValueError(f"{parts.source} has ModelOpt's {algorithm!r}; microscale reads its NVFP4")
-    for key in parts.stems("_scale"):
-        if key.endswith(".weight"):
-            codes = parts.take(key, ["uint8"], axes=2)
-            shape = (codes.shape[0], 2 * codes.shape[1])
-            scales = parts.take(f"{key}_scale", E4M3_DTYPES)
-            parts.put(key, "nvfp4", shape, codes, scales, parts.take_scalar(f"{key}_scale_2"))
-
-
-def read_block_fp8(parts: Parts) -> None:
-    """Reads DeepSeek's layout. Despite its name, `weight_scale_inv` is a multiplier."""
-    block = parts.settings.get("weight_block_size")
-    if block != [128, 128]:
-        raise ValueError(f"{parts.source} has FP8 blocks of {block}; microscale reads [128, 128]")
-    for key in parts.stems("_scale_inv"):
-        codes = parts.take(key, E4M3_DTYPES, axes=2)
-        scales = parts.take(f"{key}_scale_inv", (*FLOAT_SCALE_DTYPES, *E8M0_DTYPES))
-        if scales.format in E8M0_DTYPES:
-            scales = scales.mapped(lambda stored: stored.view(torch.float8_e8m0fnu))
-        parts.put(key, "fp8_b128", codes.shape, codes, scales)

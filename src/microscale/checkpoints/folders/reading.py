@@ -16,27 +16,16 @@ from ...display import listed
 from ...formats import FORMATS
 from ...transformers_private import ignorable_keys
 from ..carried import Carried
-from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor, Record
+from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor
 from ..raw_files import check_one_version
 from ..skeleton import USUAL_LAYERS, build_skeleton, check_layer_count, match_state_dict
 from ..values import concatenate, stack
-from . import compressed_tensors, layouts
 from .files import Folder
-from .layouts import Parts
 from .naming import EXPERT_KEY, KeyMap
-from .shards import Shards, open_shards
+from .quant_methods import check_settings, read_layout
+from .shards import open_shards
 from .texts import ADAPTER_FILE
 
-# The reader for each quant_method. Each stores quantized tensors in its own way.
-_READERS = {
-    "compressed-tensors": compressed_tensors.read,
-    "microscale": layouts.read_native,
-    "mxfp4": layouts.read_gpt_oss,
-    "modelopt": layouts.read_modelopt,
-    "fp8": layouts.read_block_fp8,
-}
-# Calibrated scales go unused: we scale activations at run time, and never quantize the KV cache.
-_CALIBRATED_SCALES = re.compile(r"\.(input_scale|input_global_scale|activation_scale|[kv]_scale)$")
 # Older checkpoints stored these buffers, which are now computed from the configuration.
 _OBSOLETE = (
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",
@@ -58,8 +47,7 @@ def open_folder(
     Pass `skeleton` (the meta-device model) and `files` (the shards) if you have them already.
     `before_download` is called with the skeleton, for the caller's own checks.
     """
-    if method := (empty := _parts(folder, Shards())).method:  # A dry run checks the settings.
-        _READERS[method](dataclasses.replace(empty, record=Record()))
+    check_settings(folder)
     settings, shards = folder.settings(), None
     layers = settings.get("num_hidden_layers")
     if isinstance(layers, int) and layers > USUAL_LAYERS:
@@ -98,45 +86,6 @@ def open_folder(
     vocabulary, opened = folder.vocabulary(), tuple(folder.opened)
     record, left_out = contents.record, contents.left_out or left_out
     return Checkpoint(folder.name, skeleton, tensors, record, vocabulary, carried, opened, left_out)
-
-
-def read_layout(folder: Folder, shards: Shards) -> Parts:
-    """Joins the stored codes and scales of each quantized tensor, under its unquantized key."""
-    parts = _parts(folder, shards)
-    if parts.method is None:
-        return parts
-    _READERS[parts.method](parts)
-    if parts.method == "compressed-tensors" and parts.record.activation_format is None:
-        declared = compressed_tensors.activation_format(parts)
-        parts.record = dataclasses.replace(parts.record, activation_format=declared)
-        groups = parts.settings["config_groups"].values()
-        if any(group.get("input_activations") for group in groups) and not declared:
-            parts.left_out = "its input_activations would be lost"
-    if unused := [key for key in parts.tensors if _CALIBRATED_SCALES.search(key)]:
-        warnings.warn(
-            f"{len(unused)} scales for activations or the cache, such as {unused[0]}, are left "
-            "out: microscale scales activations as they come, if activation_format asks for it",
-            stacklevel=1,
-        )
-        parts.left_out = "its scales for activations or the cache would be lost"
-    for key in unused:
-        del parts.tensors[key]
-    return parts
-
-
-def _parts(folder: Folder, shards: Shards) -> Parts:
-    settings = folder.settings().get("quantization_config") or {}
-    beside = "hf_quant_config.json"  # Older ModelOpt releases put their settings in this file.
-    if not settings and beside in folder.texts.contents:
-        settings = {"quant_method": "modelopt", **folder.texts.json(beside)}
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if settings and (not isinstance(method, str) or method not in _READERS):
-        raise ValueError(
-            f"{folder.name} is quantized already, by the quant_method {method!r}; microscale "
-            f"reads {', '.join(_READERS)}, and unquantized models"
-        )
-    record = Record.from_json(settings.get("microscale"), folder.name)
-    return Parts(folder.name, method, dict(shards.tensors), shards.metadata, settings, record)
 
 
 def _stacked(

@@ -41,6 +41,7 @@ E3M2 = Element(bits=6, mantissa_bits=2, min_exponent=-2, largest=28.0)
 E4M3 = Element(bits=8, mantissa_bits=3, min_exponent=-6, largest=448.0)
 E5M2 = Element(bits=8, mantissa_bits=2, min_exponent=-14, largest=57344.0, has_infinity=True)
 INT8 = Element(bits=8, mantissa_bits=6, min_exponent=0, largest=127 / 64, is_integer=True)
+INT4 = Element(bits=4, mantissa_bits=2, min_exponent=0, largest=7 / 4, is_integer=True)
 
 ScaleType = Literal["e8m0", "e4m3", "float32"]
 
@@ -124,6 +125,7 @@ FORMATS = {
         Format("fp4_g32", E2M1, "float32", 32, "amax"),
         Format("fp4_g128", E2M1, "float32", 128, "amax"),
         Format("int8_g32", INT8, "float32", 32, "amax"),  # GGUF's Q8_0 converts to this exactly.
+        Format("int4_g32", INT4, "float32", 32, "amax"),  # So does compressed-tensors' int4.
     )
 }
 FORMAT_NAMES = {"mxfp8": FORMATS["mxfp8_e4m3"], "mxfp6": FORMATS["mxfp6_e2m3"], **FORMATS}

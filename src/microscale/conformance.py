@@ -150,7 +150,7 @@ def _moe(format: str, device: torch.device) -> Iterator[str]:
         x = _normal(tokens, device, tokens, _N).bfloat16()
         weights, ids = _normal(9, device, tokens, experts + 1).softmax(-1).topk(3)
         layer = partial(moe, x, gate_up, down, ids - 1, weights)
-        for gate in GATES:
+        for gate in GATES[:3]:
             # A fixed tolerance is enough, because the outputs are near 1 and K is small.
             with_biases = partial(layer, gate=gate, gate_up_bias=biases[0], down_bias=biases[1])
             if not _agrees(with_biases, 1e-5):

@@ -30,7 +30,10 @@ class Groups(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """An MoE layer's weights: gate_up [E, 2F, H] with the gate rows first, and down [E, H, F]."""
+    """An MoE layer's weights: gate_up [E, 2F, H] with the gate rows first, and down [E, H, F].
+
+    If the experts are not gated, gate_up is [E, F, H].
+    """
 
     gate_up: QuantizedTensor
     down: QuantizedTensor

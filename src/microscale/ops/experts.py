@@ -1,15 +1,16 @@
 """`moe`: both GEMMs of a mixture-of-experts layer, with the gated activation between them."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_rank, check_shape, check_tensor
-from ..backends import backend_for
+from ..backends import backend_for, reference
 from ..backends.interface import Experts, Operand
 from ..formats import get_activation_format
-from ..numerics.gates import GATES, Gate
+from ..numerics.gates import Gate, get_gate
 from ..tensor import QuantizedTensor, materialized
 from . import checks
 from .custom_ops import (
@@ -36,6 +37,8 @@ def moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     gate: str = "silu",
+    gate_alpha: float | None = None,
+    gate_limit: float | None = None,
     activation_format: str | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -44,20 +47,23 @@ def moe(
 
     Args:
         x: [T, H], floats or quantized.
-        gate_up: [E, 2F, H], the gate's rows first.
+        gate_up: [E, 2F, H], the gate's rows first; or [E, F, H] for "relu2", which has no `up`.
         down: [E, H, F].
         expert_ids: [T, k], the router's choices; -1 is skipped.
         expert_weights: [T, k], the routing weights.
-        gate_up_bias: [E, 2F].
+        gate_up_bias: [E, 2F], or [E, F] for "relu2".
         down_bias: [E, H].
-        gate: "silu", "gelu" (the exact one), or gpt-oss's "clamped_swiglu".
+        gate: "silu", "gelu" (the exact one), "gelu_tanh", "relu2", or one that clamps `up` to
+            ±gate_limit: "clamp_then_silu" (DeepSeek-V4) and "silu_then_clamp" (Step 3), which cap
+            SiLU's input or its output, and gpt-oss's "clamped_swiglu".
+        gate_alpha: The factor inside the sigmoid of "clamped_swiglu"; 1.702 by default.
+        gate_limit: The bound of a gate that clamps. Only "clamped_swiglu" has a default, 7.
         activation_format: Rounds `x`, and the input of `down`, to this format.
         out: Receives the result, [T, H].
         out_dtype: By default the dtype of `x`, or bfloat16 if `x` is quantized.
     """
-    if gate not in GATES:
-        raise ValueError(f"unknown gate {gate!r}; the gates are {', '.join(GATES)}")
-    experts = Experts(gate_up, down, gate_up_bias, down_bias, Gate(gate))
+    activation = get_gate(gate, gate_alpha, gate_limit)
+    experts = Experts(gate_up, down, gate_up_bias, down_bias, activation)
     return run_experts(x, experts, expert_ids, expert_weights, activation_format, out, out_dtype)
 
 
@@ -70,7 +76,7 @@ def run_experts(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Computes `moe` from an `Experts` tuple, whose `Gate` may set its own alpha and limit."""
+    """Computes `moe` from an `Experts` tuple."""
     _check(x, experts, expert_ids, expert_weights)
     get_activation_format(activation_format)
     dtype = checks.output_dtype(x, x.shape, out, out_dtype)
@@ -97,11 +103,12 @@ def run_experts(
 
 def _check(x: Operand, experts: Experts, expert_ids: Tensor, expert_weights: Tensor) -> None:
     tokens, hidden = checks.check_activations(x, "TH")
-    count, both, _ = checks.check_weights("gate_up", experts.gate_up, ("E", "2F", "H"), x, hidden)
+    halves, axes = (2, ("E", "2F", "H")) if experts.gate.is_gated else (1, ("E", "F", "H"))
+    count, both, _ = checks.check_weights("gate_up", experts.gate_up, axes, x, hidden)
     down_shape = checks.check_weights("down", experts.down, "EHF", x, None)
-    if both % 2:
+    if both % halves:
         raise ValueError(f"gate_up has shape {[count, both, hidden]}, but must be [E, 2F, H]")
-    check_shape("down", down_shape, (count, hidden, both // 2), "to follow gate_up")
+    check_shape("down", down_shape, (count, hidden, both // halves), "to follow gate_up")
 
     check_tensor("expert_ids", expert_ids, INDEX_DTYPES)
     check_rank("expert_ids", expert_ids.shape, "Tk")
@@ -129,6 +136,9 @@ def _run(
     )
     format = get_activation_format(activation_format)
     backend = backend_for(out.device, x, experts.gate_up, experts.down, format)
+    if experts.gate.name not in ("silu", "gelu", "clamped_swiglu") and backend.DECODER:
+        warnings.warn(f"the cpu backend has no kernels for {experts.gate.name}", stacklevel=1)
+        backend = reference
     backend.moe(x, experts, expert_ids, expert_weights, format, out)
     return out
 

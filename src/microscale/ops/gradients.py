@@ -12,7 +12,7 @@ from torch import Tensor
 from ..backends import backend_for
 from ..backends.interface import Experts, Groups, Operand
 from ..formats import get_activation_format
-from ..numerics.gates import Gate, apply_gate
+from ..numerics.gates import apply_gate, gate_gradient
 from ..tensor import QuantizedTensor, row_chunks
 
 
@@ -68,25 +68,7 @@ def moe_gradients(
         incoming = gradient[tokens].float()
         d_weights[tokens, slots] = (incoming * results).sum(-1)
         d_results = incoming * expert_weights[tokens, slots, None]
-        d_both = _gate_gradient(matmul_gradient(d_results, down, Groups()), both, experts.gate)
+        d_both = gate_gradient(matmul_gradient(d_results, down, Groups()), both, experts.gate)
         d_down_bias[expert], d_gate_up_bias[expert] = d_results.sum(0), d_both.sum(0)
         d_x.index_add_(0, tokens, matmul_gradient(d_both, gate_up, Groups()))
     return d_x, d_gate_up_bias, d_down_bias, d_weights
-
-
-def _gate_gradient(gradient: Tensor, both: Tensor, gate: Gate) -> Tensor:
-    # Autograd does not run inside a custom operator, so the derivative is written out. Every gated
-    # activation is g * p(g) * up, where p is a sigmoid or, for GELU, the normal CDF.
-    g, up = both.tensor_split(2, dim=-1)
-    g_passes: Tensor | bool = True
-    up_passes: Tensor | bool = True
-    alpha = 1.0
-    if gate.name == "clamped_swiglu":
-        g_passes, up_passes, alpha = g <= gate.limit, up.abs() <= gate.limit, gate.alpha
-        g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit) + 1
-    if gate.name == "gelu":
-        p, slope = torch.special.ndtr(g), torch.exp(-g * g / 2) / math.sqrt(2 * math.pi)
-    else:
-        p = torch.sigmoid(alpha * g)
-        slope = alpha * p * (1 - p)
-    return torch.cat([gradient * up * (p + g * slope) * g_passes, gradient * g * p * up_passes], -1)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..formats import get_activation_format
+from ..numerics.gates import get_gate
 from ..ops.checks import output_dtype
 from ..ops.experts import moe
 from ..tensor import QuantizedTensor
@@ -105,7 +106,9 @@ class ExpertParallel:
             if options.get("out") is not None:
                 raise TypeError("ExpertParallel.moe takes no out; copy its result")
             format = get_activation_format(options.get("activation_format"))
-            call.settings["gate"] = str(options.get("gate", "silu"))[:20]
+            constants = options.get("gate_alpha"), options.get("gate_limit")
+            gate = get_gate(options.get("gate", "silu"), *constants)
+            call.settings["gate"] = str(gate) if gate.has_limit else gate.name
             call.settings["activation_format"] = format and format.name
         sums = self._dispatcher.run_experts(call, x, expert_ids, expert_weights, run, dry_run=True)
         assert sums is not None

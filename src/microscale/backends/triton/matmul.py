@@ -53,7 +53,7 @@ def moe(
     activation_format: Format | None,
     out: Tensor,
 ) -> None:
-    (tokens, top_k), (count, hidden, inner) = expert_ids.shape, experts.down.shape
+    (tokens, top_k), (count, hidden, _) = expert_ids.shape, experts.down.shape
     if 0 in (out.numel(), top_k, count):
         out.zero_()
         return
@@ -63,7 +63,7 @@ def moe(
     ends = torch.searchsorted(keys, torch.arange(count, device=ids.device), right=True)
     groups, x = Groups(ends=ends), _quantize_input(x, activation_format)
 
-    gate_up = out.new_empty(len(ids), 2 * inner, dtype=torch.float32)
+    gate_up = out.new_empty(len(ids), experts.gate_up.shape[1], dtype=torch.float32)
     gather = _RowMap(sources=order // top_k, max_m=tokens)
     _matmul(x, experts.gate_up, groups, experts.gate_up_bias, gather, gate_up)
     gated = _quantize_input(apply_gate(gate_up, experts.gate), activation_format)

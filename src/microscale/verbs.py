@@ -10,6 +10,7 @@ from torch import nn
 from .accuracy.methods import check_method, planned, quantize_by_method
 from .accuracy.text import Text
 from .checkpoints import (
+    Checkpoint,
     HubOptions,
     check_options,
     checkpoint_of,
@@ -39,6 +40,7 @@ def load(
     activation_format: str | None = None,
     method: str = "nearest",
     calibration: Text | None = None,
+    requantize: bool = False,
     expert_parallel: Any = None,
     mxfp6_proposal: bool = False,
     revision: str | None = None,
@@ -59,6 +61,8 @@ def load(
             "none" keeps activations exact.
         method: "nearest", "search" or "gptq".
         calibration: Text for search and gptq: the text itself, a Path to it, or token ids.
+        requantize: Lets the recipe change weights that are quantized in another format, such as
+            FP8. They are then rounded a second time.
         expert_parallel: A process group, each of whose ranks then holds a shard of the experts.
         mxfp6_proposal: Reads GGUF type ids 40 and 41 as MXFP6, as a closed llama.cpp proposal did.
         revision: The branch, tag or commit on the Hub; None takes the main branch.
@@ -68,22 +72,51 @@ def load(
     # A rank that cannot open its checkpoint must not leave the others waiting.
     comm = None if expert_parallel is None else Communicator(expert_parallel)
     with comm.raise_on_all_ranks() if comm else contextlib.nullcontext():
-        is_exact = activation_format == "none"
-        activation_format = None if is_exact else activation_format
-        checked = check_options(recipe, activation_format, device, dtype)
-        check_method(method, checked, calibration)
         if expert_parallel is not None and (method == "gptq" or calibration is not None):
             raise ValueError("every rank would calibrate; quantize and save the model first")
-        hub = HubOptions(revision, token, cache_dir)
-        source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
-        if checked is not None:
-            source = quantize_by_method(
-                source, checked, method, calibration, None, device, no_stages
-            )
-        source = without_activation_format(source) if is_exact else source
+        source, activation_format = open_to_load(
+            name_or_path,
+            recipe,
+            device,
+            dtype,
+            activation_format=activation_format,
+            method=method,
+            calibration=calibration,
+            requantize=requantize,
+            mxfp6_proposal=mxfp6_proposal,
+            hub=HubOptions(revision, token, cache_dir),
+        )
     if expert_parallel is not None:
         return load_expert_parallel(source, activation_format, device, expert_parallel)
     return load_weights(source, activation_format, device)
+
+
+def open_to_load(
+    name_or_path: str | os.PathLike[str],
+    recipe: RecipeLike | None,
+    device: torch.device | str,
+    dtype: torch.dtype | None = None,
+    *,
+    activation_format: str | None,
+    method: str = "nearest",
+    calibration: Text | None = None,
+    requantize: bool,
+    mxfp6_proposal: bool,
+    hub: HubOptions,
+) -> tuple[Checkpoint, str | None]:
+    """Checks `load`'s arguments, and returns the checkpoint and activation format to load."""
+    is_exact = activation_format == "none"
+    activation_format = None if is_exact else activation_format
+    checked = check_options(recipe, activation_format, device, dtype)
+    check_method(method, checked, calibration)
+    if requantize and checked is None:
+        raise ValueError("requantizing needs a recipe to name the new formats; give one as well")
+    source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
+    if checked is not None:
+        source = quantize_by_method(
+            source, checked, method, calibration, None, device, no_stages, requantize
+        )
+    return without_activation_format(source) if is_exact else source, activation_format
 
 
 def quantize_model(

@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from ..checkpoints import Checkpoint, Stages, quantized
+from ..checkpoints import Checkpoint, Stages, quantized, requantizable
 from ..formats import get_format
 from ..models.plan import Plan, for_method
 from ..models.recipe import Recipe
@@ -51,13 +51,17 @@ def quantize_by_method(
     max_tokens: int | None,
     device: torch.device | str,
     stages: Stages,
+    requantize: bool = False,
 ) -> Checkpoint:
     """Quantizes lazily. A layer is calibrated at its first read; read each tensor only once."""
+    source = requantizable(source, recipe) if requantize else source
     result = quantized(source, for_method(recipe, method), device)
     if method == "nearest":
         return result
     if not (plan := planned(source, result)):
-        raise ValueError(f"{source.name} is quantized already; {method} needs the original")
+        raise ValueError(
+            f"{source.name} is quantized already, as the recipe says; {method} needs the original"
+        )
     origin, tensors = result.record.origin | {"method": method}, dict(result.tensors)
     if calibration is not None or method == "gptq":
         ids = texts.calibration_ids(
@@ -67,6 +71,6 @@ def quantize_by_method(
         layers = Calibration(source, result, plan, method == "gptq", ids, device)
         for name in layers.formats:
             read = functools.partial(layers.read, name)
-            tensors[name] = dataclasses.replace(tensors[name], read=read)
+            tensors[name] = dataclasses.replace(tensors[name], read=read, is_sliceable=False)
     record = dataclasses.replace(result.record, origin=origin)
     return dataclasses.replace(result, tensors=tensors, record=record)

@@ -16,7 +16,14 @@ from .loading import (
 from .saving import SizeEstimator, checkpoint_of, write
 from .skeleton import parameters_of
 from .target import check_target, refuse_lossy_overwrite
-from .transforms import dequantize_parameter, dequantized, plan_for, quantized, with_new_skeleton
+from .transforms import (
+    dequantize_parameter,
+    dequantized,
+    plan_for,
+    quantized,
+    requantizable,
+    with_new_skeleton,
+)
 from .values import stack
 
 __all__ = [
@@ -45,6 +52,7 @@ __all__ = [
     "plan_for",
     "quantized",
     "refuse_lossy_overwrite",
+    "requantizable",
     "stack",
     "with_new_skeleton",
     "without_activation_format",

@@ -22,10 +22,11 @@ Progress = Callable[[int, int], None]
 # A Stages is called with the title of each stage of a job, and returns that stage's Progress.
 Stages = Callable[[str], Progress]
 VERSION = 1
-_ORIGIN_KEYS = ("recipe", "method", "scale_rules", "calibration_tokens")
+_ORIGIN_KEYS = ("recipe", "method", "scale_rules", "calibration_tokens", "requantized_from")
 AnyTensor = Tensor | QuantizedTensor
 ALL = slice(None)
 _TRIM_WEIGHTS = 1 << 29
+_RUN_WEIGHTS = 1 << 25  # A run of experts takes 128 MB in float32, unless one expert takes more.
 
 
 def no_progress(done: int, total: int) -> None:
@@ -76,6 +77,10 @@ class LazyTensor:
     nbytes: int  # The size on disk.
     # `read()` returns an AnyTensor. On a stack of experts, `read(slice)` reads only those experts.
     read: Callable[..., Any]
+    # The quantized type on disk, such as GGUF's "Q4_K", if `read` expands it to floats.
+    expanded_from: str | None = None
+    # Whether `read(slice)` costs only its share, so that a stack can be read a run at a time.
+    is_sliceable: bool = False
 
     @property
     def is_packed(self) -> bool:
@@ -84,6 +89,14 @@ class LazyTensor:
     @property
     def count(self) -> int:
         return torch.Size(self.shape).numel()
+
+    def runs(self, part: slice = ALL) -> list[slice]:
+        """Splits a large stack, or a part of it, into runs of a few experts. Others have none."""
+        if not self.is_sliceable or len(self.shape) != 3 or self.count <= _RUN_WEIGHTS:
+            return []
+        experts = range(self.shape[0])[part]
+        step = max(_RUN_WEIGHTS * self.shape[0] // self.count, 1)
+        return [slice(first, min(first + step, experts.stop)) for first in experts[::step]]
 
     def mapped(self, change: Callable[[Any], Any], format: str | None = None) -> "LazyTensor":
         """Returns a LazyTensor that applies `change` to the values as they are read."""

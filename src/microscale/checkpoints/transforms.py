@@ -19,7 +19,9 @@ from ..ops.codec import dequantize, quantize, quantize_with_amax
 from ..tensor import QuantizedTensor
 from .checkpoint import AnyTensor, Checkpoint, LazyTensor, Record
 from .skeleton import build_skeleton, parameter_dtype
-from .values import is_exact_in
+from .values import is_exact_in, join_runs
+
+_REQUANTIZED = "requantized_from"  # The record lists the earlier formats under this key.
 
 
 def with_new_skeleton(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
@@ -29,21 +31,67 @@ def with_new_skeleton(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoi
     return dataclasses.replace(source, skeleton=skeleton)
 
 
+def _in_other_formats(source: Checkpoint, plan: Plan) -> dict[str, str]:
+    """Returns the stored format of each weight that is quantized, but not as the plan says."""
+    found = {}
+    for weight, format in plan:
+        stored = source.tensors[weight.names[0]]
+        own = stored.format if stored.is_packed else stored.expanded_from
+        if own not in (None, get_format(format).name):
+            found[weight.names[0]] = str(own)
+    return found
+
+
 def plan_for(source: Checkpoint, recipe: Recipe) -> Plan:
     """Plans the weights that are not packed yet. Packed weights must already match the recipe."""
     plan = make_plan(source.skeleton, recipe)
+    others = _in_other_formats(source, plan)
     for weight, format in plan:
-        stored = source.tensors[weight.names[0]]
-        if stored.is_packed and stored.format != get_format(format).name:
+        if (name := weight.names[0]) in others:
             raise ValueError(
-                f"{source.name} is quantized already: {weight.names[0]} is {stored.format}, not "
-                f"{format}; leave out the recipe, or start from the unquantized original"
+                f"{source.name} is quantized already: {name} is {others[name]}, not {format}; "
+                "leave out the recipe, start from the unquantized original, or round a second "
+                "time with --requantize (requantize=True)"
             )
     return [entry for entry in plan if not source.tensors[entry[0].names[0]].is_packed]
 
 
-def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) -> Checkpoint:
-    """Returns the checkpoint with the recipe's weights rounded to nearest on `device`."""
+def requantizable(source: Checkpoint, recipe: Recipe) -> Checkpoint:
+    """Presents as float32 the quantized weights that the recipe puts in another format.
+
+    The record notes their formats, and `quantized` keeps that note.
+    """
+    with warnings.catch_warnings(action="ignore"):  # Quantizing repeats these warnings.
+        others = _in_other_formats(source, make_plan(source.skeleton, recipe))
+    if not others:
+        return source
+
+    def as_floats(name: str) -> LazyTensor:
+        stored, param = source.tensors[name], source.skeleton.get_parameter(name)
+        if not stored.is_packed:
+            return dataclasses.replace(stored, expanded_from=None)
+        expand = functools.partial(dequantize_parameter, source, name, dtype=torch.float32)
+        floats = stored.mapped(expand, "float32")
+        return dataclasses.replace(floats, shape=tuple(param.shape), nbytes=4 * param.numel())
+
+    earlier = source.record.origin.get(_REQUANTIZED)
+    formats = {*others.values(), *(map(str, earlier) if isinstance(earlier, list) else ())}
+    origin = source.record.origin | {_REQUANTIZED: sorted(formats)}
+    return dataclasses.replace(
+        source,
+        tensors=source.tensors | {name: as_floats(name) for name in others},
+        record=dataclasses.replace(source.record, origin=origin),
+    )
+
+
+def quantized(
+    source: Checkpoint, recipe: Recipe, device: torch.device | str, requantize: bool = False
+) -> Checkpoint:
+    """Returns the checkpoint with the recipe's weights rounded to nearest on `device`.
+
+    With `requantize`, weights that are quantized in another format are rounded a second time.
+    """
+    source = requantizable(source, recipe) if requantize else source
 
     def floats(name: str, *part: slice) -> Tensor:
         return checked_for_packing(
@@ -52,22 +100,30 @@ def quantized(source: Checkpoint, recipe: Recipe, device: torch.device | str) ->
 
     def read(name: str, format: str, *part: slice) -> QuantizedTensor:
         # Find the shared amax first, so that only one of the weights sharing it is in memory.
-        if (amax := amax_for(name)) is None:
-            return quantize(floats(name, *part), format, recipe.scale_rule)
-        return quantize_with_amax(floats(name), format, recipe.scale_rule, amax)
+        if (amax := amax_for(name)) is not None:
+            return quantize_with_amax(floats(name), format, recipe.scale_rule, amax)
+        # No scale spans two experts, so a run of them gets the bytes that the whole stack would.
+        runs = [(run,) for run in source.tensors[name].runs(*part)] or [part]
+        return join_runs([quantize(floats(name, *run), format, recipe.scale_rule) for run in runs])
 
     plan, tensors = plan_for(source, recipe), dict(source.tensors)
     amax_for = shared_amax(plan, floats)
     for weight, format in plan:
-        name = weight.names[0]
-        if source.tensors[name].format == "float64":
+        name, stored = weight.names[0], source.tensors[weight.names[0]]
+        if stored.format == "float64":
             raise ValueError(
                 f"{name} is float64, which would round twice; save the model as float32"
             )
         shape, record = packed_shape(source.skeleton, name), get_format(format)
         reader = functools.partial(read, name, format)
-        tensors[name] = LazyTensor(shape, record.name, record.nbytes(shape), reader)
-    origin = describe_origin(recipe, plan) if plan else source.record.origin
+        is_sliceable = stored.is_sliceable and len(stored.shape) == 3
+        tensors[name] = LazyTensor(
+            shape, record.name, record.nbytes(shape), reader, is_sliceable=is_sliceable
+        )
+    origin = source.record.origin
+    if plan:
+        kept = {key: value for key, value in origin.items() if key == _REQUANTIZED}
+        origin = describe_origin(recipe, plan) | kept
     activation_format = recipe.activation_format or source.record.activation_format
     return dataclasses.replace(source, tensors=tensors, record=Record(origin, activation_format))
 

@@ -80,6 +80,11 @@ def stack(count: int, read: Callable[[int], AnyTensor]) -> AnyTensor:
     return stacked
 
 
+def join_runs(runs: Sequence[QuantizedTensor]) -> QuantizedTensor:
+    """Joins consecutive runs of a stack's experts, each [e, N, K], into the whole stack."""
+    return runs[0] if len(runs) == 1 else _rearranged(runs, torch.cat)
+
+
 def unstack(values: AnyTensor, keys: list[list[str]]) -> list[tuple[str, Any]]:
     """Splits [E, N, K] into named matrices: expert e's rows divide evenly among `keys[e]`."""
     rows, matrices = values.shape[1] // len(keys[0]), []

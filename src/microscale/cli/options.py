@@ -4,10 +4,17 @@ from typing import Annotated
 
 import typer
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face Hub name, a folder, or a GGUF file.")]
+Model = Annotated[
+    str,
+    typer.Argument(help="A folder, a GGUF file, or a Hub name: org/repo, or org/repo:Q4_K_M."),
+]
 RECIPE_HELP = "A format such as mxfp4, the same with _moe after it, or a TOML file."
 ActivationFormat = Annotated[
     str | None, typer.Option(help="Round activations to this format; mxint8 is the fastest.")
+]
+Requantize = Annotated[
+    bool,
+    typer.Option("--requantize", help="Round weights that are quantized already a second time."),
 ]
 Device = Annotated[str, typer.Option(help="Where to run: cpu or cuda.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]

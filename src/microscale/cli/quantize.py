@@ -32,6 +32,7 @@ def quantize(
     max_kl: Annotated[
         float | None, typer.Option(help="Choose the smallest formats that keep KL under this.")
     ] = None,
+    requantize: options.Requantize = False,
     activation_format: options.ActivationFormat = None,
     device: options.Device = "cpu",
     packed: options.Packed = False,
@@ -72,6 +73,7 @@ def quantize(
 
     with progress_stages() as stages:
         checked = checked or to_recipe(budget.default_recipe(source), activation_format)
+        source = checkpoints.requantizable(source, checked) if requantize else source
         if has_budget:
             sizes = checkpoints.SizeEstimator(place.is_gguf, packed)
             limits = budget.Budget(source, checked, sizes, device)

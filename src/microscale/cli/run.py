@@ -18,6 +18,7 @@ def run(
         typer.Argument(help="Put in the model's chat template, if it has one. Leave out to chat."),
     ] = None,
     recipe: Annotated[str | None, typer.Option(help=options.RECIPE_HELP)] = None,
+    requantize: options.Requantize = False,
     activation_format: options.ActivationFormat = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
@@ -54,29 +55,33 @@ def run(
     from ..models.sampling import Sampling
     from ..models.summary import headline
     from ..parallel.communicator import process_group
+    from ..verbs import open_to_load
     from .chat import Conversation, chat, encode
     from .progress import progress_bar, quiet_libraries
 
     sampling = Sampling(temperature, top_k, top_p)
-    is_exact = activation_format == "none"
-    activation_format = None if is_exact else activation_format
-    checked = checkpoints.check_options(recipe, activation_format, device, None)
     quiet_libraries()
-    hub = checkpoints.HubOptions(revision, token, cache_dir)
-    source = checkpoints.open_checkpoint(model, None, mxfp6_proposal, hub, checked)
-    source = checkpoints.without_activation_format(source) if is_exact else source
-    tokenizer = source.tokenizer()
-    if prompt is not None:
-        prompt_ids = encode(tokenizer, [{"role": "user", "content": prompt}])
-        check_prompts([prompt_ids], source.skeleton.config)
-
     with contextlib.ExitStack() as stack:
-        where, load = torch.device(device), checkpoints.load_weights
+        where: torch.device | str = device
+        load = checkpoints.load_weights
         if expert_parallel:
+            checkpoints.check_options(None, None, device, None)
             where = stack.enter_context(process_group(device))
             world = torch.distributed.group.WORLD
             load = functools.partial(checkpoints.load_expert_parallel, group=world)
-        source = checkpoints.quantized(source, checked, where) if checked else source
+        source, activation_format = open_to_load(
+            model,
+            recipe,
+            where,
+            activation_format=activation_format,
+            requantize=requantize,
+            mxfp6_proposal=mxfp6_proposal,
+            hub=checkpoints.HubOptions(revision, token, cache_dir),
+        )
+        tokenizer = source.tokenizer()
+        if prompt is not None:
+            prompt_ids = encode(tokenizer, [{"role": "user", "content": prompt}])
+            check_prompts([prompt_ids], source.skeleton.config)
         with progress_bar(f"Loading {model}") as progress:
             loaded = load(source, activation_format, where, progress=progress)
         if seed is not None:

@@ -88,7 +88,7 @@ def _stored(file: OpenFile, start: int, entry: dict[str, Any]) -> LazyTensor:
         data, own_shape = file.read_part(start + first, end - first, shape, part)
         return data.view(getattr(torch, dtype)).view(own_shape)
 
-    return LazyTensor(shape, dtype, end - first, read)
+    return LazyTensor(shape, dtype, end - first, read, is_sliceable=True)
 
 
 class ShardWriter:

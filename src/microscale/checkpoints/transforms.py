@@ -103,8 +103,9 @@ def quantized(
         if (amax := amax_for(name)) is not None:
             return quantize_with_amax(floats(name), format, recipe.scale_rule, amax)
         # No scale spans two experts, so a run of them gets the bytes that the whole stack would.
-        runs = [(run,) for run in source.tensors[name].runs(*part)] or [part]
-        return join_runs([quantize(floats(name, *run), format, recipe.scale_rule) for run in runs])
+        if runs := source.tensors[name].runs(*part):
+            return join_runs([quantize(floats(name, r), format, recipe.scale_rule) for r in runs])
+        return quantize(floats(name, *part), format, recipe.scale_rule)
 
     plan, tensors = plan_for(source, recipe), dict(source.tensors)
     amax_for = shared_amax(plan, floats)

@@ -3,6 +3,7 @@
 Nothing here uses microscale, so the tests can hold microscale against it.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -15,6 +16,7 @@ from transformers.models.auto import modeling_auto
 VOCABULARY = 256
 HIDDEN = 128
 EXPERTS = 6
+CONTEXT = 256
 
 # The first pattern that matches a setting's whole name gives its size. The widths differ from
 # one another, so that no expert matrix is square and one width cannot pass for another.
@@ -39,7 +41,7 @@ _SIZES = {
     r"rotary_dim|mamba_d_state|ssm_state_size|num_position_embeddings|rel_extent": 16,
     r"sliding_window(_size)?|(attention_|mamba_)?chunk_size|block_size": 8,
     r"pos_emb_(height|width)|posemb_grid_size": 4,
-    r"max_position_embeddings|max_seq_len|position_embedding_size": 256,
+    r"max_position_embeddings|max_seq_len|position_embedding_size": CONTEXT,
     r"num_hidden_layers|n_layers|num_layers|depth|encoder_layers": 2,
 }
 # Real limits are 7 to 10, which activations of about 1 would never reach.
@@ -83,7 +85,12 @@ _EXCEPTIONS = {
     "doge": {"is_moe": True, "num_experts": 16},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {
-        "per_layer_config": {2: {"num_attention_heads": 2, "num_key_value_heads": 2}}
+        "head_dim": 64,
+        "swa_head_dim": 64,
+        "swa_qk_nope_head_dim": 32,
+        "swa_v_head_dim": 32,
+        **dict.fromkeys(["swa_num_attention_heads", "swa_num_key_value_heads"], 2),
+        **dict.fromkeys(["swa_q_lora_rank", "swa_kv_lora_rank"], 32),
     },
     "ernie4_5_vl_moe_text": _MROPE | {"moe_intermediate_size": [96, 32]},
     "flint": {"mlp_only_layers": [0]},
@@ -105,7 +112,7 @@ _EXCEPTIONS = {
     "granitemoehybrid": _LINEAR_THEN_FULL,
     "hunyuan_v1_moe": {"head_dim": 32, "num_experts": EXPERTS, "moe_topk": 2},
     "hy_v4_vl_text": _MROPE,
-    "inkling_vision": {"num_hidden_layers": 2, "patch_size": 4},
+    "inkling_vision": {"num_hidden_layers": 3, "patch_size": 2},  # Fewer layers would need SciPy.
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"mlp_only_layers": [0], "kv_source_layers": None, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
@@ -253,22 +260,22 @@ def logits(model):
 
 
 def _has_experts(config):
+    """Takes a config, or its class. An outer class may leave a sub-config's class open."""
+    if not dataclasses.is_dataclass(config):
+        return False
+    parts = [getattr(config, name, None) or kind for name, kind in config.sub_configs.items()]
     names = [field.name for field in dataclasses.fields(config)]
-    parts = [getattr(config, name, None) for name in config.sub_configs]
-    return any(re.search("expert|moe", name) for name in names) or any(
-        _has_experts(part) for part in parts if part is not None
-    )
+    return any(re.search("expert|moe", name) for name in names) or any(map(_has_experts, parts))
 
 
 @functools.cache
 def architectures():
-    """Every type that transformers generates text with, and whose config speaks of experts."""
+    """Every type of causal or multimodal LM whose config, or a sub-config, speaks of experts."""
     found = []
     for model_type in _generators("CAUSAL_LM") | _generators("MULTIMODAL_LM"):
-        try:
-            default = transformers.CONFIG_MAPPING[model_type]()
-        except Exception:
-            continue
-        if _has_experts(default):
-            found.append(model_type)
+        config = transformers.CONFIG_MAPPING[model_type]
+        if transformers.AutoConfig in config.sub_configs.values():
+            with contextlib.suppress(Exception):  # A few classes have no valid defaults.
+                config = config()
+        found += [model_type] * _has_experts(config)
     return sorted(found)

@@ -1,0 +1,178 @@
+"""What every architecture of the zoo must pass, held against stock transformers.
+
+Weights are told apart here by their names, which microscale never does.
+"""
+
+import copy
+import functools
+import re
+
+import pytest
+import torch
+import zoo
+from torch import nn
+
+import microscale as mx
+from microscale import rollout
+
+RECIPE = "mxfp4_moe"
+PROMPTS = [[5, 17, 40], [*range(60, 150, 7)], [9, 8, 31, 77, 6, 12]]
+NEW_TOKENS = 4
+TEXT = torch.randint(3, 200, (1, zoo.CONTEXT), generator=torch.Generator().manual_seed(0))
+
+_EXPERTS = r"\.experts\.((gate_up|up|down)_proj|mlp\.(w1|v1|w2))$|\.(in|out)put_linear\.weight$"
+_ROUTER = r"\.(router|gate|shared_expert_gate)\."
+
+
+def _short(name):
+    """A name that is the same in a whole model and in its text class."""
+    return re.sub(r"^(thinker\.|model\.|language_model\.)+", "", name)
+
+
+def _tensors(model):
+    return {_short(name): tensor for name, tensor in model.state_dict().items()}
+
+
+def _is_experts(name, weight):
+    is_dense = weight.ndim == 2 and name.endswith("_linear.weight")
+    return bool(re.search(_EXPERTS, name)) and not is_dense
+
+
+def _in_tower(model, name):
+    is_whole = model.config.get_text_config() is not model.config
+    return is_whole and not re.search(r"language_model\.|lm_head\.", name)
+
+
+def _rounded(name, weight):
+    """The values that the recipe gives a weight. Blocks run along the axis that is summed over."""
+    if not _is_experts(name, weight):
+        return mx.dequantize(mx.quantize(weight, "mxint8"))
+    is_down = re.search("down_proj|w2|output_linear", name)
+    if weight.shape[-1 if is_down else -2] == zoo.HIDDEN:
+        return mx.dequantize(mx.quantize(weight.mT, "mxfp4")).mT
+    return mx.dequantize(mx.quantize(weight, "mxfp4"))
+
+
+def _is_kept(name, tensor, held):
+    if name.endswith("gate_up_proj_bias"):  # Its order follows the packed rows'.
+        return torch.equal(held[name].sort().values, tensor.sort().values)
+    return name in held and torch.equal(held[name], tensor)
+
+
+def _kl(original, model):
+    p, q = (m(input_ids=TEXT).logits[0].double().log_softmax(-1) for m in (original, model))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def _assert_same_logits(model, twin):
+    expected = zoo.logits(twin)
+    tolerance = 2e-4 * float(expected.std())
+    torch.testing.assert_close(zoo.logits(model), expected, rtol=0, atol=tolerance)
+
+
+def _assert_same_generation(generation, twin):
+    """The twin decodes each prompt alone, so that padding cannot hide a fault."""
+    options = {"do_sample": False, "eos_token_id": None, "max_new_tokens": NEW_TOKENS}
+    for index, prompt in enumerate(PROMPTS):
+        own = twin.generate(
+            input_ids=torch.tensor([prompt]),
+            return_dict_in_generate=True,
+            output_logits=True,
+            **options,
+        )
+        assert generation.token_ids[index] == own.sequences[0, len(prompt) :].tolist()
+        logprobs = torch.cat(own.logits).log_softmax(-1).amax(-1).tolist()
+        assert generation.logprobs[index] == pytest.approx(logprobs, abs=2e-4)
+
+
+class Trial:
+    """One architecture, saved by stock transformers. Each name in STEPS is a method."""
+
+    STEPS = ("load", "logits", "generate", "save", "compare", "gptq", "rollout")
+
+    def __init__(self, model_type, folder):
+        self.original, self.source, self.saved = zoo.build(model_type), folder / "a", folder / "b"
+        self.original.save_pretrained(self.source)
+
+    @functools.cached_property
+    def model(self):
+        return mx.load(self.source, RECIPE)
+
+    @functools.cached_property
+    def packed(self):
+        """The original's parameters that the loaded model no longer holds as floats."""
+        floats = {_short(name) for name, _ in self.model.named_parameters(remove_duplicate=False)}
+        return {name for name, _ in self.original.named_parameters() if _short(name) not in floats}
+
+    @functools.cached_property
+    def twin(self):
+        return self._twin_of(self.original)
+
+    def _twin_of(self, model):
+        twin = copy.deepcopy(model)
+        for name in self.packed:
+            twin.get_parameter(name).copy_(_rounded(name, model.get_parameter(name)))
+        return twin
+
+    def load(self):
+        """Experts and plain layers are packed. Routers, towers and vectors keep their values."""
+        experts, held = set(), _tensors(self.model)
+        for name, weight in self.original.named_parameters():
+            owner = type(self.original.get_submodule(name.rpartition(".")[0]))
+            if weight.ndim < 2 or _in_tower(self.original, name) or re.search(_ROUTER, name):
+                assert name not in self.packed, f"{name} is packed or lost"
+            elif _is_experts(name, weight):
+                experts.add(name)
+            elif owner in (nn.Linear, nn.Embedding):
+                assert name in self.packed, f"{name} is not packed"
+        assert experts, "the tiny model has no experts"
+        assert experts <= self.packed, f"{min(experts - self.packed)} is not packed"
+        tied = {self.original.get_parameter(name).data_ptr() for name in self.packed}
+        for name, tensor in _tensors(self.original).items():
+            assert tensor.data_ptr() in tied or _is_kept(name, tensor, held), name
+        # The codes take 4 to 8 bits for a weight, so no float copy can hide among the buffers.
+        count = sum(self.original.get_parameter(name).numel() for name in self.packed)
+        assert (
+            self.model.get_memory_footprint() < self.original.get_memory_footprint() - 2.9 * count
+        )
+
+    def logits(self):
+        _assert_same_logits(self.model, self.twin)
+
+    def generate(self):
+        generation = mx.generate(self.model, PROMPTS, NEW_TOKENS, stop_token_ids=[])
+        _assert_same_generation(generation, self.twin)
+
+    def save(self):
+        mx.save(self.model, self.saved)
+        again = mx.load(self.saved)
+        assert type(again) is type(self.model)
+        torch.testing.assert_close(again.state_dict(), self.model.state_dict(), rtol=0, atol=0)
+        assert torch.equal(zoo.logits(again), zoo.logits(self.model))
+
+    def compare(self):
+        (result,) = mx.compare(self.source, [RECIPE], TEXT)
+        assert result.kl == pytest.approx(_kl(self.original, self.twin), rel=5e-3, abs=1e-7)
+        assert 0 <= result.routing_changed < 0.5
+
+    def gptq(self):
+        """On its own calibration text, GPTQ must do far better than any choice of scales could."""
+        recipe = mx.Recipe(experts="mxfp4")
+        model = mx.load(self.source, recipe, method="gptq", calibration=TEXT)
+        self.gain = _kl(self.original, model) / _kl(self.original, mx.load(self.source, recipe))
+        assert self.gain < 0.6
+
+    def rollout(self):
+        engine, policy = rollout.Engine(self.source, RECIPE), copy.deepcopy(self.original)
+        generator = torch.Generator().manual_seed(1)
+        for weight in policy.parameters():
+            weight += 0.03 * torch.randn(weight.shape, generator=generator)
+        engine.update_weights(policy.named_parameters())
+        twin, held = self._twin_of(policy), _tensors(engine.model)
+        for name, weight in policy.named_parameters():
+            assert name in self.packed or _is_kept(_short(name), weight, held), name
+        _assert_same_logits(engine.model, twin)
+        generation = engine.generate(PROMPTS, NEW_TOKENS, stop_token_ids=[])
+        _assert_same_generation(generation, twin)
+        lengths = [len(prompt) + NEW_TOKENS - 1 for prompt in PROMPTS]
+        assert [len(experts) for experts in generation.routed_experts] == lengths

@@ -9,7 +9,7 @@ import torch
 import microscale as mx
 
 # Written out again from the specifications, and not taken from the package.
-# Each is the element's type (None: int8 / 64), its bits, and the block's length.
+# Each is the element's type (None: int8 / 64, or int4 / 4), its bits, and the block's length.
 SPECS = {
     "mxfp8_e4m3": (ml_dtypes.float8_e4m3fn, 8, 32),
     "mxfp8_e5m2": (ml_dtypes.float8_e5m2, 8, 32),
@@ -23,6 +23,7 @@ SPECS = {
     "fp4_g32": (ml_dtypes.float4_e2m1fn, 4, 32),
     "fp4_g128": (ml_dtypes.float4_e2m1fn, 4, 128),
     "int8_g32": (None, 8, 32),
+    "int4_g32": (None, 4, 32),
 }
 ALL = list(SPECS)
 MX = [name for name in ALL if name.startswith("mx")]
@@ -32,9 +33,11 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def element_values(format, codes):
-    kind = SPECS[format][0]
+    kind, bits, _ = SPECS[format]
     codes = np.asarray(codes, np.uint8)
-    return codes.view(np.int8) / 64 if kind is None else codes.view(kind).astype(np.float64)
+    if kind is None:
+        return codes.view(np.int8 if bits == 8 else ml_dtypes.int4).astype(float) / 2 ** (bits - 2)
+    return codes.view(kind).astype(np.float64)
 
 
 def magnitudes(format):
@@ -45,10 +48,10 @@ def magnitudes(format):
 def nearest_elements(format, values):
     largest = magnitudes(format)[-1]
     values = np.clip(values, -largest, largest)
-    kind = SPECS[format][0]
-    return (
-        np.rint(values * 64) / 64 + 0.0 if kind is None else values.astype(kind).astype(np.float64)
-    )
+    kind, bits, _ = SPECS[format]
+    if kind is None:
+        return np.rint(values * 2 ** (bits - 2)) / 2 ** (bits - 2) + 0.0
+    return values.astype(kind).astype(np.float64)
 
 
 def pack(format, codes):
@@ -119,7 +122,29 @@ def sqnr(exact, approximate):
     return 20 * math.log10(exact.norm() / (exact - approximate.double()).norm())
 
 
-def expert_layer(x, gate_up, down, ids, weights, gate="silu", biases=(None, None), rounding=None):
+def activation(both, gate, gate_alpha=1.702, gate_limit=7):
+    """Each gate as the models that use it define it."""
+    if gate == "relu2":
+        return both.clamp(min=0) ** 2
+    g, up = both.chunk(2, dim=-1)
+    if gate == "gelu":
+        return g * torch.erfc(-g / math.sqrt(2)) / 2 * up
+    if gate == "gelu_tanh":
+        return g * (1 + torch.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2 * up
+    if gate == "silu":
+        return g / (1 + torch.exp(-g)) * up
+    capped, up = g.clamp(max=gate_limit), up.clamp(-gate_limit, gate_limit)
+    if gate == "clamp_then_silu":
+        return capped / (1 + torch.exp(-capped)) * up
+    if gate == "silu_then_clamp":
+        return (g / (1 + torch.exp(-g))).clamp(max=gate_limit) * up
+    assert gate == "clamped_swiglu"
+    return capped / (1 + torch.exp(-gate_alpha * capped)) * (up + 1)
+
+
+def expert_layer(
+    x, gate_up, down, ids, weights, gate="silu", biases=(None, None), rounding=None, **constants
+):
     """A token at a time, in float64, in a way that autograd can follow."""
     rows = []
     for token in range(len(x)):
@@ -128,14 +153,7 @@ def expert_layer(x, gate_up, down, ids, weights, gate="silu", biases=(None, None
             if expert < 0:
                 continue
             both = gate_up[expert] @ x[token] + (0 if biases[0] is None else biases[0][expert])
-            g, up = both.chunk(2)
-            if gate == "clamped_swiglu":
-                g, up = g.clamp(max=7), up.clamp(-7, 7)
-                inner = g / (1 + torch.exp(-1.702 * g)) * (up + 1)
-            elif gate == "gelu":
-                inner = g * (1 + torch.erf(g / math.sqrt(2))) / 2 * up
-            else:
-                inner = g / (1 + torch.exp(-g)) * up
+            inner = activation(both, gate, **constants)
             inner = inner if rounding is None else rounded(inner.float(), rounding)
             total = total + weight * (
                 down[expert] @ inner + (0 if biases[1] is None else biases[1][expert])

@@ -2,7 +2,8 @@
 // and throws std::invalid_argument on a mismatch.
 //
 // Python passes each struct as a NamedTuple with the same name and fields. Those are in
-// backends/interface.py, which documents the decoder's, and in backends/cpu/native.py.
+// backends/interface.py, which documents the decoder's, backends/cpu/native.py and
+// numerics/gates.py.
 #pragma once
 
 #include <string>
@@ -28,15 +29,17 @@ struct TensorArgument {
   bool ordinary;        // For prepared weights: true if free of extreme values (see panels.cpp).
 };
 
-struct GateArgument {
-  std::string name;
-  double alpha, limit;
+// numerics/gates.py gives the formula.
+struct GateFormula {
+  std::string activation;
+  bool is_gated;
+  double alpha, gate_limit, activation_limit, up_limit, up_offset;
 };
 
 struct Experts {
   TensorArgument gate_up, down;
   Buffer gate_up_bias, down_bias;
-  GateArgument gate;
+  GateFormula gate;
 };
 
 // Lists the instruction sets that this build and processor support, the fastest last.
@@ -100,7 +103,7 @@ struct LayerCache {
 struct MlpBlock {
   RmsNorm norm;
   Linear gate_proj, up_proj, down_proj;
-  GateArgument activation;
+  GateFormula activation;
 };
 
 struct MoeBlock {

@@ -355,6 +355,7 @@ void mlp_block(const Residual& residual, const MlpBlock& block, int64_t threads)
   const Step step(residual, block.norm, threads);
   const Gate gate = find_gate(block.activation);
   const int64_t width = block.gate_proj.weight.rows, size = checked_size({step.rows, width});
+  require(gate.is_gated, "an MLP block needs a gated activation");
   require(block.up_proj.weight.rows == width, "the gate and up differ in their rows");
 
   thread_local Scratch scratch;

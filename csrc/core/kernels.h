@@ -122,12 +122,12 @@ struct Attention {
 
 // ---- What the kernels assume of a format ------------------------------------------------------
 
-// Whether the dequantize kernel handles `format`. Floats must have 4, 6 or 8 bits, and integers 8.
+// Whether the dequantize kernel handles `format`. Elements must have 4, 6 or 8 bits.
 // The block size must be a multiple of the vector width and divide kChunk.
 static constexpr bool can_decode(const Format& format) {
   const int bits = format.element.bits;
-  return (bits == 8 || (!format.element.is_integer && (bits == 4 || bits == 6))) &&
-         format.block % kStep == 0 && kChunk % format.block == 0;
+  return (bits == 4 || bits == 6 || bits == 8) && format.block % kStep == 0 &&
+         kChunk % format.block == 0;
 }
 
 // Whether the quantize kernel handles `format`. It computes E8M0 scales only for blocks of 32, and
@@ -145,7 +145,8 @@ static constexpr bool can_encode(const Format& format) {
 static constexpr bool can_gemm(const Format& format) {
   const Element& element = format.element;
   return (element == kE2M1 || element == kE3M2 || element == kE4M3 || element == kE5M2 ||
-          element == kInt8 || (element == kE2M3 && format.scale == Scale::kE8M0)) &&
+          element == kInt8 || element == kInt4 ||
+          (element == kE2M3 && format.scale == Scale::kE8M0)) &&
          (format.block % kIntegerBlock == 0 || format.scale == Scale::kE4M3);
 }
 
@@ -198,11 +199,14 @@ struct DenseGemm {
   int64_t out_stride;
 };
 
-enum class Activation : uint8_t { kSilu, kGelu, kClampedSwiglu };
+enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu2 };
 
+// The constants of the formula in numerics/gates.py.
 struct Gate {
   Activation activation;
-  float alpha, limit;  // clamped SwiGLU only
+  bool is_gated;  // If false, `up` is not read.
+  bool is_plain;  // True if there are no limits and no offset.
+  float alpha, gate_limit, activation_limit, up_limit, up_offset;
 };
 
 struct GemmKernels {

@@ -43,16 +43,16 @@ void moe(const TensorArgument& x_argument, const std::string& activation_format,
          Buffer out, int64_t requested_threads) {
   const Activations x(x_argument);
   const Tensor gate_up(experts.gate_up, Layout::kPanels), down(experts.down, Layout::kPanels);
+  const Gate gate = find_gate(experts.gate);
   const int64_t hidden = x.columns, intermediate = down.columns;
   const int64_t choices = checked_size({x.rows, top_k});
   require(gate_up.matrices == down.matrices && gate_up.columns == hidden &&
-              gate_up.rows == 2 * intermediate && down.rows == hidden,
+              gate_up.rows == (gate.is_gated ? 2 : 1) * intermediate && down.rows == hidden,
           "x, gate_up and down do not fit together");
   check_floats(out, checked_size({x.rows, hidden}), "out");
   check_floats(expert_weights, choices, "expert_weights");
   if (out.size == 0) return;
 
-  const Gate gate = find_gate(experts.gate);
   const Format* format = find_activation_format(activation_format);
   const int threads = usable_threads(requested_threads);
   const Gemm gate_up_gemm(gate_up, experts.gate_up_bias, x.format(), format, threads);
@@ -68,14 +68,14 @@ void moe(const TensorArgument& x_argument, const std::string& activation_format,
 
   const int64_t bytes_per_row =
       std::max(gate_up_gemm.staged_bytes_per_row(), down_gemm.staged_bytes_per_row()) +
-      std::max(2 * intermediate, hidden) * int64_t(sizeof(float));
+      std::max(gate_up.rows, hidden) * int64_t(sizeof(float));
   for_each_wave(routing.bands, bytes_per_row, [&](std::span<const Band> wave) {
     const int64_t begin = wave.front().first_row;
     const int64_t rows = wave.back().first_row + wave.back().rows - begin;
 
     // The two GEMMs share this buffer: the down GEMM stages all its input before it writes.
     thread_local Scratch scratch;
-    const int64_t size = rows * std::max(2 * intermediate, hidden);
+    const int64_t size = rows * std::max(gate_up.rows, hidden);
     float* const results = scratch.take<float>(size);
     const Buffer buffer{results, size, Dtype::kFloat32};
 
@@ -85,7 +85,7 @@ void moe(const TensorArgument& x_argument, const std::string& activation_format,
     gate_up_gemm.run(wave, gathered, buffer, begin);
 
     const auto activated = [&](int64_t row, float* values) {
-      const float* gate_and_up = results + (row - begin) * 2 * intermediate;
+      const float* gate_and_up = results + (row - begin) * gate_up.rows;
       table.apply_gate(gate, gate_and_up, gate_and_up + intermediate, intermediate, values);
       return Row{values, Dtype::kFloat32};
     };

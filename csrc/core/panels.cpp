@@ -107,13 +107,14 @@ bool is_ordinary_row(const Tensor& tensor, int64_t row) {
   const int64_t code_bytes = tensor.code_bytes, blocks = tensor.depth / format.block;
 
   uint8_t extreme = 0;  // A bool would keep the loops from vectorizing.
-  if (format.element.is_integer) {
+  if (format.element == kInt8) {
     for (int64_t i = 0; i < code_bytes; ++i) extreme |= codes[i] == 0x80;
   } else if (format.element.bits == 8) {
     const auto largest = uint8_t(format.element.largest_code);
     for (int64_t i = 0; i < code_bytes; ++i) extreme |= uint8_t(codes[i] & 0x7F) > largest;
   }
-  const float steps = format.element.is_integer ? 64 : 2, step = 1 / steps;
+  const float steps = format.element.is_integer ? float(1 << format.element.mantissa_bits) : 2,
+              step = 1 / steps;
   for (int64_t i = 0; i < blocks; ++i) {
     const float scale = scale_at(format.scale, scales, i);
     extreme |= !(std::abs(scale) <= 0x1p90f && scale * step * steps == scale);

@@ -105,11 +105,12 @@ Row Stager::quantize_row(Row row, const Workspace& workspace) const {
 void Stager::stage_integers(const Row& row, float* values, IntegerChunk* to, int stride) const {
   const Element& element = format_->element;
   const float step = power_of_two(element.min_exponent - element.mantissa_bits);
-  if (!element.is_integer) load(row, format_, true, values);
+  const bool is_int8 = element == kInt8;
+  if (!is_int8) load(row, format_, true, values);
 
   for (int64_t k = 0; k < columns_; k += kChunk, to += stride) {
     const int count = int(std::min<int64_t>(kChunk, columns_ - k));
-    if (element.is_integer) {
+    if (is_int8) {
       std::memcpy(to->value, static_cast<const uint8_t*>(row.data) + k, size_t(count));
     } else {
       const float inverse = 1 / step;

@@ -1,5 +1,7 @@
 #include "core/tensor.h"
 
+#include <cmath>
+
 namespace microscale {
 
 int64_t checked_size(std::initializer_list<int64_t> dimensions) {
@@ -41,12 +43,27 @@ const Format* find_format(const std::string& name) {
   throw std::invalid_argument("the native backend has no format '" + name + "'");
 }
 
-Gate find_gate(const GateArgument& argument) {
-  const auto& [name, alpha, limit] = argument;
-  if (name == "silu") return {Activation::kSilu, 0, 0};
-  if (name == "gelu") return {Activation::kGelu, 0, 0};
-  require(name == "clamped_swiglu", "unknown gate");
-  return {Activation::kClampedSwiglu, float(alpha), float(limit)};
+Gate find_gate(const GateFormula& formula) {
+  constexpr std::pair<const char*, Activation> kActivations[] = {
+      {"silu", Activation::kSilu},
+      {"gelu", Activation::kGelu},
+      {"gelu_tanh", Activation::kGeluTanh},
+      {"relu2", Activation::kRelu2},
+  };
+  for (const auto& [name, activation] : kActivations) {
+    if (formula.activation != name) continue;
+    const double least_limit =
+        std::min({formula.gate_limit, formula.activation_limit, formula.up_limit});
+    return {.activation = activation,
+            .is_gated = formula.is_gated,
+            .is_plain = least_limit == HUGE_VAL && formula.up_offset == 0,
+            .alpha = float(formula.alpha),
+            .gate_limit = float(formula.gate_limit),
+            .activation_limit = float(formula.activation_limit),
+            .up_limit = float(formula.up_limit),
+            .up_offset = float(formula.up_offset)};
+  }
+  throw std::invalid_argument("unknown gate activation '" + formula.activation + "'");
 }
 
 Tensor::Tensor(const TensorArgument& argument, Layout layout)

@@ -28,7 +28,7 @@ inline void* element_at(const Buffer& buffer, int64_t index) {
 }
 
 const Format* find_format(const std::string& name);
-Gate find_gate(const GateArgument& argument);
+Gate find_gate(const GateFormula& formula);
 
 enum class Layout {
   kPublic,     // The layout of QuantizedTensor's codes and scales.

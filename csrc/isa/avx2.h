@@ -61,8 +61,9 @@ inline void store_float16(Reg<float> v, uint16_t* to) {
 template <int kOffset>
 struct Dot {
   // A sum of 16 products with E2M1 weights is at most 16 * 12 * 128 = 24,576 without the offset. So
-  // it can accumulate in 16 bits, wrapping on the way, and be widened once at the end.
-  static constexpr bool kNarrow = kOffset == 16;
+  // it can accumulate in 16 bits, wrapping on the way, and be widened once at the end. So can
+  // int4's.
+  static constexpr bool kNarrow = kOffset <= 16;
   // With 8-bit weights even two products would saturate. Moving the activation's sign over to
   // the weight bounds them by 2 * 128 * 127, and needs no offset.
   static constexpr bool kSigned = kOffset == 128;

@@ -70,8 +70,9 @@ inline void store_float16(Reg<float> v, uint16_t* to) {
 }
 
 // Integer dot products of up to 32 weights per lane, four at a time. A weight w arrives as the
-// unsigned byte w + kOffset, with |w| < kOffset. All lanes share four int8 activations. Between
-// `start` and `finish`, the accumulator's representation is up to the instruction set.
+// unsigned byte w + kOffset, with |w| < kOffset, or w = -8 for int4. All lanes share four int8
+// activations. Between `start` and `finish`, the accumulator's representation is up to the
+// instruction set.
 template <int kOffset>
 struct Dot {
   // Returns the initial accumulator, from the activations' sums at k % 4 < 2 and at k % 4 >= 2.

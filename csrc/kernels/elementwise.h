@@ -125,30 +125,45 @@ inline F32 exponential(F32 x) {
   return where_less(splat(88.0f), x, splat(as_float(kInfinityBits)), result);
 }
 
-// Applies the gated activation between the two GEMMs of an MLP or an expert.
-inline F32 activate(const Gate& gate, F32 g, F32 up) {
+inline F32 activate(const Gate& gate, F32 g) {
   switch (gate.activation) {
     case Activation::kSilu:
-      return g / (exponential(g * -1.0f) + 1.0f) * up;
-    case Activation::kClampedSwiglu:
-      g = min(g, splat(gate.limit));
-      up = min(max(up, splat(-gate.limit)), splat(gate.limit));
-      return g / (exponential(g * -gate.alpha) + 1.0f) * (up + 1.0f);
+      return g / (exponential(g * -gate.alpha) + 1.0f);
+    case Activation::kGeluTanh: {  // As a sigmoid, since 1 + tanh cancels where g is negative.
+      constexpr double kLinear = 1.5957691216057308, kCubic = 0.044715 * kLinear;  // sqrt(8 / pi)
+      return g / (exponential(g * (g * g * float(-kCubic) - float(kLinear))) + 1.0f);
+    }
+    case Activation::kRelu2:
+      g = max(g, F32{});
+      return g * g;
     case Activation::kGelu:
       break;
   }
   float doubled_cdf[kLanes];
   store(doubled_cdf, g * -0x1.6a09e6p-1f);
   for (float& value : doubled_cdf) value = erfcf(value);
-  return g * 0.5f * load<float>(doubled_cdf) * up;
+  return g * 0.5f * load<float>(doubled_cdf);
 }
 
+template <bool kIsPlain>
+inline void gate_loop(const Gate gate, const float* g, const float* up, int64_t count, float* out) {
+  const auto at_most = [](F32 v, float limit) { return kIsPlain ? v : min(v, splat(limit)); };
+  for (int64_t i = 0; i < count; i += kLanes) {
+    F32 result = activate(gate, at_most(load_partial(g, i, count), gate.gate_limit));
+    result = at_most(result, gate.activation_limit);
+    if (gate.is_gated) {
+      const F32 factor = at_most(load_partial(up, i, count), gate.up_limit);
+      result = result * (kIsPlain ? factor : max(factor, splat(-gate.up_limit)) + gate.up_offset);
+    }
+    store_partial(out, i, count, result);
+  }
+}
+
+// Applies the activation between the two GEMMs of an MLP or an expert.
 MICROSCALE_KERNEL inline void apply_gate(const Gate& gate, const float* g, const float* up,
                                          int64_t count, float* out) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    store_partial(out, i, count,
-                  activate(gate, load_partial(g, i, count), load_partial(up, i, count)));
-  }
+  if (gate.is_plain) return gate_loop<true>(gate, g, up, count, out);
+  gate_loop<false>(gate, g, up, count, out);
 }
 
 // Sums the lanes by repeatedly adding the two halves, so that every instruction set rounds alike.

@@ -1,4 +1,4 @@
-// The GEMMs for weights that decode to small integers: MXFP4, NVFP4, MXFP6 E2M3 and int8. Their
+// The GEMMs for weights that decode to small integers: E2M1, E2M3, int4 and int8. Their
 // inner loop is span_dots. Activations are int8, or one row of floats split into int8 digits.
 //
 // A span is 16 or 32 consecutive k under one pair of scales. Its exact dot product is multiplied by
@@ -82,7 +82,7 @@ struct DecodedIntegers {
 
 // The tile main loop prefetches once per this many k, so that two tiles cover the next chunk.
 template <int kOffset>
-inline constexpr int kPrefetchInterval = kOffset == 16 ? 16 : 8;
+inline constexpr int kPrefetchInterval = kOffset <= 16 ? 16 : 8;
 
 template <int kOffset, int kSpan, int kRows>
 MICROSCALE_KERNEL void integer_tile_mainloop(const DecodedIntegers& weights, int count,
@@ -126,7 +126,7 @@ void integer_gemm(const GemmTask& task) {
       });
 }
 
-// The digit GEMM multiplies E2M1 or E2M3 weights by one row of float activations, as in MXFP4
+// The digit GEMM multiplies E2M1, E2M3 or int4 weights by one row of float activations, as in
 // decode. Converting such weights to float32 takes longer than reading them from memory. So each
 // block of the row is written exactly as signed base-256 digits under one scale, and the digits go
 // through span_dots together. The few blocks that do not fit are multiplied as floats.

@@ -130,7 +130,7 @@ class Panel {
 
   static U8 to_integers(U8 codes) {
     if constexpr (kElement.is_integer) {
-      return codes ^ 128;
+      return codes ^ kOffset;                  // kOffset is the sign bit.
     } else if constexpr (kElement == kE2M1) {  // MXFP4 and NVFP4 take one table lookup.
       const auto entry = [](int i) {
         return kOffset + magnitude_in_steps(i & 7) * (i < 8 ? 1 : -1);

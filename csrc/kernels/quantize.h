@@ -18,7 +18,8 @@ inline U32 to_codes(const Element& element, F32 value) {
   const I32 steps = view<int32_t>(view<float>(magnitude) + view<float>(anchor)) - anchor;
 
   const I32 negative = view<int32_t>(value) >> 31;
-  if (element.is_integer) return view<uint32_t>(((steps ^ negative) - negative) & 255);
+  const int32_t mask = (1 << element.bits) - 1;
+  if (element.is_integer) return view<uint32_t>(((steps ^ negative) - negative) & mask);
   const I32 code = steps + ((binade - smallest_normal) >> dropped_bits);
   return view<uint32_t>(code | (negative & (1 << (element.bits - 1))));
 }
@@ -39,7 +40,10 @@ inline U16 bfloat16_to_e2m1(U16 values, float factor) {
 
 inline F32 from_codes(const Element& element, U32 codes) {
   const float step = power_of_two(element.min_exponent - element.mantissa_bits);
-  if (element.is_integer) return convert<float>(view<int32_t>(codes << 24) >> 24) * step;
+  if (element.is_integer) {
+    const int32_t spare_bits = 32 - element.bits;
+    return convert<float>(view<int32_t>(codes << uint32_t(spare_bits)) >> spare_bits) * step;
+  }
 
   const I32 code = view<int32_t>(codes) & ((1 << (element.bits - 1)) - 1);
   const I32 subnormal = view<int32_t>(convert<float>(code) * step);

@@ -13,7 +13,7 @@ from torch import Tensor
 from .arguments import FLOAT_DTYPES
 from .backends import use_backend
 from .formats import E4M3, E5M2, FORMATS
-from .numerics.gates import GATES
+from .numerics.gates import GATES, Gate
 from .ops.codec import dequantize, prepare, quantize
 from .ops.experts import moe
 from .ops.matmul import grouped_linear, linear, masked_linear
@@ -24,6 +24,7 @@ _FP8_FORMATS = [name for name, f in FORMATS.items() if f.element in (E4M3, E5M2)
 # N spans several 16-row CPU weight panels, and K exceeds the CPU kernels' chunk of 256 columns.
 # Neither is a multiple of those sizes or of a format's block, so the edge handling runs.
 _N, _K = 83, 300
+_EXPERTS, _INNER = 5, 41
 
 
 class Case(NamedTuple):
@@ -38,7 +39,7 @@ def cases(device: torch.device) -> list[Case]:
         Case(check.__name__.lstrip("_"), format, partial(check, format, device))
         for check in checks
         for format in FORMATS
-    ]
+    ] + [Case("gates", "mxfp4", partial(_gates, "mxfp4", device))]
 
 
 def _normal(seed: int, device: torch.device, *shape: int) -> Tensor:
@@ -141,20 +142,30 @@ def _grouped(format: str, device: torch.device) -> Iterator[str]:
             yield f"masked_linear with activation_format={name}"
 
 
+def _layer(format: str, device: torch.device, tokens: int, gate: str) -> Callable[..., Tensor]:
+    """Returns a call of `moe`. Its outputs are near 1 and K is small, so tolerances are fixed."""
+    rows = 2 * _INNER if Gate(gate).is_gated else _INNER
+    gate_up = prepare(quantize(_normal(5, device, _EXPERTS, rows, _N) / 4, format))
+    down = prepare(quantize(_normal(6, device, _EXPERTS, _N, _INNER) / _INNER, format))
+    x = _normal(tokens, device, tokens, _N).bfloat16()
+    weights, ids = _normal(9, device, tokens, _EXPERTS + 1).softmax(-1).topk(3)
+    return partial(moe, x, gate_up, down, ids - 1, weights, gate=gate)
+
+
 def _moe(format: str, device: torch.device) -> Iterator[str]:
-    experts, inner = 5, 41
-    gate_up = prepare(quantize(_normal(5, device, experts, 2 * inner, _N) / 4, format))
-    down = prepare(quantize(_normal(6, device, experts, _N, inner) / inner, format))
-    biases = _normal(7, device, experts, 2 * inner), _normal(8, device, experts, _N)
+    biases = _normal(7, device, _EXPERTS, 2 * _INNER), _normal(8, device, _EXPERTS, _N)
     for tokens in (1, 19):
-        x = _normal(tokens, device, tokens, _N).bfloat16()
-        weights, ids = _normal(9, device, tokens, experts + 1).softmax(-1).topk(3)
-        layer = partial(moe, x, gate_up, down, ids - 1, weights)
-        for gate in GATES[:3]:
-            # A fixed tolerance is enough, because the outputs are near 1 and K is small.
-            with_biases = partial(layer, gate=gate, gate_up_bias=biases[0], down_bias=biases[1])
-            if not _agrees(with_biases, 1e-5):
-                yield f"{tokens} tokens with the gate {gate}"
+        layer = _layer(format, device, tokens, "silu")
+        if not _agrees(partial(layer, gate_up_bias=biases[0], down_bias=biases[1]), 1e-5):
+            yield f"{tokens} tokens with biases"
         # An activation near a rounding tie may go either way, moving an output by up to 5e-3.
         if not _agrees(partial(layer, activation_format="mxint8"), 5e-3):
             yield f"{tokens} tokens with activation_format=mxint8"
+
+
+def _gates(format: str, device: torch.device) -> Iterator[str]:
+    for gate in GATES:
+        limit = 1.5 if Gate(gate).has_limit else None  # About half of the values pass it.
+        for tokens in (1, 19):
+            if not _agrees(partial(_layer(format, device, tokens, gate), gate_limit=limit), 1e-5):
+                yield f"{tokens} tokens with the gate {gate}"

@@ -18,6 +18,7 @@ import microscale as mx
 from microscale import conformance
 from microscale.backends import cpu, interface
 from microscale.backends.cpu import native
+from microscale.numerics import gates
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_structs_have_the_same_fields_in_python_and_cpp():
     structs = dict(re.findall(r"struct (?!Buffer)(\w+) \{(.*?)\}", header, re.DOTALL))
     assert "TensorArgument" in structs
     for name, body in structs.items():
-        twin = getattr(native, name, None) or getattr(interface, name)
+        twin = (vars(gates) | vars(interface) | vars(native))[name]
         assert twin._fields == tuple(re.findall(r"(\w+)[,;]", body))
 
 

@@ -28,6 +28,8 @@ FLOAT_ACTIVATIONS = [
     ("gemm", "float16", "nvfp4", 64),
     ("gemm", "float32", "mxint8", 5, "dense", 300),
     ("gemm", "bfloat16", "fp4_g32", 130, "dense", 300),
+    ("gemm", "bfloat16", "int4_g32", 16),
+    ("gemm", "bfloat16", "int4_g32", 512, "contiguous"),
     ("moe", "mxfp8_e5m2"),
 ]
 

@@ -16,7 +16,7 @@ import microscale as mx
 from microscale.backends import triton as gpu
 from microscale.backends.interface import Experts, Groups
 from microscale.backends.triton import autotune, heuristics, runtime
-from microscale.formats import E2M1, E2M3, E4M3, FORMATS, INT8, Element, Format
+from microscale.formats import E2M1, E2M3, E4M3, FORMATS, INT4, INT8, Element, Format
 from microscale.numerics.gates import Gate
 from microscale.tensor import empty_quantized, from_storage, storage
 
@@ -92,7 +92,7 @@ def test_tensors_prepared_by_one_backend_serve_the_others(format):
     oracle.assert_identical(mx.dequantize(rows[[129, 3]]), exact_values(w)[[129, 3]].float())
 
 
-INT4 = Element(bits=4, mantissa_bits=2, min_exponent=0, largest=1.75, is_integer=True)
+INT6 = Element(bits=6, mantissa_bits=4, min_exponent=0, largest=31 / 16, is_integer=True)
 E3M4 = Element(bits=8, mantissa_bits=4, min_exponent=-2, largest=30.0)
 E2M2 = Element(bits=5, mantissa_bits=2, min_exponent=0, largest=7.0)
 E2M1_WITH_NAN = Element(bits=4, mantissa_bits=1, min_exponent=0, largest=4.0)
@@ -112,7 +112,7 @@ def test_only_tested_formats_are_supported():
         assert not heuristics.supports(format), format.name
 
 
-@pytest.mark.parametrize("element", [INT4, E3M4, E2M2, E2M1_WITH_NAN])
+@pytest.mark.parametrize("element", [INT6, E3M4, E2M2, E2M1_WITH_NAN])
 def test_kernels_refuse_an_element_that_they_would_get_wrong(element):
     format, x = Format("new", element, "e8m0", 32, "floor"), torch.ones(2, 32)
     q = empty_quantized(format, x)

@@ -166,7 +166,7 @@ def test_nvfp4_search_takes_four_where_it_fits_better(backend):
     assert not torch.equal(round_trip(x, "nvfp4"), x)
 
 
-@pytest.mark.parametrize("format", ["fp8_g128", "fp8_b128", "fp4_g32", "fp4_g128", "int8_g32"])
+@pytest.mark.parametrize("format", [name for name in ALL if name not in (*MX, "nvfp4")])
 def test_float32_scales(backend, format):
     x, block = torch.randn(256, 256), SPECS[format][2]
     rows = 128 if format == "fp8_b128" else 1

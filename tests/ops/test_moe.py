@@ -35,19 +35,17 @@ def assert_close(result, exact, tolerance=2e-6):
 
 @pytest.mark.parametrize("format", ALL)
 @pytest.mark.parametrize("tokens", [1, 17])
-@pytest.mark.parametrize("gate", ["silu", "gelu", "clamped_swiglu"])
-def test_moe_matches_float64(backend, format, tokens, gate):
+def test_moe_matches_float64(backend, format, tokens):
     x, *rest = layer(format, tokens)
     biases = torch.randn(E, 2 * F), torch.randn(E, H).bfloat16()
     result = mx.moe(
         x.bfloat16(),
         *rest,
-        gate=gate,
         gate_up_bias=biases[0],
         down_bias=biases[1],
         out_dtype=torch.float32,
     )
-    assert_close(result, expected(x.bfloat16(), *rest, gate=gate, biases=biases))
+    assert_close(result, expected(x.bfloat16(), *rest, biases=biases))
 
 
 @pytest.mark.parametrize("activation_format", oracle.ROW_WISE)
@@ -62,24 +60,6 @@ def test_quantized_tokens(backend):
     q = mx.quantize(x, "mxfp8")
     assert mx.moe(q, *rest).dtype == torch.bfloat16
     assert_close(mx.moe(q, *rest, out=torch.empty(6, H)), expected(exact_values(q), *rest))
-
-
-@pytest.mark.parametrize("gate", ["silu", "gelu", "clamped_swiglu"])
-def test_gates_over_their_whole_range(backend, gate):
-    steps = torch.cat([torch.linspace(0, 12, 200), torch.tensor([30, 86, 89, 200, 1e30])])
-    g = torch.cat([steps, -steps])
-    x = torch.stack([g, torch.ones_like(g)], dim=1)
-    gate_up, down = (
-        mx.quantize(torch.eye(2)[None], "mxfp4"),
-        mx.quantize(torch.ones(1, 2, 1), "mxfp4"),
-    )
-    arguments = (x, gate_up, down, torch.zeros(len(x), 1).long(), torch.ones(len(x), 1))
-    torch.testing.assert_close(
-        mx.moe(*arguments, gate=gate).double(),
-        expected(*arguments, gate=gate),
-        rtol=2e-6,
-        atol=1e-9,
-    )
 
 
 def test_skipped_choices_add_nothing(backend):

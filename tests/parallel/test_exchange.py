@@ -222,6 +222,10 @@ def test_mistakes_in_combine_and_moe(on_ranks):
             (lambda: ep.moe(x, *[local, stacks()][rank], ids, weights), "this rank's 5 experts"),
             (lambda: ep.moe(x, *local, ids, weights, gate=["silu", "relu"][rank]), "unknown gate"),
             (lambda: ep.moe(x, *local, ids, weights, gate=["silu", "gelu"][rank]), "on the gate"),
+            (
+                lambda: ep.moe(x, *local, ids, weights, gate="clamped_swiglu", gate_limit=1 + rank),
+                "on the gate",
+            ),
         ]
         for call, message in calls:
             with pytest.raises(ValueError, match=message):

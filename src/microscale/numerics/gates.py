@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 
-class Formula(NamedTuple):
+class GateFormula(NamedTuple):
     """min(activation(min(g, gate_limit)), activation_limit) * (clamp(up, ±up_limit) + up_offset)
 
     Experts that are not gated have no `up`, and so no second factor. csrc/core/api.h declares the
@@ -26,14 +26,14 @@ class Formula(NamedTuple):
 
 
 # Each gate's formula, and the fields of it that take a `Gate`'s alpha or limit.
-_GATES: dict[str, tuple[Formula, tuple[str, ...]]] = {
-    "silu": (Formula("silu"), ()),
-    "gelu": (Formula("gelu"), ()),
-    "clamped_swiglu": (Formula("silu", up_offset=1.0), ("alpha", "gate_limit", "up_limit")),
-    "gelu_tanh": (Formula("gelu_tanh"), ()),
-    "clamp_then_silu": (Formula("silu"), ("gate_limit", "up_limit")),
-    "silu_then_clamp": (Formula("silu"), ("activation_limit", "up_limit")),
-    "relu2": (Formula("relu2", is_gated=False), ()),
+_GATES: dict[str, tuple[GateFormula, tuple[str, ...]]] = {
+    "silu": (GateFormula("silu"), ()),
+    "gelu": (GateFormula("gelu"), ()),
+    "clamped_swiglu": (GateFormula("silu", up_offset=1.0), ("alpha", "gate_limit", "up_limit")),
+    "gelu_tanh": (GateFormula("gelu_tanh"), ()),
+    "clamp_then_silu": (GateFormula("silu"), ("gate_limit", "up_limit")),
+    "silu_then_clamp": (GateFormula("silu"), ("activation_limit", "up_limit")),
+    "relu2": (GateFormula("relu2", is_gated=False), ()),
 }
 GATES = tuple(_GATES)
 
@@ -51,11 +51,13 @@ class Gate:
     limit: float = 7.0
 
     @property
-    def formula(self) -> Formula:
+    def formula(self) -> GateFormula:
         formula, fields = _GATES[self.name]
         if not fields:
             return formula
-        constants: dict[str, Any] = {f: self.alpha if f == "alpha" else self.limit for f in fields}
+        constants: dict[str, Any] = {
+            field: float(self.alpha if field == "alpha" else self.limit) for field in fields
+        }
         return formula._replace(**constants)
 
     @property
@@ -114,7 +116,7 @@ def gate_gradient(gradient: Tensor, gate_up: Tensor, gate: Gate) -> Tensor:
     return torch.cat([gradient * _up_factor(up, formula) * slope, d_up], -1)
 
 
-def _split(gate_up: Tensor, formula: Formula) -> tuple[Tensor, Tensor | None]:
+def _split(gate_up: Tensor, formula: GateFormula) -> tuple[Tensor, Tensor | None]:
     if not formula.is_gated:
         return gate_up, None
     g, up = gate_up.tensor_split(2, dim=-1)
@@ -126,13 +128,13 @@ def _at_most(x: Tensor, limit: float) -> Tensor:
     return x if limit == math.inf else x.clamp(max=limit)
 
 
-def _up_factor(up: Tensor, formula: Formula) -> Tensor:
+def _up_factor(up: Tensor, formula: GateFormula) -> Tensor:
     if formula.up_limit != math.inf:
         up = up.clamp(-formula.up_limit, formula.up_limit)
     return up + formula.up_offset if formula.up_offset else up
 
 
-def _activate(g: Tensor, formula: Formula) -> Tensor:
+def _activate(g: Tensor, formula: GateFormula) -> Tensor:
     if formula.activation == "relu2":
         return g.relu().square()
     if formula.activation == "gelu":  # This uses erfc, since 1 + erf cancels where g is negative.
@@ -142,7 +144,7 @@ def _activate(g: Tensor, formula: Formula) -> Tensor:
     return functional.silu(g) if formula.alpha == 1 else g * torch.sigmoid(formula.alpha * g)
 
 
-def _derivative(g: Tensor, formula: Formula) -> Tensor:
+def _derivative(g: Tensor, formula: GateFormula) -> Tensor:
     if formula.activation == "relu2":
         return 2 * g.relu()
     if formula.activation == "gelu":

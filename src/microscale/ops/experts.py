@@ -1,13 +1,12 @@
 """`moe`: both GEMMs of a mixture-of-experts layer, with the gated activation between them."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_rank, check_shape, check_tensor
-from ..backends import backend_for, reference
+from ..backends import backend_for
 from ..backends.interface import Experts, Operand
 from ..formats import get_activation_format
 from ..numerics.gates import Gate, get_gate
@@ -136,9 +135,6 @@ def _run(
     )
     format = get_activation_format(activation_format)
     backend = backend_for(out.device, x, experts.gate_up, experts.down, format)
-    if experts.gate.name not in ("silu", "gelu", "clamped_swiglu") and backend.DECODER:
-        warnings.warn(f"the cpu backend has no kernels for {experts.gate.name}", stacklevel=1)
-        backend = reference
     backend.moe(x, experts, expert_ids, expert_weights, format, out)
     return out
 

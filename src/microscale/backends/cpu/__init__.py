@@ -12,7 +12,7 @@ from ...numerics.gates import Gate
 from ...tensor import QuantizedTensor, empty_quantized, format_of, storage, unprepared
 from ..interface import DecoderKernels, Experts, Groups, Linear, Operand
 from . import native
-from .native import ByteColumns, GateArgument, TensorArgument, argument, buffer
+from .native import ByteColumns, TensorArgument, argument, buffer
 from .panels import LAYOUTS, Panels, prepare
 
 __all__ = ["LAYOUTS", "prepare"]
@@ -71,7 +71,7 @@ def moe(
 ) -> None:
     weights = _weights(experts.gate_up), _weights(experts.down)
     biases = buffer(experts.gate_up_bias), buffer(experts.down_bias)
-    layer = Experts._make((*weights, *biases, _gate(experts.gate)))
+    layer = Experts._make((*weights, *biases, experts.gate.formula))
     format, top_k = activation_format.name if activation_format else "", expert_ids.shape[1]
     buffers = buffer(expert_ids), buffer(expert_weights), to_dlpack(out)
     native.core.moe(_activations(x), format, layer, top_k, *buffers, torch.get_num_threads())
@@ -126,7 +126,7 @@ class _DecoderKernels:
             return Linear._make((matrix, self.bind(value.bias)))
         if isinstance(value, tuple):
             return type(value)(*map(self.bind, value))
-        return _gate(value) if isinstance(value, Gate) else value
+        return value.formula if isinstance(value, Gate) else value
 
     def embed(self, table: Any, ids: Any, out: Any) -> None:
         native.core.embed(table, ids, out)
@@ -149,7 +149,3 @@ def _activations(x: Operand) -> TensorArgument:
 def _weights(w: QuantizedTensor) -> TensorArgument:
     layout = storage(w).layout
     return layout.argument(w) if isinstance(layout, Panels) else _weights(prepare(w))
-
-
-def _gate(gate: Gate) -> GateArgument:
-    return GateArgument(gate.name, gate.alpha, gate.limit)

@@ -17,7 +17,7 @@ __all__ = ["core"]
 Buffer = Any  # a DLPack capsule, the result of `hold`, or None
 
 
-# csrc/core/api.h documents TensorArgument, GateArgument and ByteColumns.
+# csrc/core/api.h documents TensorArgument and ByteColumns.
 class TensorArgument(NamedTuple):
     format: str
     matrices: int
@@ -27,12 +27,6 @@ class TensorArgument(NamedTuple):
     scales: Buffer
     global_scale: Buffer
     ordinary: bool
-
-
-class GateArgument(NamedTuple):
-    name: str
-    alpha: float
-    limit: float
 
 
 class ByteColumns(NamedTuple):

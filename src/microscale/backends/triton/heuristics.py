@@ -7,7 +7,7 @@ been timed on a GPU.
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from ...formats import E2M1, E2M3, E3M2, E4M3, E5M2, INT8, Format
+from ...formats import E2M1, E2M3, E3M2, E4M3, E5M2, INT4, INT8, Format
 from ..gpus import GpuTarget
 
 Mainloop = Literal["bf16", "fp8", "block_scaled"]
@@ -17,7 +17,7 @@ Grouping = Literal["none", "ends", "counts"]
 _SUPPORTED = {
     ("e8m0", 1, 32): (E2M1, E2M3, E3M2, E4M3, E5M2, INT8),
     ("e4m3", 1, 16): (E2M1,),
-    ("float32", 1, 32): (E2M1, INT8),
+    ("float32", 1, 32): (E2M1, INT4, INT8),
     ("float32", 1, 128): (E2M1, E4M3),
     ("float32", 128, 128): (E4M3,),
 }

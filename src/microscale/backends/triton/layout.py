@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...formats import E2M1
 from ...numerics.elements import regroup
 from ...numerics.scales import scale_values
 from ...tensor import (
@@ -69,7 +70,7 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
     format = format_of(source)
     bits = format.element.bits
     # The block-scaled MMA reads FP4 in the public order. NVFP4's blocks are too short for halves.
-    public_order = bits == 4 and runtime.target_of(q.device).has_block_scales
+    public_order = format.element == E2M1 and runtime.target_of(q.device).has_block_scales
     halves = bits in (4, 6) and format.block % 32 == 0 and not public_order
     if halves:
         codes = _rearrange(source.codes, bits, to_halves=True)

@@ -78,6 +78,8 @@ def _load_elements(rows: tl.tensor, k: tl.tensor, PLAN: tl.constexpr) -> tl.tens
     ELEMENT: tl.constexpr = FORMAT.element
     if ELEMENT.is_integer:
         packed = load_packed(rows, k, PLAN.tile.block_k, FORMAT, PLAN)
+        if ELEMENT.bits == 4:  # In the high half of a byte, an int4 is the int8 of equal value.
+            packed = nibbles.interleave(packed << 4, packed & 0xF0, PLAN.halves)
         elements = _to_bf16(packed.to(tl.int8, bitcast=True).to(tl.float32) * (1 / 64))
     else:
         # Move the code's fields into a bfloat16, then multiply to correct the exponent bias.

@@ -60,7 +60,8 @@ def assert_element(FORMAT: tl.constexpr) -> None:
     """Refuses an element whose sign, width or special codes the kernels would get wrong."""
     ELEMENT: tl.constexpr = FORMAT.element
     if ELEMENT.is_integer:
-        tl.static_assert(ELEMENT.bits == 8 and ELEMENT.mantissa_bits == 6, "needs MXINT8's integer")
+        tl.static_assert(ELEMENT.bits == 4 or ELEMENT.bits == 8, "needs 4 or 8 bits")
+        tl.static_assert(ELEMENT.mantissa_bits == ELEMENT.bits - 2, "needs integers within 2")
     elif ELEMENT.bits == 8:
         tl.static_assert(ELEMENT.mantissa_bits == 3 - ELEMENT.has_infinity, "needs E4M3 or E5M2")
         tl.static_assert(
@@ -86,7 +87,7 @@ def to_codes(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     steps = as_bits(magnitude + as_float(anchor)) - anchor
     negative = as_bits(values) >> 31
     if ELEMENT.is_integer:
-        codes = ((steps ^ negative) - negative) & 255
+        codes = ((steps ^ negative) - negative) & ((1 << ELEMENT.bits) - 1)
     else:
         codes = steps + ((binade - SMALLEST_NORMAL) >> DROPPED_BITS)
         codes |= negative & (1 << (ELEMENT.bits - 1))
@@ -111,7 +112,7 @@ def from_codes(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Decodes int32 codes to float32 values."""
     STEP: tl.constexpr = 2.0 ** (ELEMENT.min_exponent - ELEMENT.mantissa_bits)
     if ELEMENT.is_integer:
-        values = (codes << 24 >> 24).to(tl.float32) * STEP
+        values = (codes << (32 - ELEMENT.bits) >> (32 - ELEMENT.bits)).to(tl.float32) * STEP
     else:
         magnitude = codes & ((1 << (ELEMENT.bits - 1)) - 1)
         subnormal = as_bits(magnitude.to(tl.float32) * STEP)

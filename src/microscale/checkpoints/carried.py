@@ -1,4 +1,4 @@
-"""Tensors and files that microscale copies but does not run, such as a vision tower."""
+"""Tensors and files that microscale copies but does not run, such as MTP layers."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -17,10 +17,6 @@ class Carried:
     """The extra tensors and files that are copied unchanged into every output folder."""
 
     tensors: "dict[str, LazyTensor]" = field(default_factory=dict)  # By their keys in the folder.
-    # The next two fields are set when only the text model of a multimodal model is run. They hold
-    # the full configuration, and a map from the text model's key prefixes to the folder's.
-    outer_config: Any = None
-    prefixes: dict[str, str] = field(default_factory=dict)
     texts: "Texts | None" = None  # The source's config, tokenizer and image processor files.
     files: tuple[OpenFile, ...] = ()  # The open files that `tensors` are read from.
     lost: str = ""  # Describes the tensors that had to be dropped, for a warning when saving.

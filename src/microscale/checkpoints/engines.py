@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..formats import get_format
 from ..models.fusion import fused_with, shares_format_with
+from ..models.towers import tower_names, whole_skeleton
 from .checkpoint import Checkpoint
 from .folders.naming import KeyMap
 from .gguf.architectures import ARCHITECTURES
@@ -24,7 +25,6 @@ _SGLANG_TAKES_PACKED_KEYS = (
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm_moe_dsa"),
     "qwen3_5_moe_text",
 )
-_OWN_PREFIX = "model.language_model."  # Multimodal classes keep their text model under this name.
 _TRANSFORMERS_KEY = "transformers_weights"  # This setting normally names a safetensors file.
 _SGLANG_KEY = "linear_fp8_config"
 
@@ -52,7 +52,7 @@ def _stock_transformers(method: str | None, source: Checkpoint, has_plain_keys: 
         return Verdict(None, f"has its own loader for {method}, which may need a GPU")
     if any(type(module).__name__ == "Llama4TextExperts" for module in source.skeleton.modules()):
         return Verdict(False, "splits Llama 4's experts in this layout, and leaves them random")
-    if source.carried.prefixes.get("model.", _OWN_PREFIX) != _OWN_PREFIX:
+    if _is_renamed(source):
         note = "renames this multimodal model's layers, and then misses their scales"
         return Verdict(False, note)
     experts, naming = _formats(source, "experts"), KeyMap(source.skeleton)
@@ -69,6 +69,16 @@ def _stock_transformers(method: str | None, source: Checkpoint, has_plain_keys: 
     if "mxfp8_e4m3" in experts:
         return Verdict(False, "cannot decode MXFP8 experts")
     return Verdict(True, "needs the compressed-tensors package, and expands the weights")
+
+
+def _is_renamed(source: Checkpoint) -> bool:
+    """Whether a multimodal model's packed layers have another prefix in its folder."""
+    whole = whole_skeleton(source.skeleton)
+    if not tower_names(source.skeleton):
+        return False
+    naming, inner = KeyMap(source.skeleton), KeyMap(whole or source.skeleton)
+    keys = (naming.key(name) for name in source.packable if source.tensors[name].is_packed)
+    return any(found.name != key for key in keys if (found := inner.locate(key)))
 
 
 def _splits_a_fused_group(source: Checkpoint) -> bool:

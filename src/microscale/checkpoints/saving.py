@@ -15,6 +15,7 @@ from ..models.distributed import DistributedExperts
 from ..models.layers import from_moe_order, owner_of
 from ..models.modules import PackedExperts, PackedLinear, PackedWeight
 from ..models.packing import embedding_weight, origin_of
+from ..models.towers import whole_config
 from ..tensor import QuantizedTensor, unprepared
 from ..transformers_private import commit_hash
 from .carried import Carried
@@ -102,7 +103,7 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
     source = model.config.name_or_path or ""
     label = source or "the model"
     generation = getattr(model, "generation_config", None)
-    skeleton = build_skeleton(model.config, generation, label, embedding_weight(model).dtype)
+    skeleton = build_skeleton(whole_config(model), generation, label, embedding_weight(model).dtype)
     held = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     held |= {name for name, module in model.named_modules() if isinstance(module, PackedWeight)}
     if extra := sorted(held - skeleton.state_dict().keys()):
@@ -121,7 +122,7 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
     if tokenizer is not None:
         vocabulary = _GivenTokenizer(tokenizer)
     elif vocabulary is None:
-        vocabulary, found = _find_beside(model.config)
+        vocabulary, found = _find_beside(whole_config(model))
         carried = carried or found
     tensors = match_state_dict(skeleton, tensors, label)
     carried = _still_valid(carried, skeleton)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..display import listed
 from ..models.layers import is_experts, owner_of, packed_shape
+from ..models.towers import attach_towers
 from ..transformers_private import forced_dtype, reset_loading_state
 from .checkpoint import LazyTensor
 from .values import float_chunks
@@ -23,27 +24,53 @@ TRANSFORMERS_LOCK = threading.RLock()
 
 
 def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype | None) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+    """Builds the class that AutoModelForCausalLM gives, or else the multimodal one."""
+    import transformers
 
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    auto = _multimodal_class(config)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = transformers.AutoModelForCausalLM
+    if auto is None:
         raise ValueError(f"{source} is a {config.model_type}, not a causal language model")
+    model = _build(auto, config, source, dtype)
+    if model.get_output_embeddings() is None and auto is not transformers.AutoModelForCausalLM:
+        raise ValueError(f"{source} is a {config.model_type}, which has no language model head")
+    if generation is not None:
+        model.generation_config = generation
+    _check_routing(model, source)
+    add_towers(model, config, source)
+    return model
+
+
+def add_towers(model: Any, config: Any, source: str) -> None:
+    """Attaches the towers that `config` has, if `model` is only its text class."""
+    if type(model.config) is not type(config) and (auto := _multimodal_class(config)):
+        attach_towers(model, _build(auto, config, source, model.config.dtype))
+
+
+def _multimodal_class(config: Any) -> Any:
+    import transformers
+
+    is_known = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    is_causal = is_known and not config.is_encoder_decoder
+    return transformers.AutoModelForMultimodalLM if is_causal else None
+
+
+def _build(auto: Any, config: Any, source: str, dtype: torch.dtype | None) -> Any:
     config = copy.deepcopy(config)
-    for key in ("quantization_config", "transformers_weights"):
-        for own in (config, config.get_text_config()):
+    for own in (config, config.get_text_config()):
+        for key in ("quantization_config", "transformers_weights"):
             vars(own).pop(key, None)
-    config.name_or_path = source
-    dtype = dtype or config.dtype or torch.float32
+    dtype = dtype or config.dtype or config.get_text_config().dtype or torch.float32
     reset_loading_state(config, eager_experts=dtype == torch.float64)  # Grouped GEMM lacks float64.
     try:
         with TRANSFORMERS_LOCK, torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+            model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # A bad setting can make a constructor raise any type.
         raise ValueError(
             f"transformers cannot build {source} from its configuration: {error!r}"
         ) from error
-    if generation is not None:
-        model.generation_config = generation
-    _check_routing(model, source)
+    model.name_or_path = model.config.name_or_path = source
     return model
 
 

@@ -15,6 +15,7 @@ from ..models.layers import from_moe_order, is_experts, owner_of, packed_shape
 from ..models.packing import checked_for_packing
 from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
+from ..models.towers import whole_config
 from ..ops.codec import dequantize, quantize, quantize_with_amax
 from ..tensor import QuantizedTensor
 from .checkpoint import AnyTensor, Checkpoint, LazyTensor, Record
@@ -26,7 +27,7 @@ _REQUANTIZED = "requantized_from"  # The record lists the earlier formats under 
 
 def with_new_skeleton(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
     """Returns the checkpoint with a new meta-device model, since loading fills that in place."""
-    config, generation = source.skeleton.config, source.skeleton.generation_config
+    config, generation = whole_config(source.skeleton), source.skeleton.generation_config
     skeleton = build_skeleton(config, generation, source.name, dtype)
     return dataclasses.replace(source, skeleton=skeleton)
 

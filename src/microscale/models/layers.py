@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..numerics.gates import Gate, apply_gate
 from ..transformers_private import experts_activation
+from .towers import in_tower, tower_names
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 _EXPERT_BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -19,6 +20,7 @@ class Weight:
 
     kind: str  # one of recipe.KINDS
     owners: list[tuple[str, str]]
+    in_tower: bool = False  # A tower's weights are packed only if an override names them.
 
     @property
     def names(self) -> list[str]:
@@ -122,7 +124,7 @@ def find_gate(experts: nn.Module) -> Gate | None:
 
 def find_layers(model: nn.Module) -> Layers:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    routers = _find_routers(model)
+    routers, towers = _find_routers(model), tower_names(model)
     by_parameter: dict[int, list[tuple[str, str, nn.Module]]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         for attribute, parameter in module.named_parameters(recurse=False):
@@ -139,10 +141,11 @@ def find_layers(model: nn.Module) -> Layers:
         else:
             kind = "experts" if is_experts(first) else "linear"
         is_router = not routers.isdisjoint(modules)
+        is_tower = all(in_tower(f"{owner[0]}.{owner[1]}", towers) for owner in owners)
         if not (odd := [module for module in modules if not _can_pack(module)]):
             found = layers.routers if is_router else layers.weights
-            found.append(Weight(kind, [owner[:2] for owner in owners]))
-        elif not is_router:
+            found.append(Weight(kind, [owner[:2] for owner in owners], is_tower))
+        elif not is_router and not is_tower:
             layers.unsupported.append((kind, f"{name}.{attribute}", type(odd[0]).__name__))
     return layers
 

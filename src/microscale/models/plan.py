@@ -18,7 +18,8 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
     layers = find_layers(model)
     _check_experts(layers, recipe)
 
-    formats: list[str | None] = [getattr(recipe, weight.kind) for weight in layers.weights]
+    weights = layers.weights
+    formats: list[str | None] = [None if w.in_tower else getattr(recipe, w.kind) for w in weights]
     for pattern, format in recipe.overrides.items():
         matches = [i for i, weight in enumerate(layers.weights) if _matches(weight, pattern)]
         routers = [weight for weight in layers.routers if _matches(weight, pattern)]
@@ -28,16 +29,19 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
                 f"{routers[0].names[0]} is a router's, and routers are never quantized"
             )
         if not matches and not routers:
-            example = f", such as {layers.weights[-1].names[0]}" if layers.weights else ""
+            names = [weight.names[0] for weight in weights if not weight.in_tower]
+            example = f", such as {names[-1]}" if names else ""
             raise ValueError(
                 f"the override {pattern!r} matches no weight that can be packed{example}"
             )
-        for index in matches:
+        # A pattern such as "*.layers.0.*" is meant for the language model, not for a tower.
+        language = [index for index in matches if not weights[index].in_tower]
+        for index in language if language and format is not None else matches:
             formats[index] = format
 
     plan = [(weight, f) for weight, f in zip(layers.weights, formats, strict=True) if f is not None]
     if not plan:
-        found = sorted({weight.kind for weight in layers.weights})
+        found = sorted({weight.kind for weight in weights if not weight.in_tower})
         example = ", ".join(f"{kind}='mxfp4'" for kind in found)
         remedy = f"Recipe({example}) would" if found else "it has no layer that can be packed"
         raise ValueError(f"the recipe matches nothing in this model; {remedy}")
@@ -86,7 +90,8 @@ def _check_experts(layers: Layers, recipe: Recipe) -> None:
             )
     # A recipe with one format for experts and linear layers also applies to a dense model.
     covers_dense = recipe.linear and get_format(recipe.linear) == get_format(recipe.experts)
-    if not covers_dense and not any(weight.kind == "experts" for weight in layers.weights):
+    has_experts = any(w.kind == "experts" and not w.in_tower for w in layers.weights)
+    if not covers_dense and not has_experts:
         raise ValueError(
             f"the recipe puts experts in {recipe.experts}, but this model has no fused experts; "
             f"the recipe {recipe.experts!r} would put its linear layers in that format"

@@ -7,10 +7,12 @@ from typing import NamedTuple
 from torch import nn
 
 from ..backends import backend_for
-from ..display import aligned, dtype_name, size_text
+from ..display import aligned, dtype_name, listed, size_text
 from ..tensor import storage
 from .generation import decoder_in_use
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
+from .packing import origin_of
+from .towers import in_tower, tower_names
 
 
 class _Stored(NamedTuple):
@@ -33,14 +35,16 @@ def summary(model: nn.Module) -> str:
         sizes = [f"{count:,}", size_text(nbytes), f"{bits:.2f}"]
         rows.append([kind, format, str(len(members)), *sizes])
     decoder = [f"decoder: {decoder_in_use(model)}"] if hasattr(model, "generate") else []
-    return "\n".join([aligned(rows, left=2), headline(model), *decoder])
+    earlier = origin_of(model).get("requantized_from")
+    notes = [f"requantized from {listed(map(str, earlier))}"] if isinstance(earlier, list) else []
+    return "\n".join([aligned(rows, left=2), headline(model), *notes, *decoder])
 
 
 def headline(model: nn.Module) -> str:
     """Returns one line with the model's size, the share of weights packed, and the kernels."""
     inventory = list(_inventory(model))
     total = max(sum(stored.numel for stored in inventory), 1)
-    packed = sum(stored.numel for stored in inventory if stored.kind != "unpacked")
+    packed = sum(stored.numel for stored in inventory if not stored.kind.startswith("unpacked"))
     share = math.floor(1000 * packed / total) / 10  # rounded down, so that 100% means all
     size = size_text(sum(stored.nbytes for stored in inventory))
     return f"{size}, {share:.1f}% of weights packed; kernels: {_kernels(model)}"
@@ -49,8 +53,11 @@ def headline(model: nn.Module) -> str:
 def _inventory(model: nn.Module) -> Iterator[_Stored]:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     seen: set[nn.Module] = set()
-    for module in model.modules():
-        if module is head or isinstance(module, PackedEmbedding):
+    towers = tower_names(model)
+    for name, module in model.named_modules():
+        if in_tower(name, towers):
+            kind = "towers"
+        elif module is head or isinstance(module, PackedEmbedding):
             kind = "embeddings"
         else:
             kind = "experts" if isinstance(module, PackedExperts) else "linear"
@@ -59,8 +66,9 @@ def _inventory(model: nn.Module) -> Iterator[_Stored]:
                 seen.add(weight)
                 q = weight.tensor
                 yield _Stored(kind, q.format, q.shape.numel(), q.nbytes)
-    for parameter in model.parameters():
-        yield _Stored("unpacked", dtype_name(parameter.dtype), parameter.numel(), parameter.nbytes)
+    for name, parameter in model.named_parameters():
+        kind = "unpacked towers" if in_tower(name, towers) else "unpacked"
+        yield _Stored(kind, dtype_name(parameter.dtype), parameter.numel(), parameter.nbytes)
 
 
 def _kernels(model: nn.Module) -> str:

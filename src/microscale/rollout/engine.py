@@ -26,6 +26,7 @@ from ..models.packing import check_finite, embedding_weight
 from ..models.plan import describe_origin
 from ..models.recipe import Recipe, RecipeLike
 from ..models.special_tokens import inherit_special_tokens
+from ..models.towers import whole_config
 from ..tensor import QuantizedTensor
 from .loader import WeightLoader, complete_tensors, copy_of, same_values
 from .lora import NamedTensors
@@ -85,6 +86,10 @@ class Engine:
         print(f"microscale rollout: {self.hardware}", file=sys.stderr)
 
     def _from_checkpoint(self, source: Checkpoint, recipe: Recipe) -> Checkpoint:
+        # A tower that is stored packed stays so, although recipes leave towers alone.
+        towers = [name for name, weight in source.packable.items() if weight.in_tower]
+        kept = {n: source.tensors[n].format for n in towers if source.tensors[n].is_packed}
+        recipe = dataclasses.replace(recipe, overrides={**kept, **recipe.overrides})
         self._loader = WeightLoader(
             with_new_skeleton(source, source.skeleton.dtype).skeleton, recipe
         )
@@ -98,7 +103,7 @@ class Engine:
         return quantized(dataclasses.replace(source, tensors=tensors), recipe, self._device)
 
     def _from_policy(self, policy: Any, recipe: Recipe, dtype: torch.dtype | None) -> Checkpoint:
-        config, name = policy.config, policy.config.name_or_path or "the policy"
+        config, name = whole_config(policy), policy.config.name_or_path or "the policy"
         generation = getattr(policy, "generation_config", None)
         skeletons = [build_skeleton(config, generation, name, dtype or policy.dtype) for _ in "ab"]
         loader = self._loader = WeightLoader(skeletons[0], recipe)

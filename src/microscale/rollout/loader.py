@@ -20,6 +20,7 @@ from ..models.fusion import scale_groups
 from ..models.layers import in_packed_order, owner_of, packed_shape
 from ..models.plan import make_plan
 from ..models.recipe import Recipe
+from ..models.towers import in_tower, tower_names, whole_skeleton
 from ..ops.codec import amax_of, quantize_with_amax
 from ..tensor import QuantizedTensor, format_of, unprepared
 from .lora import LoraMerger, NamedTensors, unwrapped
@@ -158,6 +159,10 @@ class WeightLoader:
     def _check_complete(self, seen: dict[str, set[Location]]) -> None:
         arrived = {self.first_names[name] for name in seen}
         absent = [name for name in dict.fromkeys(self.first_names.values()) if name not in arrived]
+        # A policy that is only the text model has no towers to send.
+        towers = tower_names(self.skeleton) if whole_skeleton(self.skeleton) else []
+        if not any(in_tower(name, towers) for name in arrived):
+            absent = [name for name in absent if not in_tower(name, towers)]
         missing = [name for name in absent if isinstance(self.params[name], nn.Parameter)]
         for name, places in seen.items():
             if Location(name) not in places:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...models.layers import is_experts, owner_of
+from ...models.towers import name_prefixes, whole_skeleton
 from ..checkpoint import AnyTensor
 from ..values import unstack
 
@@ -27,20 +28,33 @@ class Location(NamedTuple):
     matrices: int = 1
 
 
+def _with_prefix(name: str, prefixes: dict[str, str]) -> str:
+    """Replaces the first of the `prefixes` that `name` starts with."""
+    old = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
+    return name if old is None else prefixes[old] + name.removeprefix(old)
+
+
 class KeyMap:
-    def __init__(self, skeleton: Any, prefixes: dict[str, str] | None = None) -> None:
-        """`prefixes` maps the model's name prefixes to the folder's key prefixes."""
+    def __init__(self, skeleton: Any) -> None:
         from transformers import core_model_loading as rules
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         mapping = get_model_conversion_mapping(skeleton)
         self._skeleton, self._rules, self._params = skeleton, rules, skeleton.state_dict()
-        self._prefixes = prefixes or {}
         self._renamings = [rule for rule in mapping if isinstance(rule, rules.WeightRenaming)]
         self._converters = [rule for rule in mapping if isinstance(rule, rules.WeightConverter)]
+        # A text class with towers attached is stored as the multimodal class would be.
+        whole = whole_skeleton(skeleton)
+        self._whole = KeyMap(whole) if whole else None
+        self._prefixes = name_prefixes(whole) if whole else {}
 
     def _in_model(self, key: str) -> tuple[str, str | None]:
         """Returns the state dict name for `key`, and the pattern of its converter if it has one."""
+        if self._whole:
+            name, pattern = self._whole._in_model(key)
+            name = _with_prefix(name, {theirs: own for own, theirs in self._prefixes.items()})
+            if name in self._params:
+                return name, pattern
         name, pattern = self._rules.rename_source_key(
             key, self._renamings, self._converters, self._skeleton.base_model_prefix, self._params
         )
@@ -55,15 +69,16 @@ class KeyMap:
         return [rule.reverse_transform() for rule in reversed(renamings)]
 
     def _in_file(self, name: str) -> str:
+        if self._whole:
+            return self._whole._in_file(_with_prefix(name, self._prefixes))
         for rule in self._reversed_renamings:
             name = rule.rename_source_key(name)[0]
-        own = name if name in self._prefixes else name[: name.find(".") + 1]
-        return self._prefixes.get(own, own) + name.removeprefix(own)
+        return name
 
     def key(self, name: str) -> str:
         """Returns the key that the model's published checkpoint uses for this tensor."""
         key = self._in_file(name)
-        return key if self._in_model(key) == (name, None) else name
+        return key if self._in_model(key) == (name, None) else _with_prefix(name, self._prefixes)
 
     def can_split(self, name: str) -> bool:
         """Whether this is a stack of experts that can be stored one by one."""

@@ -1,7 +1,6 @@
 """Reads a folder into a Checkpoint."""
 
 import copy
-import dataclasses
 import functools
 import re
 import warnings
@@ -14,11 +13,12 @@ from torch import Tensor
 
 from ...display import listed
 from ...formats import FORMATS
+from ...models.towers import detach_towers, in_tower, tower_names, whole_skeleton
 from ...transformers_private import ignorable_keys
 from ..carried import Carried
 from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor
 from ..raw_files import check_one_version
-from ..skeleton import USUAL_LAYERS, build_skeleton, check_layer_count, match_state_dict
+from ..skeleton import USUAL_LAYERS, add_towers, build_skeleton, check_layer_count, match_state_dict
 from ..values import concatenate, stack
 from .files import Folder
 from .naming import EXPERT_KEY, KeyMap
@@ -66,15 +66,15 @@ def open_folder(
     has_float64 = any(stored.format == "float64" for stored in contents.tensors.values())
     if is_own and skeleton.dtype == torch.float64 and not has_float64:
         skeleton = build_skeleton(config, generation, folder.name, torch.float32)
-    builder = _StateDictBuilder(skeleton)
-    named, unused = builder.to_model(contents.tensors, settings, folder.name)
+    if not is_own:
+        add_towers(skeleton, config, folder.name)
+    named, unused = _StateDictBuilder(skeleton).to_model(contents.tensors, settings, folder.name)
+    towers = tower_names(skeleton)
+    if whole_skeleton(skeleton) and not any(in_tower(name, towers) for name in named):
+        detach_towers(skeleton)  # The folder holds only the text model that its config describes.
     tensors = match_state_dict(skeleton, named, folder.name)
 
     carried = Carried(unused, texts=folder.texts, files=tuple(shards.files) if unused else ())
-    if type(config) is not type(skeleton.config):  # Only the text part of a multimodal model runs.
-        prefixes = builder.find_prefixes(contents.tensors)
-        multimodal = dataclasses.replace(carried, outer_config=config, prefixes=prefixes)
-        carried = multimodal if unused else carried
     left_out = "its config.json names code of its own" if "auto_map" in settings else None
     if (folder.path / ADAPTER_FILE).is_file():
         warnings.warn(
@@ -113,7 +113,7 @@ def _stacked(
 
     nbytes = sum(part.nbytes for expert in experts for part in expert)
     shape = (len(keys), rows * len(keys[0]), columns)
-    return LazyTensor(shape, format, nbytes, read)
+    return LazyTensor(shape, format, nbytes, read, is_sliceable=True)
 
 
 class _StateDictBuilder(KeyMap):
@@ -144,20 +144,6 @@ class _StateDictBuilder(KeyMap):
         for name, parts in merged.items():
             named |= self._converted(name, parts, tensors, source)
         return named, {key: tensors[key] for key in extra}
-
-    def find_prefixes(self, keys: Iterable[str]) -> dict[str, str]:
-        """Maps the text model's name prefixes to its key prefixes in a multimodal folder."""
-        prefixes: dict[str, str] = {}
-        for key in keys:
-            name, pattern = self._in_model(key)
-            if name in self._params and pattern is None:
-                root, _, own = self._in_file(name).partition(".")
-                # A key that differs by more than a prefix gets an entry of its own.
-                is_regular = key.endswith(f".{own}")
-                stored = key.removesuffix(own)
-                if not is_regular or prefixes.setdefault(f"{root}.", stored) != stored:
-                    prefixes[self._in_file(name)] = key
-        return prefixes
 
     def _check_unused(self, extra: dict[str, str], settings: dict[str, Any], source: str) -> None:
         """Raises or warns about unused tensors. `extra` maps their keys to state dict names."""
@@ -217,7 +203,8 @@ class _StateDictBuilder(KeyMap):
         """Applies one of transformers' weight converters to float tensors, lazily."""
         if packed := [key for key, _ in parts if tensors[key].is_packed]:
             raise ValueError(f"microscale cannot make {name} of the quantized {packed[0]}")
-        rule = next(rule for rule in self._converters if parts[0][1] in rule.source_patterns)
+        rules = (self._whole._converters if self._whole else []) + self._converters
+        rule = next(rule for rule in rules if parts[0][1] in rule.source_patterns)
 
         def convert(on_meta: bool) -> dict[str, Tensor]:
             converter: Any = copy.deepcopy(rule)

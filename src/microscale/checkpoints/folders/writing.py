@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...display import size_text
 from ...formats import FORMATS
+from ...models.towers import whole_config, whole_skeleton
 from ...tensor import QuantizedTensor
 from ..checkpoint import AnyTensor, Checkpoint, LazyTensor, Progress
 from ..engines import Verdict, add_guards, folder_verdicts, sglang_needs_plain_keys, unshared_scale
@@ -63,7 +64,7 @@ class _Encoder:
 
     def __init__(self, source: Checkpoint, method: str | None, engine: str) -> None:
         self._source, self._method = source, method
-        self._naming = KeyMap(source.skeleton, source.carried.prefixes)
+        self._naming = KeyMap(source.skeleton)
         self._params = source.skeleton.state_dict()
         self._recorded: dict[str, str] = {}
         self.global_scales: dict[str, float] = {}  # Each NVFP4 matrix's global scale, by key.
@@ -237,13 +238,8 @@ def _write_configs(
     verdicts: dict[str, Verdict],
     folder: Path,
 ) -> None:
-    config = copy.deepcopy(source.skeleton.config)
-    if source.carried.outer_config is None:
-        config.architectures = [type(source.skeleton).__name__]
-    else:
-        text_config, config = config, copy.deepcopy(source.carried.outer_config)
-        config.text_config, config.dtype = text_config, text_config.dtype
-        config.tie_word_embeddings = text_config.tie_word_embeddings
+    config = copy.deepcopy(whole_config(source.skeleton))
+    config.architectures = [type(whole_skeleton(source.skeleton) or source.skeleton).__name__]
     settings = json.loads(config.to_json_string())
     # auto_map names the model's custom code, which is not copied.
     for key in ("auto_map", "quantization_config", "transformers_weights"):

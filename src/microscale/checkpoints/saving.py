@@ -39,7 +39,7 @@ from .gguf.writing import write_gguf
 from .hub import HubOptions
 from .loading import is_gguf_file, loaded_with
 from .raw_files import unmapped_reads
-from .skeleton import build_skeleton, match_state_dict, parameters_of
+from .skeleton import match_state_dict, parameters_of, skeleton_like
 from .target import Target, check_target, refuse_lossy_overwrite
 from .values import can_repack
 
@@ -102,8 +102,7 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
         raise ValueError("this rank holds only some of the experts; use the model's checkpoint")
     source = model.config.name_or_path or ""
     label = source or "the model"
-    generation = getattr(model, "generation_config", None)
-    skeleton = build_skeleton(whole_config(model), generation, label, embedding_weight(model).dtype)
+    skeleton = skeleton_like(model, label, embedding_weight(model).dtype)
     held = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     held |= {name for name, module in model.named_modules() if isinstance(module, PackedWeight)}
     if extra := sorted(held - skeleton.state_dict().keys()):

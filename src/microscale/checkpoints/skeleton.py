@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..display import listed
 from ..models.layers import is_experts, owner_of, packed_shape
-from ..models.towers import attach_towers
+from ..models.towers import attach_towers, output_head, whole_config, whole_skeleton
 from ..transformers_private import forced_dtype, reset_loading_state
 from .checkpoint import LazyTensor
 from .values import float_chunks
@@ -23,18 +23,34 @@ USUAL_LAYERS = 256  # Up to this many layers build quickly, so `check_layer_coun
 TRANSFORMERS_LOCK = threading.RLock()
 
 
-def build_skeleton(config: Any, generation: Any, source: str, dtype: torch.dtype | None) -> Any:
-    """Builds the class that AutoModelForCausalLM gives, or else the multimodal one."""
+def skeleton_like(model: Any, source: str, dtype: torch.dtype | None) -> Any:
+    """Builds a skeleton with the same names as `model`."""
+    generation, is_whole = getattr(model, "generation_config", None), not whole_skeleton(model)
+    return build_skeleton(whole_config(model), generation, source, dtype, is_whole)
+
+
+def build_skeleton(
+    config: Any, generation: Any, source: str, dtype: torch.dtype | None, is_whole: bool = False
+) -> Any:
+    """Builds the class that AutoModelForCausalLM gives, or else the multimodal one.
+
+    `is_whole` prefers the multimodal class, for the types that have both.
+    """
     import transformers
 
     auto = _multimodal_class(config)
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_causal and not (auto and is_whole):
         auto = transformers.AutoModelForCausalLM
     if auto is None:
         raise ValueError(f"{source} is a {config.model_type}, not a causal language model")
     model = _build(auto, config, source, dtype)
-    if model.get_output_embeddings() is None and auto is not transformers.AutoModelForCausalLM:
-        raise ValueError(f"{source} is a {config.model_type}, which has no language model head")
+    predicts_tokens = isinstance(model, transformers.GenerationMixin) and output_head(model)
+    if not is_causal and not predicts_tokens:
+        raise ValueError(
+            f"{source} has the model_type {config.model_type}, which is not one causal language "
+            "model that predicts the next token"
+        )
     if generation is not None:
         model.generation_config = generation
     _check_routing(model, source)

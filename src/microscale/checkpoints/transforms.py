@@ -15,11 +15,10 @@ from ..models.layers import from_moe_order, is_experts, owner_of, packed_shape
 from ..models.packing import checked_for_packing
 from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
-from ..models.towers import whole_config
 from ..ops.codec import dequantize, quantize, quantize_with_amax
 from ..tensor import QuantizedTensor
 from .checkpoint import AnyTensor, Checkpoint, LazyTensor, Record
-from .skeleton import build_skeleton, parameter_dtype
+from .skeleton import parameter_dtype, skeleton_like
 from .values import is_exact_in, join_runs
 
 _REQUANTIZED = "requantized_from"  # The record lists the earlier formats under this key.
@@ -27,9 +26,7 @@ _REQUANTIZED = "requantized_from"  # The record lists the earlier formats under 
 
 def with_new_skeleton(source: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
     """Returns the checkpoint with a new meta-device model, since loading fills that in place."""
-    config, generation = whole_config(source.skeleton), source.skeleton.generation_config
-    skeleton = build_skeleton(config, generation, source.name, dtype)
-    return dataclasses.replace(source, skeleton=skeleton)
+    return dataclasses.replace(source, skeleton=skeleton_like(source.skeleton, source.name, dtype))
 
 
 def _in_other_formats(source: Checkpoint, plan: Plan) -> dict[str, str]:

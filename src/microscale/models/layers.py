@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..numerics.gates import Gate, apply_gate
 from ..transformers_private import experts_activation
-from .towers import in_tower, tower_names
+from .towers import in_tower, output_head, tower_names
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 _EXPERT_BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -123,7 +123,7 @@ def find_gate(experts: nn.Module) -> Gate | None:
 
 
 def find_layers(model: nn.Module) -> Layers:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = output_head(model)
     routers, towers = _find_routers(model), tower_names(model)
     by_parameter: dict[int, list[tuple[str, str, nn.Module]]] = {}
     for name, module in model.named_modules(remove_duplicate=False):

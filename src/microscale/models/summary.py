@@ -12,7 +12,7 @@ from ..tensor import storage
 from .generation import decoder_in_use
 from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 from .packing import origin_of
-from .towers import in_tower, tower_names
+from .towers import in_tower, output_head, tower_names
 
 
 class _Stored(NamedTuple):
@@ -51,7 +51,7 @@ def headline(model: nn.Module) -> str:
 
 
 def _inventory(model: nn.Module) -> Iterator[_Stored]:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = output_head(model)
     seen: set[nn.Module] = set()
     towers = tower_names(model)
     for name, module in model.named_modules():

@@ -31,8 +31,18 @@ def tower_names(model: Any) -> list[str]:
         kinds = [type(getattr(config, key, None)) for key in ("vision_config", "audio_config")]
         models = (module for module in names if isinstance(module, PreTrainedModel))
         return [names[module] for module in models if type(module.config) in kinds]
-    language = [names.get(part) for part in (model.get_decoder(), model.get_output_embeddings())]
+    language = [names.get(part) for part in (model.get_decoder(), output_head(model))]
     return _outside(model, "", [name for name in language if name is not None])
+
+
+def output_head(model: Any) -> nn.Module | None:
+    """Returns the language model's head, which a multimodal class may leave to its decoder."""
+    if not hasattr(model, "get_output_embeddings"):
+        return None
+    head = model.get_output_embeddings()
+    if head is None and hasattr(model, "get_decoder"):
+        return getattr(model.get_decoder(), "lm_head", None)
+    return head
 
 
 def _outside(module: nn.Module, path: str, language: list[str]) -> list[str]:
@@ -72,6 +82,15 @@ def attach_towers(model: Any, whole: Any) -> None:
         model.set_submodule(name, copy.deepcopy(whole.get_submodule(name)))
     vars(model)[_WHOLE] = whole
     model.forward, model.generate = _Dispatch(model, "forward"), _Dispatch(model, "generate")
+    model.register_load_state_dict_pre_hook(_accept_text_state)
+
+
+def _accept_text_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets the state dict of the bare text class load, and leaves the towers as they are."""
+    towers = tower_names(model)
+    if not any(in_tower(key.removeprefix(prefix), towers) for key in state):
+        for name in towers:
+            state |= model.get_submodule(name).state_dict(prefix=f"{prefix}{name}.", keep_vars=True)
 
 
 def detach_towers(model: Any) -> None:

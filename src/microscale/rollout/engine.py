@@ -17,7 +17,7 @@ from ..backends.gpus import gpu_target
 from ..checkpoints import check_options, checkpoint_of, load_weights, open_checkpoint
 from ..checkpoints.checkpoint import AnyTensor, Checkpoint, LazyTensor, Record, format_name
 from ..checkpoints.hub import HubOptions
-from ..checkpoints.skeleton import build_skeleton
+from ..checkpoints.skeleton import skeleton_like
 from ..checkpoints.transforms import quantized, with_new_skeleton
 from ..models.generation import Generation, generate
 from ..models.layers import owner_of, to_moe_order
@@ -26,7 +26,6 @@ from ..models.packing import check_finite, embedding_weight
 from ..models.plan import describe_origin
 from ..models.recipe import Recipe, RecipeLike
 from ..models.special_tokens import inherit_special_tokens
-from ..models.towers import whole_config
 from ..tensor import QuantizedTensor
 from .loader import WeightLoader, complete_tensors, copy_of, same_values
 from .lora import NamedTensors
@@ -103,9 +102,8 @@ class Engine:
         return quantized(dataclasses.replace(source, tensors=tensors), recipe, self._device)
 
     def _from_policy(self, policy: Any, recipe: Recipe, dtype: torch.dtype | None) -> Checkpoint:
-        config, name = whole_config(policy), policy.config.name_or_path or "the policy"
-        generation = getattr(policy, "generation_config", None)
-        skeletons = [build_skeleton(config, generation, name, dtype or policy.dtype) for _ in "ab"]
+        name = policy.config.name_or_path or "the policy"
+        skeletons = [skeleton_like(policy, name, dtype or policy.dtype) for _ in "ab"]
         loader = self._loader = WeightLoader(skeletons[0], recipe)
         found: dict[str, AnyTensor] = {}
         for key, values in self._receive(policy.named_parameters(), None):

@@ -46,7 +46,8 @@ def _choose_layout(source: Checkpoint) -> str | None:
             return False
         if weight.kind == "embeddings":  # compressed-tensors cannot load packed embeddings.
             return can_repack(FORMATS[packed[name].format])
-        return can_hold(packed[name])
+        is_named_as_usual = weight.kind == "experts" or naming.key(name).endswith(".weight")
+        return is_named_as_usual and can_hold(packed[name])
 
     experts = {name for name, weight in source.packable.items() if weight.kind == "experts"}
     is_gpt_oss = source.skeleton.config.model_type == "gpt_oss" and not carried

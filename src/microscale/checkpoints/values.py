@@ -87,12 +87,23 @@ def join_runs(runs: Sequence[QuantizedTensor]) -> QuantizedTensor:
 
 def unstack(values: AnyTensor, keys: list[list[str]]) -> list[tuple[str, Any]]:
     """Splits [E, N, K] into named matrices: expert e's rows divide evenly among `keys[e]`."""
-    rows, matrices = values.shape[1] // len(keys[0]), []
+    matrices = []
     for index, expert_keys in enumerate(keys):
         expert = take(values, 0, index)
-        for part, key in enumerate(expert_keys):
-            matrices.append((key, take(expert, 0, slice(part * rows, (part + 1) * rows))))
+        matrices += [
+            (key, _part(expert, part, len(expert_keys))) for part, key in enumerate(expert_keys)
+        ]
     return matrices
+
+
+def _part(matrix: AnyTensor, part: int, parts: int) -> AnyTensor:
+    """Returns one of a matrix's equal runs of rows, in its own format unless that cuts a block."""
+    rows = matrix.shape[0] // parts
+    if parts == 1:
+        return matrix
+    if isinstance(matrix, Tensor) or (block := format_of(matrix).block_rows) == 1 or rows % block:
+        return take(matrix, 0, slice(part * rows, (part + 1) * rows))
+    return _rearranged([matrix], lambda tensors: tensors[0].chunk(parts)[part])
 
 
 def _as_matrix(values: AnyTensor) -> AnyTensor:

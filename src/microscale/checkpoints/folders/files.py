@@ -1,5 +1,6 @@
 """Finds a model's folder, on this machine or on the Hugging Face Hub, and reads its config."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from . import texts
 from .texts import CONFIG_FILES, VOCABULARY_FILES, FolderVocabulary, Texts
 
 _SMALL_FILES = (*texts.SMALL_FILES, "*.safetensors.index.json")
+# These types come with code of their own, which is a copy of an architecture in transformers.
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 
 
 class Folder:
@@ -56,13 +59,18 @@ class Folder:
         """Returns the model's configuration, and its generation configuration or None."""
         from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig
 
-        model_type = self.settings().get("model_type")
+        settings = self.settings()
+        model_type = settings.get("model_type")
+        model_type = _SAME_ARCHITECTURE.get(str(model_type), model_type)
         if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
             raise ValueError(
                 f"{self.name} has the model_type {model_type!r}, which "
                 "transformers does not know; upgrade it, since a model's own code is never run"
             )
         with self.texts.for_transformers(CONFIG_FILES) as clean:
+            if model_type != settings["model_type"]:
+                renamed = json.dumps(settings | {"model_type": model_type})
+                (clean / "config.json").write_text(renamed, encoding="utf-8")
             config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
             has_own = self.texts.contents.get("generation_config.json", b"").strip()
             return config, GenerationConfig.from_pretrained(clean) if has_own else None

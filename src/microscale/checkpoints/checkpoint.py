@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -142,9 +142,14 @@ class Checkpoint:
 
     def each(self, progress: Progress, action: Callable[[str, Any], None]) -> None:
         """Calls action(name, values) for each tensor, with one tensor in memory at a time."""
+        for name, stored in self.in_turn(progress):
+            action(name, stored.read())
+
+    def in_turn(self, progress: Progress) -> Iterator[tuple[str, LazyTensor]]:
+        """Yields each tensor unread, and counts it as done when the next is asked for."""
         done, total = 0, sum(stored.count for stored in self.tensors.values())
         for name, stored in self.tensors.items():
-            action(name, stored.read())
+            yield name, stored
             if done // _TRIM_WEIGHTS != (done + stored.count) // _TRIM_WEIGHTS:
                 _return_free_memory()
             done += stored.count

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..display import dtype_name
 from ..formats import get_format
 from ..models.fusion import shared_amax
-from ..models.layers import from_moe_order, is_experts, owner_of, packed_shape
+from ..models.layers import Weight, from_moe_order, is_experts, owner_of, packed_shape
 from ..models.packing import checked_for_packing
 from ..models.plan import Plan, describe_origin, make_plan
 from ..models.recipe import Recipe
@@ -63,6 +63,7 @@ def requantizable(source: Checkpoint, recipe: Recipe) -> Checkpoint:
         others = _in_other_formats(source, make_plan(source.skeleton, recipe))
     if not others:
         return source
+    carried = _requantized_carried(source.carried.tensors, recipe)
 
     def as_floats(name: str) -> LazyTensor:
         stored, param = source.tensors[name], source.skeleton.get_parameter(name)
@@ -73,13 +74,46 @@ def requantizable(source: Checkpoint, recipe: Recipe) -> Checkpoint:
         return dataclasses.replace(floats, shape=tuple(param.shape), nbytes=4 * param.numel())
 
     earlier = source.record.origin.get(_REQUANTIZED)
-    formats = {*others.values(), *(map(str, earlier) if isinstance(earlier, list) else ())}
+    formats = {*others.values(), *(source.carried.tensors[key].format for key in carried)}
+    formats |= {*(map(str, earlier) if isinstance(earlier, list) else ())}
     origin = source.record.origin | {_REQUANTIZED: sorted(formats)}
     return dataclasses.replace(
         source,
         tensors=source.tensors | {name: as_floats(name) for name in others},
         record=dataclasses.replace(source.record, origin=origin),
+        carried=dataclasses.replace(source.carried, tensors=source.carried.tensors | carried),
     )
+
+
+def _requantized_carried(tensors: dict[str, LazyTensor], recipe: Recipe) -> dict[str, LazyTensor]:
+    """Rounds the packed tensors that are only copied, such as an MTP layer's, to nearest.
+
+    Left in their old format, they could keep the folder out of the layouts that engines read.
+    """
+    formats = {key: recipe.experts if ".experts." in key else recipe.linear for key in tensors}
+    changed = {
+        key: get_format(format)
+        for key, format in formats.items()
+        if format and tensors[key].is_packed and tensors[key].format != get_format(format).name
+    }
+
+    def floats(key: str, *part: slice) -> Tensor:
+        return dequantize(tensors[key].read(*part))
+
+    def read(key: str) -> QuantizedTensor:
+        format, rule = changed[key].name, recipe.scale_rule
+        if runs := tensors[key].runs():
+            return join_runs([quantize(floats(key, run), format, rule) for run in runs])
+        return quantize_with_amax(floats(key), format, rule, amax_for(key))
+
+    # Experts that are stored one by one count as linear layers, so gate and up share a scale.
+    plan = [(Weight("linear", [key.rpartition(".")[::2]]), f.name) for key, f in changed.items()]
+    amax_for = shared_amax(plan, floats)
+    return {
+        key: LazyTensor(shape, format.name, format.nbytes(shape), functools.partial(read, key))
+        for key, format in changed.items()
+        for shape in [tensors[key].shape]
+    }
 
 
 def quantized(
@@ -170,8 +204,9 @@ def dequantized(
         check_exact(key, q, torch.bfloat16)
         return dequantize(q, torch.bfloat16)
 
-    def read(name: str) -> Tensor:
-        values, dtype = source.tensors[name].read(), parameter_dtype(skeleton, name, params[name])
+    def read(name: str, *part: slice) -> Tensor:
+        values = source.tensors[name].read(*part)
+        dtype = parameter_dtype(skeleton, name, params[name])
         check_exact(name, values, dtype)
         if isinstance(values, Tensor):
             return values.to(dtype)
@@ -179,7 +214,11 @@ def dequantized(
 
     tensors = {
         name: LazyTensor(
-            tuple(param.shape), "bfloat16", param.nbytes, functools.partial(read, name)
+            tuple(param.shape),
+            "bfloat16",
+            param.nbytes,
+            functools.partial(read, name),
+            is_sliceable=source.tensors[name].is_sliceable,
         )
         for name, param in params.items()
         if name in source.tensors

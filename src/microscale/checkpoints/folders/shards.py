@@ -25,7 +25,7 @@ _LARGEST_HEADER = 100_000_000  # The safetensors format sets this limit.
 # Shards are kept small, since each is held in memory until it is written.
 _SHARD_BYTES = 200_000_000
 
-_DTYPES = {
+DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
@@ -80,10 +80,10 @@ def _header_end(file: OpenFile) -> int:
 
 def _stored(file: OpenFile, start: int, entry: dict[str, Any]) -> LazyTensor:
     shape, (first, end) = tuple(entry["shape"]), entry["data_offsets"]
-    dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
+    dtype = DTYPES.get(entry["dtype"], entry["dtype"])
 
     def read(part: slice = ALL) -> Tensor:
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise ValueError(f"{file.path} has a tensor of {dtype}, which microscale cannot read")
         data, own_shape = file.read_part(start + first, end - first, shape, part)
         return data.view(getattr(torch, dtype)).view(own_shape)
@@ -120,12 +120,18 @@ class ShardWriter:
             contents = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
             (self._folder / INDEX).write_text(json.dumps(contents, indent=2), encoding="utf-8")
 
+    def next_path(self) -> Path:
+        return self._folder / str(len(self._written))
+
+    def count_written(self, keys: list[str], nbytes: int) -> None:
+        """Takes the file at `next_path` as a finished shard, with these tensors in it."""
+        self._on_written(self.next_path())
+        self._written.append(keys)
+        self.nbytes += nbytes
+
     def _flush(self) -> None:
-        path = self._folder / str(len(self._written))
-        save_file(self._pending, path, {"format": "pt", **self._metadata})
-        self._on_written(path)
-        self._written.append(list(self._pending))
-        self.nbytes += sum(tensor.nbytes for tensor in self._pending.values())
+        save_file(self._pending, self.next_path(), {"format": "pt", **self._metadata})
+        self.count_written(list(self._pending), sum(t.nbytes for t in self._pending.values()))
         self._pending, self._metadata = {}, {}
 
 

@@ -4,6 +4,7 @@ tests/test_private_names.py fails when a required name moves. `_commit_hash` and
 optional: only some releases of transformers set them on a config, so either may be absent.
 """
 
+import copy
 import re
 from typing import Any
 
@@ -58,6 +59,19 @@ def set_tied_keys(model: Any, ties: dict[str, str]) -> None:
 def experts_activation(experts: Any, gate_up: Any) -> Any:
     """Applies a fused experts module's own gated activation to [tokens, 2F]."""
     return experts._apply_gate(gate_up)
+
+
+def experts_output_norm(experts: Any, rows: Any, expert_ids: Any) -> Any:
+    """Applies a fused experts module's own norm to down's output [tokens, H]."""
+    return experts._apply_post_expert_norm(rows, expert_ids)
+
+
+def with_eager_experts(config: Any) -> Any:
+    """Returns a shallow copy of a configuration, with which experts run their own forward."""
+    twin = copy.copy(config)
+    # The property's setter would also change the sub-configurations, which are shared.
+    vars(twin)["_experts_implementation_internal"] = "eager"
+    return twin
 
 
 def makes_own_cache(model: Any) -> bool:

@@ -58,6 +58,8 @@ def rounded(model, formats):
     model = copy.deepcopy(model)
     for name, format in formats.items():
         weight = model.get_parameter(name)
+        if ".experts.mlp." in name:  # DBRX joins its experts' matrices, and transposes w2.
+            weight = weight.view(4, 32, 64).mT if name.endswith("w2") else weight
         weight.copy_(mx.dequantize(mx.quantize(weight, format)))
     return model
 
@@ -130,7 +132,7 @@ def weight():
         (lambda w, x: w @ x[0], False),
         (lambda w, x: torch.matmul(w, x.mT[None]), False),
         (lambda w, x: nn.functional.linear(x, weight=w.type(torch.float32)), False),
-        (lambda w, x: x @ w[2:7].t() + w[-1, :][:5], True),
+        (lambda w, x: x @ w[2:7].t() + w[-1, :][:5], False),
         (lambda w, x: x @ w[[1, 5]].T, False),
         (lambda w, x: x @ w.T, True),
         (lambda w, x: torch.einsum("tk,nk->tn", x, w), True),

@@ -50,13 +50,10 @@ def test_gpt_oss_keeps_its_own_limit():
     assert_same_logits(mx.quantize_model(model, mx.Recipe(experts="mxfp8")), expected)
 
 
-def test_gates_are_matched_or_refused():
+def test_the_gate_follows_the_configuration():
     model = tiny("mixtral", hidden_act="gelu")
     expected = twin(model, "mxfp8")
     assert_same_logits(mx.quantize_model(model, mx.Recipe(experts="mxfp8")), expected)
-    for activation in ("relu", "gelu_pytorch_tanh"):
-        with pytest.raises(ValueError, match="MixtralExperts is not a plain gated expert"):
-            mx.quantize_model(tiny("mixtral", hidden_act=activation), "mxfp4")
 
 
 def test_a_linear_router_is_never_quantized():
@@ -153,8 +150,10 @@ def test_gradients_pass_through_a_packed_model():
 
 
 def test_a_layer_that_is_skipped_is_reported():
-    with pytest.warns(UserWarning, match="stay unquantized.*GemmaTextScaledWordEmbedding"):
-        model = mx.quantize_model(tiny("gemma", head_dim=24), mx.Recipe(None, "mxfp8", "mxfp8"))
+    model = tiny("llama", tie_word_embeddings=True)
+    model.model.embed_tokens.max_norm = 1.0
+    with pytest.warns(UserWarning, match="stay unquantized.*Embedding"):
+        mx.quantize_model(model, mx.Recipe(None, "mxfp8", "mxfp8"))
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
@@ -195,8 +194,7 @@ def test_routers_of_experts_that_are_not_fused():
     assert sorted(formats(mx.quantize_model(block, "mxfp4"))) == [
         f"experts.{i}.weight" for i in range(4)
     ]
-    with pytest.warns(UserWarning, match="stay unquantized"):
-        model = mx.quantize_model(tiny("jetmoe", kv_channels=24), mx.Recipe(None, "mxfp4", "mxfp4"))
+    model = mx.quantize_model(tiny("jetmoe", kv_channels=24), mx.Recipe(None, "mxfp4", "mxfp4"))
     assert not any("router" in name for name in formats(model))
 
 

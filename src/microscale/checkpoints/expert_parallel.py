@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..formats import get_activation_format
 from ..models.distributed import distribute
-from ..models.layers import is_experts, owner_of
+from ..models.experts import Llama4Block, bias_names, is_experts, layout_of
+from ..models.layers import owner_of
 from ..parallel.communicator import Communicator
 from ..parallel.dispatcher import TokenDispatcher
 from ..tensor import unprepared
@@ -20,6 +21,8 @@ from ..transformers_private import NAME_KEY
 from .checkpoint import AnyTensor, Checkpoint, Progress, no_progress
 from .loading import load_weights
 from .transforms import with_experts
+
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts")
 
 
 def load_expert_parallel(
@@ -58,12 +61,30 @@ def _routing(source: Checkpoint, ranks: int) -> tuple[int, int]:
             "a recipe such as mxfp4_moe packs them"
         )
     counts = {stored.shape[0] for stored in stacks}
-    top_k = getattr(source.skeleton.config.get_text_config(), "num_experts_per_tok", None)
+    modules = [module for module in source.skeleton.modules() if is_experts(module)]
+    for module in modules:
+        _check_shardable(module, source.name)
+    config = source.skeleton.config.get_text_config()
+    top_k = next((getattr(config, key) for key in _TOP_K_KEYS if hasattr(config, key)), None)
+    if layout_of(modules[0]).block_adapter is Llama4Block:
+        top_k = 1  # Each choice is a row of its own.
     if len(counts) > 1 or not isinstance(top_k, int):
         raise ValueError(f"the layers of {source.name} do not all route alike")
     if min(counts) < ranks:
         raise ValueError(f"{source.name} has {min(counts)} experts, too few for {ranks} ranks")
     return min(counts), top_k
+
+
+def _check_shardable(experts: nn.Module, source: str) -> None:
+    """Raises unless these experts are an MLP whose own tensors all have a row for each expert."""
+    layout, kind = layout_of(experts), type(experts).__name__
+    if len(layout.weights) != 2:
+        raise ValueError(f"expert parallelism cannot split the {kind} of {source}; load it whole")
+    own = [*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False)]
+    if extra := sorted({name for name, _ in own} - {*layout.weights, *bias_names(experts)}):
+        raise ValueError(
+            f"expert parallelism cannot split {kind}.{extra[0]} of {source}; load it whole"
+        )
 
 
 _REMEDY = "every rank must load the same checkpoint, with the same recipe and dtype"

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..parallel.communicator import Call, is_raised_on_all_ranks
 from ..parallel.dispatcher import TokenDispatcher
-from .modules import PackedExperts
+from .mixins import copy_as, overriding
+from .modules import GroupedExperts, PackedExperts
 
 
 class _PassLock:
@@ -58,11 +59,8 @@ class _SharedState:
 class DistributedExperts(PackedExperts):
     """Holds this rank's experts. All ranks must call each layer together."""
 
-    def __init__(self, local: PackedExperts, shared: _SharedState, name: str) -> None:
-        weights = local.gate_up_proj, local.down_proj
-        biases = local.gate_up_proj_bias, local.down_proj_bias
-        super().__init__(*weights, *biases, local.gate, local.activation_format)
-        self._shared, self._name = shared, name
+    _shared: _SharedState
+    _name: str
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return self.forward_float32(hidden_states, top_k_index, top_k_weights).to(
@@ -99,7 +97,13 @@ def distribute(model: nn.Module, dispatcher: TokenDispatcher, top_k: int) -> Non
     layers = {name: m for name, m in model.named_modules() if isinstance(m, PackedExperts)}
     shared = _SharedState(dispatcher, top_k, last_layer=list(layers)[-1])
     for name, local in layers.items():
-        model.set_submodule(name, DistributedExperts(local, shared, name).eval())
+        if isinstance(local, GroupedExperts):
+            module = copy_as(local, overriding(local, DistributedExperts, GroupedExperts))
+            module.first_id = dispatcher.partition.expert_ranges[dispatcher.comm.rank].start
+        else:
+            module = copy_as(local, DistributedExperts)
+        module._shared, module._name = shared, name
+        model.set_submodule(name, module.eval())
 
 
 @torch.inference_mode()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..formats import get_format
 from ..ops.codec import amax_of
-from .layers import EXPERT_WEIGHTS
+from .experts import EXPERT_WEIGHTS, UNGATED_WEIGHTS
 from .plan import Plan
 
 # The layers in each tuple are fused whenever they are siblings, so they must also share one format.
@@ -62,8 +62,8 @@ def fused_with(name: str, names: Container[str]) -> list[str]:
 def shares_format_with(name: str, names: Container[str]) -> list[str]:
     """Returns the weights fused with `name`, or for experts the layer's gate_up and down."""
     module, _, attribute = name.rpartition(".")
-    if attribute in EXPERT_WEIGHTS:
-        return [stack for other in EXPERT_WEIGHTS if (stack := f"{module}.{other}") in names]
+    if attribute in (stacks := dict.fromkeys(UNGATED_WEIGHTS[:1] + EXPERT_WEIGHTS)):
+        return [stack for other in stacks if (stack := f"{module}.{other}") in names]
     return fused_with(name, names)
 
 

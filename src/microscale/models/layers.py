@@ -1,17 +1,45 @@
 """Finds a model's linear layers, embeddings, experts and routers, by module type and shape."""
 
+import functools
 import itertools
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor, nn
 
-from ..numerics.gates import Gate, apply_gate
-from ..transformers_private import experts_activation
+from .experts import (
+    EXPERT_WEIGHTS,
+    expert_biases,
+    expert_weights,
+    from_moe_order,
+    is_experts,
+    moe_shape,
+    output_norm,
+    own_gate,
+    routed_calls,
+    to_moe_order,
+)
+from .probes import find_gate, is_grouped_linear, linear_groups, only_looks_up, runs_as_grouped
 from .towers import in_tower, output_head, tower_names
 
-EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
-_EXPERT_BIASES = ("gate_up_proj_bias", "down_proj_bias")
+__all__ = [
+    "EXPERT_WEIGHTS",
+    "Layers",
+    "Weight",
+    "expert_biases",
+    "expert_weights",
+    "find_gate",
+    "find_layers",
+    "from_moe_order",
+    "in_packed_order",
+    "is_experts",
+    "linear_groups",
+    "output_norm",
+    "own_gate",
+    "owner_of",
+    "packed_shape",
+    "routed_calls",
+    "to_moe_order",
+]
 
 
 @dataclass
@@ -36,42 +64,6 @@ class Layers:
     unsupported: list[tuple[str, str, str]] = field(default_factory=list)
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether transformers runs this module through its interface for fused experts."""
-    return hasattr(module, "is_concatenated") and hasattr(module, "is_transposed")
-
-
-def to_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
-    """Rearranges an experts module's weight or bias for `moe`: untransposed, with gate rows first.
-
-    The values of any other module are returned unchanged.
-    """
-    if not is_experts(experts):
-        return values
-    values = values.mT if experts.is_transposed and attribute in EXPERT_WEIGHTS else values
-    if experts.is_concatenated or not attribute.startswith("gate_up"):
-        return values
-    return values.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-
-
-def from_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
-    """Undoes `to_moe_order`."""
-    if not is_experts(experts):
-        return values
-    if not experts.is_concatenated and attribute.startswith("gate_up"):
-        values = values.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-    return values.mT if experts.is_transposed and attribute in EXPERT_WEIGHTS else values
-
-
-def expert_biases(experts: nn.Module) -> tuple[nn.Parameter | None, nn.Parameter | None]:
-    """Returns the gate_up and down biases in `moe`'s layout."""
-    gate_up, down = (getattr(experts, name, None) for name in _EXPERT_BIASES)
-    if gate_up is not None:
-        values = to_moe_order(gate_up.detach(), experts, _EXPERT_BIASES[0])
-        gate_up = nn.Parameter(values, gate_up.requires_grad)
-    return gate_up, down
-
-
 def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     """Returns the module that holds the parameter `name`, and its attribute name there."""
     module, _, attribute = name.rpartition(".")
@@ -85,54 +77,20 @@ def in_packed_order(model: nn.Module, name: str, values: Tensor) -> Tensor:
 
 def packed_shape(model: nn.Module, name: str) -> tuple[int, ...]:
     """The shape that the parameter `name` has once it is packed."""
-    module, attribute = owner_of(model, name)
-    values = getattr(module, attribute)
-    is_transposed = is_experts(module) and module.is_transposed and attribute in EXPERT_WEIGHTS
-    return tuple((values.mT if is_transposed else values).shape)
-
-
-def find_gate(experts: nn.Module) -> Gate | None:
-    """Returns the gated activation that these experts compute, or None if `moe` cannot run them.
-
-    The module's own function is probed with sample values, since its name could mislead.
-    """
-    names = {name for name, _ in experts.named_parameters()}
-    if names not in ({*EXPERT_WEIGHTS}, {*EXPERT_WEIGHTS, *_EXPERT_BIASES}):
-        return None
-    if getattr(experts, "has_post_expert_norm", False):
-        return None
-    steps = torch.logspace(-2, 4, 40, dtype=torch.float32, device="cpu")
-    values = torch.cat([-steps, steps])
-    width = experts.get_parameter("gate_up_proj").shape[2 if experts.is_transposed else 1]
-    pairs = torch.cartesian_prod(values, values)
-    rows = -(-2 * len(pairs) // width)
-    pairs = pairs[torch.arange(rows * width // 2, device="cpu") % len(pairs)].view(rows, -1, 2)
-    ours = pairs.transpose(1, 2).flatten(1)
-    theirs = experts_activation(experts, ours if experts.is_concatenated else pairs.flatten(1))
-
-    candidates = [Gate("silu"), Gate("gelu")]
-    alpha, limit = getattr(experts, "alpha", None), getattr(experts, "limit", None)
-    if isinstance(alpha, int | float) and isinstance(limit, int | float):
-        candidates.append(Gate("clamped_swiglu", float(alpha), float(limit)))
-    # PyTorch's GELU is off by up to 4e-7 in its tail, and `up` multiplies that.
-    allowed = 1e-5 * theirs.abs() + 2e-6 * (1 + pairs[..., 1].abs())
-    for gate in candidates:
-        if ((apply_gate(ours, gate) - theirs).abs() <= allowed).all():
-            return gate
-    return None
+    return moe_shape(*owner_of(model, name))
 
 
 def find_layers(model: nn.Module) -> Layers:
-    head = output_head(model)
+    head, layers = output_head(model), Layers()
     routers, towers = _find_routers(model), tower_names(model)
+    extras = _extra_parameters(model, layers)
     by_parameter: dict[int, list[tuple[str, str, nn.Module]]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         for attribute, parameter in module.named_parameters(recurse=False):
-            is_bias = is_experts(module) and attribute in _EXPERT_BIASES
-            if parameter.ndim >= 2 and not is_bias:
+            if parameter.ndim >= 2 and id(parameter) not in extras:
                 by_parameter.setdefault(id(parameter), []).append((name, attribute, module))
 
-    layers = Layers()
+    can_pack = functools.cache(functools.partial(_can_pack, model))
     for owners in by_parameter.values():
         modules = [module for _, _, module in owners]
         name, attribute, first = owners[0]
@@ -142,7 +100,8 @@ def find_layers(model: nn.Module) -> Layers:
             kind = "experts" if is_experts(first) else "linear"
         is_router = not routers.isdisjoint(modules)
         is_tower = all(in_tower(f"{owner[0]}.{owner[1]}", towers) for owner in owners)
-        if not (odd := [module for module in modules if not _can_pack(module)]):
+        odd = [m for n, a, m in owners if not can_pack(n) or (a != "weight" and kind != "experts")]
+        if not odd:
             found = layers.routers if is_router else layers.weights
             found.append(Weight(kind, [owner[:2] for owner in owners], is_tower))
         elif not is_router and not is_tower:
@@ -150,11 +109,33 @@ def find_layers(model: nn.Module) -> Layers:
     return layers
 
 
-def _can_pack(module: nn.Module) -> bool:
-    # Exact types, because a subclass may compute something else, such as scaled embeddings.
-    if type(module) is nn.Embedding:
-        return module.max_norm is None
-    return type(module) is nn.Linear or (is_experts(module) and find_gate(module) is not None)
+def _extra_parameters(model: nn.Module, layers: Layers) -> set[int]:
+    """Returns the ids of experts' parameters other than their stacks, which stay in floats.
+
+    Those that are matrices, and not just a bias or a norm's weight for each expert, are added to
+    `layers.unsupported`.
+    """
+    extras: set[int] = set()
+    for prefix, experts in model.named_modules():
+        own = dict(experts.named_parameters()) if is_experts(experts) else {}
+        if not own or not own.keys() >= {*expert_weights(experts)}:
+            continue
+        stacks = [own.pop(name) for name in expert_weights(experts)]
+        extras.update(map(id, own.values()))
+        for name, values in own.items():
+            if values.ndim > 2 or (values.ndim == 2 and len(values) != len(stacks[0])):
+                layers.unsupported.append(("linear", f"{prefix}.{name}", type(experts).__name__))
+    return extras
+
+
+def _can_pack(model: nn.Module, name: str) -> bool:
+    """Whether a packed module computes the same. A subclass may not, so it is probed."""
+    module = model.get_submodule(name)
+    if isinstance(module, nn.Embedding):
+        return module.max_norm is None and (type(module) is nn.Embedding or only_looks_up(module))
+    if is_experts(module):
+        return runs_as_grouped(module, owner_of(model, name)[0])
+    return type(module) is nn.Linear or is_grouped_linear(module)
 
 
 def _find_routers(model: nn.Module) -> set[nn.Module]:

@@ -10,10 +10,19 @@ from ..arguments import FLOAT_DTYPES, check_dtype
 from ..backends import backend_for
 from ..backends.interface import Experts
 from ..numerics.gates import Gate
+from ..ops.checks import check_range
 from ..ops.codec import decode, prepare
 from ..ops.experts import run_experts
-from ..ops.matmul import linear
-from ..tensor import QuantizedTensor, format_of, storage, unprepared
+from ..ops.matmul import grouped_linear, linear, masked_linear
+from ..tensor import QuantizedTensor, format_of, storage, take_rows, unprepared
+from .experts import (
+    EXPERT_WEIGHTS,
+    UNGATED_WEIGHTS,
+    bias_names,
+    expert_weights,
+    float_grouped_matmul,
+    run_grouped,
+)
 from .peft_support import refuse_adapter_keys, watch_for_peft
 from .tensor_reads import TensorReads
 
@@ -33,9 +42,12 @@ class PackedWeight(TensorReads):
 
     def _hold(self, tensor: QuantizedTensor) -> None:
         self.tensor = prepare(tensor)
+        self._register(self.tensor)
+
+    def _register(self, held: QuantizedTensor) -> None:
         # These are registered as buffers so that tools which count a model's memory see them.
-        self.register_buffer("stored_codes", storage(self.tensor).codes, persistent=False)
-        self.register_buffer("stored_scales", storage(self.tensor).scales, persistent=False)
+        self.register_buffer("stored_codes", storage(held).codes, persistent=False)
+        self.register_buffer("stored_scales", storage(held).scales, persistent=False)
 
     def overwrite(self, tensor: QuantizedTensor) -> None:
         """Writes new values of the same format and shape into the existing memory."""
@@ -97,6 +109,42 @@ class PackedWeight(TensorReads):
         return ["codes", "scales"] + ["global_scale"] * format_of(self.tensor).has_global_scale
 
 
+class GroupedWeight(PackedWeight):
+    """A weight [G * N, K] that is held as the stack [G, N, K]. `tensor` is a copy in its own shape.
+
+    The stack has scales for each row, since a block of rows could span two groups.
+    """
+
+    def __init__(self, tensor: QuantizedTensor, dtype: torch.dtype, groups: int) -> None:
+        self.groups = groups
+        super().__init__(tensor, dtype)
+
+    def _hold(self, tensor: QuantizedTensor) -> None:
+        rows, scale = torch.arange(len(tensor), device=tensor.device), tensor.global_scale
+        self.stack = prepare(take_rows(tensor, rows.view(self.groups, -1)))
+        self._format, self._global_scale = format_of(tensor), scale
+        self._register(self.stack)
+
+    def overwrite(self, tensor: QuantizedTensor) -> None:
+        self._hold(tensor.to(self.device))
+
+    @property
+    def tensor(self) -> QuantizedTensor:  # type: ignore[override]
+        public, format = unprepared(self.stack), self._format
+        codes, scales = public.codes.flatten(0, 1), public.scales.flatten(0, 1)
+        scales = scales[:: format.block_rows].contiguous()
+        return QuantizedTensor(format.name, codes, scales, self.shape, self._global_scale)
+
+    @property
+    def shape(self) -> torch.Size:
+        groups, rows, columns = self.stack.shape
+        return torch.Size((groups * rows, columns))
+
+    @property
+    def device(self) -> torch.device:
+        return self.stack.device
+
+
 class PackedLinear(nn.Linear):
     """A linear layer with a packed weight. It subclasses nn.Linear so that peft can find it."""
 
@@ -116,6 +164,21 @@ class PackedLinear(nn.Linear):
         return linear(input, weight, self.bias, activation_format=self.activation_format)
 
 
+class PackedGroupedLinear(PackedLinear):
+    """A mixin for a layer that maps [..., G, K] to [..., G, N], with a matrix for each group."""
+
+    weight: GroupedWeight
+
+    def forward(self, x: Tensor) -> Tensor:
+        groups, rows, columns = self.weight.stack.shape
+        by_group = x.reshape(-1, groups, columns).transpose(0, 1)
+        counts = torch.full((groups,), by_group.shape[1], device=x.device)
+        y = masked_linear(
+            by_group, self.weight.stack, counts, activation_format=self.activation_format
+        )
+        return y.transpose(0, 1).reshape(*x.shape[:-1], rows)
+
+
 class PackedEmbedding(nn.Embedding):
     weight: PackedWeight  # type: ignore[assignment]
 
@@ -131,7 +194,13 @@ class PackedEmbedding(nn.Embedding):
 
 
 class PackedExperts(nn.Module):
-    """Packed experts in `moe`'s layout: gate_up [E, 2F, H] with gate first, and down [E, H, F]."""
+    """Packed experts in `moe`'s layout: gate_up [E, 2F, H] with gate first, and down [E, H, F].
+
+    Ungated experts have up [E, F, H] in place of gate_up. The attributes keep transformers' names.
+    """
+
+    down_proj: PackedWeight
+    down_proj_bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -144,9 +213,20 @@ class PackedExperts(nn.Module):
     ) -> None:
         super().__init__()
         self.num_experts = down.shape[0]
-        self.gate_up_proj, self.down_proj = gate_up, down
-        self.gate_up_proj_bias, self.down_proj_bias = gate_up_bias, down_bias
         self.gate, self.activation_format = gate, activation_format
+        for name, weight, bias in zip(
+            self._names(), (gate_up, down), (gate_up_bias, down_bias), strict=True
+        ):
+            setattr(self, name, weight)
+            setattr(self, f"{name}_bias", bias)
+
+    def _names(self) -> tuple[str, str]:
+        return EXPERT_WEIGHTS if self.gate.is_gated else UNGATED_WEIGHTS
+
+    def operands(self) -> Experts:
+        first, _ = self._names()
+        biases = getattr(self, f"{first}_bias"), self.down_proj_bias
+        return Experts(getattr(self, first).tensor, self.down_proj.tensor, *biases, self.gate)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return self.run(hidden_states, top_k_index, top_k_weights)
@@ -154,9 +234,8 @@ class PackedExperts(nn.Module):
     def run(
         self, x: Any, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        gate_up, down = self.gate_up_proj.tensor, self.down_proj.tensor
-        experts = Experts(gate_up, down, self.gate_up_proj_bias, self.down_proj_bias, self.gate)
-        return run_experts(x, experts, ids, weights, self.activation_format, out_dtype=out_dtype)
+        format = self.activation_format
+        return run_experts(x, self.operands(), ids, weights, format, out_dtype=out_dtype)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any
@@ -164,3 +243,30 @@ class PackedExperts(nn.Module):
         # peft loads with strict=False, which would silently drop adapter tensors for the experts.
         refuse_adapter_keys(key for key in state_dict if key.startswith(prefix))
         super()._load_from_state_dict(state_dict, prefix, *rest, **more)
+
+
+class GroupedExperts(PackedExperts):
+    """A mixin for experts that `moe` cannot run: grouped matmuls around the module's own gate.
+
+    The module keeps its methods, settings and other parameters. Its stacks are in `moe`'s order,
+    and one may be a float parameter, as when a GGUF file mixes types.
+    """
+
+    first_id = 0  # With expert parallelism, the id of this rank's first expert.
+
+    def run(
+        self, x: Any, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        def matmul(name: str, rows: Tensor, ends: Tensor) -> Tensor:
+            stack, format = getattr(self, name), self.activation_format
+            if isinstance(stack, Tensor):
+                return float_grouped_matmul(rows, stack, ends).float()
+            return grouped_linear(
+                rows, stack.tensor, ends, activation_format=format, out_dtype=torch.float32
+            )
+
+        down = getattr(self, expert_weights(self)[-1])
+        count, biases = down.shape[0], [getattr(self, name, None) for name in bias_names(self)]
+        check_range("expert_ids", ids, -1, count - 1, "none to the last expert")
+        y = run_grouped(self, matmul, biases, (x, ids, weights), count, down.dtype, self.first_id)
+        return y.to(out_dtype or x.dtype)

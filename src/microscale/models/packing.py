@@ -11,11 +11,22 @@ from ..ops.codec import quantize_with_amax
 from ..tensor import QuantizedTensor
 from ..torch_private import share_hooks
 from ..transformers_private import set_tied_keys
+from .experts import bias_names, expert_biases, is_experts, layout_of, moe_parameter
 from .fusion import shared_amax
-from .layers import Weight, expert_biases, find_gate, in_packed_order, is_experts
-from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
+from .layers import Weight, in_packed_order, owner_of
+from .mixins import copy_as, overriding, underlying
+from .modules import (
+    GroupedExperts,
+    GroupedWeight,
+    PackedEmbedding,
+    PackedExperts,
+    PackedGroupedLinear,
+    PackedLinear,
+    PackedWeight,
+)
 from .peft_support import dequantize_entries, guard_load_adapter
 from .plan import Plan, describe_origin, for_method, make_plan
+from .probes import find_gate, linear_groups
 from .recipe import Recipe
 
 
@@ -95,7 +106,12 @@ class Packer:
         self._packed: dict[str, dict[str, PackedWeight]] = {}  # by module, then by attribute
 
     def add(self, weight: Weight, tensor: QuantizedTensor) -> None:
-        packed = PackedWeight(tensor, self.model.get_parameter(weight.names[0]).dtype)
+        module, attribute = owner_of(self.model, weight.names[0])
+        dtype = getattr(module, attribute).dtype
+        if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
+            packed: PackedWeight = GroupedWeight(tensor, dtype, linear_groups(module))
+        else:
+            packed = PackedWeight(tensor, dtype)
         for owner, attribute in weight.owners:
             self._packed.setdefault(owner, {})[attribute] = packed
 
@@ -105,21 +121,44 @@ class Packer:
             module = self._replacement(original, self._packed[name])
             share_hooks(module, original)
             self.model.set_submodule(name, module.train(original.training))
+            if is_experts(original) and (adapter := layout_of(original).block_adapter):
+                block = owner_of(self.model, name)[0]
+                block.__class__ = overriding(block, adapter)
         for module in self.model.modules() if originals else ():
             if hasattr(module, "all_tied_weights_keys"):
                 _adapt_transformers_model(module)
         vars(self.model)["_microscale_origin"] = origin
 
     def _replacement(self, original: nn.Module, weights: dict[str, PackedWeight]) -> nn.Module:
-        if isinstance(original, nn.Linear):
-            return PackedLinear(original, weights["weight"], self.activation_format)
-        if isinstance(original, nn.Embedding):
+        format = self.activation_format
+        if type(original) is nn.Linear:
+            return PackedLinear(original, weights["weight"], format)
+        if type(original) is nn.Embedding:
             return PackedEmbedding(original, weights["weight"])
+        if isinstance(original, nn.Embedding):
+            return _copy_with(original, underlying(original, PackedEmbedding), weights)
+        if isinstance(original, nn.Linear):
+            kind = overriding(original, PackedGroupedLinear)
+            return _copy_with(original, kind, weights | {"activation_format": format})
 
-        gate = find_gate(original)
-        assert gate is not None
-        gate_up, down = weights["gate_up_proj"], weights["down_proj"]
-        return PackedExperts(gate_up, down, *expert_biases(original), gate, self.activation_format)
+        layout, biases = layout_of(original), expert_biases(original)
+        if len(weights) == len(layout.weights) and (gate := find_gate(original)):
+            first, down = (weights[name] for name in layout.weights)
+            return PackedExperts(first, down, *biases, gate, format)
+        kind = overriding(original, *filter(None, [layout.adapter]), GroupedExperts)
+        members = dict(zip(bias_names(original), biases, strict=True))
+        members |= {n: moe_parameter(original, n) for n in layout.weights if n not in weights}
+        return _copy_with(original, kind, weights | members | {"activation_format": format})
+
+
+def _copy_with(original: nn.Module, kind: type[nn.Module], members: dict[str, Any]) -> nn.Module:
+    """Returns a copy of the module in another class, with these attributes added or replaced."""
+    module: nn.Module = copy_as(original, kind)
+    for name, value in members.items():
+        if hasattr(module, name):  # A parameter's name cannot be given to a submodule.
+            delattr(module, name)
+        setattr(module, name, value)
+    return module
 
 
 def _adapt_transformers_model(model: Any) -> None:

@@ -16,7 +16,8 @@ from torch import nn
 
 from ..ops.codec import dequantize
 from ..tensor import QuantizedTensor
-from .layers import EXPERT_WEIGHTS
+from .experts import EXPERT_WEIGHTS, UNGATED_WEIGHTS
+from .mixins import copy_as, own_class
 from .tensor_reads import TensorReads
 
 _UNPACK_REMEDY = (
@@ -81,7 +82,7 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
         packed = _packed_targets(model, config)
         # peft turns target_modules such as up_proj into bare expert parameter names, and saves them
         # even if they got no adapter. So a saved adapter is checked by its tensors when it loads.
-        may_be_saved = config.inference_mode or packed.keys() <= {*EXPERT_WEIGHTS}
+        may_be_saved = config.inference_mode or packed.keys() <= {*EXPERT_WEIGHTS, *UNGATED_WEIGHTS}
         if packed and not (may_be_saved and config.target_modules):
             raise ValueError(
                 f"the adapter's target_parameters name {min(packed.values())}, which is packed and "
@@ -184,9 +185,12 @@ def _packed_layers(root: nn.Module, prefix: str = "") -> list[tuple[str, nn.Modu
 def _unpacked(layer: Any) -> nn.Module:
     """Returns an ordinary float layer that holds the packed layer's dequantized weight."""
     rows, columns = layer.weight.shape
-    plain: nn.Linear | nn.Embedding
+    plain: Any
     with torch.device("meta"):
-        if isinstance(layer, nn.Embedding):
+        if own_class(layer) is not type(layer):  # It is a subclass, with a forward of its own.
+            plain = copy_as(layer, own_class(layer))
+            del plain.weight
+        elif isinstance(layer, nn.Embedding):
             plain = nn.Embedding(rows, columns, layer.padding_idx)
         else:
             plain = nn.Linear(columns, rows)

@@ -98,6 +98,10 @@ class TensorReads(nn.Module):
         if self.ndim == 2 and isinstance(index, int | slice | list | Tensor):
             rows = torch.arange(self.shape[0], device=self.device)[index]
             return decode(self.tensor, rows, self.dtype).as_subclass(_Copy)
+        if isinstance(index, tuple) and len(index) == self.ndim == 2:
+            rows, columns = index
+            if isinstance(rows, int) and isinstance(columns, slice):
+                return self[rows][columns]
         return self._expanded()[index]
 
     __iter__ = None  # otherwise __getitem__ would make this module iterable

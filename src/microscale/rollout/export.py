@@ -14,6 +14,7 @@ from ..checkpoints.folders.naming import Location
 from ..checkpoints.skeleton import build_skeleton
 from ..checkpoints.values import check_values, take, unstack
 from ..models.fusion import fused_with, shares_format_with
+from ..models.layers import in_packed_order, packed_shape
 from ..models.recipe import RecipeLike, to_recipe
 from ..tensor import QuantizedTensor
 from .loader import Update, WeightLoader, quantize_scale_groups
@@ -78,7 +79,7 @@ class _Exporter:
 
     def _layout(self, name: str, kind: str) -> EngineLayout:
         loader, target, known = self.loader, self._target, TARGETS[self._target]
-        format, columns = loader.formats[name], loader.params[name].shape[-1]
+        format, columns = loader.formats[name], packed_shape(loader.skeleton, name)[-1]
         remedy = "; leave it out of the recipe with an override"
         if format.name not in known:
             names = ", ".join(known)
@@ -125,7 +126,11 @@ class _Exporter:
         keys = self.expert_keys(name)
         if expert is not None:
             return [(keys[expert][matrix] if keys else update.key, update.values)]
-        return unstack(update.values, keys) if keys else [(self.key(name), update.values)]
+        if not keys:
+            return [(self.key(name), update.values)]
+        if isinstance(values := update.values, Tensor):
+            values = in_packed_order(self.loader.skeleton, name, values)
+        return unstack(values, keys)
 
     def _group(self, key: str, name: str) -> list[str]:
         if keys := self.expert_keys(name):
@@ -136,7 +141,9 @@ class _Exporter:
         layout, matrices = self.layouts[update.location.name], list(group.values())
         rule = self.loader.recipe.scale_rule or layout.scale_rule
         label = update.key if len(group) == 1 else " or ".join(group)
-        quantized = functools.partial(self.loader.quantized, label, Location(update.location.name))
+        # The matrices are [N, K] already, like one expert's, and must not be rearranged.
+        location = Location(update.location.name, expert=0)
+        quantized = functools.partial(self.loader.quantized, label, location)
         if len(group) == 1:
             matrices = [quantized(matrices[0], rule)]
         elif all(isinstance(matrix, Tensor) for matrix in matrices):

@@ -17,7 +17,7 @@ from ..checkpoints.skeleton import parameters_of
 from ..checkpoints.values import check_scales, check_values, concatenate, stack
 from ..formats import Format, get_format
 from ..models.fusion import scale_groups
-from ..models.layers import in_packed_order, owner_of, packed_shape
+from ..models.layers import from_moe_order, in_packed_order, owner_of, packed_shape
 from ..models.plan import make_plan
 from ..models.recipe import Recipe
 from ..models.towers import in_tower, tower_names, whole_skeleton
@@ -97,7 +97,7 @@ class WeightLoader:
         if values.dtype == torch.float32 and not self._has_looked_for_ties:
             warn_of_ties(key, values)
             self._has_looked_for_ties = True
-        if values.ndim == 3:
+        if location.expert is None:
             values = in_packed_order(self.skeleton, location.name, values)
         q = quantize_with_amax(values, self.formats[location.name].name, rule, amax)
         check_scales(key, q)
@@ -151,10 +151,10 @@ class WeightLoader:
         return self.formats[location.name]
 
     def _shape(self, location: Location, is_packed: bool) -> tuple[int, ...]:
-        shape = tuple(self.params[location.name].shape)
+        packed = packed_shape(self.skeleton, location.name)
         if location.expert is not None:
-            return shape[1] // location.matrices, shape[2]
-        return packed_shape(self.skeleton, location.name) if is_packed else shape
+            return packed[1] // location.matrices, packed[2]
+        return packed if is_packed else tuple(self.params[location.name].shape)
 
     def _check_complete(self, seen: dict[str, set[Location]]) -> None:
         arrived = {self.first_names[name] for name in seen}
@@ -220,7 +220,14 @@ def complete_tensors(
         done = experts.setdefault(name, {})
         done[expert] = copy_of(values) if values is update.values else values
         if len(done) == len(loader.params[name]):
-            yield name, stack(len(done), experts.pop(name).pop)
+            yield name, _stacked(loader, name, experts.pop(name))
+
+
+def _stacked(loader: WeightLoader, name: str, experts: dict[int, AnyTensor]) -> AnyTensor:
+    values = stack(len(experts), experts.pop)
+    if isinstance(values, Tensor):
+        return from_moe_order(values, *owner_of(loader.skeleton, name))
+    return values
 
 
 def quantize_scale_groups(

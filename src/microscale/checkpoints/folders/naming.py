@@ -6,21 +6,26 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...models.layers import is_experts, owner_of
+from ...models.experts import Llama4Block, bias_names, is_experts, layout_of
+from ...models.layers import owner_of
 from ...models.towers import name_prefixes, whole_skeleton
 from ..checkpoint import AnyTensor
 from ..values import unstack
 
 # Folders that store each expert separately use one of these two sets of matrix names.
 _MATRIX_NAMES = (
-    {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
-    {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)},
+    {
+        "gate_up_proj": ("gate_proj", "up_proj"),
+        "up_proj": ("up_proj",),
+        "down_proj": ("down_proj",),
+    },
+    {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)},
 )
 EXPERT_KEY = re.compile(r"(?P<experts>.+)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
 
 
 class Location(NamedTuple):
-    """A state dict entry, or one matrix of one expert within a stacked entry."""
+    """A state dict entry, or one matrix [N, K] of one expert within a stacked entry."""
 
     name: str
     expert: int | None = None
@@ -83,10 +88,14 @@ class KeyMap:
     def can_split(self, name: str) -> bool:
         """Whether this is a stack of experts that can be stored one by one."""
         module, attribute = owner_of(self._skeleton, name)
-        if not (is_experts(module) and hasattr(module, "gate_up_proj")):
+        if not is_experts(module) or attribute not in _MATRIX_NAMES[0]:
             return False
-        is_plain = module.is_concatenated and not module.is_transposed and not module.has_bias
-        return bool(is_plain) and attribute in _MATRIX_NAMES[0]
+        layout = layout_of(module)
+        # Of the transposed stacks, only Llama 4's have per-expert keys that engines know.
+        is_known = not layout.transposed or layout.block_adapter is Llama4Block
+        has_bias = any(hasattr(module, name) for name in bias_names(module))
+        is_plain = is_known and not layout.is_interleaved and not has_bias
+        return is_plain and attribute in layout.weights
 
     def expert_keys(self, name: str, always: bool) -> list[list[str]] | None:
         """Returns each expert's matrix keys, or None if the stack `name` is not stored per expert.

@@ -266,7 +266,5 @@ def _with_weights(value: Any) -> Any:
     if isinstance(value, PackedLinear):
         return interface.Linear(value.weight.tensor, value.bias)
     if isinstance(value, PackedExperts):
-        weights = value.gate_up_proj.tensor, value.down_proj.tensor
-        biases = value.gate_up_proj_bias, value.down_proj_bias
-        return interface.Experts(*weights, *biases, value.gate)
+        return value.operands()
     return _gate(value) if isinstance(value, nn.Module) else value

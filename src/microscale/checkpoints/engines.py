@@ -12,6 +12,7 @@ from ..formats import get_format
 from ..models.fusion import fused_with, shares_format_with
 from ..models.towers import tower_names, whole_skeleton
 from .checkpoint import Checkpoint
+from .folders.conversions import Reverter
 from .folders.naming import KeyMap
 from .gguf.architectures import ARCHITECTURES
 from .gguf.blocks import FORK_TYPES, TensorType
@@ -86,6 +87,11 @@ def _splits_a_fused_group(source: Checkpoint) -> bool:
     return any(len({source.tensors[name].format for name in group}) > 1 for group in groups)
 
 
+def _under_another_key(source: Checkpoint) -> str | None:
+    naming = Reverter(source.skeleton, source.tensors)
+    return next((name for name in naming.unpublished if not naming.can_split(name)), None)
+
+
 def folder_verdicts(
     method: str | None, source: Checkpoint, has_plain_keys: bool
 ) -> dict[str, Verdict]:
@@ -98,6 +104,8 @@ def folder_verdicts(
         vllm = sglang = Verdict(False, "does not know this layout")
     elif method == "compressed-tensors" and _splits_a_fused_group(source):
         vllm = sglang = Verdict(False, "needs one format for the matrices that it fuses")
+    elif method == "compressed-tensors" and (name := _under_another_key(source)):
+        vllm = sglang = Verdict(None, f"may not know {name}, which is published in another form")
     elif method == "compressed-tensors":
         sglang = _sglang(source, has_plain_keys)
         if has_plain_keys:

@@ -106,14 +106,14 @@ def _part(matrix: AnyTensor, part: int, parts: int) -> AnyTensor:
     return _rearranged([matrix], lambda tensors: tensors[0].chunk(parts)[part])
 
 
-def _as_matrix(values: AnyTensor) -> AnyTensor:
+def as_matrix(values: AnyTensor) -> AnyTensor:
     if isinstance(values, Tensor):
         return values.flatten(0, -2)
     return _rearranged([by_rows(values)], lambda parts: parts[0].flatten(0, -2))
 
 
 def float_chunks(values: AnyTensor) -> Iterator[tuple[slice, Tensor]]:
-    matrix = _as_matrix(values)
+    matrix = as_matrix(values)
     for rows in chunks(values.shape):
         chunk = take(matrix, 0, rows)
         yield rows, chunk.float() if isinstance(chunk, Tensor) else dequantize(chunk)

@@ -1,7 +1,5 @@
 """Reads a folder into a Checkpoint."""
 
-import copy
-import functools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...display import listed
 from ...formats import FORMATS
@@ -20,8 +17,9 @@ from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor
 from ..raw_files import check_one_version
 from ..skeleton import USUAL_LAYERS, add_towers, build_skeleton, check_layer_count, match_state_dict
 from ..values import concatenate, stack
+from .conversions import Converter
 from .files import Folder
-from .naming import EXPERT_KEY, KeyMap
+from .naming import EXPERT_KEY
 from .quant_methods import check_settings, read_layout
 from .shards import open_shards
 from .texts import ADAPTER_FILE
@@ -116,7 +114,7 @@ def _stacked(
     return LazyTensor(shape, format, nbytes, read, is_sliceable=True)
 
 
-class _StateDictBuilder(KeyMap):
+class _StateDictBuilder(Converter):
     """Renames, stacks and converts a folder's tensors into the model's state dict."""
 
     def to_model(
@@ -136,13 +134,13 @@ class _StateDictBuilder(KeyMap):
                 named[found[0]] = _stacked(*found, left, source)
             elif name not in self._params or name in named:
                 extra[key] = name
-            elif pattern is None:
+            elif pattern is None or (name == key and left[key].is_packed):  # Always [E, N, K].
                 named[name] = left.pop(key)
             else:
                 merged.setdefault(name, []).append((key, pattern))
         self._check_unused(extra, settings, source)
         for name, parts in merged.items():
-            named |= self._converted(name, parts, tensors, source)
+            named |= self.converted(name, parts, tensors, source)
         return named, {key: tensors[key] for key in extra}
 
     def _check_unused(self, extra: dict[str, str], settings: dict[str, Any], source: str) -> None:
@@ -196,38 +194,3 @@ class _StateDictBuilder(KeyMap):
         if len(self._params[name]) > max(most, 4096):
             raise ValueError(f"{name} claims more experts than there are tensors")
         return name, self._keys(name, match["experts"], matrices)
-
-    def _converted(
-        self, name: str, parts: list[tuple[str, str]], tensors: dict[str, LazyTensor], source: str
-    ) -> dict[str, LazyTensor]:
-        """Applies one of transformers' weight converters to float tensors, lazily."""
-        if packed := [key for key, _ in parts if tensors[key].is_packed]:
-            raise ValueError(f"microscale cannot make {name} of the quantized {packed[0]}")
-        rules = (self._whole._converters if self._whole else []) + self._converters
-        rule = next(rule for rule in rules if parts[0][1] in rule.source_patterns)
-
-        def convert(on_meta: bool) -> dict[str, Tensor]:
-            converter: Any = copy.deepcopy(rule)
-            for key, pattern in parts:
-                # A stack is merged in order, so a gap in its numbering would shift later experts.
-                place = len(converter.collected_tensors.get(pattern, ()))
-                if "*" in pattern and str(place) != re.findall(r"\.(\d+)\.", key)[-1]:
-                    raise ValueError(f"{source} lacks parts of {name}: the one before {key}")
-                meta = functools.partial(torch.empty, tensors[key].shape, device="meta")
-                converter.add_tensor(name, key, pattern, meta if on_meta else tensors[key].read)
-            try:
-                made = converter.convert(name, model=self._skeleton, config=self._skeleton.config)
-            except (RuntimeError, ValueError) as error:
-                raise ValueError(
-                    f"{source} lacks parts of {name}, or their shapes differ"
-                ) from error
-            return {target: v[0] if isinstance(v, list) else v for target, v in made.items()}
-
-        def stored(target: str, shape: torch.Size) -> LazyTensor:
-            first = tensors[parts[0][0]]
-            nbytes = first.nbytes * shape.numel() // max(first.count, 1)
-            return LazyTensor(
-                tuple(shape), first.format, nbytes, lambda part=ALL: convert(False)[target][part]
-            )
-
-        return {target: stored(target, meta.shape) for target, meta in convert(True).items()}

@@ -22,6 +22,7 @@ from ..skeleton import parameter_dtype
 from ..target import Target
 from ..values import can_repack, check_values, exact_floats, is_exact_in, survives_as_floats
 from . import compressed_tensors, layouts
+from .conversions import Reverter
 from .naming import KeyMap
 from .shards import ShardWriter
 from .texts import ADAPTER_FILE, PROCESSOR_FILES, TOKENIZER_FILES
@@ -65,7 +66,7 @@ class _Encoder:
 
     def __init__(self, source: Checkpoint, method: str | None, engine: str) -> None:
         self._source, self._method = source, method
-        self._naming = KeyMap(source.skeleton)
+        self._naming = Reverter(source.skeleton, source.tensors)
         self._params = source.skeleton.state_dict()
         self._recorded: dict[str, str] = {}
         self.global_scales: dict[str, float] = {}  # Each NVFP4 matrix's global scale, by key.
@@ -78,6 +79,8 @@ class _Encoder:
             dtype = parameter_dtype(self._source.skeleton, name, self._params[name])
             if dtype.itemsize < values.itemsize and is_exact_in(values, dtype):
                 values = values.to(dtype)  # GGUF widens norms to float32, so narrow them again.
+            if self._naming.reverts(name):
+                return self._naming.revert(name, values), {}
             return dict(self._naming.matrices(name, values)), {}
         if self._method == "microscale":
             return self._native(key, values)
@@ -136,6 +139,8 @@ class _Encoder:
             if len(stored.shape) >= 2:
                 format = stored.format if stored.is_packed else None
                 formats |= dict.fromkeys(_carried_modules(key), format)
+        for key in self._naming.reverted_matrices:
+            formats |= dict.fromkeys(_carried_modules(key))
         packed = {module: format for module, format in formats.items() if format}
         linear = {module: format for module, format in packed.items() if "*" not in module}
         experts = {module: format for module, format in packed.items() if "*" in module}

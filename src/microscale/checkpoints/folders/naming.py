@@ -70,8 +70,9 @@ class KeyMap:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         mapping = get_model_conversion_mapping(self._skeleton, add_legacy=False)
-        renamings = [rule for rule in mapping if type(rule) is self._rules.WeightRenaming]
-        return [rule.reverse_transform() for rule in reversed(renamings)]
+        renamings = [rule for rule in mapping if isinstance(rule, self._rules.WeightRenaming)]
+        optional = self._rules.PrefixChange  # Only some folders have the prefix that it removes.
+        return [r.reverse_transform() for r in reversed(renamings) if not isinstance(r, optional)]
 
     def _in_file(self, name: str) -> str:
         if self._whole:
@@ -82,8 +83,18 @@ class KeyMap:
 
     def key(self, name: str) -> str:
         """Returns the key that the model's published checkpoint uses for this tensor."""
-        key = self._in_file(name)
-        return key if self._in_model(key) == (name, None) else _with_prefix(name, self._prefixes)
+        return self._published.get(name) or _with_prefix(name, self._prefixes)
+
+    @functools.cached_property
+    def _published(self) -> dict[str, str]:
+        """Maps names to the keys that load as them.
+
+        Some rules depend on the keys that came before, so a new reader sees them in file order.
+        """
+        order, reader = self._rules.dot_natural_key, KeyMap(self._skeleton)
+        names = {self._in_file(name): name for name in sorted(self._params, key=order)}
+        keys = sorted(names, key=order)
+        return {names[key]: key for key in keys if reader._in_model(key) == (names[key], None)}
 
     def can_split(self, name: str) -> bool:
         """Whether this is a stack of experts that can be stored one by one."""

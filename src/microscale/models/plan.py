@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..formats import get_format
-from .layers import EXPERT_WEIGHTS, Layers, Weight, find_layers
+from .layers import Layers, Weight, find_layers
 from .recipe import Recipe
 
 Plan = list[tuple[Weight, str]]
@@ -45,7 +45,7 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         example = ", ".join(f"{kind}='mxfp4'" for kind in found)
         remedy = f"Recipe({example}) would" if found else "it has no layer that can be packed"
         raise ValueError(f"the recipe matches nothing in this model; {remedy}")
-    _check_pairs(plan)
+    _check_pairs(layers, plan)
 
     if left := [entry for entry in layers.unsupported if getattr(recipe, entry[0]) is not None]:
         types = ", ".join(sorted({module_type for _, _, module_type in left}))
@@ -85,8 +85,8 @@ def _check_experts(layers: Layers, recipe: Recipe) -> None:
     for kind, name, module_type in layers.unsupported:
         if kind == "experts":
             raise ValueError(
-                f"{name} cannot be packed, because {module_type} is not a plain gated expert with "
-                "SiLU, GELU or clamped SwiGLU; use a Recipe with experts=None"
+                f"{name} cannot be packed, because {module_type} does more than run its matmuls "
+                "around its gate; use a Recipe with experts=None"
             )
     # A recipe with one format for experts and linear layers also applies to a dense model.
     covers_dense = recipe.linear and get_format(recipe.linear) == get_format(recipe.experts)
@@ -98,12 +98,12 @@ def _check_experts(layers: Layers, recipe: Recipe) -> None:
         )
 
 
-def _check_pairs(plan: Plan) -> None:
+def _check_pairs(layers: Layers, plan: Plan) -> None:
     packed = {owner for weight, _ in plan if weight.kind == "experts" for owner in weight.owners}
-    for module, attribute in sorted(packed):
-        for other in EXPERT_WEIGHTS:
-            if (module, other) not in packed:
-                raise ValueError(
-                    f"the recipe packs {module}.{attribute} but not {other}; "
-                    "give both a format, or neither"
-                )
+    examples = dict(sorted(packed, reverse=True))  # One packed attribute of each module.
+    for module, other in (owner for weight in layers.weights for owner in weight.owners):
+        if module in examples and (module, other) not in packed:
+            raise ValueError(
+                f"the recipe packs {module}.{examples[module]} but not {other}; "
+                "give both a format, or neither"
+            )

@@ -10,7 +10,7 @@ from ..backends import backend_for
 from ..display import aligned, dtype_name, listed, size_text
 from ..tensor import storage
 from .generation import decoder_in_use
-from .modules import PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
+from .modules import GroupedExperts, PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 from .packing import origin_of
 from .towers import in_tower, output_head, tower_names
 
@@ -78,6 +78,8 @@ def _kernels(model: nn.Module) -> str:
     parts = sorted({backend_for(q.device, q).describe(q.device) for q in weights})
     matmuls = [m for m in model.modules() if isinstance(m, PackedLinear | PackedExperts)]
     parts += sorted({f"{module.activation_format or 'exact'} activations" for module in matmuls})
+    if grouped := sum(isinstance(module, GroupedExperts) for module in matmuls):
+        parts.append(f"{grouped} expert layers run as grouped matmuls around the model's own gate")
     layouts = [storage(tensor).layout for tensor in weights]
     if slow := sum(layout is not None and not layout.ordinary for layout in layouts):
         parts.append(f"{slow} tensors with extreme values take a slow path")

@@ -1,5 +1,7 @@
 """Reads a folder into a Checkpoint."""
 
+import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +12,7 @@ import torch
 
 from ...display import listed
 from ...formats import FORMATS
+from ...models.layers import from_moe_order, owner_of
 from ...models.towers import detach_towers, in_tower, tower_names, whole_skeleton
 from ...transformers_private import ignorable_keys
 from ..carried import Carried
@@ -131,7 +134,7 @@ class _StateDictBuilder(Converter):
                 continue
             name, pattern = self._in_model(key)
             if (found := self._find_stack(key, len(tensors))) and found[0] not in named:
-                named[found[0]] = _stacked(*found, left, source)
+                named[found[0]] = self._in_own_layout(found[0], _stacked(*found, left, source))
             elif name not in self._params or name in named:
                 extra[key] = name
             elif pattern is None or (name == key and left[key].is_packed):  # Always [E, N, K].
@@ -185,6 +188,15 @@ class _StateDictBuilder(Converter):
         parents = [self._skeleton, self._skeleton.base_model]
         path = path[1:] if path[0] == base else path
         return len(path) > 1 and not any(hasattr(parent, path[0]) for parent in parents)
+
+    def _in_own_layout(self, name: str, stored: LazyTensor) -> LazyTensor:
+        """Rearranges a float stack [E, N, K] like the parameter, which Llama 4 transposes."""
+        if stored.is_packed:
+            return stored
+        module, attribute = owner_of(self._skeleton, name)
+        arranged = functools.partial(from_moe_order, experts=module, attribute=attribute)
+        shape = arranged(torch.empty(stored.shape, device="meta")).shape
+        return dataclasses.replace(stored.mapped(arranged), shape=tuple(shape))
 
     def _find_stack(self, key: str, most: int) -> tuple[str, list[list[str]]] | None:
         """If `key` is one expert's matrix, returns the stacked parameter's name and its keys."""

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..raw_files import refuse_lfs_pointer
+from . import kimi
 
 # These lists avoid broad patterns, since saving copies or overwrites every file that they match.
 _BINARY_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model")
@@ -17,6 +18,7 @@ TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *kimi.CODE_FILES,
 )
 PROCESSOR_FILES = (
     "preprocessor_config.json",
@@ -93,6 +95,9 @@ class FolderVocabulary:
     def load(self) -> Any:
         from transformers import AutoTokenizer
 
+        if "tiktoken.model" in self.texts.contents and kimi.is_kimi(self.texts):
+            with self.texts.for_transformers(TOKENIZER_FILES) as folder:
+                return kimi.load_tokenizer(folder)
         with self.texts.for_transformers([*CONFIG_FILES, *TOKENIZER_FILES]) as folder:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 

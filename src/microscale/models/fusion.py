@@ -22,6 +22,7 @@ _FUSED = (
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("q_a_proj", "kv_proj"),
+    ("wq_a", "wkv"),  # The row above, by DeepSeek-V4's keys.
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )

@@ -9,8 +9,9 @@ from torch import Tensor
 from ...models.experts import Llama4Block, bias_names, is_experts, layout_of
 from ...models.layers import owner_of
 from ...models.towers import name_prefixes, whole_skeleton
-from ..checkpoint import AnyTensor
+from ..checkpoint import ALL, AnyTensor
 from ..values import unstack
+from . import deepseek_v4
 
 # Folders that store each expert separately use one of these two sets of matrix names.
 _MATRIX_NAMES = (
@@ -79,6 +80,8 @@ class KeyMap:
             return self._whole._in_file(_with_prefix(name, self._prefixes))
         for rule in self._reversed_renamings:
             name = rule.rename_source_key(name)[0]
+        if self._skeleton.config.model_type == "deepseek_v4":
+            return deepseek_v4.published_key(name)
         return name
 
     def key(self, name: str) -> str:
@@ -137,10 +140,13 @@ class KeyMap:
         name, pattern = self._in_model(key)
         return Location(name) if name in self._params and pattern is None else None
 
-    def matrices(self, name: str, values: AnyTensor) -> list[tuple[str, Any]]:
-        """Returns (key, tensor) pairs to store: the tensor itself, or each expert's matrices."""
+    def matrices(self, name: str, values: AnyTensor, run: slice = ALL) -> list[tuple[str, Any]]:
+        """Returns (key, tensor) pairs to store: the tensor itself, or each expert's matrices.
+
+        `run` says which of a stack's experts `values` holds.
+        """
         keys = self.expert_keys(name, always=not isinstance(values, Tensor))
-        return [(self.key(name), values)] if keys is None else unstack(values, keys)
+        return [(self.key(name), values)] if keys is None else unstack(values, keys[run])
 
     def _stack_of(self, match: re.Match[str]) -> tuple[str, tuple[str, ...]] | None:
         """Returns the name of the stacked parameter for a matched key, and its matrices' names."""

@@ -5,6 +5,7 @@ import math
 import gguf
 import numpy as np
 import torch
+import zoo
 from tiny_models import blocky, trained_tokenizer
 
 import microscale as mx
@@ -192,3 +193,30 @@ ACCEPTED = {
         "olmoe", change=reversing_head, then=with_reversed_head, record=True, **TIED
     ),
 }
+
+
+def yarn(mscale, **more):
+    return YARN | {"rope_theta": 1e4, "mscale": mscale, "mscale_all_dim": mscale} | more
+
+
+# The architectures beyond the Llama shape, with no two widths alike where they could be confused.
+_MLA = {"qk_nope_head_dim": 64, "qk_rope_head_dim": 16, "v_head_dim": 32, "kv_lora_rank": 128}
+_ROUTER = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+SLIDING, FULL = "sliding_attention", "full_attention"
+FAMILIES = {
+    "deepseek_v2": _MLA | {"q_lora_rank": None, "rope_parameters": yarn(0.707)},
+    "deepseek_v3": _MLA | _ROUTER | {"rope_parameters": yarn(1.0), "n_shared_experts": 2},
+    "glm4_moe_lite": _MLA,
+    "glm4_moe": _ROUTER | {"head_dim": 48, "attention_bias": True, "use_qk_norm": True},
+    "qwen2_moe": {},
+    "qwen3_5_moe_text": {"linear_num_value_heads": 6, "linear_num_key_heads": 2},
+    "gemma4_text": {},
+}
+
+
+def family(model_type, **changes):
+    """A tiny model with every width a multiple of 64, and room for TOKENIZER's tokens."""
+    own = FAMILIES.get(model_type) or FAMILIES.get(f"{model_type}_text", {})
+    sizes = {"vocab_size": 448, "moe_intermediate_size": 192}
+    sizes |= {} if model_type.startswith("qwen3_5") else {"intermediate_size": 320}
+    return zoo.build(model_type, **sizes | own | changes)

@@ -41,7 +41,9 @@ class _Handler(BaseHTTPRequestHandler):
         commit = revision if revision in commits else _digest(revision.encode())
         if commit not in commits:
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
-        files = {file.name: file.read_bytes() for file in commits[commit].iterdir()}
+        folder = commits[commit]
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
         if found.re is _API:
             info = {

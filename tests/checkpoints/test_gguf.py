@@ -199,7 +199,8 @@ def test_scaled_rotations(tmp_path, rope):
 @pytest.mark.parametrize(
     ("architecture", "changes", "message"),
     [
-        ("qwen2_moe", {}, "is a qwen2_moe; microscale writes GGUF for llama"),
+        ("mistral", {}, "is a mistral; microscale writes GGUF for llama"),
+        ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("llama", {"hidden_act": "gelu"}, "cannot express hidden_act = 'gelu'"),
         ("mixtral", {"sliding_window": 8}, "sliding_window"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),

@@ -102,7 +102,11 @@ def test_each_other_cause_is_named(hub, tmp_path, monkeypatch):
         ({"model_type": "novel"}, [], "does not know"),
         ({"model_type": "t5"}, [], "not a causal language model"),
         ({"quantization_config": {"quant_method": "awq"}}, [], "quantized already"),
-        ({"quantization_config": {"quant_method": "fp8"}}, [], "FP8 blocks of None"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
+            [],
+            "weight_block_size",
+        ),
         ({}, ["--recipe", "mxfp4_moe"], "has no fused experts"),
         ({"model_type": "mistral"}, ["-o", "a.gguf"], "GGUF"),
     ],

@@ -6,7 +6,7 @@ import json
 import llama_cpp
 import pytest
 import torch
-from gguf_variants import ACCEPTED, rewrite
+from gguf_variants import ACCEPTED, FAMILIES, FULL, SLIDING, YARN, family, rewrite
 from tiny_models import (
     GGUF_ARCHITECTURES,
     MOE,
@@ -20,16 +20,17 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 
 import microscale as mx
 from microscale.checkpoints.gguf.header import read_header
-from microscale.checkpoints.gguf.tokenizer import _BY_NAME
+from microscale.checkpoints.gguf.pre_tokenizers import BY_NAME
 from microscale.checkpoints.loading import open_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp builds")
+FLOAT32_CACHE = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
 TOKENS = list(range(3, 3 + 7 * 40, 7))
 
 
-def errors(model, path):
+def errors(model, path, **options):
     """For each token, the size of the difference between the logits, over their own."""
-    peer = llama_cpp.Llama(str(path), n_ctx=64, logits_all=True, verbose=False)
+    peer = llama_cpp.Llama(str(path), n_ctx=64, logits_all=True, verbose=False, **options)
     peer.eval(TOKENS)
     theirs = torch.tensor(peer.scores[: len(TOKENS)])
     with torch.no_grad():
@@ -72,6 +73,42 @@ def test_packed_weights_give_the_same_logits(tmp_path, architecture, format):
     assert errors(model, save(model, tmp_path)).median() < 0.035
 
 
+PER_LAYER_INPUTS = {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 448}
+SHARED_KV = {"layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+GLM_YARN = YARN | {"rope_theta": 1e4, "partial_rotary_factor": 0.5}
+FAMILY_VARIANTS = [(name, {}) for name in FAMILIES] + [
+    ("deepseek_v3", {"q_lora_rank": None, "topk_group": 4, "norm_topk_prob": False}),
+    ("glm4_moe", {"use_qk_norm": False, "first_k_dense_replace": 0, "rope_parameters": GLM_YARN}),
+    ("qwen3_5_moe", {"layer_types": [FULL, "linear_attention", "linear_attention", FULL]}),
+    ("gemma4", {}),
+    (
+        "gemma4_text",
+        PER_LAYER_INPUTS
+        | SHARED_KV
+        | {"enable_moe_block": False, "use_double_wide_mlp": True, "attention_k_eq_v": False},
+    ),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.parametrize(("name", "changes"), FAMILY_VARIANTS)
+def test_a_family_gives_the_same_logits_both_ways(tmp_path, name, changes):
+    model = family(name, **changes)
+    path = save(model, tmp_path)
+    read_back = mx.load(rewrite(path, tmp_path / "b.gguf"))
+    # Its GELU is a table of float16.
+    allowed = 0.005 if "gemma" in name else 1e-4
+    for ours in (model, read_back):
+        assert errors(ours, path, **FLOAT32_CACHE).max() < allowed
+
+
+@pytest.mark.parametrize("recipe", ["mxfp4_moe", "nvfp4"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_packed_family_gives_the_same_logits(tmp_path, name, recipe):
+    model = mx.quantize_model(family(name), recipe)
+    assert errors(model, save(model, tmp_path)).median() < 0.035
+
+
 @pytest.mark.filterwarnings("ignore:.*left out")
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_other_writers_files_give_the_same_logits(tmp_path, name):
@@ -95,7 +132,7 @@ def split_by(pattern):
 
 
 def tokenizers():
-    from microscale.checkpoints.gguf.tokenizer import _GPT4O, _LLAMA3, _QWEN2, _TEKKEN
+    from microscale.checkpoints.gguf.pre_tokenizers import _GPT4O, _LLAMA3, _QWEN2, _TEKKEN
 
     digits = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     return {
@@ -130,7 +167,7 @@ def test_every_name_of_a_pre_tokenizer_gives_the_same_token_ids(tmp_path):
     tokens = read_header(source).metadata["tokenizer.ggml.tokens"]
     tokens[: len(model["vocab"])] = sorted(model["vocab"], key=model["vocab"].get)
     words = {"tokens": tokens, "merges": [" ".join(pair) for pair in model["merges"]]}
-    for name in _BY_NAME:
+    for name in BY_NAME:
         more = {f"tokenizer.ggml.{key}": value for key, value in (words | {"pre": name}).items()}
         path = rewrite(source, tmp_path / "b.gguf", drop=("tokenizer.ggml.add_bos",), more=more)
         theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)

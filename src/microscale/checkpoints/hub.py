@@ -1,10 +1,11 @@
 """Downloads files from the Hugging Face Hub, with retries and errors that name the cause."""
 
+import contextlib
 import functools
 import os
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -13,10 +14,13 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _RETRY_SECONDS = (0.5, 2, 8)
+_TIMEOUT_SECONDS = 10
+_NEVER_SENT = (errors.OfflineModeIsEnabled, errors.HFValidationError)
 
 
 @dataclass(frozen=True)
@@ -35,43 +39,27 @@ class HubOptions:
             )
 
 
-class Snapshot:
-    """One commit of a Hub repository, in the cache that transformers also uses."""
+class OnlyGgufError(FileNotFoundError):
+    """A Hub repository was opened as a folder, but its models are GGUF files."""
+
+    def __init__(self, name: str, files: Collection[str]) -> None:
+        super().__init__(f"cannot find the model {name} as safetensors: it has only GGUF files")
+        self.files = files
+
+
+class Repository:
+    """A model's repository on the Hub, with the cache that transformers also uses."""
 
     def __init__(self, name: str, options: HubOptions) -> None:
-        self._name, self._options = name, options
-        with disable_progress_bars():
-            self.path = self._download("config.json", options.revision).parent
-        self._listing = self._list_files()
+        self.name, self.options = name, options
+        self.is_reachable = True  # Whether the Hub answered the last listing, even with an error.
+        self._cache = Path(options.cache_dir or huggingface_hub.constants.HF_HUB_CACHE).expanduser()
 
-    def fetch_small(self, patterns: Sequence[str]) -> None:
-        names = [n for n in self._listing or () if any(fnmatchcase(n, p) for p in patterns)]
-        with disable_progress_bars(), ThreadPoolExecutor(8) as pool:
-            list(pool.map(self.fetch, names))
-            if self._listing is None and self._is_reachable:
-                self._try_each([pattern for pattern in patterns if "*" not in pattern])
-
-    def _try_each(self, names: Sequence[str]) -> None:
-        """Fetches files without a listing, since downloads may work while the Hub's API is down."""
-        for name in names:
-            try:
-                self.fetch(name)
-            except FileNotFoundError as error:
-                if not isinstance(error.__cause__, errors.RemoteEntryNotFoundError):
-                    warnings.warn(f"only cached files are used: {error}", stacklevel=1)
-                    return
-
-    def fetch(self, name: str) -> None:
-        """Downloads the file `name`, if the repository has it and the cache does not."""
-        if not (self.path / name).is_file() and (self._listing is None or name in self._listing):
-            self._download(name, self.path.name)  # A snapshot's folder is named after its commit.
-
-    def _download(self, name: str, revision: str | None) -> Path:
+    def download(self, name: str, revision: str | None) -> Path:
         """Downloads with retries, since huggingface_hub retries a failed HEAD but not every GET."""
-        cache_dir = Path(self._options.cache_dir) if self._options.cache_dir else None
-        options: dict[str, Any] = {"revision": revision, "token": self._options.token}
+        options: dict[str, Any] = {"revision": revision, "token": self.options.token}
         download = functools.partial(
-            huggingface_hub.hf_hub_download, self._name, name, cache_dir=cache_dir, **options
+            huggingface_hub.hf_hub_download, self.name, name, cache_dir=self._cache, **options
         )
         try:
             return Path(_retrying(download, _is_transient))
@@ -80,26 +68,73 @@ class Snapshot:
                 raise  # This is a local failure, such as a full disk.
             raise self._explained(error, name) from error
 
-    def _list_files(self) -> set[str] | None:
-        """Lists the repository. Returns None if the Hub fails but the cache has weights to use."""
-        has_weights = any(self.path.glob("*.safetensors"))
-        options: dict[str, Any] = {"revision": self.path.name, "token": self._options.token}
-        listing = functools.partial(huggingface_hub.list_repo_files, self._name, **options)
+    def list_files(self, revision: str | None, has_fallback: bool, what: str) -> set[str] | None:
+        """Lists the repository. Returns None if the Hub fails, but the cache has `what`."""
+        options: dict[str, Any] = {"revision": revision, "token": self.options.token}
+        listing = functools.partial(huggingface_hub.list_repo_files, self.name, **options)
 
         def is_worth_retrying(error: Exception) -> bool:
-            is_lost = not _status(error) and not isinstance(error, errors.OfflineModeIsEnabled)
-            return _is_transient(error) or (is_lost and not has_weights)
+            is_lost = not _status(error) and not isinstance(error, _NEVER_SENT)
+            return _is_transient(error) or (is_lost and not has_fallback)
 
         try:
             return set(_retrying(listing, is_worth_retrying))
         except Exception as error:
-            if has_weights:
-                self._is_reachable = _status(error) is not None
+            if has_fallback:
+                self.is_reachable = _status(error) is not None
                 return None
-            raise self._explained(error, "its weights") from error
+            raise self._explained(error, what) from error
+
+    def cached(self, name: str) -> object:
+        """Returns a cached file's path, a mark if it is known not to exist, or else None."""
+        return huggingface_hub.try_to_load_from_cache(
+            self.name, name, self._cache, self.options.revision
+        )
+
+    def cached_files(self) -> set[str]:
+        folder, revision = (
+            self._cache / f"models--{self.name.replace('/', '--')}",
+            self.options.revision or "main",
+        )
+        reference = folder / "refs" / revision
+        snapshot = (
+            folder / "snapshots" / (reference.read_text() if reference.is_file() else revision)
+        )
+        return {
+            path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
+        }
+
+    @contextlib.contextmanager
+    def opening(self, name: str, most: int) -> Iterator[Callable[[int], bytes]]:
+        """Gives a function that reads on from a file's start, for up to `most` bytes, uncached.
+
+        A failure just ends the bytes, since the download that follows retries and explains it.
+        """
+
+        def pieces() -> Generator[bytes, None, None]:
+            with contextlib.suppress(Exception):  # The HTTP client has exception types of its own.
+                url = huggingface_hub.hf_hub_url(self.name, name, revision=self.options.revision)
+                headers = build_hf_headers(token=self.options.token) | {
+                    "Range": f"bytes=0-{most - 1}"
+                }
+                with huggingface_hub.get_session().stream(
+                    "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+                ) as response:
+                    yield from response.raise_for_status().iter_bytes()
+
+        def read(count: int) -> bytes:
+            while len(waiting) < count and (piece := next(source, None)) is not None:
+                waiting.extend(piece)
+            data = bytes(waiting[:count])
+            del waiting[:count]
+            return data
+
+        waiting = bytearray()
+        with contextlib.closing(pieces()) as source:
+            yield read
 
     def _explained(self, error: BaseException, what: str) -> OSError:
-        name, log_in = self._name, "log in with `hf auth login`, or give --token (token=)"
+        name, log_in = self.name, "log in with `hf auth login`, or give --token (token=)"
         if isinstance(error, errors.LocalEntryNotFoundError):
             error = error.__cause__ or error
         status = _status(error)
@@ -108,7 +143,7 @@ class Snapshot:
         elif isinstance(error, errors.GatedRepoError):
             message = f"{name} is gated; accept its terms on its Hub page, then {log_in}"
         elif isinstance(error, errors.RevisionNotFoundError):
-            message = f"{name} has no revision {self._options.revision!r}; check its Hub page"
+            message = f"{name} has no revision {self.options.revision!r}; check its Hub page"
         elif isinstance(error, errors.RemoteEntryNotFoundError):
             message = f"cannot find the model {name}: the Hub has no {what} under that name"
         elif status in (401, 403, 404):
@@ -133,6 +168,60 @@ class Snapshot:
                 f"{what} for {name}; check your connection"
             )
         return FileNotFoundError(message)  # Callers rely on this one type for every cause.
+
+
+class Snapshot:
+    """One commit of a Hub repository that holds a folder: a config.json and safetensors files."""
+
+    def __init__(self, name: str, options: HubOptions) -> None:
+        self._repository = repository = Repository(name, options)
+        try:
+            with disable_progress_bars():
+                self.path = repository.download("config.json", options.revision).parent
+        except FileNotFoundError as error:
+            if isinstance(error.__cause__, errors.RemoteEntryNotFoundError):
+                self._refuse_gguf(None)
+            # Cached GGUF files stand for the repository only if it is known to have no folder.
+            is_offline = isinstance(error.__cause__, errors.LocalEntryNotFoundError)
+            if is_offline and repository.cached("config.json") is not None:
+                self._refuse_gguf(repository.cached_files())
+            raise
+        has_weights = any(self.path.glob("*.safetensors"))
+        self._listing = repository.list_files(self.path.name, has_weights, "its weights")
+        if self._listing and not any(name.endswith(".safetensors") for name in self._listing):
+            self._refuse_gguf(self._listing)
+
+    def _refuse_gguf(self, files: set[str] | None) -> None:
+        """Raises if there is a GGUF file among `files`. None stands for the repository's own."""
+        repository = self._repository
+        if files is None:
+            cached = repository.cached_files()
+            files = repository.list_files(repository.options.revision, bool(cached), "its weights")
+            files = cached if files is None else files
+        if any(name.lower().endswith(".gguf") for name in files):
+            raise OnlyGgufError(repository.name, files)
+
+    def fetch_small(self, patterns: Sequence[str]) -> None:
+        names = [n for n in self._listing or () if any(fnmatchcase(n, p) for p in patterns)]
+        with disable_progress_bars(), ThreadPoolExecutor(8) as pool:
+            list(pool.map(self.fetch, names))
+            if self._listing is None and self._repository.is_reachable:
+                self._try_each([pattern for pattern in patterns if "*" not in pattern])
+
+    def _try_each(self, names: Sequence[str]) -> None:
+        """Fetches files without a listing, since downloads may work while the Hub's API is down."""
+        for name in names:
+            try:
+                self.fetch(name)
+            except FileNotFoundError as error:
+                if not isinstance(error.__cause__, errors.RemoteEntryNotFoundError):
+                    warnings.warn(f"only cached files are used: {error}", stacklevel=1)
+                    return
+
+    def fetch(self, name: str) -> None:
+        """Downloads the file `name`, if the repository has it and the cache does not."""
+        if not (self.path / name).is_file() and (self._listing is None or name in self._listing):
+            self._repository.download(name, self.path.name)  # The folder is named after its commit.
 
 
 def _retrying(request: Callable[[], Any], should_retry: Callable[[Exception], bool]) -> Any:

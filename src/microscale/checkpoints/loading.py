@@ -3,8 +3,9 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..formats import get_activation_format
 from ..models import token_tables
-from ..models.layers import EXPERT_WEIGHTS, owner_of
+from ..models.layers import owner_of
 from ..models.packing import Packer
 from ..models.plan import make_plan
 from ..models.recipe import Recipe, RecipeLike, to_recipe
@@ -23,10 +24,12 @@ from .checkpoint import AnyTensor, Checkpoint, Progress, Vocabulary, no_progress
 from .folders.files import Folder
 from .folders.reading import open_folder
 from .folders.texts import FolderVocabulary
-from .gguf.architectures import for_model
+from .gguf import remote
+from .gguf.header import part_names
 from .gguf.reading import open_gguf
 from .gguf.tokenizer import GgufVocabulary
-from .hub import HubOptions
+from .gguf.writing import check_writable
+from .hub import HubOptions, OnlyGgufError, Repository
 from .output import is_gguf
 from .skeleton import TRANSFORMERS_LOCK, parameter_dtype, parameters_of
 from .transforms import dequantize_parameter
@@ -69,16 +72,50 @@ def open_checkpoint(
 
     def check_use(skeleton: Any) -> None:
         if to_gguf:
-            for_model(skeleton.config.model_type, os.fspath(name_or_path))
+            check_writable(skeleton, os.fspath(name_or_path))
         if recipe is not None:
             with warnings.catch_warnings(action="ignore"):  # Quantizing repeats these warnings.
                 make_plan(skeleton, recipe)
 
-    hub = hub or HubOptions()
-    if is_gguf_file(name_or_path):
-        hub.check_local(os.fspath(name_or_path))
-        return open_gguf(Path(name_or_path).expanduser(), dtype, mxfp6_proposal)
-    return open_folder(Folder(name_or_path, hub), dtype, before_download=check_use)
+    found = locate(name_or_path, hub, mxfp6_proposal, check_use)
+    if isinstance(found, GgufFile):
+        return open_gguf(found.path, dtype, mxfp6_proposal, found.name)
+    return open_folder(found, dtype, before_download=None if _has_weights(found) else check_use)
+
+
+class GgufFile(NamedTuple):
+    name: str  # Its path, or its full name on the Hub.
+    path: Path
+
+
+def locate(
+    name_or_path: str | os.PathLike[str],
+    hub: HubOptions | None,
+    mxfp6_proposal: bool = False,
+    check: Callable[[Any], None] | None = None,
+) -> GgufFile | Folder:
+    """Finds a model. A GGUF file on the Hub is downloaded, once `check` accepts its skeleton."""
+    name, hub = os.fspath(name_or_path), hub or HubOptions()
+    if isinstance(name_or_path, str) and (parts := remote.split_hub_name(name)):
+        repository = Repository(parts[0], hub)
+        file = parts[1] or remote.find_tagged(repository, str(parts[2]))
+    elif is_gguf_file(name):
+        hub.check_local(name)
+        return GgufFile(str(Path(name).expanduser()), Path(name).expanduser())
+    else:
+        try:
+            return Folder(name_or_path, hub)
+        except OnlyGgufError as error:
+            files = error.files
+        repository, file = Repository(name, hub), remote.choose(name, files)
+    path = remote.download(repository, file, mxfp6_proposal, check)
+    return GgufFile(f"{repository.name}/{file}", path)
+
+
+def _has_weights(folder: Folder) -> bool:
+    """Whether all the weights are on this machine already, judging by their files' names."""
+    first = min(folder.path.glob("model*.safetensors"), default=None)
+    return first is not None and all((folder.path / n).is_file() for n in part_names(first.name))
 
 
 def is_gguf_file(name_or_path: str | os.PathLike[str]) -> bool:
@@ -133,10 +170,6 @@ def _find_packed(source: Checkpoint) -> set[str]:
     """Returns the names of the packed tensors that can stay packed, and warns of the others."""
     packed = {name for name, stored in source.tensors.items() if stored.is_packed}
     usable = packed & source.packable.keys()
-    for name in [name for name in usable if source.packable[name].kind == "experts"]:
-        module = name.rpartition(".")[0]
-        if any(f"{module}.{attribute}" not in usable for attribute in EXPERT_WEIGHTS):
-            usable.discard(name)
     if left := sorted(packed - usable):
         warnings.warn(
             f"{len(left)} quantized tensors, such as {left[0]}, are expanded to floats: "

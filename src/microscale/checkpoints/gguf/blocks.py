@@ -1,10 +1,12 @@
 """GGUF's tensor types, and conversion between their blocks and our codes and scales."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +20,7 @@ from ..values import chunks
 class TensorType(NamedTuple):
     id: int
     name: str
-    format: str | None  # Our format's or dtype's name, or None if we cannot read this type.
+    format: str | None  # Our format's or dtype's name, or None if we have no such type.
     block: int
     block_bytes: int
 
@@ -55,11 +57,35 @@ _STEPS = {"mxint8": 64, "int8_g32": 64, "mxfp6_e2m3": 8}
 # In these 4-bit types, byte j of an n-element block holds elements j and j + n/2. In our layout,
 # byte j holds elements 2j and 2j + 1.
 _SPLIT_HALVES = ("MXFP4", "NVFP4")
+_EXPANDED_AT_ONCE = 1 << 18  # The gguf package makes several temporaries of this many values.
+
+
+@functools.cache
+def can_expand(kind: TensorType) -> bool:
+    """Whether we lack this type, such as Q4_K, but the gguf package can decode it to float32."""
+    if kind.format or kind.id not in TYPES:
+        return False
+    try:
+        _expand(torch.zeros(kind.block_bytes, dtype=torch.uint8, device="cpu"), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _expand(data: Tensor, kind: TensorType) -> Tensor:
+    blocks, step = data.view(-1, kind.block_bytes), _EXPANDED_AT_ONCE // kind.block
+    values = torch.empty(len(blocks), kind.block, dtype=torch.float32, device="cpu")
+    for part, out in zip(blocks.split(step), values.split(step), strict=True):
+        with np.errstate(all="ignore"):  # A damaged scale gives a NaN, which saving refuses.
+            floats = gguf.dequantize(part.view(1, -1).numpy(), gguf.GGMLQuantizationType(kind.id))
+        out.copy_(torch.from_numpy(floats).view_as(out))
+    return values
 
 
 def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | QuantizedTensor:
     """Decodes a tensor's bytes from a GGUF file. NVFP4 gets a global scale of 1."""
-    assert kind.format is not None
+    if kind.format is None:
+        return _expand(data, kind).view(shape)
     if kind.format not in FORMATS:
         return data.view(getattr(torch, kind.format)).view(shape)
     format, blocks = FORMATS[kind.format], data.view(-1, kind.block_bytes)

@@ -5,11 +5,13 @@ rejects the type ids that upstream has not assigned.
 """
 
 import dataclasses
+import math
 import os
 import re
 import struct
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +25,7 @@ _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _MOST_AXES = 4
 # These limits are far above any real file's, yet low enough to reject a damaged header quickly.
 _MOST_ITEMS, _LONGEST_STRING = 1 << 22, 1 << 27
-_SPLIT_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_SPLIT_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,21 +50,46 @@ class Header:
     tensors: dict[str, TensorInfo]
 
 
+def part_names(name: str) -> Iterator[str]:
+    """Yields the names of all files of a split model, given one of them, or else just `name`."""
+    if not (match := _SPLIT_NAME.fullmatch(name)) or not int(match["count"]):
+        yield name
+        return
+    for index in range(int(match["count"])):
+        yield f"{match['stem']}-{index + 1:05}-of-{match['count']}{match['suffix']}"
+
+
+def read_start(
+    stream: Callable[[int], bytes], source: str, mxfp6_proposal: bool
+) -> tuple[dict[str, Any], dict[str, TensorType]] | None:
+    """Returns a file's metadata and its tensors' types, or None if the stream ends before them."""
+    try:
+        metadata, entries = _Reader(source, stream).header()
+    except EOFError:
+        return None
+    types = PROPOSAL_TYPES if mxfp6_proposal else TYPES
+    if not mxfp6_proposal and any(entry[2] == 41 for entry in entries):
+        return None  # Only the file's size tells whether to advise the option.
+    unknown = TensorType(-1, "an unknown type", None, 1, 1)
+    return metadata, {name: types.get(type_id, unknown) for name, _, type_id, _ in entries}
+
+
 def read_header(path: Path, mxfp6_proposal: bool = False) -> Header:
     """Reads one file's header, or the merged headers of a split model given any of its files."""
     if not path.is_file():
-        raise FileNotFoundError(f"cannot find the model {path}; a GGUF file must be a local one")
+        raise FileNotFoundError(
+            f'cannot find the model {path}; name a file on the Hub as "org/repo/file.gguf"'
+        )
     given = _read_file(path, mxfp6_proposal)
     count = given.metadata.get("split.count", 0)
     if count in (0, 1):
         return given
-    match = _SPLIT_NAME.fullmatch(path.name)
-    if match is None or int(match["count"]) != count:
+    names = list(part_names(path.name))
+    if len(names) != count:
         raise ValueError(
             f"{path} is one of {count} parts; give them back their names, which end like "
             "-00001-of-00003.gguf"
         )
-    names = [f"{match['stem']}-{i + 1:05}-of-{count:05}{match['suffix']}" for i in range(count)]
     if missing := [name for name in names if not path.with_name(name).is_file()]:
         raise FileNotFoundError(f"{path.parent} lacks {listed(missing)}; download the model again")
     parts = [_read_file(path.with_name(name), mxfp6_proposal) for name in names]
@@ -78,17 +105,11 @@ def _read_file(path: Path, mxfp6_proposal: bool) -> Header:
     opened = OpenFile(path)
     refuse_lfs_pointer(path, os.pread(opened.descriptor, 64, 0))
     with open(opened.descriptor, "rb", closefd=False) as file:
-        reader = _Reader(path, file)
-        if reader.bytes(4) != b"GGUF":
-            raise ValueError(f"{path} is not a GGUF file")
-        if (version := reader.number("I")) not in (2, 3):
-            raise ValueError(f"{path} has GGUF version {version}; microscale reads 2 and 3")
-        tensor_count, key_count = reader.count(), reader.count()
-        metadata: dict[str, Any] = {}
-        for _ in range(key_count):
-            key = reader.string()
-            metadata[key] = reader.value(reader.number("I"))
-        entries = [reader.tensor_entry() for _ in range(tensor_count)]
+        reader = _Reader(str(path), file.read, opened.status.st_size)
+        try:
+            metadata, entries = reader.header()
+        except EOFError:
+            raise ValueError(cut_short(path, reader.position, at_least=True)) from None
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
             raise reader.damaged(f"its alignment is {alignment!r}")
@@ -126,18 +147,33 @@ def _read_file(path: Path, mxfp6_proposal: bool) -> Header:
 
 
 class _Reader:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file, self.size = path, file, path.stat().st_size
-        self._position = 0
+    """Raises EOFError where the bytes end too soon."""
+
+    def __init__(self, source: str, read: Callable[[int], bytes], size: float = math.inf) -> None:
+        self._source, self._read, self.size = source, read, size
+        self.position = 0
 
     def damaged(self, reason: str) -> ValueError:
-        return ValueError(f"{self._path} is damaged ({reason}); download it again")
+        return ValueError(f"{self._source} is damaged ({reason}); download it again")
+
+    def header(self) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]]]:
+        """Returns the metadata, and each tensor's name, shape, type id and offset."""
+        if self.bytes(4) != b"GGUF":
+            raise ValueError(f"{self._source} is not a GGUF file")
+        if (version := self.number("I")) not in (2, 3):
+            raise ValueError(f"{self._source} has GGUF version {version}; microscale reads 2 and 3")
+        tensor_count, key_count = self.count(), self.count()
+        metadata: dict[str, Any] = {}
+        for _ in range(key_count):
+            key = self.string()
+            metadata[key] = self.value(self.number("I"))
+        return metadata, [self.tensor_entry() for _ in range(tensor_count)]
 
     def bytes(self, count: int) -> bytes:
-        self._position += count
-        if self._position > self.size:
-            raise ValueError(cut_short(self._path, self._position, at_least=True))
-        return self._file.read(count)
+        self.position += count
+        if self.position > self.size or len(data := self._read(count)) < count:
+            raise EOFError
+        return data
 
     def number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.bytes(struct.calcsize(f"<{code}")))[0]

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .architectures import Architecture, head_dim
-
 KEY = "rope_freqs.weight"
 _NOISE = 1e-5  # Tolerance for the rounding error of factors computed in float32.
 _LLAMA3 = {
@@ -15,6 +13,10 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+
+
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
 def to_tensor(skeleton: Any) -> Tensor | None:
@@ -25,10 +27,10 @@ def to_tensor(skeleton: Any) -> Tensor | None:
     return (_frequencies(config) / scaled).float()
 
 
-def to_parameters(architecture: Architecture, config: Any, factors: Tensor, source: str) -> Any:
+def to_parameters(config: Any, factors: Tensor, is_applied: bool, source: str) -> Any:
     """Returns RoPE parameters that reproduce `factors`, preferring those that `config` has."""
     rope, size = config.rope_parameters, head_dim(config)
-    can_scale = architecture.has_rope_factors and rope["rope_type"] in ("default", "llama3")
+    can_scale = is_applied and rope["rope_type"] in ("default", "llama3")
     if can_scale and factors.shape == (size // 2,) and (factors.isfinite() & (factors > 0)).all():
         frequencies, factors = _frequencies(config), factors.double()
         base = {"rope_type": "llama3", "rope_theta": rope["rope_theta"], **_LLAMA3}

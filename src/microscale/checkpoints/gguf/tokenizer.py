@@ -1,8 +1,4 @@
-"""Converts between a tokenizer and GGUF's metadata. Keys here omit the "tokenizer.ggml." prefix.
-
-GGUF identifies the pre-tokenizer by name, and a wrong name silently changes the tokens. So the name
-is chosen from the tokenizer's own rules, never from the model's architecture.
-"""
+"""Converts between a tokenizer and GGUF's metadata. Keys here omit the "tokenizer.ggml." prefix."""
 
 import itertools
 import json
@@ -11,67 +7,28 @@ import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from gguf import TokenType
 
 from ...display import listed
 from ..checkpoint import Vocabulary
+from .pre_tokenizers import BY_NAME, Rule, name_for, steps_of
 
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEADER = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_QWEN2 = rf"{_CONTRACTION}|{_LEADER}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_GPT4O = (
-    rf"{_LEADER}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEADER}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
-_TEKKEN = _GPT4O.replace(f"{_CONTRACTION}?", "").replace(r"\p{N}{1,3}", r"\p{N}")
 _SPACE = "\u2581"  # SentencePiece writes a space as this character.
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
-
-
-class _PreTokenizer(NamedTuple):
-    name: str
-    pattern: str | None = None  # None means GPT-2's regex.
-    splits_digits: bool = False
-    ignore_merges: bool = False  # If True, a word that is in the vocabulary skips the merges.
-    uses_nfc: bool = False  # If True, text is normalized to NFC, which llama.cpp does not do.
-
-
-# The first matching row is used, both for reading and for writing.
-_PRE_TOKENIZERS = (
-    _PreTokenizer("gpt-2"),
-    _PreTokenizer("olmo", uses_nfc=True),
-    _PreTokenizer("smollm", splits_digits=True),
-    _PreTokenizer("qwen2", _QWEN2, uses_nfc=True),
-    _PreTokenizer("qwen2", _QWEN2),
-    _PreTokenizer("deepseek-r1-qwen", _QWEN2, uses_nfc=True),
-    _PreTokenizer("llama-bpe", _LLAMA3, ignore_merges=True),
-    _PreTokenizer("dbrx", _LLAMA3),
-    _PreTokenizer("gpt-4o", _GPT4O, ignore_merges=True),
-    _PreTokenizer("gpt-4o", _GPT4O),
-    _PreTokenizer("tekken", _TEKKEN, ignore_merges=True),
-)
-# Pre-tokenizer rules, and the other names that llama.cpp has for each. We only read these names.
-_ALIASES = {
-    _PreTokenizer(
-        "gpt-2"
-    ): "phi-2 gigachat a.x-4.0 mellum mpt jais trillion granite-docling exaone4",
-    _PreTokenizer(
-        "smollm", splits_digits=True
-    ): "refact starcoder command-r codeshell exaone minerva-7b",
-    _PreTokenizer("qwen2", _QWEN2): "kormo f2llmv2 megrez stablelm2 hunyuan solar-open",
-    _PreTokenizer("llama-bpe", _LLAMA3, ignore_merges=True): "llama3 llama-v3 falcon3 midm-2.0",
-    _PreTokenizer("dbrx", _LLAMA3): "smaug-bpe",
-    _PreTokenizer("gpt-4o", _GPT4O): "llama4 kanana2",
-    _PreTokenizer("tekken", _TEKKEN, ignore_merges=True): "pixtral",
-}
-_BY_NAME = {name: rule for rule, names in _ALIASES.items() for name in names.split()}
-_BY_NAME |= {rule.name: rule for rule in reversed(_PRE_TOKENIZERS)}
+_REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+# Gemma's tokenizer also splits at spaces, though it has just replaced them all.
+_GEMMA_STEPS = [
+    _REPLACE_SPACES,
+    {
+        "type": "Split",
+        "pattern": {"String": " "},
+        "behavior": "MergedWithPrevious",
+        "invert": False,
+    },
+]
 
 
 def to_metadata(
@@ -109,55 +66,36 @@ def to_metadata(
         is_control = token["special"] or re.fullmatch(r"<\|.*\|>", token["content"])
         kinds[token["id"]] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 
+    merges = [" ".join(pair) for pair in model["merges"]]
     if model["byte_fallback"]:
-        metadata = _sentencepiece(description, tokens, kinds, refusal)
+        metadata = _sentencepiece(description, tokens, kinds, merges, refusal)
+    elif pre := name_for(description):
+        metadata = {"model": "gpt2", "pre": pre, "merges": merges}
     else:
-        merges = [" ".join(pair) for pair in model["merges"]]
-        metadata = {
-            "model": "gpt2",
-            "pre": _pre_tokenizer_name(description, refusal),
-            "merges": merges,
-        }
+        raise ValueError(f"{refusal}: microscale knows no name for the way it cuts text into words")
     metadata |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
     return metadata | _special_tokens(tokenizer, stop_ids, refusal), tokenizer.chat_template
 
 
-def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if stage is None or stage["type"] != "Sequence":
-        return [stage] if stage else []
-    inner = stage.get("normalizers") or stage.get("pretokenizers") or []
-    return [step for part in inner for step in _steps(part)]
-
-
-def _pre_tokenizer_name(description: dict[str, Any], refusal: str) -> str:
-    normalizers = [step["type"] for step in _steps(description["normalizer"])]
-    *before, last = _steps(description["pre_tokenizer"]) or [{"type": None}]
-    splits_digits = before == [{"type": "Digits", "individual_digits": True}]
-    pattern = None
-    if len(before) == 1 and before[0]["type"] == "Split":
-        keeps_matches = (("Isolated", False), ("Removed", True))
-        if (before[0]["behavior"], before[0]["invert"]) in keeps_matches:
-            pattern = before[0]["pattern"].get("Regex")
-    is_known = (
-        normalizers in ([], ["NFC"])
-        and (not before or splits_digits or pattern)
-        and last["type"] == "ByteLevel"
-        and not last["add_prefix_space"]
-        and last.get("use_regex", True) == (pattern is None)
-    )
-    found = (pattern, splits_digits, description["model"]["ignore_merges"], bool(normalizers))
-    for rule in _PRE_TOKENIZERS if is_known else ():
-        if rule[1:] == found:
-            return rule.name
-    raise ValueError(f"{refusal}: microscale knows no name for the way it cuts text into words")
-
-
 def _sentencepiece(
-    description: dict[str, Any], tokens: list[str], kinds: list[TokenType], refusal: str
+    description: dict[str, Any],
+    tokens: list[str],
+    kinds: list[TokenType],
+    merges: list[str],
+    refusal: str,
 ) -> dict[str, Any]:
-    steps = _steps(description["normalizer"]) + _steps(description["pre_tokenizer"])
-    replace = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
-    if steps in ([replace], [{"type": "Prepend", "prepend": _SPACE}, replace]):
+    for index, token in enumerate(tokens):
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            kinds[index] = TokenType.BYTE
+        elif token == description["model"]["unk_token"]:
+            kinds[index] = TokenType.UNKNOWN
+    steps = steps_of(description["normalizer"]) + steps_of(description["pre_tokenizer"])
+    if steps == _GEMMA_STEPS:
+        # llama.cpp's gemma4 follows the merges themselves, but never across a line's end.
+        if any("\n" in merge and merge.strip("\n ") for merge in merges):
+            raise ValueError(f"{refusal}: it merges line breaks with other characters")
+        return {"model": "gemma4", "merges": merges, "add_space_prefix": False}
+    if steps in ([_REPLACE_SPACES], [{"type": "Prepend", "prepend": _SPACE}, _REPLACE_SPACES]):
         has_prefix = len(steps) == 2
     elif [(step["type"], step.get("split")) for step in steps] == [("Metaspace", False)]:
         has_prefix = steps[0]["prepend_scheme"] != "never"
@@ -168,11 +106,6 @@ def _sentencepiece(
     ranks: dict[str, int] = {}
     for pair in description["model"]["merges"]:
         ranks.setdefault("".join(pair), len(ranks))
-    for index, token in enumerate(tokens):
-        if re.fullmatch("<0x[0-9A-F]{2}>", token):
-            kinds[index] = TokenType.BYTE
-        elif token == description["model"]["unk_token"]:
-            kinds[index] = TokenType.UNKNOWN
     scores = [-float(ranks.get(token, len(ranks))) for token in tokens]
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": has_prefix}
 
@@ -212,8 +145,8 @@ class GgufVocabulary:
 
     def load(self) -> Any:
         kind, name = self.metadata.get("model"), self.metadata.get("pre")
-        rule = _BY_NAME.get(str(name))
-        if kind != "llama" and (kind != "gpt2" or rule is None):
+        rule = BY_NAME.get(str(name))
+        if kind not in ("llama", "gemma4") and (kind != "gpt2" or rule is None):
             raise ValueError(
                 f"{self.source} has a {kind!r} tokenizer with the pre-tokenizer {name!r}, which "
                 "microscale cannot map; use the original model's tokenizer"
@@ -223,7 +156,7 @@ class GgufVocabulary:
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ValueError(f"{self.source} has a damaged tokenizer: {error!r}") from error
 
-    def _build(self, rule: _PreTokenizer | None) -> Any:
+    def _build(self, rule: Rule | None) -> Any:
         from tokenizers import AddedToken, processors
         from transformers import PreTrainedTokenizerFast
 
@@ -233,7 +166,10 @@ class GgufVocabulary:
         while len(tokens) - 1 > last_named and kinds[len(tokens) - 1] == TokenType.UNUSED:
             tokens.pop()
         ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
-        backend = self._byte_level(ids, rule) if rule else self._sentencepiece(ids, kinds)
+        if rule:
+            backend = self._byte_level(ids, rule)
+        else:
+            backend = (self._gemma if metadata["model"] == "gemma4" else self._scored)(ids, kinds)
         special = (TokenType.CONTROL, TokenType.UNKNOWN)
         backend.add_tokens(
             [
@@ -259,22 +195,28 @@ class GgufVocabulary:
             tokenizer_object=backend, chat_template=self.chat_template, **named
         )
 
-    def _byte_level(self, ids: dict[str, int], rule: _PreTokenizer) -> Any:
-        from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+    def _merges(self) -> list[Any]:
+        return [tuple(merge.split(" ", 1)) for merge in self.metadata.get("merges", ())]
 
-        merges = [tuple(merge.split(" ", 1)) for merge in self.metadata.get("merges", ())]
-        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.ignore_merges))
-        steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] * rule.splits_digits
-        steps += [pre_tokenizers.Split(Regex(rule.pattern), "isolated")] if rule.pattern else []
-        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rule.pattern))
-        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-        backend.decoder = decoders.ByteLevel()
+    def _byte_level(self, ids: dict[str, int], rule: Rule) -> Any:
+        from tokenizers import Tokenizer, decoders, models, normalizers
+
+        backend = Tokenizer(models.BPE(ids, self._merges(), ignore_merges=rule.ignore_merges))
+        backend.pre_tokenizer, backend.decoder = rule.build(), decoders.ByteLevel()
         if rule.uses_nfc:
             backend.normalizer = normalizers.NFC()
         return backend
 
-    def _sentencepiece(self, ids: dict[str, int], kinds: list[int]) -> Any:
-        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    def _gemma(self, ids: dict[str, int], kinds: list[int]) -> Any:
+        from tokenizers import normalizers, pre_tokenizers
+
+        backend = _with_byte_fallback(ids, kinds, self._merges(), has_prefix=False)
+        backend.normalizer = normalizers.Replace(" ", _SPACE)
+        backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+        return backend
+
+    def _scored(self, ids: dict[str, int], kinds: list[int]) -> Any:
+        from tokenizers import pre_tokenizers
 
         scores = self.metadata["scores"]
         words = [token for token, index in ids.items() if kinds[index] == TokenType.NORMAL]
@@ -284,11 +226,21 @@ class GgufVocabulary:
             for cut in range(1, len(word))
             if word[:cut] in ids and word[cut:] in ids
         ]
-        unknown = next((t for t, index in ids.items() if kinds[index] == TokenType.UNKNOWN), None)
-        model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        backend, has_prefix = Tokenizer(model), self.metadata.get("add_space_prefix", True)
+        has_prefix = self.metadata.get("add_space_prefix", True)
+        backend = _with_byte_fallback(ids, kinds, merges, has_prefix)
         scheme = "first" if has_prefix else "never"
         backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
-        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
         return backend
+
+
+def _with_byte_fallback(
+    ids: dict[str, int], kinds: list[int], merges: list[Any], has_prefix: bool
+) -> Any:
+    from tokenizers import Tokenizer, decoders, models
+
+    unknown = next((t for t, index in ids.items() if kinds[index] == TokenType.UNKNOWN), None)
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = Tokenizer(model)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
+    return backend

@@ -1,5 +1,7 @@
 """Writes a Checkpoint as a GGUF file."""
 
+import copy
+import dataclasses
 import json
 import warnings
 from collections import Counter
@@ -11,19 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...display import dtype_name, size_text
+from ...display import dtype_name, listed, size_text
 from ...models.special_tokens import configured_ids
+from ...models.towers import in_tower, tower_names
 from ...tensor import QuantizedTensor
 from ..checkpoint import AnyTensor, Checkpoint, Progress
 from ..engines import llama_cpp
 from ..output import background_fsync, new_file, reporting_write_errors
 from ..raw_files import check_one_version
-from ..skeleton import parameters_of
+from ..skeleton import build_skeleton, parameters_of
 from ..target import Target
 from ..values import check_values, exact_floats, survives_as_floats
-from . import architectures, blocks, rope_factors, settings, tokenizer
-from .architectures import Architecture, for_model
+from . import blocks, originals, rope_factors, settings, tokenizer
+from .architectures import for_model
+from .architectures.base import Architecture, kind_of
 from .blocks import TensorType
+from .layouts import Layout
 
 RECORD_KEY, RECIPE_KEY = "microscale.record", "microscale.recipe"
 # An upper bound on header bytes per model tensor: four tensor entries, plus four in our metadata.
@@ -33,16 +38,18 @@ _FILE_TYPES = {
     for kind in gguf.LlamaFileType
     if "_" in kind.name
 }
+_MATRICES = ("token_embd.weight", "_exps.weight")
 _PADDING_KEY = "microscale.padding"
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
-    path = target.path
+    path, source = target.path, _without_towers(source)
     architecture = for_model(source.skeleton.config.model_type, source.name)
     writer = gguf.GGUFWriter(None, architecture.name)
     extras = _add_settings(writer, architecture, source)
     room = len(json.dumps(source.record.to_json({}) | extras)) + _ROOM_EACH * len(source.tensors)
+    room += _room_for_originals(architecture, source)
     with (
         new_file(path, target.force) as draft,
         reporting_write_errors(path),
@@ -51,7 +58,7 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
     ):
         tensors = TensorWriter(writer, file, room)
         encoder = _Encoder(tensors, architecture, source, target.packed)
-        if (factors := rope_factors.to_tensor(source.skeleton)) is not None:
+        if (factors := architecture.rope_factors(source.skeleton)) is not None:
             encoder.add_floats(rope_factors.KEY, factors)
 
         def write_tensor(name: str, values: AnyTensor) -> None:
@@ -59,6 +66,9 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
             flush(draft)
 
         source.each(progress, write_tensor)
+        encoder.add_shared_scales()
+        if encoder.originals:
+            extras["originals"] = encoder.originals
         if encoder.has_widened:  # Some weights needed float32; a 16-bit load would round them.
             extras["config"]["dtype"] = "float32"
         record = source.record.to_json(encoder.formats) | extras | {"types": encoder.types}
@@ -75,6 +85,58 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
     if verdict.is_risky:
         warnings.warn(f"llama.cpp {verdict.note}", stacklevel=5)
     return "; ".join([size_text(path.stat().st_size), *encoder.costs()])
+
+
+def check_writable(skeleton: Any, source: str) -> None:
+    """Raises if GGUF cannot express this model. It needs no weights."""
+    architecture = for_model(skeleton.config.get_text_config().model_type, source)
+    settings.extra_settings(architecture, _text_model(skeleton, source)[0], source)
+
+
+def _text_model(skeleton: Any, source: str) -> tuple[Any, dict[str, str]]:
+    """Returns the causal model alone, and its name for each of the skeleton's tensors in it."""
+    decoder, head = skeleton.get_decoder(), skeleton.get_output_embeddings()
+    roots = {f"{name}.": module for name, module in skeleton.named_modules()}
+    prefixes = {root: "model." for root, module in roots.items() if module is decoder}
+    prefixes |= {root: "lm_head." for root, module in roots.items() if module is head}
+    config, towers = skeleton.config.get_text_config(), tower_names(skeleton)
+    if config is skeleton.config and not towers:
+        return skeleton, {name: name for name in skeleton.state_dict()}
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = head.weight is skeleton.get_input_embeddings().weight
+    names = {
+        name: own + name.removeprefix(root)
+        for name in skeleton.state_dict()
+        for root, own in prefixes.items()
+        if name.startswith(root) and not in_tower(name, towers)
+    }
+    return build_skeleton(config, skeleton.generation_config, source, head.weight.dtype), names
+
+
+def _without_towers(source: Checkpoint) -> Checkpoint:
+    for_model(source.skeleton.config.get_text_config().model_type, source.name)
+    skeleton, names = _text_model(source.skeleton, source.name)
+    if skeleton is source.skeleton:
+        return source
+    if left := [name for name in source.tensors if name not in names]:
+        towers = {".".join(name.split(".")[:2]) for name in left}
+        warnings.warn(
+            f"GGUF holds only the text model of {source.name}, so {listed(towers)} is left out "
+            f"({len(left):,} tensors); a folder would keep it",
+            stacklevel=6,
+        )
+    tensors = {names[name]: stored for name, stored in source.tensors.items() if name in names}
+    return dataclasses.replace(source, skeleton=skeleton, tensors=tensors)
+
+
+def _room_for_originals(architecture: Architecture, source: Checkpoint) -> int:
+    room = 0
+    for name, stored in source.tensors.items():
+        if architecture.tensor_name(name).endswith("exps.scale"):
+            room += originals.room(2 * stored.count)
+        elif not architecture.layout(source.skeleton, name).is_exact:
+            room += originals.room(stored.count)
+    return room
 
 
 def _add_settings(
@@ -138,25 +200,57 @@ class _Encoder:
         self.types: dict[str, str] = {}
         self.counts: Counter[blocks.TensorType] = Counter()  # The number of weights in each type.
         self._growth: Counter[tuple[str, str]] = Counter()  # Extra bytes, by (format, GGUF type).
+        self.originals: dict[str, str] = {}
+        # Gemma 4 keeps a weight of its own under the name of its experts' NVFP4 global scale.
+        # llama.cpp multiplies by that one tensor, so it waits here to become their product.
+        own = [architecture.tensor_name(name) for name in self._params]
+        self._shared: dict[str, list[Tensor]] = {k: [] for k in own if k.endswith("exps.scale")}
 
     def add(self, name: str, values: AnyTensor) -> None:
         check_values(name, values)
-        pieces = architectures.to_file(self._architecture, self._source.skeleton, name, values)
-        aliases = self._params[name][1] if self._architecture.needs_output else [name]
-        for alias in aliases:
-            keys = architectures.pieces_of(self._architecture.tensor_name(alias))
-            if isinstance(values, QuantizedTensor):
-                self._add_packed(name, dict(zip(keys, pieces, strict=True)))  # type: ignore[arg-type]
-                continue
-            for key, piece in zip(keys, pieces, strict=True):
-                assert isinstance(piece, Tensor)
-                # llama.cpp takes only float32 for norms, biases and routers.
-                is_matrix = name in self._source.packable and piece.dtype != torch.float64
-                self.add_floats(key, piece if is_matrix else piece.float())
+        for alias in self._params[name][1] if self._architecture.needs_output else [name]:
+            layout = self._architecture.layout(self._source.skeleton, alias)
+            if isinstance(values, Tensor):
+                self._add_plain(name, layout, values)
+            elif layout.keeps_blocks(values.format):
+                self._add_packed(
+                    name, dict(zip(layout.shapes, layout.to_file(values), strict=True))
+                )
+            else:
+                self._add_unpacked(name, layout, values)
+
+    def _add_plain(self, name: str, layout: Layout, values: Tensor) -> None:
+        for key, piece in zip(layout.shapes, layout.to_file(values), strict=True):
+            if not layout.is_exact:
+                check_values(key, piece)
+                if not torch.equal(layout.to_model([piece]), values.float()):
+                    self.originals[key] = originals.encode(values)
+            # llama.cpp takes only float32 for norms, biases, convolutions and routers.
+            is_matrix = name in self._source.packable or key.endswith(_MATRICES)
+            is_kept = is_matrix and piece.ndim > 1 and piece.dtype != torch.float64
+            if key in self._shared:
+                self._shared[key].insert(0, piece.float())
+            else:
+                self.add_floats(key, piece if is_kept else piece.float())
+
+    def _add_unpacked(self, name: str, layout: Layout, q: QuantizedTensor) -> None:
+        """Writes as floats a weight whose blocks the layout would break. Loading packs it again."""
+        floats = exact_floats(q)
+        for key, piece in zip(layout.shapes, layout.to_file(floats), strict=True):
+            kind = self.add_floats(key, piece)
+        self._growth[q.format, kind.name] += kind.nbytes(q.shape) - q.nbytes
+        if survives_as_floats(q):
+            self.formats[name], self.types[name] = q.format, kind.name
+
+    def add_shared_scales(self) -> None:
+        for key, factors in self._shared.items():
+            self.add_floats(key, torch.stack(factors).prod(0))
+            if len(factors) > 1:
+                self.originals[key] = originals.encode(torch.stack(factors))
 
     def _add_packed(self, name: str, pieces: dict[str, QuantizedTensor]) -> None:
         """Writes a weight's GGUF tensors (gate and up, say) in one type, so they can be joined."""
-        usable = all(self._scale_is_applied(name, q) for q in pieces.values())
+        usable = all(self._scale_is_applied(name, key, q) for key, q in pieces.items())
         encoded = [blocks.encode(q, self._packed) if usable else None for q in pieces.values()]
         found = [result for result in encoded if result is not None]
         floats = [] if len(found) == len(pieces) else [exact_floats(q) for q in pieces.values()]
@@ -167,16 +261,24 @@ class _Encoder:
             else:
                 kind = self._add_bytes(key, tuple(q.shape), *found[index])
                 if q.global_scale is not None:
-                    self.add_floats(key.replace(".weight", ".scale"), q.global_scale.flatten())
+                    self._add_scale(key.replace(".weight", ".scale"), q.global_scale.flatten())
             if kind.format != q.format:
                 self._growth[q.format, kind.name] += kind.nbytes(q.shape) - q.nbytes
                 if all(map(survives_as_floats, pieces.values())):
                     self.formats[key], self.types[key] = q.format, kind.name
 
-    def _scale_is_applied(self, name: str, q: QuantizedTensor) -> bool:
+    def _add_scale(self, key: str, scale: Tensor) -> None:
+        if key in self._shared:
+            self._shared[key].append(scale)
+        else:
+            self.add_floats(key, scale)
+
+    def _scale_is_applied(self, name: str, key: str, q: QuantizedTensor) -> bool:
         """Whether llama.cpp would multiply by this tensor's global scale, if it has one."""
         if q.global_scale is None:
             return True
+        if kind_of(key).removesuffix(".weight") in self._architecture.unscaled:
+            return False
         kind = self._source.packable[name].kind if name in self._source.packable else None
         return kind in ("experts", "linear") and q.global_scale.shape[-2] == 1
 

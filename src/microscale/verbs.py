@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from .accuracy.advice import advise
 from .accuracy.methods import check_method, planned, quantize_by_method
 from .accuracy.text import Text
 from .checkpoints import (
@@ -103,6 +104,7 @@ def open_to_load(
     requantize: bool,
     mxfp6_proposal: bool,
     hub: HubOptions,
+    advises: bool = False,
 ) -> tuple[Checkpoint, str | None]:
     """Checks `load`'s arguments, and returns the checkpoint and activation format to load."""
     is_exact = activation_format == "none"
@@ -113,6 +115,8 @@ def open_to_load(
         raise ValueError("requantizing needs a recipe to name the new formats; give one as well")
     source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
     if checked is not None:
+        if advises:
+            advise(source, checked)
         source = quantize_by_method(
             source, checked, method, calibration, None, device, no_stages, requantize
         )

@@ -8,7 +8,7 @@ Model = Annotated[
     str,
     typer.Argument(help="A folder, a GGUF file, or a Hub name: org/repo, or org/repo:Q4_K_M."),
 ]
-RECIPE_HELP = "A format such as mxfp4, the same with _moe after it, or a TOML file."
+RECIPE_HELP = "A format such as mxfp4, the same with _moe or _dense after it, or a TOML file."
 ActivationFormat = Annotated[
     str | None, typer.Option(help="Round activations to this format; mxint8 is the fastest.")
 ]

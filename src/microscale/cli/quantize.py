@@ -54,7 +54,7 @@ def quantize(
         raise ValueError("--calibration-tokens is for gptq, and for search with --calibration")
 
     from .. import checkpoints
-    from ..accuracy import budget, methods, text
+    from ..accuracy import advice, budget, methods, text
     from ..models.recipe import Recipe, to_recipe, to_toml
     from .progress import progress_stages, quiet_libraries
 
@@ -72,6 +72,8 @@ def quantize(
     checkpoints.refuse_lossy_overwrite(place, source, "quantizing cannot be undone")
 
     with progress_stages() as stages:
+        if checked and not has_budget:
+            advice.advise(source, checked)
         checked = checked or to_recipe(budget.default_recipe(source), activation_format)
         source = checkpoints.requantizable(source, checked) if requantize else source
         if has_budget:

@@ -77,6 +77,7 @@ def run(
             requantize=requantize,
             mxfp6_proposal=mxfp6_proposal,
             hub=checkpoints.HubOptions(revision, token, cache_dir),
+            advises=True,
         )
         tokenizer = source.tokenizer()
         if prompt is not None:

@@ -94,7 +94,8 @@ def _check_experts(layers: Layers, recipe: Recipe) -> None:
     if not covers_dense and not has_experts:
         raise ValueError(
             f"the recipe puts experts in {recipe.experts}, but this model has no fused experts; "
-            f"the recipe {recipe.experts!r} would put its linear layers in that format"
+            f"the recipe {recipe.experts!r} would put its linear layers in that format, and "
+            f"'{recipe.experts}_dense' would also pack its embeddings"
         )
 
 

@@ -59,14 +59,14 @@ def to_recipe(recipe: RecipeLike, activation_format: str | None = None) -> Recip
             f"recipe is a {type(recipe).__name__}, but must be a Recipe, a name or a TOML file"
         )
     if not isinstance(recipe, Recipe):
-        recipe = _from_name(str(recipe).lower()) or _from_file(Path(recipe))
+        recipe = _from_name(str(recipe)) or _from_file(Path(recipe))
     if activation_format is None:
         return recipe
     return dataclasses.replace(recipe, activation_format=activation_format)
 
 
 def is_recipe_name(name: str) -> bool:
-    return _from_name(name.lower()) is not None
+    return _from_name(name) is not None
 
 
 def to_toml(recipe: Recipe) -> str:
@@ -75,11 +75,15 @@ def to_toml(recipe: Recipe) -> str:
     return tomli_w.dumps(settings | ({"overrides": overrides} if overrides else {}))
 
 
-def _from_name(name: str) -> Recipe | None:
+def _from_name(given: str) -> Recipe | None:
+    name = given.lower()
     if name in FORMAT_NAMES:
         return Recipe(experts=name, linear=name)
     if (format := name.removesuffix("_moe")) in FORMAT_NAMES:
         return Recipe(experts=format, linear="mxint8", embeddings="mxint8")
+    # Programs may have a file or a model of their own under one of these names.
+    if (format := name.removesuffix("_dense")) in FORMAT_NAMES and not Path(given).exists():
+        return Recipe(experts=format, linear=format, embeddings="mxint8")
     return None
 
 
@@ -87,7 +91,7 @@ def _from_file(path: Path) -> Recipe:
     if not path.is_file():
         raise ValueError(
             f"the recipe {str(path)!r} is neither a TOML file nor a name; the names are "
-            f"{', '.join(FORMAT_NAMES)}, each with or without _moe after it"
+            f"{', '.join(FORMAT_NAMES)}, each with or without _moe or _dense after it"
         )
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))

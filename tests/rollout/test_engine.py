@@ -317,3 +317,12 @@ def test_dtensors_of_fsdp2(on_ranks):
         torch.testing.assert_close(sent, expected, rtol=0, atol=0)
 
     on_ranks(2, work)
+
+
+def test_an_engine_requantizes_only_when_asked(tmp_path):
+    policy = tiny("mixtral")
+    mx.save(mx.quantize_model(copy.deepcopy(policy), "fp8_g128"), tmp_path)
+    with pytest.raises(ValueError, match="requantize=True"):
+        rollout.Engine(tmp_path, "mxfp4")
+    engine = rollout.Engine(tmp_path, "mxfp4", requantize=True)
+    assert_same_logits(engine.model, twin(twin(policy, "fp8_g128", "fp8_g128"), "mxfp4", "mxfp4"))

@@ -43,6 +43,7 @@ class Engine:
         device: Defaults to the policy's device, or the CPU if a name is given.
         dtype: The dtype of activations and unquantized weights. Defaults to the policy's.
         activation_format: Overrides the recipe's activation format.
+        requantize: Lets the recipe change weights that are quantized in another format.
         revision, token, cache_dir: For the Hub, as in `load`.
     """
 
@@ -55,6 +56,7 @@ class Engine:
         dtype: torch.dtype | None = None,
         *,
         activation_format: str | None = None,
+        requantize: bool = False,
         revision: str | None = None,
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -72,9 +74,10 @@ class Engine:
         if policy is None:
             hub = HubOptions(revision, token, cache_dir)
             opened = open_checkpoint(name_or_model, dtype, hub=hub, recipe=checked)  # type: ignore[arg-type]
-            source = self._from_checkpoint(opened, checked)
+            source = self._from_checkpoint(opened, checked, requantize)
         elif any(isinstance(module, PackedWeight) for module in policy.modules()):
-            source = self._from_checkpoint(with_new_skeleton(checkpoint_of(policy), dtype), checked)
+            opened = with_new_skeleton(checkpoint_of(policy), dtype)
+            source = self._from_checkpoint(opened, checked, requantize)
         else:
             source = self._from_policy(policy, checked, dtype)
         self._model = load_weights(source, None, self._device).requires_grad_(False)
@@ -84,7 +87,7 @@ class Engine:
         self._fault: str | None = None
         print(f"microscale rollout: {self.hardware}", file=sys.stderr)
 
-    def _from_checkpoint(self, source: Checkpoint, recipe: Recipe) -> Checkpoint:
+    def _from_checkpoint(self, source: Checkpoint, recipe: Recipe, requantize: bool) -> Checkpoint:
         # A tower that is stored packed stays so, although recipes leave towers alone.
         towers = [name for name, weight in source.packable.items() if weight.in_tower]
         kept = {n: source.tensors[n].format for n in towers if source.tensors[n].is_packed}
@@ -99,7 +102,8 @@ class Engine:
             # Copy packed weights, since updates overwrite them in place and must spare the source.
             read = functools.partial(lambda read: copy_of(read()), stored.read)
             tensors[name] = dataclasses.replace(stored, read=read) if stored.is_packed else stored
-        return quantized(dataclasses.replace(source, tensors=tensors), recipe, self._device)
+        source = dataclasses.replace(source, tensors=tensors)
+        return quantized(source, recipe, self._device, requantize)
 
     def _from_policy(self, policy: Any, recipe: Recipe, dtype: torch.dtype | None) -> Checkpoint:
         name = policy.config.name_or_path or "the policy"

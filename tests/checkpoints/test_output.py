@@ -70,7 +70,7 @@ def test_force_takes_the_old_shards_and_leaves_other_files(tmp_path, small):
     mx.save(small, tmp_path, tokenizer=trained_tokenizer(), force=True)
     names = {"config.json", "generation_config.json", "model.safetensors", *mine}
     names |= {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
-    assert {path.name for path in tmp_path.iterdir()} == names
+    assert {path.name for path in tmp_path.iterdir()} == names | {"README.md"}
     assert_same_weights(mx.load(tmp_path), small)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..display import listed
+from .provenance import Provenance
 from .raw_files import OpenFile
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ class Carried:
 
     tensors: "dict[str, LazyTensor]" = field(default_factory=dict)  # By their keys in the folder.
     texts: "Texts | None" = None  # The source's config, tokenizer and image processor files.
+    provenance: Provenance = field(default_factory=Provenance)
     files: tuple[OpenFile, ...] = ()  # The open files that `tensors` are read from.
     lost: str = ""  # Describes the tensors that had to be dropped, for a warning when saving.
 
@@ -26,7 +28,9 @@ class Carried:
         return f"{len(self.tensors):,} tensors that microscale does not run ({listed(groups)})"
 
     def without_tensors(self) -> "Carried":
-        return Carried(texts=self.texts, lost=self.describe()) if self.tensors else self
+        if not self.tensors:
+            return self
+        return dataclasses.replace(self, tensors={}, files=(), lost=self.describe())
 
     def __deepcopy__(self, memo: Any) -> "Carried":
         return self

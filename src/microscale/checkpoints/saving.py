@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from torch import Tensor, nn
 
 from ..formats import FORMATS
@@ -38,13 +39,14 @@ from .gguf.reading import vocabulary_of_gguf
 from .gguf.writing import write_gguf
 from .hub import HubOptions
 from .loading import is_gguf_file, loaded_with
+from .provenance import Provenance, of_folder
 from .raw_files import unmapped_reads
 from .skeleton import match_state_dict, parameters_of, skeleton_like
 from .target import Target, check_target, refuse_lossy_overwrite
 from .values import can_repack
 
-# Upper bounds on the header and index bytes per stored tensor, and on the config files' bytes.
-_KEY_BYTES, _CONFIG_BYTES = 300, 4096
+# Upper bounds on the header and index bytes per stored tensor, and on the config files and card.
+_KEY_BYTES, _CONFIG_BYTES = 300, 6144
 
 
 def save(
@@ -120,6 +122,7 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
     vocabulary, carried = loaded_with(model)
     if tokenizer is not None:
         vocabulary = _GivenTokenizer(tokenizer)
+        carried = carried or Carried(provenance=_provenance_at_hand(model.config))
     elif vocabulary is None:
         vocabulary, found = _find_beside(whole_config(model))
         carried = carried or found
@@ -165,6 +168,18 @@ class _GivenTokenizer:
         self.tokenizer.save_pretrained(folder)
 
 
+def _provenance_at_hand(config: Any) -> Provenance:
+    """Reads the provenance from the model's folder or the Hub's cache, without any request."""
+    source, commit = config.name_or_path, commit_hash(config)
+    if source and (path := Path(source).expanduser()).exists():
+        return of_folder(path) if path.is_dir() else Provenance(path.name)
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(source, "config.json", revision=commit)
+    except ValueError:  # This is no name on the Hub.
+        return Provenance(Path(source or "").name)
+    return of_folder(Path(cached).parent) if isinstance(cached, str) else Provenance(source, commit)
+
+
 def _find_beside(config: Any) -> tuple[Vocabulary | None, Carried | None]:
     """Finds the tokenizer and image processor files in the folder that a model was loaded from."""
     source = config.name_or_path
@@ -188,7 +203,7 @@ def _find_beside(config: Any) -> tuple[Vocabulary | None, Carried | None]:
             f"only the text model of {source} is saved; microscale.load would keep the rest",
             stacklevel=4,
         )
-    return folder.vocabulary(), Carried(texts=folder.texts)
+    return folder.vocabulary(), Carried(texts=folder.texts, provenance=of_folder(folder.path))
 
 
 @dataclass(frozen=True)
@@ -229,6 +244,7 @@ class SizeEstimator:
             total += 3 * _KEY_BYTES * matrices
         if not self.is_gguf:
             total += sum(s.nbytes + 2 * _KEY_BYTES for s in source.carried.tensors.values())
+            total += sum(map(len, source.carried.provenance.files.values()))
             if texts := source.carried.texts:
                 total += sum(len(texts.contents[name]) for name in texts.matching(PROCESSOR_FILES))
         if source.vocabulary is not None:

@@ -1,5 +1,6 @@
 """Finds a model's folder, on this machine or on the Hugging Face Hub, and reads its config."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from ..hub import HubOptions, Snapshot
 from ..output import matching
+from ..provenance import LEGAL_FILES
 from ..raw_files import OpenFile
 from . import texts
 from .texts import CONFIG_FILES, VOCABULARY_FILES, FolderVocabulary, Texts
@@ -30,6 +32,8 @@ class Folder:
         else:
             self._snapshot = Snapshot(self.name, hub)
             self._snapshot.fetch_small(_SMALL_FILES)
+            with contextlib.suppress(OSError):  # A model loads without these.
+                self._snapshot.fetch_small(LEGAL_FILES)
             self.path = self._snapshot.path
         if not (self.path / "config.json").is_file():
             raise FileNotFoundError(f"cannot find the model {self.name}: it has no config.json")

@@ -17,6 +17,7 @@ from ...models.towers import detach_towers, in_tower, tower_names, whole_skeleto
 from ...transformers_private import ignorable_keys
 from ..carried import Carried
 from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor
+from ..provenance import of_folder
 from ..raw_files import check_one_version
 from ..skeleton import USUAL_LAYERS, add_towers, build_skeleton, check_layer_count, match_state_dict
 from ..values import concatenate, stack
@@ -75,7 +76,8 @@ def open_folder(
         detach_towers(skeleton)  # The folder holds only the text model that its config describes.
     tensors = match_state_dict(skeleton, named, folder.name)
 
-    carried = Carried(unused, texts=folder.texts, files=tuple(shards.files) if unused else ())
+    carried = Carried(unused, folder.texts, of_folder(folder.path), tuple(shards.files))
+    carried = carried if unused else dataclasses.replace(carried, files=())
     left_out = "its config.json names code of its own" if "auto_map" in settings else None
     if (folder.path / ADAPTER_FILE).is_file():
         warnings.warn(

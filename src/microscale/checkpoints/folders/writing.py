@@ -17,12 +17,14 @@ from ...tensor import QuantizedTensor
 from ..checkpoint import AnyTensor, Checkpoint, LazyTensor, Progress
 from ..engines import Verdict, add_guards, folder_verdicts, sglang_needs_plain_keys, unshared_scale
 from ..output import background_fsync, matching, new_folder, reporting_write_errors
+from ..provenance import CARD_FILE
 from ..raw_files import check_one_version
 from ..skeleton import parameter_dtype
 from ..target import Target
 from ..values import can_repack, check_values, exact_floats, is_exact_in, survives_as_floats
 from . import compressed_tensors, layouts
 from .conversions import Reverter
+from .model_card import unedited_files, write_card
 from .naming import KeyMap
 from .shards import ShardWriter
 from .texts import ADAPTER_FILE, PROCESSOR_FILES, TOKENIZER_FILES
@@ -186,6 +188,8 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
     verdicts = folder_verdicts(method, source, encoder.has_plain_keys)
     loses_tokenizer = TOKENIZER_FILES[0] in replaced and matching(path, TOKENIZER_FILES)
 
+    had_model, replaced = (path / "config.json").exists(), replaced + unedited_files(path)
+
     with new_folder(path, target.force, replaced) as draft, background_fsync() as flush:
         shards = ShardWriter(draft, flush)
 
@@ -198,6 +202,7 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
 
         with reporting_write_errors(path):
             _write_texts(source, target, draft)
+            has_card = write_card(source, verdicts, draft, path)
         source.each(progress, lambda name, values: add(encoder.encode(name, values.to("cpu"))))
         for key, stored in source.carried.tensors.items():
             add(encoder.encode_carried(key, stored.read()))
@@ -211,6 +216,12 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
         warnings.warn(
             f"{source.name} has no tokenizer, and that of the previous model in {path} went with "
             "it; copy the right one in",
+            stacklevel=6,
+        )
+    if had_model and not has_card and not target.keeps_tokenizer:
+        warnings.warn(
+            f"{path / CARD_FILE} is kept, and may not describe the new model; move it away to get "
+            "a model card",
             stacklevel=6,
         )
     if (path / ADAPTER_FILE).is_file():

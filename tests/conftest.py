@@ -4,6 +4,7 @@
 """
 
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import cloudpickle
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from mock_hub import MockHub
 from ranks import Ranks
 from remote_core import RemoteCore
 
@@ -48,6 +50,9 @@ def pytest_addoption(parser):
         choices=["local", "foreign", "triton"],
         default="local",
         help="foreign: the builds of `make test-variants`; triton: its interpreter",
+    )
+    parser.addoption(
+        "--all-models", action="store_true", help="test every MoE architecture, not a sample"
     )
 
 
@@ -174,6 +179,29 @@ def command(monkeypatch, capsys):
         return stop.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A local server that the real huggingface_hub takes for the Hub."""
+    import huggingface_hub
+    import transformers
+    from huggingface_hub import constants
+
+    server = MockHub()
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", server.url)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between retries
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+    server.server_close()
 
 
 @pytest.fixture(autouse=True)

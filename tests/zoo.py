@@ -33,14 +33,15 @@ _SIZES = {
     r"n_groups?|num_expert_group|o_groups|hc_(mult|count)|hc_sinkhorn_iters": 2,
     r"topk_group|first_k_dense_replace|num_dense_layers": 1,
     r".*num_key_value_heads|linear_num_key_heads|kv_n_heads": 2,
-    r"mamba_(n|num)_heads|index_(n|num)_heads|index_topk": 8,
+    r"mamba_(n|num)_heads|index_(n|num)_heads|index_(topk|pool_size)": 8,
     r".*attention_heads(_per_layer)?|(linear_)?(n|num)_(value_)?heads": 4,
     r"qk_head_dim": 64,
     r".*head_dim|kv_channels|mamba_d_head|query_pre_attn_scalar|hidden_size_per_layer_input": 32,
     r"mamba_dt_rank|.*_lowrank|.*_(gate|norm)_rank|downsample_hidden_size|output_channels": 32,
     r"rotary_dim|mamba_d_state|ssm_state_size|num_position_embeddings|rel_extent": 16,
     r"sliding_window(_size)?|(attention_|mamba_)?chunk_size|block_size": 8,
-    r"pos_emb_(height|width)|posemb_grid_size": 4,
+    r"pos_emb_(height|width)|posemb_grid_size|floor_scale|log_scaling_n_floor": 4,
+    r"index_(compression|num_local_tokens|num_sink_tokens|kpool)": 2,
     r"max_position_embeddings|max_seq_len|position_embedding_size": CONTEXT,
     r"num_hidden_layers|n_layers|num_layers|depth|encoder_layers": 2,
 }
@@ -64,6 +65,7 @@ _SAM = {"global_attn_indexes": [1], "image_size": 64, "downsample_channels": [32
 _EXCEPTIONS = {
     "aria": {"projector_patch_to_query_dict": {49: 4}},
     "bailing_hybrid": {"swiglu_limits": [0, 0.75, 1.0], "swiglu_limits_shared": [0, 1.0, 0.5]},
+    "cohere2_moe": {"logit_scale": 0.75},
     "dbrx": {
         "attn_config": {"rope_theta": 10000.0, "clip_qkv": 2.0, "kv_n_heads": 2},
         "ffn_config": {"moe_top_k": 2, "ffn_hidden_size": 96},
@@ -104,7 +106,6 @@ _EXCEPTIONS = {
         "final_logit_softcapping": 3.0,
     },
     "glm4v_moe_text": _PARTIAL_MROPE,
-    "glm5_next_text": {"index_kpool": 2},
     "glm_moe_dsa": {
         "mlp_layer_types": ["dense", "sparse", "sparse"],
         "indexer_types": ["full", "full", "shared"],
@@ -112,13 +113,13 @@ _EXCEPTIONS = {
     "granitemoehybrid": _LINEAR_THEN_FULL,
     "hunyuan_v1_moe": {"head_dim": 32, "num_experts": EXPERTS, "moe_topk": 2},
     "hy_v4_vl_text": _MROPE,
+    "inkling_text": {"log_scaling_n_floor": 4, "logits_mup_width_multiplier": 2.0},
     "inkling_vision": {"num_hidden_layers": 3, "patch_size": 2},  # Fewer layers would need SciPy.
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"mlp_only_layers": [0], "kv_source_layers": None, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4_text": {"interleave_moe_layer_step": 2},
     "llama4_vision_model": {"image_size": 28, "intermediate_size": 4 * HIDDEN},
-    "longcat_flash": {"num_layers": 1, "zero_expert_num": 2},
     "minimax_m3_vl_text": {
         "layer_types": ["full_attention", "minimax_m3_sparse"],
         "index_n_heads": 2,
@@ -127,6 +128,7 @@ _EXCEPTIONS = {
         **_DENSE_THEN_SPARSE,
     },
     "mistral_large4_text": {"kv_source_layers": None},
+    "muse_spark_text": {"output_multiplier": 0.75},
     "muse_spark_audio": {"patch_sizes": (4, 4), "hidden_sizes": (32, 64), "depths": (1, 1)},
     "qwen3_5_moe_text": _PARTIAL_MROPE,
     "qwen3_omni_moe": {"enable_audio_output": False},
@@ -196,7 +198,8 @@ def _shrunk(default, changes):
             settings[name] = _size(name)
         elif type(value) is int and value > 0 and _size(name):
             settings[name] = min(value, _size(name)) if value <= 2 else _size(name)
-    if "kv_lora_rank" in values:  # Latent attention has a key for every head.
+    # Latent attention has a key for every head, and so have the towers.
+    if "kv_lora_rank" in values or ("num_key_value_heads" in values and not _has_experts(default)):
         settings["num_key_value_heads"] = 4
     lists = _layer_lists(values | {"layers_block_type": stored.get("layers_block_type")})
     own = {k: v for k, v in changes.items() if k not in default.sub_configs or v is None}

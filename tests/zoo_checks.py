@@ -16,9 +16,26 @@ import microscale as mx
 from microscale import rollout
 
 RECIPE = "mxfp4_moe"
-PROMPTS = [[5, 17, 40], [*range(60, 150, 7)], [9, 8, 31, 77, 6, 12]]
+# Equal prompts share a prefill, whose cache is then copied.
+PROMPTS = [[5, 17, 40], [*range(60, 150, 7)], [9, 8, 31, 77, 6, 12], [5, 17, 40]]
 NEW_TOKENS = 4
 TEXT = torch.randint(3, 200, (1, zoo.CONTEXT), generator=torch.Generator().manual_seed(0))
+
+# For each type that is refused: words that the error must hold, and the cause for the docs.
+REFUSED = {
+    "diffusion_gemma": (
+        "diffusion_gemma.*next token",
+        "it denoises blocks of tokens, and does not predict the next one",
+    ),
+    "doge": (
+        "no fused experts",
+        "each expert is one row of an embedding; a dense Doge loads",
+    ),
+    "qwen3_omni_moe": (
+        "qwen3_omni_moe.*next token",
+        "it chains a thinker and a talker, with no forward pass of its own",
+    ),
+}
 
 _EXPERTS = r"\.experts\.((gate_up|up|down)_proj|mlp\.(w1|v1|w2))$|\.(in|out)put_linear\.weight$"
 _ROUTER = r"\.(router|gate|shared_expert_gate)\."
@@ -54,14 +71,17 @@ def _rounded(name, weight):
 
 
 def _is_kept(name, tensor, held):
+    if name not in held or held[name].dtype != tensor.dtype:
+        return False
     if name.endswith("gate_up_proj_bias"):  # Its order follows the packed rows'.
         return torch.equal(held[name].sort().values, tensor.sort().values)
-    return name in held and torch.equal(held[name], tensor)
+    return torch.equal(held[name], tensor)
 
 
 def _kl(original, model):
+    """The divergence at each token of TEXT."""
     p, q = (m(input_ids=TEXT).logits[0].double().log_softmax(-1) for m in (original, model))
-    return float((p.exp() * (p - q)).sum(-1).mean())
+    return (p.exp() * (p - q)).sum(-1)
 
 
 def _assert_same_logits(model, twin):
@@ -70,28 +90,39 @@ def _assert_same_logits(model, twin):
     torch.testing.assert_close(zoo.logits(model), expected, rtol=0, atol=tolerance)
 
 
-def _assert_same_generation(generation, twin):
-    """The twin decodes each prompt alone, so that padding cannot hide a fault."""
-    options = {"do_sample": False, "eos_token_id": None, "max_new_tokens": NEW_TOKENS}
-    for index, prompt in enumerate(PROMPTS):
-        own = twin.generate(
-            input_ids=torch.tensor([prompt]),
-            return_dict_in_generate=True,
-            output_logits=True,
-            **options,
-        )
-        assert generation.token_ids[index] == own.sequences[0, len(prompt) :].tolist()
-        logprobs = torch.cat(own.logits).log_softmax(-1).amax(-1).tolist()
-        assert generation.logprobs[index] == pytest.approx(logprobs, abs=2e-4)
+def _greedy(twin, prompt):
+    own = twin.generate(
+        input_ids=torch.tensor([prompt]),
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        eos_token_id=None,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    logprobs = torch.cat(own.logits).log_softmax(-1).amax(-1)
+    return own.sequences[0, len(prompt) :].tolist(), logprobs.tolist()
+
+
+def _check_generation(generate, twin):
+    """The twin decodes each prompt alone. The second prompt stops early, and leaves the batch."""
+    expected = [_greedy(twin, prompt) for prompt in PROMPTS]
+    stop = expected[1][0][1]
+    generation = generate(PROMPTS, NEW_TOKENS, stop_token_ids=[stop])
+    for index, (ids, logprobs) in enumerate(expected):
+        end = ids.index(stop) + 1 if stop in ids else None
+        assert generation.token_ids[index] == ids[:end]
+        assert generation.logprobs[index] == pytest.approx(logprobs[:end], abs=2e-4)
+    return generation
 
 
 class Trial:
     """One architecture, saved by stock transformers. Each name in STEPS is a method."""
 
-    STEPS = ("load", "logits", "generate", "save", "compare", "gptq", "rollout")
+    STEPS = ("load", "logits", "generate", "save", "compare", "gptq", "rollout", "bfloat16")
 
-    def __init__(self, model_type, folder):
-        self.original, self.source, self.saved = zoo.build(model_type), folder / "a", folder / "b"
+    def __init__(self, model_type, folder, **changes):
+        self.original = zoo.build(model_type, **changes)
+        self.source, self.saved = folder / "a", folder / "b"
         self.original.save_pretrained(self.source)
 
     @functools.cached_property
@@ -140,8 +171,7 @@ class Trial:
         _assert_same_logits(self.model, self.twin)
 
     def generate(self):
-        generation = mx.generate(self.model, PROMPTS, NEW_TOKENS, stop_token_ids=[])
-        _assert_same_generation(generation, self.twin)
+        _check_generation(functools.partial(mx.generate, self.model), self.twin)
 
     def save(self):
         mx.save(self.model, self.saved)
@@ -152,15 +182,20 @@ class Trial:
 
     def compare(self):
         (result,) = mx.compare(self.source, [RECIPE], TEXT)
-        assert result.kl == pytest.approx(_kl(self.original, self.twin), rel=5e-3, abs=1e-7)
+        assert result.kl == pytest.approx(float(_kl(self.original, self.model).mean()), rel=1e-3)
         assert 0 <= result.routing_changed < 0.5
 
     def gptq(self):
-        """On its own calibration text, GPTQ must do far better than any choice of scales could."""
-        recipe = mx.Recipe(experts="mxfp4")
-        model = mx.load(self.source, recipe, method="gptq", calibration=TEXT)
-        self.gain = _kl(self.original, model) / _kl(self.original, mx.load(self.source, recipe))
-        assert self.gain < 0.6
+        """On its own calibration text, GPTQ must do better than searched scales, which gain 10%.
+
+        The median is taken because a few rerouted tokens would rule the mean.
+        """
+        for recipe, share in ((mx.Recipe(experts="mxfp4"), 0.75), ("mxfp4", 0.9)):
+            nearest = mx.load(self.source, recipe)
+            model = mx.load(self.source, recipe, method="gptq", calibration=TEXT)
+            assert model.state_dict().keys() == nearest.state_dict().keys()
+            before, after = (float(_kl(self.original, each).median()) for each in (nearest, model))
+            assert after < share * before, f"the KL went from {before} to {after}"
 
     def rollout(self):
         engine, policy = rollout.Engine(self.source, RECIPE), copy.deepcopy(self.original)
@@ -172,7 +207,43 @@ class Trial:
         for name, weight in policy.named_parameters():
             assert name in self.packed or _is_kept(_short(name), weight, held), name
         _assert_same_logits(engine.model, twin)
-        generation = engine.generate(PROMPTS, NEW_TOKENS, stop_token_ids=[])
-        _assert_same_generation(generation, twin)
-        lengths = [len(prompt) + NEW_TOKENS - 1 for prompt in PROMPTS]
-        assert [len(experts) for experts in generation.routed_experts] == lengths
+        out = _check_generation(engine.generate, twin)
+        for prompt, new, experts in zip(PROMPTS, out.token_ids, out.routed_experts, strict=True):
+            assert len(experts) == len(prompt) + len(new) - 1
+
+    def bfloat16(self):
+        """Published models are bfloat16, with some weights that transformers keeps in float32."""
+        folder, saved = self.source.with_name("c"), self.source.with_name("d")
+        config = copy.deepcopy(self.original.config)
+        stock = type(self.original).from_pretrained(
+            self.source, config=config, dtype=torch.bfloat16
+        )
+        stock.save_pretrained(folder)
+        model = mx.load(folder, RECIPE)
+        held = _tensors(model)
+        for name, weight in stock.named_parameters():
+            if name not in self.packed:
+                assert _is_kept(_short(name), weight, held), name
+        assert _kl(self._twin_of(stock), model).median() < 0.01
+        generation = mx.generate(model, PROMPTS, NEW_TOKENS, stop_token_ids=[])
+        mx.save(model, saved)
+        again = mx.load(saved)
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert mx.generate(again, PROMPTS, NEW_TOKENS, stop_token_ids=[]) == generation
+
+
+@torch.no_grad()
+def check(model_type, folder):
+    """Runs every step, or checks the refusal. Returns the type's row in the docs' table."""
+    if model_type in REFUSED:
+        words, cause = REFUSED[model_type]
+        zoo.build(model_type).save_pretrained(folder)
+        with pytest.raises(ValueError, match=words):
+            mx.load(folder, RECIPE)
+        return f"| `{model_type}` | | | Refused: {cause} |"
+    trial = Trial(model_type, folder)
+    for step in Trial.STEPS:
+        getattr(trial, step)()
+    names = (name for name, _ in trial.original.named_parameters())
+    towers = "yes" * any(_in_tower(trial.original, name) for name in names)
+    return f"| `{model_type}` | `{type(trial.model).__name__}` | {towers} | Passes |"

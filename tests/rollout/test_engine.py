@@ -7,7 +7,16 @@ import threading
 import peft
 import pytest
 import torch
-from tiny_models import ARCHITECTURES, MOE, assert_same_weights, blocky, logits, tiny, twin
+from tiny_models import (
+    ARCHITECTURES,
+    MOE,
+    assert_same_logits,
+    assert_same_weights,
+    blocky,
+    logits,
+    tiny,
+    twin,
+)
 
 import microscale as mx
 from microscale import rollout

@@ -39,7 +39,7 @@ def cases(device: torch.device) -> list[Case]:
         Case(check.__name__.lstrip("_"), format, partial(check, format, device))
         for check in checks
         for format in FORMATS
-    ] + [Case("gates", "mxfp4", partial(_gates, "mxfp4", device))]
+    ]
 
 
 def _normal(seed: int, device: torch.device, *shape: int) -> Tensor:
@@ -161,10 +161,7 @@ def _moe(format: str, device: torch.device) -> Iterator[str]:
         # An activation near a rounding tie may go either way, moving an output by up to 5e-3.
         if not _agrees(partial(layer, activation_format="mxint8"), 5e-3):
             yield f"{tokens} tokens with activation_format=mxint8"
-
-
-def _gates(format: str, device: torch.device) -> Iterator[str]:
-    for gate in GATES:
+    for gate in GATES if format == "mxfp4" else ():  # A gate's code is the same for every format.
         limit = 1.5 if Gate(gate).has_limit else None  # About half of the values pass it.
         for tokens in (1, 19):
             if not _agrees(partial(_layer(format, device, tokens, gate), gate_limit=limit), 1e-5):

@@ -49,6 +49,7 @@ def plans(monkeypatch):
         ("sm_100", "mxfp4", "mxfp4", 512, "block_scaled"),
         ("sm_100", "mxfp4", "mxfp4", 300, "bf16"),
         ("sm_100", "mxfp8", "mxfp6", 300, "bf16"),
+        ("sm_100", "fp8_g128", "int4_g32", 96, "bf16"),
         ("gfx950", "mxfp8_e5m2", "mxfp8", 300, "block_scaled"),
         ("gfx950", "mxfp8", "mxfp4", 2048, "block_scaled"),
     ],

@@ -107,13 +107,14 @@ def gate_gradient(gradient: Tensor, gate_up: Tensor, gate: Gate) -> Tensor:
     formula = gate.formula
     g, up = _split(gate_up, formula)
     clamped = _at_most(g, formula.gate_limit)
-    activated = _activate(clamped, formula)
-    is_flat = (g > formula.gate_limit) | (activated > formula.activation_limit)
-    slope = _derivative(clamped, formula) * ~is_flat
+    p, slope = _multiplier(clamped, formula)
+    is_capped = clamped * p > formula.activation_limit
+    derivative = (p + clamped * slope) * ~(is_capped | (g > formula.gate_limit))
     if up is None:
-        return gradient * slope
-    d_up = gradient * _at_most(activated, formula.activation_limit) * ~(up.abs() > formula.up_limit)
-    return torch.cat([gradient * _up_factor(up, formula) * slope, d_up], -1)
+        return gradient * derivative
+    d_g = gradient * _up_factor(up, formula) * derivative
+    d_up = torch.where(is_capped, gradient * formula.activation_limit, gradient * clamped * p)
+    return torch.cat([d_g, d_up * (up.abs() <= formula.up_limit)], -1)
 
 
 def _split(gate_up: Tensor, formula: GateFormula) -> tuple[Tensor, Tensor | None]:
@@ -144,12 +145,12 @@ def _activate(g: Tensor, formula: GateFormula) -> Tensor:
     return functional.silu(g) if formula.alpha == 1 else g * torch.sigmoid(formula.alpha * g)
 
 
-def _derivative(g: Tensor, formula: GateFormula) -> Tensor:
+def _multiplier(g: Tensor, formula: GateFormula) -> tuple[Tensor, Tensor]:
+    """Every activation is g * p(g). Returns p and its derivative."""
     if formula.activation == "relu2":
-        return 2 * g.relu()
+        return g.relu(), g > 0
     if formula.activation == "gelu":
-        return torch.special.ndtr(g) + g * (torch.exp(-g * g / 2) / math.sqrt(2 * math.pi))
-    # The others are g * sigmoid(g * (linear + cubic * g²)).
+        return torch.special.ndtr(g), torch.exp(-g * g / 2) / math.sqrt(2 * math.pi)
     linear, cubic = (_LINEAR, _CUBIC) if formula.activation == "gelu_tanh" else (formula.alpha, 0)
     p = torch.sigmoid(g * (linear + cubic * g * g))
-    return p + g * ((linear + 3 * cubic * g * g) * p * (1 - p))
+    return p, (linear + 3 * cubic * g * g) * p * (1 - p)

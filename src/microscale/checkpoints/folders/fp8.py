@@ -189,6 +189,8 @@ def can_hold(source: Checkpoint) -> bool:
         weight = source.packable.get(name)
         if weight is None or weight.kind == "embeddings":
             return False
+        if weight.kind != "experts" and not naming.key(name).endswith(".weight"):
+            return False
         if weight.kind == "experts":
             keys, stored = naming.expert_keys(name, always=False), packed[name]
             # Gate and up are stored apart, so no block may hold rows of both.

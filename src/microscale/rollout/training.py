@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..models.experts import layout_of
 from ..models.fusion import scale_groups
 from ..models.layers import from_moe_order, owner_of, to_moe_order
 from ..models.modules import PackedWeight
@@ -44,8 +45,10 @@ def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitSta
         for name, attribute in weight.owners:
             # A fused loss reads the LM head's weight without calling it, so hook the model too.
             callers = ["", name] if weight.kind == "embeddings" else [name]
+            if weight.kind == "experts" and layout_of(model.get_submodule(name)).block_adapter:
+                callers = [name.rpartition(".")[0]]  # DBRX's block slices the weights itself.
             for caller in callers:
-                path = name.removeprefix(caller)
+                path = name.removeprefix(caller).removeprefix(".")
                 hook = _Rounding(path, attribute, format, checked.scale_rule, group)
                 module = model.get_submodule(caller)
                 stack.enter_context(module.register_forward_pre_hook(hook))

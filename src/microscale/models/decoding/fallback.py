@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -163,8 +164,10 @@ class TransformersRunner:
             )
         if self._cache is None:
             self._cache = getattr(output, self._cache_name)
+        # A looped model runs its layers again, and each pass counts as more layers.
+        passes = itertools.chain(*itertools.zip_longest(*choices))
+        layers = [chosen.view(*ids.shape, -1) for chosen in passes if chosen is not None]
         # A layer that chooses fewer experts than another gets -1, which `moe` skips.
-        layers = [calls[0].view(*ids.shape, -1) for calls in choices if calls]
         top_k = max((layer.shape[-1] for layer in layers), default=0)
         layers = [pad(layer, (0, top_k - layer.shape[-1]), value=-1) for layer in layers]
         return output.logits[:, -1].float(), torch.stack(layers, 2) if layers else None

@@ -118,7 +118,8 @@ class LoraMerger:
             elif ".lora_" in name:
                 raise ValueError(f"{name} is of an adapter that is not plain LoRA; merge it first")
             elif ".original_module." not in name:
-                yield name, values
+                # A submodule of adapted experts, such as their norm, is inside the wrapper too.
+                yield name.replace(".base_layer", ""), values
             elif (key := name.replace(".original_module.", ".")) not in replaced:
                 originals[key] = copy.deepcopy(values)
         yield from self._release(None, is_last=True)

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -68,6 +69,7 @@ class TransformersRunner:
 
         config = model.config.get_text_config()
         self._static_rope_length = static_rope_length(config)
+        self._batched_length = min(self._static_rope_length, _paddable_length(config))
         # These models rebuild their KV cache when LongRoPE changes to its long frequencies.
         self._prefills_again = config.model_type in ("phi3", "phimoe", "phi4_multimodal")
         kinds = set(getattr(config, "layer_types", None) or ())
@@ -82,7 +84,7 @@ class TransformersRunner:
     def can_batch(self, longest: float) -> bool:
         # MiniMax's own cache cannot drop rows, and masks padding wrongly after a linear layer.
         # transformers scales RoPE for a batch's longest sequence, which would change the others.
-        return not self._makes_cache and longest <= self._static_rope_length
+        return not self._makes_cache and longest <= self._batched_length
 
     def prefill(self, prompts: list[list[int]]) -> Output:
         from transformers import DynamicCache
@@ -171,6 +173,17 @@ class TransformersRunner:
         top_k = max((layer.shape[-1] for layer in layers), default=0)
         layers = [pad(layer, (0, top_k - layer.shape[-1]), value=-1) for layer in layers]
         return output.logits[:, -1].float(), torch.stack(layers, 2) if layers else None
+
+
+def _paddable_length(config: Any) -> float:
+    """The length beyond which left padding changes a model's output.
+
+    Some models count KV slots rather than positions: MiniMax-M3 to choose the blocks that it
+    attends to, and Llama 4 and Inkling to scale their queries.
+    """
+    blocks = getattr(config, "index_topk_blocks", 0) * getattr(config, "index_block_size", 0)
+    floors = [getattr(config, name, None) for name in ("floor_scale", "log_scaling_n_floor")]
+    return min(length or math.inf for length in (blocks, *floors))
 
 
 def _forward_arguments(model: Any) -> set[str]:

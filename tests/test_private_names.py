@@ -89,6 +89,8 @@ def test_configurations():
     config = tiny("mixtral").config
     assert transformers_private.NAME_KEY in config.to_dict()
     assert transformers_private.attention_implementation(config) == "sdpa"
+    assert transformers_private.with_eager_experts(config)._experts_implementation == "eager"
+    assert config._experts_implementation != "eager"
     transformers_private.reset_loading_state(config, eager_experts=True)
     with torch.no_grad():  # the default implementation has no float64
         type(tiny("mixtral"))(config).double()(torch.tensor([[1, 2]]))

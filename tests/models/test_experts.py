@@ -301,7 +301,9 @@ def test_rollout_reports_the_routers_choices(name):
 
 
 def test_a_layer_that_runs_twice_reports_both_choices():
-    model, calls = mx.quantize_model(build("inkling2_loop_text"), RECIPE), []
+    loop = {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "loop_num_passes": 2}
+    model, calls = build("inkling2_loop_text", n_layers_per_attn_res_block=1, **loop), []
+    mx.quantize_model(model, RECIPE)
     for experts in experts_of(model):
         experts.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[1]))
     found = mx.generate(model, [[5, 6, 7]], 1, routed_experts=True).routed_experts[0]

@@ -11,15 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..checkpoints import Checkpoint, Progress, SizeEstimator, Stages, plan_for, quantized
+from ..checkpoints import Checkpoint, SizeEstimator, Stages, plan_for, quantized
 from ..display import size_text
 from ..formats import get_format
-from ..models.layers import in_packed_order
-from ..models.packing import checked_for_packing
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize
-from .layerwise import Layerwise, layer_prefix, load_float32
+from .layerwise import find_stack, layer_index, load_float32
 from .reference import Distance, Reference
+from .sensitivity import visit_sensitivities
 from .text import Text, calibration_ids
 
 LADDER = ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3")
@@ -50,14 +49,20 @@ class Budget:
         self, source: Checkpoint, recipe: Recipe, sizes: SizeEstimator, device: torch.device | str
     ) -> None:
         self._source, self._recipe, self._sizes, self._device = source, recipe, sizes, device
-        prefix = layer_prefix(source)
+        layers = find_stack(source.skeleton, source.name)
         with warnings.catch_warnings(action="ignore"):  # the chosen recipe's plan warns, once
             plan = plan_for(source, recipe)
         self._open = [
             weight.names[0]
             for weight, format in plan
-            if get_format(format).name in LADDER and weight.names[0].startswith(prefix)
+            if get_format(format).name in LADDER
+            and all(layer_index(layers, name) is not None for name in weight.names)
         ]
+        if not self._open and any(stored.is_packed for stored in source.tensors.values()):
+            raise ValueError(
+                f"{source.name} is quantized already, as the recipe says, so a budget has nothing "
+                "to choose; start from the unquantized original"
+            )
         if not self._open:
             raise ValueError("a budget chooses among mxfp4, mxfp6 and mxfp8; the recipe has none")
         smallest = self._quantized(dict.fromkeys(self._open, LADDER[0]))
@@ -162,57 +167,3 @@ def cheapest_within(
             break
     index = min(enough, len(predicted) - 1)
     return index, trials.get(index) or measure(index)
-
-
-@torch.enable_grad()
-def visit_sensitivities(
-    source: Checkpoint,
-    names: list[str],
-    ids: Tensor,
-    device: torch.device | str,
-    visit: Callable[[str, Tensor, Tensor], None],
-    progress: Progress,
-) -> None:
-    """Calls visit(name, values, cost); cost is the KL per unit of each value's squared error.
-
-    For small weight changes d, KL is half of dᵀFd, where the Fisher matrix F is the second moment
-    of the gradient with labels drawn from the model itself. Rounding errors are nearly independent,
-    so F's diagonal is enough. Routing changes have no gradient and are left out, so the ratios
-    between weights are reliable, but the total KL must be measured.
-
-    Memory holds every layer's input and one layer's weights.
-    """
-    runner, inputs = Layerwise(source, ids.shape[1], device), []
-    count = len(runner.layers)
-    with torch.no_grad():
-        hidden = runner.embed(ids)
-        for index in range(count):
-            inputs.append(hidden.clone())
-            with runner.layer(index) as run:
-                runner.advance(run, hidden)
-            progress(index + 1, 4 * count)  # the backward pass takes three times as long
-
-    generator, gradient = torch.Generator(device).manual_seed(0), torch.empty_like(hidden)
-    for window, last in enumerate(hidden):
-        last = last[None].clone().requires_grad_()
-        logits = runner.logits(last)[0]
-        labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
-        loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-        gradient[window] = torch.autograd.grad(loss, last)[0][0]
-
-    for index in reversed(range(count)):
-        hidden, own = inputs.pop(), [name for name in names if runner.layer_of(name) == index]
-        with runner.layer(index) as run:
-            weights = [runner.model.get_parameter(name).requires_grad_() for name in own]
-            fisher = [torch.zeros_like(weight) for weight in weights]
-            for batch in runner.batches(len(ids)):
-                x = hidden[batch].clone().requires_grad_()
-                gradient[batch], *found = torch.autograd.grad(
-                    run(x), [x, *weights], gradient[batch], materialize_grads=True
-                )
-                for total, part in zip(fisher, found, strict=True):
-                    total.addcmul_(part, part, value=0.5 / ids.numel())
-            for name, weight, total in zip(own, weights, fisher, strict=True):
-                total = in_packed_order(runner.model, name, total)
-                visit(name, checked_for_packing(runner.model, name, weight.detach()), total)
-        progress(count + 3 * (count - index), 4 * count)

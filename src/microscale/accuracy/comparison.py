@@ -1,7 +1,6 @@
 """compare: how far quantized models are from the original, on their real kernels."""
 
 import dataclasses
-import math
 import os
 import time
 import warnings
@@ -18,21 +17,20 @@ from ..checkpoints import (
     Stages,
     check_options,
     checkpoint_of,
-    dequantize_parameter,
     is_gguf_file,
     no_stages,
     open_checkpoint,
     quantized,
 )
 from ..models.generation import Decoder
-from ..models.layers import in_packed_order
 from ..models.modules import PackedWeight
 from ..models.recipe import Recipe, RecipeLike, is_recipe_name, to_recipe
 from ..models.sampling import Sampling
-from ..ops.codec import dequantize
+from ..models.towers import in_tower, tower_names
 from . import text as texts
-from .layerwise import load_float32
+from .layerwise import load_float32, without_towers
 from .reference import Distance, Reference
+from .weight_errors import weight_sqnr
 
 _SAMPLED_TOKENS = 4096
 _TIMED_TOKENS = 24
@@ -43,10 +41,12 @@ class Comparison(Distance):
     """One candidate's size, speed and distance from the original."""
 
     name: str
-    bytes: int
+    bytes: int  # of the text model alone
     bits_per_weight: float
     tokens_per_second: float | None  # the decode speed for one sequence
     layer_sqnr: dict[str, float] | None  # in dB, for each weight that differs from the original's
+    tower_bytes: int = 0  # of the vision and audio towers, which `bytes` leaves out
+    is_expanded: bool = False  # whether it ran as floats, for want of kernels for its stored types
 
 
 ModelLike = str | os.PathLike[str] | nn.Module
@@ -62,6 +62,7 @@ def compare(
     layers: bool = False,
     device: torch.device | str = "cpu",
     activation_format: str | None = None,
+    requantize: bool = False,
     tokenizer: Any = None,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -77,13 +78,13 @@ def compare(
         layers: Also gives each weight's SQNR.
         device: Where the work is done.
         activation_format: Overrides each quantized candidate's activation format.
+        requantize: Lets a recipe round a second time the weights of a quantized original.
         tokenizer: Encodes the text, if the original is in memory and its folder has none.
         revision, token, cache_dir: For the Hub, as in `load`. The revision is the original's.
     """
     hub = HubOptions(revision, token, cache_dir)
-    return run_comparison(
-        model, candidates, text, max_tokens, layers, device, activation_format, hub, tokenizer
-    )
+    settings = (text, max_tokens, layers, device, activation_format, requantize, hub)
+    return run_comparison(model, candidates, *settings, tokenizer)
 
 
 def run_comparison(
@@ -94,6 +95,7 @@ def run_comparison(
     layers: bool,
     device: torch.device | str,
     activation_format: str | None,
+    requantize: bool,
     hub: HubOptions,
     tokenizer: Any = None,
     stage: Stages = no_stages,
@@ -103,9 +105,11 @@ def run_comparison(
     check_options(None, activation_format, device, None)
     texts.check_text(text, max_tokens)
     recipes = [_as_recipe(candidate) for candidate in candidates]
+    if requantize and not any(recipes):
+        raise ValueError("requantizing needs a recipe to name the new formats; give one as well")
     source = _open(model, hub, tokenizer)
     sources = [
-        quantized(source, recipe, device) if recipe else _saved(candidate, source, hub)
+        quantized(source, recipe, device, requantize) if recipe else _saved(candidate, source, hub)
         for candidate, recipe in zip(candidates, recipes, strict=True)
     ]
     if text is None:
@@ -117,25 +121,12 @@ def run_comparison(
         count = sum(1 for _ in texts.windows(source, text, max_tokens))
         windows = texts.windows(source, text, max_tokens)
 
-    results = []
     with Reference(source, windows, count, device, stage("The original")) as reference:
-        for candidate, checkpoint in zip(candidates, sources, strict=True):
-            name = _name(candidate)
-            is_packed = any(stored.is_packed for stored in checkpoint.tensors.values())
-            loaded = load_float32(checkpoint, activation_format if is_packed else None, device)
-            nbytes, bits = _size(checkpoint, loaded)
-            results.append(
-                Comparison(
-                    **dataclasses.asdict(reference.measure(loaded, stage(name))),
-                    name=name,
-                    bytes=nbytes,
-                    bits_per_weight=bits,
-                    tokens_per_second=_decoding_speed(loaded, reference.last_ids),
-                    layer_sqnr=_layer_sqnr(source, loaded) if layers else None,
-                )
-            )
-            del loaded
-    return results
+        settings = (reference, source if layers else None, activation_format, device, stage)
+        return [
+            _measure(_name(candidate), checkpoint, *settings)
+            for candidate, checkpoint in zip(candidates, sources, strict=True)
+        ]
 
 
 def _open(model: ModelLike, hub: HubOptions, tokenizer: Any = None) -> Checkpoint:
@@ -176,31 +167,47 @@ def _saved(candidate: Any, source: Checkpoint, hub: HubOptions) -> Checkpoint:
     return other
 
 
-def _size(checkpoint: Checkpoint, loaded: nn.Module) -> tuple[int, float]:
-    """Returns bytes in memory and bits per weight, with unpacked weights in the model's dtype."""
+def _measure(
+    name: str,
+    checkpoint: Checkpoint,
+    reference: Reference,
+    source: Checkpoint | None,
+    activation_format: str | None,
+    device: torch.device | str,
+    stage: Stages,
+) -> Comparison:
+    """Loads one candidate and measures it. Given the `source`, also measures each weight."""
+    text = without_towers(checkpoint)
+    is_packed = any(stored.is_packed for stored in text.tensors.values())
+    is_expanded = any(stored.expanded_from for stored in text.tensors.values())
+    loaded = load_float32(checkpoint, activation_format if is_packed else None, device)
+    # Expanded weights show neither the size nor the speed that their own engine would give them.
+    nbytes = _stored_bytes(text) if is_expanded else _bytes_in_memory(text, loaded)
+    return Comparison(
+        **dataclasses.asdict(reference.measure(loaded, stage(name))),
+        name=name,
+        bytes=nbytes,
+        bits_per_weight=8 * nbytes / sum(stored.count for stored in text.tensors.values()),
+        tokens_per_second=None if is_expanded else _decoding_speed(loaded, reference.last_ids),
+        layer_sqnr=None if source is None else weight_sqnr(source, text, loaded),
+        tower_bytes=_stored_bytes(checkpoint) - _stored_bytes(text),
+        is_expanded=is_expanded,
+    )
+
+
+def _stored_bytes(checkpoint: Checkpoint) -> int:
+    return sum(stored.nbytes for stored in checkpoint.tensors.values())
+
+
+def _bytes_in_memory(checkpoint: Checkpoint, loaded: nn.Module) -> int:
+    """Returns the text model's size, with unpacked weights in the checkpoint's own dtype."""
     packed = sum(m.tensor.nbytes for m in loaded.modules() if isinstance(m, PackedWeight))
-    floats = sum(parameter.numel() for parameter in loaded.parameters())
-    nbytes = packed + floats * checkpoint.skeleton.config.dtype.itemsize
-    return nbytes, 8 * nbytes / sum(stored.count for stored in checkpoint.tensors.values())
+    towers = tower_names(loaded)
+    floats = sum(p.numel() for name, p in loaded.named_parameters() if not in_tower(name, towers))
+    return packed + floats * checkpoint.skeleton.config.dtype.itemsize
 
 
 def _decoding_speed(model: Any, ids: Tensor) -> float | None:
     tokens = Decoder(model).stream([ids[:8].tolist()], _TIMED_TOKENS, Sampling(), [])
     times = torch.tensor([time.perf_counter() for _ in tokens], dtype=torch.float64)
     return 1 / float(times.diff().median()) if len(times) > 1 else None
-
-
-def _layer_sqnr(source: Checkpoint, loaded: nn.Module) -> dict[str, float]:
-    result = {}
-    for name, packed in loaded.named_modules():
-        if isinstance(packed, PackedWeight) and name in source.tensors:
-            values = source.tensors[name].read()
-            if not isinstance(values, Tensor):
-                values = dequantize_parameter(source, name, values, torch.float32)
-            values = in_packed_order(source.skeleton, name, values)
-            if values.shape == packed.shape:
-                noise = dequantize(packed.tensor).cpu().sub_(values).norm(dim=-1).double().norm()
-                if noise > 0:
-                    signal = values.float().norm(dim=-1).double().norm()
-                    result[name] = 20 * math.log10(max(signal / noise, 1e-30))
-    return result

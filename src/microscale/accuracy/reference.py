@@ -1,5 +1,6 @@
 """The original model's predictions on some text, and a packed model's distance from them."""
 
+import contextlib
 import itertools
 import math
 import tempfile
@@ -16,10 +17,12 @@ from torch import Tensor
 from ..checkpoints import Checkpoint, Progress
 from ..models.packing import embedding_weight
 from ..models.routed_experts import recording_routing
-from .layerwise import Layerwise
+from .layerwise import Call, Layerwise
+from .passes import Passes, batches_of
 from .text import window_length
 
 _PART_TOKENS = 8192  # tokens per pass through the model; each pass reloads every layer
+_TRIAL_TOKENS = 8
 _RUN = 128  # neighbouring tokens correlate, so the standard error is taken over runs this long
 
 
@@ -52,24 +55,50 @@ class Reference:
         device: torch.device | str,
         progress: Progress,
     ) -> None:
-        self._runner = runner = Layerwise(source, window_length(source), device)
+        self._runner = Layerwise(source, device)
         self._folder, self._count = tempfile.TemporaryDirectory(), count
+        self._is_batched = True
         windows, done = iter(windows), 0
         while part := list(itertools.islice(windows, _PART_TOKENS // window_length(source))):
-            ids, routing = torch.stack(part), []
-            hidden = runner.embed(ids)
-            for index, layer in enumerate(runner.layers):
-                with runner.layer(index) as run, recording_routing(layer) as choices:
-                    runner.advance(run, hidden)
-                routing += [torch.cat(calls).view(*ids.shape, -1) for calls in choices]
-                progress(
-                    done * len(runner.layers) + (index + 1) * len(ids), count * len(runner.layers)
-                )
-            for row in range(len(ids)):
-                kept = {"ids": ids[row], "hidden": hidden[row]}
-                kept |= {f"routing {i}": chosen[row] for i, chosen in enumerate(routing)}
-                self._path(done + row).write_bytes(save({k: v.clone() for k, v in kept.items()}))
-            self.last_ids, done = ids[-1], done + len(ids)
+            self._run_part(torch.stack(part), done, progress)
+            self.last_ids, done = part[-1], done + len(part)
+
+    def _run_part(self, ids: Tensor, first: int, progress: Progress) -> None:
+        """Runs windows [count, length], and stores them under the numbers from `first` on."""
+        runner, batches = self._runner, batches_of(ids) if self._is_batched else list(ids.split(1))
+        # A candidate runs one window at a time. Batching is the same only if a window's result
+        # does not depend on its neighbours, so the first part tries a few tokens both ways.
+        few, is_trial = ids[:1, :_TRIAL_TOKENS], first == 0 and self._is_batched
+        trials = [few, torch.cat([few, few.flip(1)])] if is_trial else []
+        # For each batch, each experts module's choices in each of its calls.
+        routing: list[dict[tuple[int, int], list[Tensor]]] = [{} for _ in batches + trials]
+
+        def run(batch: int, call: Call) -> Any:
+            with recording_routing(call.layer) as choices:
+                result = call.run()
+            for place, calls in enumerate(choices):
+                routing[batch].setdefault((call.index, place), []).extend(calls)
+            return result
+
+        count, steps = len(runner.layers), itertools.count(1)
+        with contextlib.closing(Passes(runner, batches + trials)) as passes:
+            while (index := passes.layer) is not None:
+                runner.load(index)
+                passes.advance(run)
+                progress(first * count + min(next(steps), count) * len(ids), self._count * count)
+            runner.load(None)
+            states = passes.states
+        if is_trial and _differ(states[-2][0], states[-1][0]):
+            self._is_batched = False
+            return self._run_part(ids, first, progress)
+        for batch, hidden, routed in zip(batches, states, routing, strict=False):
+            choices = _by_window([routed[key] for key in sorted(routed)], batch)
+            for row in range(len(batch)):
+                kept = {"ids": batch[row], "hidden": hidden[row]}
+                kept |= {f"routing {i}": chosen[row] for i, chosen in enumerate(choices)}
+                kept = {key: values.contiguous().clone() for key, values in kept.items()}
+                self._path(first + row).write_bytes(save(kept))
+            first += len(batch)
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +116,7 @@ class Reference:
         for window in range(self._count):
             kept = {k: v.to(device) for k, v in load(self._path(window).read_bytes()).items()}
             ids = kept.pop("ids")
-            expected = self._runner.logits(kept.pop("hidden")[None])[0].log_softmax(-1)
+            expected = self._runner.logits(kept.pop("hidden")[None], ids[None])[0].log_softmax(-1)
             with recording_routing(model) as choices:
                 found = model(input_ids=ids[None], use_cache=False).logits[0]
             found = found.float().log_softmax(-1)
@@ -97,7 +126,8 @@ class Reference:
             agreements.append(float((found.argmax(-1) == expected.argmax(-1)).float().mean()))
             excess = found.neg_().add_(expected).masked_fill_(expected == -math.inf, 0)
             divergences += excess.mul_(expected.exp_()).sum(-1).clamp(min=0).tolist()
-            for index, (chosen,) in enumerate(choices if len(choices) == len(kept) else ()):
+            routing = _by_window(choices, ids[None])
+            for index, (chosen,) in enumerate(routing if len(routing) == len(kept) else ()):
                 is_kept = (chosen[:, :, None] == kept[f"routing {index}"][:, None, :]).any(2)
                 changes.append(1 - float(is_kept.float().mean()))
             progress(window + 1, self._count)
@@ -116,3 +146,20 @@ class Reference:
             same_top_token=fmean(agreements),
             routing_changed=fmean(changes) if changes else None,
         )
+
+
+def _by_window(choices: list[list[Tensor]], ids: Tensor) -> list[Tensor]:
+    """Joins each module's expert ids as [windows, calls × length, k], if it saw every token.
+
+    Experts that are only for images see none, and a layer in a loop is called several times.
+    """
+    return [
+        torch.cat([chosen.view(*ids.shape, -1) for chosen in calls], 1)
+        for calls in choices
+        if calls and all(len(chosen) == ids.numel() for chosen in calls)
+    ]
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """Whether most tokens' states differ by more than rounding. A near tie may reroute a few."""
+    return bool(((one - other).norm(dim=-1) / one.norm(dim=-1)).median() > 1e-4)

@@ -119,12 +119,14 @@ def sample_ids(
 
     The model runs in mxint8, which is several times as fast and hardly changes its output.
     """
-    length, packable = window_length(source), source.packable
+    length = window_length(source)
+    packable = {name: weight for name, weight in source.packable.items() if not weight.in_tower}
     kinds = {w.kind for w in packable.values()}
     kinds -= {w.kind for name, w in packable.items() if source.tensors[name].is_packed}
     # Naming each weight in an override avoids repeating the warnings about unsupported layers.
     overrides = {glob.escape(name): "mxint8" for name, w in packable.items() if w.kind in kinds}
-    source = quantized(source, Recipe(overrides=overrides), device) if kinds else source
+    if kinds:
+        source = quantized(source, Recipe(overrides=overrides), device, requantize=True)
     model = load_float32(source, "mxint8" if kinds else None, device)
 
     config, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)

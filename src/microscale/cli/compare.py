@@ -30,6 +30,7 @@ def compare(
     plot: Annotated[Path | None, typer.Option(help="Also draw size against KL here.")] = None,
     as_json: options.Json = False,
     activation_format: options.ActivationFormat = None,
+    requantize: options.Requantize = False,
     device: options.Device = "cpu",
     revision: options.Revision = None,
     token: options.Token = None,
@@ -45,7 +46,7 @@ def compare(
 
     quiet_libraries()
     hub = HubOptions(revision, token, cache_dir)
-    settings = (text, max_tokens, layers, device, activation_format, hub)
+    settings = (text, max_tokens, layers, device, activation_format, requantize, hub)
     with progress_stages() as stages:
         results = run_comparison(model, candidates, *settings, stage=stages)
     if as_json:
@@ -78,7 +79,13 @@ def _table(results: "list[Comparison]") -> str:
     footer = (
         f"On {first.tokens:,} tokens. The original's perplexity is {first.original_perplexity:.3f}."
     )
-    return f"{aligned(rows, left=1)}\n{footer}"
+    lines = [aligned(rows, left=1), footer]
+    if towers := max(r.tower_bytes for r in results):
+        lines.append(f"Sizes are the text model's. Its towers take up to {size_text(towers)} more.")
+    if expanded := [r.name for r in results if r.is_expanded]:
+        names = ", ".join(expanded)
+        lines.append(f"Run as floats, so not timed, and with the size as stored: {names}.")
+    return "\n".join(lines)
 
 
 def _layer_table(results: "list[Comparison]") -> str:

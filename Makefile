@@ -18,7 +18,8 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	-DCMAKE_BUILD_TYPE=Release -DMICROSCALE_WERROR=ON $(3) && \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
-.PHONY: install demo test test-peers test-variants test-triton gpu-check lint strict-build dist format clean
+.PHONY: install demo test test-models models-table test-peers test-publishers test-variants \
+	test-triton gpu-check lint strict-build dist format clean
 
 install: .venv/installed
 
@@ -43,14 +44,33 @@ demo: .venv/product
 test: install
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --maxprocesses 8
 
+# Every MoE architecture of the installed transformers, of which `make test` runs a sample.
+test-models: install
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q -n auto --maxprocesses 8 --all-models tests/models/test_zoo.py
+
+# The same checks, whose results replace the table in docs/models.md.
+models-table: install
+	"$(BIN)/python" tests/zoo_table.py
+
+# The folders that ModelOpt, Quark and mlx-lm write. These come with only what their exporters
+# import. Quark cannot be imported without its small C++ extension, which it compiles once.
+PUBLISHERS := nvidia-modelopt==0.49.0 amd-quark==0.13 mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2 \
+	scipy==1.17.1 pulp==3.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 nvidia-ml-py \
+	onnx==1.22.0 onnxslim colorama protobuf sentencepiece
+PUBLISHER_TESTS := $(patsubst %,tests/peers/test_%.py,modelopt quark mlx)
+test-publishers: install
+	test -d build/publishers || "$(BIN)/pip" install -q --no-deps -t build/publishers $(PUBLISHERS)
+	PYTHONPATH=build/publishers TORCH_EXTENSIONS_DIR=build/publishers/extensions HF_HUB_OFFLINE=1 \
+		OMP_NUM_THREADS=1 "$(BIN)/pytest" -q $(PUBLISHER_TESTS)
+
 # Our GGUF files in the real llama.cpp, which takes about ten minutes to compile, once; and our
 # plug-in in the real verl, which pins an older transformers and so comes without its own list.
 VERL := verl==0.9.1 tensordict==0.10.0 ray pyvers orjson codetiming msgpack protobuf zipp \
 	hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 importlib_metadata
-test-peers: install
+test-peers: install test-publishers
 	"$(BIN)/python" -m pip install --quiet llama-cpp-python
 	test -d build/verl || "$(BIN)/pip" install -q --no-deps -t build/verl $(VERL)
-	PYTHONPATH=build/verl "$(BIN)/pytest" -q tests/peers
+	PYTHONPATH=build/verl "$(BIN)/pytest" -q tests/peers $(PUBLISHER_TESTS:%=--ignore=%)
 
 # The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
 # under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.

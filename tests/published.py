@@ -1,15 +1,56 @@
-"""Layouts that others publish, written here from their descriptions with random bytes.
+"""Layouts that others publish, and the check that each must pass.
 
-Each writer leaves the folders "published" and "plain", which stand for the same values.
+The writers here work from descriptions, with random bytes. Each leaves the folders "published" and
+"plain", which stand for the same values. tests/peers lets the publishers' own packages write.
 """
 
+import copy
 import json
+import warnings
 
 import numpy as np
 import oracle
 import torch
+import zoo
 from safetensors.torch import load_file, save_file
-from tiny_models import blocky, tiny
+from tiny_models import assert_same_weights, blocky, tiny, values_of
+
+import microscale as mx
+
+
+def load_and_save(folder, formats):
+    """Loads a folder, which must stay packed in `formats`, and be the same after we save it."""
+    model = mx.load(folder, dtype=torch.float32)
+    values, packed = values_of(model)
+    assert set(packed.values()) == formats
+    assert all(name in packed for name in values if ".experts." in name and "bias" not in name)
+    with warnings.catch_warnings(action="ignore"):  # These say which engines read the copy.
+        mx.save(model, folder.with_name("again"))
+    again = mx.load(folder.with_name("again"))
+    assert_same_weights(again, model)
+    assert torch.equal(zoo.logits(again), zoo.logits(model))
+    return model
+
+
+@torch.no_grad()
+def twin_with(model, matrices):
+    """Returns a copy in which each of `matrices` replaces the one that it was quantized from.
+
+    That one is found by its values, so the twin owes nothing to any rule for keys or row order.
+    """
+    twin, places = copy.deepcopy(model), []
+    for weight in twin.parameters():
+        experts = [*weight, *weight.mT] if weight.ndim == 3 else []
+        places += [weight, *experts, *(half for expert in experts for half in expert.chunk(2))]
+    for matrix in matrices:
+        alike = (place for place in places if place.shape == matrix.shape)
+        (place,) = (place for place in alike if (place - matrix).norm() < 0.3 * matrix.norm())
+        place.copy_(matrix)
+    return twin
+
+
+def assert_near_logits(model, expected):
+    torch.testing.assert_close(zoo.logits(model), expected, rtol=0, atol=2e-4)
 
 
 def random_e2m1(*shape):

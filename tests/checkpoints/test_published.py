@@ -43,7 +43,7 @@ def test_deepseek_block_fp8(tmp_path, inner, formats):
     [
         ({"quant_method": "gptq"}, "quant_method 'gptq'"),
         ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "INT4_AWQ"),
-        ({"quant_method": "fp8"}, "FP8 blocks of None"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "cannot apply"),
         (
             {

@@ -42,11 +42,18 @@ def _formats(source: Checkpoint, kind: str) -> set[str | None]:
     return {tensor.format if tensor.is_packed else None for tensor in stored}
 
 
-def _stock_transformers(method: str | None, source: Checkpoint, has_plain_keys: bool) -> Verdict:
+def _stock_transformers(
+    method: str | None, source: Checkpoint, has_plain_keys: bool, has_fp8_blocks: bool
+) -> Verdict:
     if method is None:
         return Verdict(True)
-    if method == "microscale":
+    if method in ("microscale", "mlx"):
         return Verdict(False, "does not know this layout")
+    if method == "modelopt":
+        note = "does not know this layout, and ignores FP8's scales without an error"
+        return Verdict(False, note, is_risky=True)
+    if method == "quark":
+        return Verdict(None, "needs the amd-quark package")
     if method == "mxfp4":
         return Verdict(True, "expands the weights, unless it has a GPU with MXFP4 kernels")
     if method != "compressed-tensors":
@@ -69,6 +76,8 @@ def _stock_transformers(method: str | None, source: Checkpoint, has_plain_keys: 
         return Verdict(False, "takes every expert to be quantized, and all in one format")
     if "mxfp8_e4m3" in experts:
         return Verdict(False, "cannot decode MXFP8 experts")
+    if has_fp8_blocks and experts & {"fp8_b128", "fp8_g128"}:
+        return Verdict(False, "cannot decode experts in FP8 blocks")
     return Verdict(True, "needs the compressed-tensors package, and expands the weights")
 
 
@@ -78,7 +87,9 @@ def _is_renamed(source: Checkpoint) -> bool:
     if not tower_names(source.skeleton):
         return False
     naming, inner = KeyMap(source.skeleton), KeyMap(whole or source.skeleton)
-    keys = (naming.key(name) for name in source.packable if source.tensors[name].is_packed)
+    # The converter that stacks experts takes their scales along, under any prefix.
+    names = (name for name, weight in source.packable.items() if weight.kind != "experts")
+    keys = (naming.key(name) for name in names if source.tensors[name].is_packed)
     return any(found.name != key for key in keys if (found := inner.locate(key)))
 
 
@@ -93,14 +104,15 @@ def _under_another_key(source: Checkpoint) -> str | None:
 
 
 def folder_verdicts(
-    method: str | None, source: Checkpoint, has_plain_keys: bool
+    method: str | None, source: Checkpoint, has_plain_keys: bool, has_fp8_blocks: bool = True
 ) -> dict[str, Verdict]:
     """Returns whether transformers, vLLM and SGLang can each read a folder of this quant_method.
 
     `has_plain_keys` means that MXFP4 experts are stored as `weight`, not `weight_packed`.
+    `has_fp8_blocks` means that any FP8 experts have scales by block, as those that we write do.
     """
     vllm = sglang = Verdict(True, "should, by its sources")
-    if method == "microscale":
+    if method in ("microscale", "mlx"):
         vllm = sglang = Verdict(False, "does not know this layout")
     elif method == "compressed-tensors" and _splits_a_fused_group(source):
         vllm = sglang = Verdict(False, "needs one format for the matrices that it fuses")
@@ -111,7 +123,7 @@ def folder_verdicts(
         if has_plain_keys:
             note = "needs MXFP4 experts under other keys: convert with --target vllm"
             vllm = Verdict(False, note)
-    stock = _stock_transformers(method, source, has_plain_keys)
+    stock = _stock_transformers(method, source, has_plain_keys, has_fp8_blocks)
     return {"transformers": stock, "vLLM": vllm, "SGLang": sglang}
 
 
@@ -127,6 +139,9 @@ def _sglang(source: Checkpoint, has_plain_keys: bool) -> Verdict:
         and (activation_format and get_format(activation_format).name) != "mxfp8_e4m3"
     ):
         return Verdict(None, "has MXFP8 weights only with --activation-format mxfp8")
+    has_fp8_inputs = activation_format == "fp8_g128" or "fp8_b128" in _formats(source, "experts")
+    if "fp8_b128" in formats and source.record.origin and not has_fp8_inputs:
+        return Verdict(None, "may run FP8 blocks only with --activation-format fp8_g128")
     if formats & {"mxint8", "int8_g32"}:
         return Verdict(None, "may lack a kernel for int8 in groups of 32")
     return Verdict(True, "should, by its sources")

@@ -1,7 +1,7 @@
 """Lists what a checkpoint holds, without loading the model."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,16 @@ from . import engines
 from .checkpoint import Checkpoint, LazyTensor, Record
 from .engines import Verdict
 from .folders.files import Folder
+from .folders.layouts import Parts
 from .folders.naming import EXPERT_KEY
 from .folders.quant_methods import read_layout
 from .folders.reading import open_folder
+from .folders.schemes import FP8_BLOCK
 from .folders.shards import Shards, open_shards
 from .gguf.header import read_header
 from .gguf.reading import open_gguf, read_record, stored_tensors
 from .hub import HubOptions
-from .loading import is_gguf_file
+from .loading import GgufFile, locate
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Inspection:
     architecture: Any
     record: Record
     tensors: dict[str, LazyTensor]  # By their names in the file or folder.
-    types: dict[str, str]  # Each tensor's GGUF type. Empty for a folder.
+    types: dict[str, str]  # Each tensor's GGUF type, or its scheme if a folder's is coarser.
     engines: dict[str, Verdict]
 
 
@@ -33,16 +35,21 @@ def inspect(
     name_or_path: str | os.PathLike[str], mxfp6_proposal: bool, hub: HubOptions | None = None
 ) -> Inspection:
     """Describes a checkpoint. If microscale cannot load it, the result gives the reason."""
-    if is_gguf_file(name_or_path):
-        (hub or HubOptions()).check_local(os.fspath(name_or_path))
-        return _inspect_gguf(Path(name_or_path).expanduser(), mxfp6_proposal)
-    return _inspect_folder(Folder(name_or_path, hub))
+    found = locate(name_or_path, hub, mxfp6_proposal)
+    if isinstance(found, GgufFile):
+        return _inspect_gguf(found.path, mxfp6_proposal)
+    return _inspect_folder(found)
+
+
+def _as_stored(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Gives the tensors that load as floats the names of their quantized types."""
+    return {key: replace(t, format=t.expanded_from or t.format) for key, t in tensors.items()}
 
 
 def _inspect_gguf(path: Path, mxfp6_proposal: bool) -> Inspection:
     header = read_header(path, mxfp6_proposal)
     record, extras = read_record(header, str(path))
-    tensors = stored_tensors(header, record, extras, str(path))
+    tensors = _as_stored(stored_tensors(header, record, extras, str(path)))
     try:
         open_gguf(path, None, mxfp6_proposal)
         ours = Verdict(True)
@@ -59,27 +66,31 @@ def _inspect_gguf(path: Path, mxfp6_proposal: bool) -> Inspection:
 def _inspect_folder(folder: Folder) -> Inspection:
     shards = open_shards(folder)
     tensors, record, container = shards.tensors, Record(), "folder"
+    types: dict[str, str] = {}
     try:
         contents = read_layout(folder, shards)
-        tensors, record = contents.tensors, contents.record
+        tensors, record, types = _as_stored(contents.tensors), contents.record, contents.types
         container = f"folder, {contents.method or 'unquantized'}"
         source, guarded = open_folder(folder, None), engines.guarded_engines(folder.settings())
-        others = _other_engines(contents.method, source, shards, guarded)
+        others = _other_engines(contents, source, shards, guarded)
         verdicts = {"microscale": Verdict(True)} | others
     except ValueError as error:
         verdicts = {"microscale": Verdict(False, f"refuses it: {error}")}
     verdicts["llama.cpp"] = Verdict(False, "needs GGUF, which `microscale convert` writes")
-    return Inspection(container, folder.settings().get("model_type"), record, tensors, {}, verdicts)
+    model_type = folder.settings().get("model_type")
+    return Inspection(container, model_type, record, tensors, types, verdicts)
 
 
 def _other_engines(
-    method: str | None, source: Checkpoint, shards: Shards, guarded: set[str]
+    contents: Parts, source: Checkpoint, shards: Shards, guarded: set[str]
 ) -> dict[str, Verdict]:
+    method = contents.method
+    has_fp8_blocks = any(t == FP8_BLOCK for key, t in contents.types.items() if ".experts." in key)
     has_plain_keys = any(
         EXPERT_KEY.fullmatch(key) and stored.format == "uint8"
         for key, stored in shards.tensors.items()
     )
-    verdicts = engines.folder_verdicts(method, source, has_plain_keys)
+    verdicts = engines.folder_verdicts(method, source, has_plain_keys, has_fp8_blocks)
     scales = {
         key.removesuffix("_global_scale"): stored.read().item()
         for key, stored in shards.tensors.items()

@@ -1,8 +1,8 @@
 """The layout of the compressed-tensors package, which transformers, vLLM and SGLang read."""
 
+import dataclasses
 import functools
 import re
-import warnings
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -12,15 +12,17 @@ from torch import Tensor
 from ...formats import FORMATS, get_format
 from ...numerics.scales import scale_values
 from ...tensor import QuantizedTensor, format_of
-from ..values import are_powers_of_two, as_mxint8, repack
-from .layouts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts, to_parts
+from ..checkpoint import LazyTensor
+from ..values import are_powers_of_two, as_mxint8, is_exact_in, repack
+from . import schemes
+from .layouts import FLOAT_SCALE_DTYPES, Parts, to_parts
 
 
 class _Scheme(NamedTuple):
     name: str
     type: str
     strategy: str
-    scale_dtype: str | None
+    scale_dtype: str | None = None
 
 
 _SCHEMES = {
@@ -28,7 +30,10 @@ _SCHEMES = {
     "mxfp6_e2m3": _Scheme("mxfp6-pack-quantized", "float", "group", "torch.uint8"),
     "mxfp8_e4m3": _Scheme("mxfp8-quantized", "float", "group", "torch.uint8"),
     "nvfp4": _Scheme("nvfp4-pack-quantized", "float", "tensor_group", "torch.float8_e4m3fn"),
-    "mxint8": _Scheme("pack-quantized", "int", "group", None),
+    "mxint8": _Scheme("pack-quantized", "int", "group"),
+    "int4_g32": _Scheme("pack-quantized", "int", "group"),
+    "fp8_b128": _Scheme("float-quantized", "float", "block"),
+    "fp8_g128": _Scheme("float-quantized", "float", "group"),
 }
 # The activation formats that compressed-tensors' presets allow with each weight format. Activations
 # are scaled at run time, so a folder needs no calibrated scales for them.
@@ -36,24 +41,40 @@ _ACTIVATIONS = {
     "mxfp4": ("mxfp4", "mxfp8_e4m3"),
     "mxfp6_e2m3": ("mxfp8_e4m3",),
     "mxfp8_e4m3": ("mxfp8_e4m3",),
+    "fp8_b128": ("fp8_g128",),
 }
-_INT8_STEPS = 64  # compressed-tensors' int8 code n means n, while MXINT8's means n / 64.
-_INT8_OFFSET = 128  # compressed-tensors stores int8 as unsigned bytes, four to an int32.
+# compressed-tensors stores the integer n as the unsigned n + 2^(bits - 1). Flipping each top bit
+# gives two's complement. Our elements are n / 2^(bits - 2), so our scales are that much larger.
+_TOP_BITS = {4: 0x88, 8: 0x80}
 _ORIGINAL_SCALE = "microscale.global_scale:"  # Prefixes a weight's key in shard metadata.
+_TOLD = ("num_bits", "type", "strategy", "group_size", "block_structure", "symmetric")
+
+
+class _Integers(NamedTuple):
+    bits: int
+    strategy: str
+    group_size: int | None
+
+    def scale_shapes(self, rows: int, columns: int) -> list[tuple[int, ...]]:
+        if self.group_size:
+            return [(rows, -(-columns // self.group_size))]
+        return [(rows, 1)] if self.strategy == "channel" else [(), (1,)]
 
 
 def can_hold(format: str, columns: int) -> bool:
-    return format in _SCHEMES and columns % FORMATS[format].block == 0
+    # No engine runs FP8 weights in groups, so they are read but not written.
+    return format in _SCHEMES.keys() - {"fp8_g128"} and columns % FORMATS[format].block == 0
 
 
 def _weights_settings(name: str) -> dict[str, Any]:
     """Returns the settings that determine what the stored bytes mean."""
     format, scheme = FORMATS[name], _SCHEMES[name]
+    block = {"block_structure": [format.block_rows, format.block]}
     return {
         "num_bits": format.element.bits,
         "type": scheme.type,
         "strategy": scheme.strategy,
-        "group_size": format.block,
+        **(block if scheme.strategy == "block" else {"group_size": format.block}),
         "symmetric": True,
     }
 
@@ -62,17 +83,36 @@ def _activation_settings(name: str) -> dict[str, Any]:
     return _weights_settings(name) | {"dynamic": True, "scale_dtype": _SCHEMES[name].scale_dtype}
 
 
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_FLOAT_SCHEMES = {
+    **{n: _weights_settings(n) for n in ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "nvfp4", "fp8_g128")},
+    schemes.FP8_BLOCK: _weights_settings("fp8_b128"),
+    schemes.FP8_CHANNEL: _FP8 | {"strategy": "channel"},
+    schemes.FP8_TENSOR: _FP8 | {"strategy": "tensor"},
+}
+
+
 def read(parts: Parts) -> None:
-    declared = _declared_formats(parts)
-    for key in parts.stems("_scale"):
-        if key.endswith(".weight") and (format := _read_weight(parts, key)) not in declared:
-            raise ValueError(f"{key} looks like {format}, which {parts.source} does not declare")
+    groups = _weight_groups(parts)
+    declared = {_declared_scheme(group["weights"], parts.source) for group in groups}
+    floats = {scheme for scheme in declared if isinstance(scheme, str)}
+    integers = {scheme for scheme in declared if isinstance(scheme, _Integers)}
+    for key in schemes.weight_keys(parts):
+        # FP8 and unpacked int8 stay under the weight's key, and so does MXFP4 for SGLang.
+        is_plain = f"{key}_packed" not in parts.tensors and key in parts.tensors
+        codes_key = key if is_plain else f"{key}_packed"
+        if codes_key in parts.tensors and parts.tensors[codes_key].format in ("int32", "int8"):
+            _read_integers(parts, key, codes_key, integers)
+        else:
+            _read_floats(parts, key, codes_key, floats)
     for key, name in parts.record.formats.items():  # Embeddings that were saved dequantized.
         if key in parts.tensors and not parts.tensors[key].is_packed:
             parts.change(key, name, functools.partial(repack, key, format=FORMATS[name]))
+    if parts.record.activation_format is None:
+        _follow_activations(parts, groups)
 
 
-def _declared_formats(parts: Parts) -> set[str]:
+def _weight_groups(parts: Parts) -> list[dict[str, Any]]:
     settings, source = parts.settings, parts.source
     for key in ("transform_config", "sparsity_config"):
         if settings.get(key):
@@ -80,72 +120,97 @@ def _declared_formats(parts: Parts) -> set[str]:
     groups = settings.get("config_groups")
     if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
         raise ValueError(f"{source} has no config_groups in its quantization_config")
-    declared = set()
-    for weights in filter(None, (group.get("weights") for group in groups.values())):
-        given = {"symmetric": True, **weights} if isinstance(weights, dict) else {}
-        matches = [name for name in _SCHEMES if _weights_settings(name).items() <= given.items()]
-        if not matches:
-            told = ", ".join(f"{key} {given.get(key)}" for key in _weights_settings("mxfp4"))
-            raise ValueError(
-                f"{source} has weights with {told}; of compressed-tensors, microscale reads "
-                "MXFP4, MXFP6, MXFP8, NVFP4, and int8 in groups of 32"
-            )
-        declared.add(matches[0])
-    return declared
+    return [group for group in groups.values() if group.get("weights")]
 
 
-def activation_format(parts: Parts) -> str | None:
-    """Returns the MX format that every group's `input_activations` asks for, or else None."""
-    groups = [group for group in parts.settings["config_groups"].values() if group.get("weights")]
+def _declared_scheme(weights: Any, source: str) -> str | _Integers:
+    given = {"symmetric": True, **weights} if isinstance(weights, dict) else {}
+    # "weight" and "static" reorder columns only while calibrating. The others store a g_idx.
+    if given.get("actorder") not in (None, False, "weight", "static"):
+        raise ValueError(
+            f"{source} has weights with actorder {given['actorder']!r}, whose g_idx scatters each "
+            "group over the row; microscale reads consecutive groups"
+        )
+    for name, wanted in _FLOAT_SCHEMES.items():
+        if wanted.items() <= given.items():
+            return name
+    bits, strategy, size = (given.get(key) for key in ("num_bits", "strategy", "group_size"))
+    if given.get("type") == "int" and given["symmetric"] is True and bits in (4, 8):
+        if strategy in ("channel", "tensor"):
+            return _Integers(bits, strategy, None)
+        if strategy == "group" and isinstance(size, int) and size > 0 and size % 32 == 0:
+            return _Integers(bits, strategy, size)
+    told = ", ".join(f"{key} {given[key]}" for key in _TOLD if given.get(key) is not None)
+    raise ValueError(
+        f"{source} has weights with {told or 'no settings'}; of compressed-tensors, microscale "
+        "reads MXFP4, MXFP6, MXFP8, NVFP4, FP8 by tensor, channel or blocks of 128 by 128, and "
+        "symmetric int4 and int8 by channel or in groups that are multiples of 32"
+    )
+
+
+def _follow_activations(parts: Parts, groups: list[dict[str, Any]]) -> None:
+    """Adopts the MX format that every group's `input_activations` asks for, if there is one."""
+    if "microscale" in parts.settings:  # See `settings` for why ours may have FP8's unasked.
+        groups = [group for group in groups if group["weights"].get("strategy") != "block"]
     asked = [group.get("input_activations") for group in groups]
     if not any(asked):
-        return None
+        return
     for name in ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"):
         wanted = _activation_settings(name).items()
         if all(isinstance(a, dict) and wanted <= ({"symmetric": True} | a).items() for a in asked):
-            return name
-    warnings.warn(
-        f"{parts.source} has input_activations that microscale cannot follow, so activations stay "
-        "exact; give an activation_format to round them",
-        stacklevel=1,
-    )
-    return None
+            parts.record = dataclasses.replace(parts.record, activation_format=name)
+            return
+    parts.unfollowed = "input_activations"
 
 
-def _read_weight(parts: Parts, key: str) -> str:
-    """Joins one weight's codes and scales, and returns the format that they imply."""
-    codes_key = f"{key}_packed"
-    if codes_key not in parts.tensors and key in parts.tensors:  # SGLang keeps MXFP4 under `key`.
-        codes_key = key if parts.tensors[key].format == "uint8" else codes_key
-    if codes_key not in parts.tensors:
-        codes = parts.take(key, E4M3_DTYPES, axes=2)
-        parts.put(key, "mxfp8_e4m3", codes.shape, codes, parts.take(f"{key}_scale", E8M0_DTYPES))
-        return "mxfp8_e4m3"
-
-    codes = parts.take(codes_key, ["uint8", "int32"], axes=2)
-    rows, width = codes.shape
-    if codes.format == "int32":
-        scales = parts.take(f"{key}_scale", FLOAT_SCALE_DTYPES)
-        scales = scales.mapped(lambda stored: stored.float() * _INT8_STEPS)
-        lengths = parts.take(f"{key}_shape", ["int64", "int32"], axes=1)
-        if lengths.count != 2 or lengths.read().tolist() != [rows, 4 * width]:
-            raise ValueError(f"{key}_shape does not match {key}_packed in {parts.source}")
-        codes = codes.mapped(lambda stored: stored.view(torch.uint8) ^ _INT8_OFFSET)
-        parts.put(key, "int8_g32", (rows, 4 * width), codes, scales)
-        if are_powers_of_two(scales.read()):
-            parts.change(key, "mxint8", as_mxint8)
-        return "mxint8"
-
-    scales = parts.take(f"{key}_scale", (*E8M0_DTYPES, *E4M3_DTYPES), axes=2)
-    if scales.format in E4M3_DTYPES:
+def _read_floats(parts: Parts, key: str, codes_key: str, declared: set[str]) -> None:
+    scheme, global_scale = schemes.find_scheme(parts, key, codes_key, declared), None
+    if scheme == "nvfp4":
         original = parts.metadata.get(_ORIGINAL_SCALE + key)
         inverse = parts.take_scalar(f"{key}_global_scale")
         global_scale = inverse.mapped(functools.partial(_global_scale, original))
-        parts.put(key, "nvfp4", (rows, 2 * width), codes, scales, global_scale)
-        return "nvfp4"
-    format = "mxfp6_e2m3" if width == 24 * scales.shape[1] else "mxfp4"
-    parts.put(key, format, (rows, width * 8 // FORMATS[format].element.bits), codes, scales)
-    return format
+    schemes.put_scheme(parts, key, codes_key, scheme, global_scale)
+
+
+def _read_integers(parts: Parts, key: str, codes_key: str, declared: set[_Integers]) -> None:
+    """Joins int4 or int8 codes and their scales. A wider group's scale is repeated for each 32."""
+    codes = parts.take(codes_key, ["int8" if codes_key == key else "int32"], axes=2)
+    scales = parts.take(f"{key}_scale", FLOAT_SCALE_DTYPES)
+    (rows, columns), widths = codes.shape, [8]
+    if codes.format == "int32":
+        lengths = parts.take(f"{key}_shape", ["int64", "int32"], axes=1)
+        rows, columns = lengths.read().tolist() if lengths.count == 2 else (-1, 0)
+        widths = [bits for bits in (4, 8) if codes.shape == (rows, -(-columns * bits // 32))]
+        if not widths:
+            raise ValueError(f"{key}_shape does not match {key}_packed in {parts.source}")
+    fitting = [s for s in declared if scales.shape in s.scale_shapes(rows, columns)]
+    fitting = [scheme for scheme in fitting if scheme.bits in widths]
+    # Groups of two sizes can give a row the same number of scales, if its last group is short.
+    if len({(s.bits, min(s.group_size or columns, columns)) for s in fitting}) != 1:
+        raise ValueError(
+            f"{key} looks like int{widths[0]} of shape {[rows, columns]} with scales "
+            f"{list(scales.shape)}, which {parts.source} does not declare"
+        )
+    bits, strategy, size = fitting[0]
+    if size != 32:
+        parts.types[key] = f"int{bits} " + (f"in groups of {size}" if size else f"by {strategy}")
+    flipped, nbytes = _TOP_BITS[bits] * (codes.format == "int32"), columns * bits // 8
+    codes = codes.mapped(lambda stored: stored.view(torch.uint8)[:, :nbytes] ^ flipped)
+    repeated = _for_each_32(scales, (rows, -(-columns // 32)), size, 2 ** (bits - 2))
+    parts.put(key, f"int{bits}_g32", (rows, columns), codes, repeated)
+    if bits == 8 and are_powers_of_two(scales.read().float() * 2 ** (bits - 2)):
+        parts.change(key, "mxint8", as_mxint8)
+
+
+def _for_each_32(
+    scales: LazyTensor, shape: tuple[int, int], group_size: int | None, factor: int
+) -> LazyTensor:
+    def repeat(stored: Tensor) -> Tensor:
+        repeats = group_size // 32 if group_size else shape[1]
+        values = (torch.atleast_2d(stored).float() * factor).repeat_interleave(repeats, 1)
+        return values[:, : shape[1]].expand(shape).contiguous()
+
+    return dataclasses.replace(scales.mapped(repeat), shape=shape)
 
 
 def _global_scale(original: str | None, inverse: Tensor) -> Tensor:
@@ -154,15 +219,21 @@ def _global_scale(original: str | None, inverse: Tensor) -> Tensor:
     return recorded if 1 / recorded == inverse else 1 / inverse
 
 
-def encode(key: str, q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Returns the tensors that store one matrix, and the metadata for their shard."""
-    if q.format == "mxint8":  # bfloat16 reaches down to 2^-133, so it holds every MXINT8 scale.
+def encode(
+    key: str, q: QuantizedTensor, dtype: torch.dtype
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Returns the tensors that store one matrix of a `dtype` model, and their shard's metadata."""
+    element = format_of(q).element
+    if element.is_integer:
+        scales = scale_values(q.scales, format_of(q)) / 2 ** (element.bits - 2)
+        # bfloat16 reaches down to 2^-133, so it holds every MXINT8 scale.
+        dtype = torch.bfloat16 if q.format == "mxint8" else dtype
         return {
-            f"{key}_packed": (q.codes ^ _INT8_OFFSET).view(torch.int32),
-            f"{key}_scale": (scale_values(q.scales, format_of(q)) / _INT8_STEPS).bfloat16(),
+            f"{key}_packed": (q.codes ^ _TOP_BITS[element.bits]).view(torch.int32),
+            f"{key}_scale": scales.to(dtype) if is_exact_in(scales, dtype) else scales,
             f"{key}_shape": torch.tensor(q.shape),
         }, {}
-    tensors = to_parts(key, q, "" if q.format == "mxfp8_e4m3" else "_packed", "_scale")
+    tensors = to_parts(key, q, "" if element.bits == 8 else "_packed", "_scale")
     if q.global_scale is None:
         return tensors, {}
     return tensors, {_ORIGINAL_SCALE + key: repr(q.global_scale.item())}
@@ -173,6 +244,11 @@ def settings(
 ) -> dict[str, Any]:
     """Builds the quantization_config from each module's format. In names, * is any expert."""
     activation_format = get_format(activations).name if activations else None
+    inputs = {
+        w: a for w, allowed in _ACTIVATIONS.items() for a in allowed if a == activation_format
+    }
+    if "fp8_b128" in experts.values():  # vLLM runs FP8 experts only with FP8 activations.
+        inputs["fp8_b128"] = "fp8_g128"
     groups: list[tuple[str, list[str]]] = []
     for place, (format, _) in enumerate(Counter(linear.values()).most_common()):
         named = [module for module, own in linear.items() if own == format]
@@ -194,8 +270,8 @@ def settings(
                 "format": _SCHEMES[format].name,
                 "weights": _weights_settings(format)
                 | {"dynamic": False, "scale_dtype": _SCHEMES[format].scale_dtype},
-                "input_activations": _activation_settings(activation_format)
-                if activation_format and activation_format in _ACTIVATIONS.get(format, ())
+                "input_activations": _activation_settings(inputs[format])
+                if format in inputs
                 else None,
             }
             for index, (format, targets) in enumerate(groups)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...formats import E4M3, FORMATS, Format
 from ...tensor import QuantizedTensor, format_of
-from ..checkpoint import ALL, AnyTensor, LazyTensor, Record
+from ..checkpoint import ALL, LazyTensor, Record
 from ..values import take
 
 E8M0_DTYPES = ("uint8", "float8_e8m0fnu")
@@ -54,7 +54,15 @@ class Parts:
     metadata: dict[str, str]
     settings: dict[str, Any]  # The quantization_config from config.json.
     record: Record
+    config: dict[str, Any]  # All of config.json.
     left_out: str | None = None  # Says what a converted copy would lose, for error messages.
+    unfollowed: str | None = None  # A setting that rounds activations, which we keep exact.
+    # How a tensor is stored, by key, where that is coarser than its format: "FP8 by tensor", say.
+    types: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
 
     def stems(self, suffix: str) -> list[str]:
         return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
@@ -107,7 +115,7 @@ class Parts:
                 raise ValueError(f"{key} is misshapen in {self.source}: {error}") from None
 
         nbytes = sum(part.nbytes for part in (codes, scales, global_scale) if part)
-        self.tensors[key] = LazyTensor(shape, format, nbytes, read)
+        self.tensors[key] = LazyTensor(shape, format, nbytes, read, is_sliceable=True)
 
     def change(self, key: str, format: str, change: Callable[[Any], Any]) -> None:
         self.tensors[key] = self.tensors[key].mapped(change, format)
@@ -149,11 +157,14 @@ def read_gpt_oss(parts: Parts) -> None:
         shape = (*blocks.shape[:2], 32 * blocks.shape[2])
         parts.put(key, "mxfp4", shape, blocks, parts.take(f"{key}_scales", E8M0_DTYPES))
         if key.endswith("gate_up_proj"):
-            parts.change(key, "mxfp4", _gate_first)
+            gate_first(parts, key)
 
 
-def _gate_first(q: QuantizedTensor) -> AnyTensor:
-    return take(q, 1, torch.arange(q.shape[1]).view(-1, 2).T.flatten())
+def gate_first(parts: Parts, key: str) -> None:
+    """Reorders a packed stack whose gate and up rows are interleaved."""
+    stack = parts.tensors[key]
+    rows = torch.arange(stack.shape[1]).view(-1, 2).T.flatten()
+    parts.change(key, FORMATS[stack.format].by_rows().name, lambda q: take(q, 1, rows))
 
 
 def encode_gpt_oss(key: str, q: QuantizedTensor) -> dict[str, Tensor]:

@@ -3,9 +3,10 @@
 import dataclasses
 import re
 import warnings
+from typing import Any
 
 from ..checkpoint import Record
-from . import compressed_tensors, fp8, layouts, modelopt
+from . import compressed_tensors, fp8, layouts, mlx, modelopt, quark
 from .files import Folder
 from .layouts import Parts
 from .shards import Shards
@@ -17,9 +18,15 @@ _READERS = {
     "mxfp4": layouts.read_gpt_oss,
     "modelopt": modelopt.read,
     "fp8": fp8.read,
+    "fbgemm_fp8": fp8.read,
+    "quark": quark.read,
+    "mlx": mlx.read,
 }
 # Calibrated scales go unused: we scale activations at run time, and never quantize the KV cache.
-_CALIBRATED_SCALES = re.compile(r"\.(input_scale|input_global_scale|activation_scale|[kv]_scale)$")
+_CALIBRATED_SCALES = re.compile(
+    r"(\.(input_scale_ub|input_global_scale|qscale_act|([qkv]|kv)_scale|prob_output_scale)"
+    r"|(\.|_proj_)(input_scale(_2)?|activation_scale)|_proj\.(output_scale|[kv]_bias))$"
+)
 
 
 def check_settings(folder: Folder) -> None:
@@ -34,12 +41,13 @@ def read_layout(folder: Folder, shards: Shards) -> Parts:
     if parts.method is None:
         return parts
     _READERS[parts.method](parts)
-    if parts.method == "compressed-tensors" and parts.record.activation_format is None:
-        declared = compressed_tensors.activation_format(parts)
-        parts.record = dataclasses.replace(parts.record, activation_format=declared)
-        groups = parts.settings["config_groups"].values()
-        if any(group.get("input_activations") for group in groups) and not declared:
-            parts.left_out = "its input_activations would be lost"
+    if parts.unfollowed:
+        warnings.warn(
+            f"{parts.source} has {parts.unfollowed}, which microscale does not follow, so "
+            "activations stay exact; give an activation_format to round them",
+            stacklevel=1,
+        )
+        parts.left_out = "its settings for activations would be lost"
     if unused := [key for key in parts.tensors if _CALIBRATED_SCALES.search(key)]:
         warnings.warn(
             f"{len(unused)} scales for activations or the cache, such as {unused[0]}, are left "
@@ -52,11 +60,27 @@ def read_layout(folder: Folder, shards: Shards) -> Parts:
     return parts
 
 
-def _parts(folder: Folder, shards: Shards) -> Parts:
-    settings = folder.settings().get("quantization_config") or {}
+def _find_settings(folder: Folder, config: dict[str, Any]) -> Any:
+    """Returns the quantization settings, with a quant_method even where a tool writes none."""
+    # mlx-lm may leave the quantization_config of the model that it converted, so this comes first.
+    if isinstance(own := config.get("quantization"), dict) and "bits" in own:
+        return own | {"quant_method": "mlx"}
+    text = config.get("text_config")
+    settings = config.get("quantization_config")
+    settings = settings or (isinstance(text, dict) and text.get("quantization_config")) or {}
     beside = "hf_quant_config.json"  # Older ModelOpt releases put their settings in this file.
     if not settings and beside in folder.texts.contents:
-        settings = {"quant_method": "modelopt", **folder.texts.json(beside)}
+        return {"quant_method": "modelopt", **folder.texts.json(beside)}
+    if isinstance(settings, dict) and "quant_method" not in settings:
+        for key, method in (("quant_algo", "modelopt"), ("mode", "mlx")):
+            if key in settings:
+                return settings | {"quant_method": method}
+    return settings
+
+
+def _parts(folder: Folder, shards: Shards) -> Parts:
+    config = folder.settings()
+    settings = _find_settings(folder, config)
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if settings and (not isinstance(method, str) or method not in _READERS):
         raise ValueError(
@@ -64,4 +88,5 @@ def _parts(folder: Folder, shards: Shards) -> Parts:
             f"reads {', '.join(_READERS)}, and unquantized models"
         )
     record = Record.from_json(settings.get("microscale"), folder.name)
-    return Parts(folder.name, method, dict(shards.tensors), shards.metadata, settings, record)
+    tensors = dict(shards.tensors)
+    return Parts(folder.name, method, tensors, shards.metadata, settings, record, config)

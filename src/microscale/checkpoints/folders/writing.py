@@ -14,7 +14,7 @@ from ...display import size_text
 from ...formats import FORMATS
 from ...models.towers import whole_config, whole_skeleton
 from ...tensor import QuantizedTensor
-from ..checkpoint import AnyTensor, Checkpoint, LazyTensor, Progress
+from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor, Progress
 from ..engines import Verdict, add_guards, folder_verdicts, sglang_needs_plain_keys, unshared_scale
 from ..output import background_fsync, matching, new_folder, reporting_write_errors
 from ..provenance import CARD_FILE
@@ -22,11 +22,12 @@ from ..raw_files import check_one_version
 from ..skeleton import parameter_dtype
 from ..target import Target
 from ..values import can_repack, check_values, exact_floats, is_exact_in, survives_as_floats
-from . import compressed_tensors, layouts
+from . import compressed_tensors, fp8, layouts
 from .conversions import Reverter
 from .model_card import unedited_files, write_card
 from .naming import KeyMap
 from .shards import ShardWriter
+from .stacks import StackWriter, runs_to_write
 from .texts import ADAPTER_FILE, PROCESSOR_FILES, TOKENIZER_FILES
 
 Encoded = tuple[dict[str, Tensor], dict[str, str]]  # (tensors by key, shard metadata)
@@ -39,6 +40,13 @@ def _choose_layout(source: Checkpoint) -> str | None:
     carried = [stored for stored in source.carried.tensors.values() if stored.is_packed]
     if not packed and not carried:
         return None
+    if fp8.can_hold(source):
+        return "fp8"
+
+    # Engines keep int4's scales in 16 bits, which would round those that a recipe computes.
+    rules = source.record.origin.get("scale_rules")
+    if isinstance(rules, dict) and rules.get("int4_g32") == "amax":
+        return "microscale"
 
     def can_hold(stored: LazyTensor) -> bool:
         return compressed_tensors.can_hold(stored.format, stored.shape[-1])
@@ -50,7 +58,10 @@ def _choose_layout(source: Checkpoint) -> str | None:
         if weight.kind == "embeddings":  # compressed-tensors cannot load packed embeddings.
             return can_repack(FORMATS[packed[name].format])
         is_named_as_usual = weight.kind == "experts" or naming.key(name).endswith(".weight")
-        return is_named_as_usual and can_hold(packed[name])
+        # Gate and up are stored apart, so no block may hold rows of both.
+        rows = packed[name].shape[-2] // 2 if name.endswith("experts.gate_up_proj") else 0
+        splits_a_block = rows % FORMATS[packed[name].format].block_rows
+        return is_named_as_usual and can_hold(packed[name]) and not splits_a_block
 
     experts = {name for name, weight in source.packable.items() if weight.kind == "experts"}
     is_gpt_oss = source.skeleton.config.model_type == "gpt_oss" and not carried
@@ -71,10 +82,24 @@ class _Encoder:
         self._naming = Reverter(source.skeleton, source.tensors)
         self._params = source.skeleton.state_dict()
         self._recorded: dict[str, str] = {}
+        self._fp8 = fp8.Encoder(source)
         self.global_scales: dict[str, float] = {}  # Each NVFP4 matrix's global scale, by key.
         self.has_plain_keys = engine == "sglang" and sglang_needs_plain_keys(source)
 
-    def encode(self, name: str, values: AnyTensor) -> Encoded:
+    def runs(self, name: str) -> list[slice]:
+        if self._naming.reverts(name):  # transformers' converters take whole tensors.
+            return []
+        dtype = parameter_dtype(self._source.skeleton, name, self._params[name])
+        return runs_to_write(self._source.tensors[name], dtype)
+
+    def splits(self, name: str) -> bool:
+        """Whether this stack is stored as a matrix for each expert."""
+        if self._source.tensors[name].is_packed:
+            return self._method not in ("microscale", "mxfp4")
+        return self._naming.expert_keys(name, always=False) is not None
+
+    def encode(self, name: str, values: AnyTensor, run: slice = ALL) -> Encoded:
+        """Encodes a tensor, or one `run` of a stack's experts."""
         check_values(name, values)
         key = self._naming.key(name)
         if isinstance(values, Tensor):
@@ -83,7 +108,7 @@ class _Encoder:
                 values = values.to(dtype)  # GGUF widens norms to float32, so narrow them again.
             if self._naming.reverts(name):
                 return self._naming.revert(name, values), {}
-            return dict(self._naming.matrices(name, values)), {}
+            return dict(self._naming.matrices(name, values, run)), {}
         if self._method == "microscale":
             return self._native(key, values)
         if self._method == "mxfp4":
@@ -92,7 +117,7 @@ class _Encoder:
         if kind == "embeddings":
             self._recorded |= {key: values.format} if survives_as_floats(values) else {}
             return {key: exact_floats(values)}, {}
-        return self._compressed(self._naming.matrices(name, values), kind == "experts")
+        return self._compressed(self._naming.matrices(name, values, run), kind == "experts")
 
     def encode_carried(self, key: str, values: AnyTensor) -> Encoded:
         if isinstance(values, Tensor):
@@ -111,7 +136,12 @@ class _Encoder:
         tensors: dict[str, Tensor] = {}
         metadata: dict[str, str] = {}
         for key, q in matrices:
-            own_tensors, own_metadata = compressed_tensors.encode(key, q)
+            if self._method == "fp8":
+                tensors |= self._fp8.encode(key, q)
+                continue
+            own_tensors, own_metadata = compressed_tensors.encode(
+                key, q, self._source.skeleton.dtype
+            )
             if are_experts and self.has_plain_keys and q.format == "mxfp4":
                 own_tensors[key] = own_tensors.pop(f"{key}_packed")
             if q.global_scale is not None:
@@ -147,6 +177,8 @@ class _Encoder:
         linear = {module: format for module, format in packed.items() if "*" not in module}
         experts = {module: format for module, format in packed.items() if "*" in module}
         ignore = [module for module in formats if module not in packed]
+        if self._method == "fp8":
+            return self._fp8.settings(ignore) | record
         activations = self._source.record.activation_format
         return compressed_tensors.settings(linear, experts, ignore, activations) | record
 
@@ -160,8 +192,9 @@ class _Encoder:
 def _carried_modules(key: str) -> list[str]:
     """Returns engines' module names for a tensor that we only copy, such as a vision tower's."""
     module, _, attribute = key.rpartition(".")
-    if attribute in ("gate_up_proj", "down_proj"):
-        return [f"{module}.*.{matrix}" for matrix in ("gate_proj", "up_proj", "down_proj")]
+    stacks = {"gate_up_proj": ["gate_proj", "up_proj"], "up_proj": [], "down_proj": []}
+    if attribute in stacks:
+        return [f"{module}.*.{matrix}" for matrix in stacks[attribute] or [attribute]]
     return [re.sub(r"(?<=\.experts)\.\d+\.(?=\w+$)", ".*.", module)]
 
 
@@ -203,7 +236,17 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
         with reporting_write_errors(path):
             _write_texts(source, target, draft)
             has_card = write_card(source, verdicts, draft, path)
-        source.each(progress, lambda name, values: add(encoder.encode(name, values.to("cpu"))))
+        for name, stored in source.in_turn(progress):
+            runs, stack = encoder.runs(name), StackWriter(shards, stored)
+            if not runs:
+                add(encoder.encode(name, stored.read().to("cpu")))
+            for run in runs:
+                if encoder.splits(name):
+                    add(encoder.encode(name, stored.read(run).to("cpu"), run))
+                else:
+                    tensors, _ = encoder.encode(name, stored.read(run).to("cpu"), run)
+                    with reporting_write_errors(path, SafetensorError):
+                        stack.add(tensors, run)
         for key, stored in source.carried.tensors.items():
             add(encoder.encode_carried(key, stored.read()))
         with reporting_write_errors(path, SafetensorError):
@@ -259,10 +302,13 @@ def _write_configs(
     config.architectures = [type(whole_skeleton(source.skeleton) or source.skeleton).__name__]
     settings = json.loads(config.to_json_string())
     # auto_map names the model's custom code, which is not copied.
-    for key in ("auto_map", "quantization_config", "transformers_weights"):
+    # `quantization` is where MLX keeps its settings.
+    for key in ("auto_map", "quantization", "quantization_config", "transformers_weights"):
         settings.pop(key, None)
     if quantization is not None:
         settings["quantization_config"] = quantization
+        if "expert_dtype" in quantization:  # vLLM reads DeepSeek-V4's from the top level.
+            settings["expert_dtype"] = quantization["expert_dtype"]
         add_guards(settings, verdicts)
     text = json.dumps(settings, indent=2, sort_keys=True)
     (folder / "config.json").write_text(f"{text}\n", encoding="utf-8")

@@ -180,6 +180,9 @@ def test_own_gate_with_skipped_choices_and_rounded_activations(format):
             y = plain.down_proj[e] @ narrow(plain.act_fn(g) * up)
             expected[token] += weights[token, slot] * y
     torch.testing.assert_close(packed(x, ids, weights), expected, rtol=0, atol=1e-5)
+    if format is None:
+        compiled = torch.compile(packed, backend="eager", fullgraph=True)
+        assert torch.equal(compiled(x, ids, weights), packed(x, ids, weights))
     assert packed(x[:0], ids[:0], weights[:0]).shape == (0, zoo.HIDDEN)
     for wrong in (-2, zoo.EXPERTS):
         with pytest.raises(ValueError, match="expert_ids"):

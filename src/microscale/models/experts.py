@@ -214,7 +214,8 @@ def run_grouped(
     """
     (x, ids, weights), (*firsts, down) = routed, expert_weights(experts)
     # Skipped choices sort last, past every group, where the matmuls neither read nor write.
-    sorted_ids, order = ids.flatten().long().remainder(count + 1).sort(stable=True)
+    flat = ids.flatten().long()
+    sorted_ids, order = flat.masked_fill(flat < 0, count).clamp(max=count).sort(stable=True)
     ends = torch.searchsorted(sorted_ids, torch.arange(count, device=ids.device), right=True)
     is_skipped, sorted_ids = (sorted_ids == count)[:, None], sorted_ids.clamp(max=count - 1)
 

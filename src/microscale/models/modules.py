@@ -267,6 +267,7 @@ class GroupedExperts(PackedExperts):
 
         down = getattr(self, expert_weights(self)[-1])
         count, biases = down.shape[0], [getattr(self, name, None) for name in bias_names(self)]
-        check_range("expert_ids", ids, -1, count - 1, "none to the last expert")
+        if not torch.compiler.is_compiling():  # The compiler cannot branch on a tensor's values.
+            check_range("expert_ids", ids, -1, count - 1, "none to the last expert")
         y = run_grouped(self, matmul, biases, (x, ids, weights), count, down.dtype, self.first_id)
         return y.to(out_dtype or x.dtype)

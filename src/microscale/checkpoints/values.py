@@ -187,7 +187,8 @@ def as_mxint8(q: QuantizedTensor) -> QuantizedTensor:
 def check_values(name: str, values: AnyTensor) -> None:
     """Raises if the tensor holds a NaN or an infinity."""
     if isinstance(values, Tensor):
-        if values.is_floating_point():
+        # A scalar may be a bound, as in Gemma 4's audio tower, where infinity means no clipping.
+        if values.is_floating_point() and (values.ndim or values.isnan()):
             check_finite(name, values)
         return
     check_scales(name, values)

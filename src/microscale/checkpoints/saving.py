@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import torch
 from torch import Tensor, nn
 
 from ..formats import FORMATS
@@ -18,7 +19,7 @@ from ..models.modules import PackedExperts, PackedLinear, PackedWeight
 from ..models.packing import embedding_weight, origin_of
 from ..models.towers import whole_config
 from ..tensor import QuantizedTensor, unprepared
-from ..transformers_private import commit_hash
+from ..transformers_private import commit_hash, forced_dtype
 from .carried import Carried
 from .checkpoint import (
     AnyTensor,
@@ -104,7 +105,7 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
         raise ValueError("this rank holds only some of the experts; use the model's checkpoint")
     source = model.config.name_or_path or ""
     label = source or "the model"
-    skeleton = skeleton_like(model, label, embedding_weight(model).dtype)
+    skeleton = skeleton_like(model, label, _dtype_of(model))
     held = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     held |= {name for name, module in model.named_modules() if isinstance(module, PackedWeight)}
     if extra := sorted(held - skeleton.state_dict().keys()):
@@ -129,6 +130,13 @@ def checkpoint_of(model: Any, tokenizer: Any = None) -> Checkpoint:
     tensors = match_state_dict(skeleton, tensors, label)
     carried = _still_valid(carried, skeleton)
     return Checkpoint(label, skeleton, tensors, record, vocabulary, carried)
+
+
+def _dtype_of(model: Any) -> torch.dtype:
+    """Returns the embeddings' dtype, unless the model keeps them wider than its other weights."""
+    dtype, embeddings = embedding_weight(model).dtype, model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embeddings)
+    return model.config.dtype if forced_dtype(model, f"{name}.weight") == dtype else dtype
 
 
 def _still_valid(carried: Carried | None, skeleton: Any) -> Carried:

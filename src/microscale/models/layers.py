@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from .experts import (
-    EXPERT_WEIGHTS,
     expert_biases,
     expert_weights,
     from_moe_order,
@@ -22,7 +21,6 @@ from .probes import find_gate, is_grouped_linear, linear_groups, only_looks_up, 
 from .towers import in_tower, output_head, tower_names
 
 __all__ = [
-    "EXPERT_WEIGHTS",
     "Layers",
     "Weight",
     "expert_biases",

@@ -1,12 +1,14 @@
 """GGUF files as other programs write them, each with the model whose logits it must give."""
 
+import json
 import math
 
 import gguf
 import numpy as np
 import torch
+import transformers
 import zoo
-from tiny_models import blocky, trained_tokenizer
+from tiny_models import blocky, sentencepiece_tokenizer, trained_tokenizer
 
 import microscale as mx
 
@@ -220,3 +222,47 @@ def family(model_type, **changes):
     sizes = {"vocab_size": 448, "moe_intermediate_size": 192}
     sizes |= {} if model_type.startswith("qwen3_5") else {"intermediate_size": 320}
     return zoo.build(model_type, **sizes | own | changes)
+
+
+def gemma_tokenizer():
+    """With a merge of two line breaks, which llama.cpp treats apart from the others."""
+    model = json.loads(sentencepiece_tokenizer().backend_tokenizer.to_str())["model"]
+    tokens = [*sorted(model["vocab"], key=model["vocab"].get), "\n", "\n\n"]
+    return transformers.GemmaTokenizer(
+        vocab={token: index for index, token in enumerate(tokens)},
+        merges=[*map(tuple, model["merges"]), ("\n", "\n")],
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<unk>",
+        mask_token="<unk>",
+        add_bos_token=True,
+    )
+
+
+def retyped(source, target, types, **options):
+    """Stores each matrix in the type of the first pattern in its name. Returns their values too."""
+    values, generator = {}, np.random.default_rng(0)
+
+    def change(name, data, kind):
+        wanted = next((types[part] for part in types if part in name), None)
+        if wanted is None or data.ndim < 2 or "gate_inp" in name:
+            return [(name, data, kind)]
+        floats, kind = gguf.dequantize(data, kind), gguf.GGMLQuantizationType[wanted]
+        try:
+            data = gguf.quantize(floats, kind)
+        except NotImplementedError:  # The package only decodes this type, so make up its blocks.
+            data = _random_blocks(generator, kind, floats.shape)
+        values[name] = torch.from_numpy(gguf.dequantize(data, kind))
+        return [(name, data, kind)]
+
+    return rewrite(source, target, change, **options), values
+
+
+def _random_blocks(generator, kind, shape):
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = generator.integers(0, 256, (400, size), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    modest = blocks[largest < 0.5]
+    chosen = modest[generator.integers(len(modest), size=math.prod(shape) // block)]
+    return chosen.reshape(*shape[:-1], -1)

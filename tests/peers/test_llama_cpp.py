@@ -2,11 +2,24 @@
 
 import ctypes
 import json
+import math
 
+import gguf
 import llama_cpp
 import pytest
 import torch
-from gguf_variants import ACCEPTED, FAMILIES, FULL, SLIDING, YARN, family, rewrite
+import transformers
+from gguf_variants import (
+    ACCEPTED,
+    FAMILIES,
+    FULL,
+    SLIDING,
+    YARN,
+    family,
+    gemma_tokenizer,
+    retyped,
+    rewrite,
+)
 from tiny_models import (
     GGUF_ARCHITECTURES,
     MOE,
@@ -19,18 +32,20 @@ from tiny_models import (
 from tokenizers import Regex, normalizers, pre_tokenizers
 
 import microscale as mx
+from microscale.checkpoints.gguf import blocks
 from microscale.checkpoints.gguf.header import read_header
 from microscale.checkpoints.gguf.pre_tokenizers import BY_NAME
 from microscale.checkpoints.loading import open_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp builds")
+THREADS = {"n_threads": 1, "n_threads_batch": 1}  # Its threads spin while they wait.
 FLOAT32_CACHE = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
 TOKENS = list(range(3, 3 + 7 * 40, 7))
 
 
 def errors(model, path, **options):
     """For each token, the size of the difference between the logits, over their own."""
-    peer = llama_cpp.Llama(str(path), n_ctx=64, logits_all=True, verbose=False, **options)
+    peer = llama_cpp.Llama(str(path), n_ctx=64, logits_all=True, verbose=False, **THREADS | options)
     peer.eval(TOKENS)
     theirs = torch.tensor(peer.scores[: len(TOKENS)])
     with torch.no_grad():
@@ -116,14 +131,65 @@ def test_other_writers_files_give_the_same_logits(tmp_path, name):
     assert errors(mx.load(path), path).median() < (0.02 if "oss" in name else 0.002)
 
 
-def test_its_own_mxfp4_moe_runs_here(tmp_path):
-    path, options = tmp_path / "b.gguf", llama_cpp.llama_model_quantize_default_params()
-    options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_MXFP4_MOE
-    source = save(blocky("granitemoe"), tmp_path)
+def quantized_by_it(source, file_type, types=()):
+    """`types` maps patterns of tensor names to the types that they get instead."""
+    path, options = source.with_name("b.gguf"), llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}"), 1
+    overrides = [(name.encode(), gguf.GGMLQuantizationType[kind]) for name, kind in types]
+    # The smallest types need an importance matrix. Each list ends with an empty entry.
+    ones = (ctypes.c_float * 4096)(*[1] * 4096)
+    importance = [
+        (name.encode(), ones, math.prod(info.shape) // info.shape[-2])
+        for name, info in read_header(source).tensors.items()
+        if len(info.shape) > 1 and any(kind.startswith("IQ") for _, kind in types)
+    ]
+    if overrides:
+        options.tt_overrides = (llama_cpp.llama_model_tensor_override * 99)(*overrides)
+    if importance:
+        options.imatrix = (llama_cpp.llama_model_imatrix_data * 99)(*importance)
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)) == 0
+    return path
+
+
+def types_in(path):
+    return {info.kind.name for info in read_header(path).tensors.values()} - {"F32"}
+
+
+def test_its_own_mxfp4_moe_runs_here(tmp_path):
+    path = quantized_by_it(save(blocky("granitemoe"), tmp_path), "MXFP4_MOE")
     model = mx.load(path)
     assert set(values_of(model)[1].values()) == {"mxfp4", "int8_g32"}
     assert errors(model, path).median() < 0.035
+
+
+def test_each_type_of_its_quantizer_runs_here(tmp_path):
+    kinds = [kind.name for kind in blocks.TYPES.values() if blocks.can_expand(kind)]
+    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    names = [f"blk.{layer}.{matrix}.weight" for matrix in matrices for layer in range(3)]
+    types = dict(zip(names, kinds, strict=False))
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
+    source = save(blocky("llama", num_hidden_layers=3, **sizes), tmp_path)
+    # It takes many seconds to prepare for IQ1 and IQ2, so those tensors get made-up blocks.
+    slow = {name: kind for name, kind in types.items() if kind.startswith(("IQ1", "IQ2"))}
+    path = quantized_by_it(source, "Q8_0", [item for item in types.items() if item[0] not in slow])
+    path, _ = retyped(path, tmp_path / "c.gguf", slow)
+    assert types_in(path) == {*kinds, "Q8_0"} and len(kinds) >= 20
+    with pytest.warns(match=f"{len(kinds)} tensors .* expanded to float32"):
+        model = mx.load(path)
+    assert errors(model, path).median() < 0.07
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot stay packed")
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_moe_text", "gemma4_text"])
+def test_its_mxfp4_experts_beside_k_quants_run_here(tmp_path, name):
+    source = save(family(name, hidden_size=256, moe_intermediate_size=256), tmp_path)
+    path = quantized_by_it(source, "Q4_K_M", [("ffn_(gate|up)_exps", "MXFP4")])
+    assert types_in(path) >= {"MXFP4", "Q4_K", "Q6_K"}
+    model = mx.load(path)
+    formats = values_of(model)[1]
+    assert {f for key, f in formats.items() if "experts.gate_up" in key} == {"mxfp4"}
+    # It rounds activations to 8 bits in blocks of 256. The original is 0.25 or more from the file.
+    assert errors(model, path).median() < 0.07
 
 
 def split_by(pattern):
@@ -135,6 +201,7 @@ def tokenizers():
     from microscale.checkpoints.gguf.pre_tokenizers import _GPT4O, _LLAMA3, _QWEN2, _TEKKEN
 
     digits = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    plain = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return {
         "gpt-2": trained_tokenizer,
         "olmo": lambda: trained_tokenizer(normalizer=normalizers.NFC()),
@@ -144,7 +211,15 @@ def tokenizers():
         "dbrx": lambda: trained_tokenizer(split_by(_LLAMA3)),
         "gpt-4o": lambda: trained_tokenizer(split_by(_GPT4O)),
         "tekken": lambda: trained_tokenizer(split_by(_TEKKEN), ignore_merges=True),
+        "qwen35": lambda: trained_tokenizer(
+            transformers.Qwen3_5Tokenizer().backend_tokenizer.pre_tokenizer, normalizers.NFC()
+        ),
+        "deepseek-llm": lambda: trained_tokenizer(
+            pre_tokenizers.Sequence([*list(BY_NAME["deepseek-llm"].build())[:-2], digits[0], plain])
+        ),
+        "deepseek-v3": lambda: trained_tokenizer(BY_NAME["deepseek-v3"].build()),
         "default": sentencepiece_tokenizer,
+        "gemma4": gemma_tokenizer,
     }
 
 
@@ -152,10 +227,12 @@ def tokenizers():
 def test_the_same_token_ids(tmp_path, name):
     tokenizer = tokenizers()[name]()
     path = save(blocky("llama"), tmp_path, tokenizer=tokenizer)
-    assert read_header(path).metadata["tokenizer.ggml.pre"] == name
+    metadata = read_header(path).metadata
+    assert metadata.get("tokenizer.ggml.pre", metadata["tokenizer.ggml.model"]) == name
     peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
     text = SAMPLE_TEXT + "<think></s>"
     assert peer.tokenize(text.encode(), special=True) == tokenizer(text).input_ids
+    assert open_checkpoint(path).tokenizer()(text).input_ids == tokenizer(text).input_ids
 
 
 def test_every_name_of_a_pre_tokenizer_gives_the_same_token_ids(tmp_path):
@@ -169,7 +246,9 @@ def test_every_name_of_a_pre_tokenizer_gives_the_same_token_ids(tmp_path):
     words = {"tokens": tokens, "merges": [" ".join(pair) for pair in model["merges"]]}
     for name in BY_NAME:
         more = {f"tokenizer.ggml.{key}": value for key, value in (words | {"pre": name}).items()}
-        path = rewrite(source, tmp_path / "b.gguf", drop=("tokenizer.ggml.add_bos",), more=more)
+        path = rewrite(
+            source, tmp_path / "b.gguf", drop=("tokenizer.ggml.add_bos", *more), more=more
+        )
         theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
         ours = open_checkpoint(path).tokenizer()
         assert theirs.tokenize(SAMPLE_TEXT.encode()) == ours(SAMPLE_TEXT).input_ids, name

@@ -17,9 +17,12 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from .output import is_gguf
+
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _RETRY_SECONDS = (0.5, 2, 8)
 _TIMEOUT_SECONDS = 10
+_WEIGHTS = "model.safetensors"
 _NEVER_SENT = (errors.OfflineModeIsEnabled, errors.HFValidationError)
 
 
@@ -85,11 +88,16 @@ class Repository:
                 return None
             raise self._explained(error, what) from error
 
-    def cached(self, name: str) -> object:
-        """Returns a cached file's path, a mark if it is known not to exist, or else None."""
-        return huggingface_hub.try_to_load_from_cache(
-            self.name, name, self._cache, self.options.revision
-        )
+    def is_cached(self, name: str) -> bool:
+        return isinstance(self._look_up(name), str)
+
+    def lacks(self, name: str) -> bool:
+        """Whether the cache remembers that the repository has no such file."""
+        return not isinstance(self._look_up(name), str | None)
+
+    def _look_up(self, name: str) -> object:
+        revision = self.options.revision
+        return huggingface_hub.try_to_load_from_cache(self.name, name, self._cache, revision)
 
     def cached_files(self) -> set[str]:
         folder, revision = (
@@ -183,12 +191,20 @@ class Snapshot:
                 self._refuse_gguf(None)
             # Cached GGUF files stand for the repository only if it is known to have no folder.
             is_offline = isinstance(error.__cause__, errors.LocalEntryNotFoundError)
-            if is_offline and repository.cached("config.json") is not None:
+            if is_offline and repository.lacks("config.json"):
                 self._refuse_gguf(repository.cached_files())
             raise
         has_weights = any(self.path.glob("*.safetensors"))
-        self._listing = repository.list_files(self.path.name, has_weights, "its weights")
+        try:
+            self._listing = repository.list_files(self.path.name, has_weights, "its weights")
+        except FileNotFoundError:
+            if repository.lacks(_WEIGHTS):
+                self._refuse_gguf(repository.cached_files())
+            raise
         if self._listing and not any(name.endswith(".safetensors") for name in self._listing):
+            if any(map(is_gguf, self._listing)):
+                with contextlib.suppress(FileNotFoundError):  # The cache remembers the 404.
+                    repository.download(_WEIGHTS, self.path.name)
             self._refuse_gguf(self._listing)
 
     def _refuse_gguf(self, files: set[str] | None) -> None:
@@ -198,7 +214,7 @@ class Snapshot:
             cached = repository.cached_files()
             files = repository.list_files(repository.options.revision, bool(cached), "its weights")
             files = cached if files is None else files
-        if any(name.lower().endswith(".gguf") for name in files):
+        if any(map(is_gguf, files)):
             raise OnlyGgufError(repository.name, files)
 
     def fetch_small(self, patterns: Sequence[str]) -> None:

@@ -51,6 +51,10 @@ TYPES = {
 PROPOSAL_TYPES = TYPES | {40: TYPES[71]._replace(id=40), 41: TYPES[70]._replace(id=41)}
 BY_FORMAT = {kind.format: kind for kind in TYPES.values() if kind.format}
 Q8_0 = BY_FORMAT["int8_g32"]
+# Q4_0 holds int4_g32 if the scales fit float16. It is read as that only where our record says so.
+Q4_0 = TYPES[gguf.GGMLQuantizationType.Q4_0]
+Q4_0_AS_INT4 = Q4_0._replace(format="int4_g32")
+_INT4_STEPS, _INT4_OFFSETS = 4, 0x88  # Q4_0 adds 8 to each integer, which flips its top bit.
 
 # Formats that can be stored as Q8_0. Multiplying an element by the factor gives an exact int8.
 _STEPS = {"mxint8": 64, "int8_g32": 64, "mxfp6_e2m3": 8}
@@ -93,6 +97,9 @@ def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | Q
     scales, codes = (blocks[:, :scale_bytes].clone(), blocks[:, scale_bytes:].contiguous())
     if kind is Q8_0:
         scales = scales.view(torch.float16).float() * _STEPS["int8_g32"]
+    elif kind is Q4_0_AS_INT4:
+        scales = scales.view(torch.float16).float() * _INT4_STEPS
+        codes = _from_halves(codes) ^ _INT4_OFFSETS
     elif kind.name in _SPLIT_HALVES:
         codes = _from_halves(codes.view(-1, format.block // 2))
     global_scale = torch.ones((), dtype=torch.float32) if format.has_global_scale else None
@@ -102,7 +109,7 @@ def decode(data: Tensor, kind: TensorType, shape: tuple[int, ...]) -> Tensor | Q
 
 def type_for(format: str, columns: int, packed: bool) -> TensorType | None:
     """Returns the GGUF block type for this format and row length, or None if there is none."""
-    kind = BY_FORMAT.get(format)
+    kind = Q4_0 if format == Q4_0_AS_INT4.format else BY_FORMAT.get(format)
     if kind is None or (kind in FORK_TYPES and not packed):
         kind = Q8_0 if format in _STEPS else None
     return kind if kind and columns % kind.block == 0 else None
@@ -113,6 +120,8 @@ def encode(q: QuantizedTensor, packed: bool) -> tuple[TensorType, Tensor] | None
     kind = type_for(q.format, q.shape[-1], packed)
     if kind is Q8_0:
         return _as_q8_0(q)
+    if kind is Q4_0:
+        return _as_q4_0(q)
     if kind is None or (q.format == "nvfp4" and (q.scales > 127).any()):
         return None  # ggml's E4M3 scales have no sign bit.
     count, codes = q.shape.numel() // kind.block, q.codes
@@ -133,13 +142,25 @@ def _as_q8_0(q: QuantizedTensor) -> tuple[TensorType, Tensor] | None:
             scales = codes.new_full((len(codes[rows]), 1), E8M0_BIAS + int(math.log2(steps)))
             integers[rows] = dequantize(QuantizedTensor(q.format, codes[rows], scales))
 
-    wanted = scale_values(q.scales, format_of(q)).reshape(count) / steps
+    if (halves := _half_scales(q, steps, integers)) is None:
+        return None
+    blocks[:, :2] = halves
+    return Q8_0, blocks
+
+
+def _as_q4_0(q: QuantizedTensor) -> tuple[TensorType, Tensor] | None:
+    codes = q.codes.reshape(-1, Q4_0.block // 2)
+    if (scales := _half_scales(q, _INT4_STEPS, codes)) is None:
+        return None
+    return Q4_0, torch.cat([scales, _to_halves(codes ^ _INT4_OFFSETS)], 1)
+
+
+def _half_scales(q: QuantizedTensor, steps: int, blocks: Tensor) -> Tensor | None:
+    """Returns each block's step as float16's two bytes, or None if one that matters would round."""
+    wanted = scale_values(q.scales, format_of(q)).reshape(-1) / steps
     halves = wanted.half()
     unfit = halves.float() != wanted
-    if integers[unfit].any():
-        return None
-    blocks[:, :2] = halves.masked_fill(unfit, 0)[:, None].view(torch.uint8)
-    return Q8_0, blocks
+    return None if blocks[unfit].any() else halves.masked_fill(unfit, 0)[:, None].view(torch.uint8)
 
 
 def _to_halves(codes: Tensor) -> Tensor:

@@ -65,8 +65,12 @@ def joined(
     skeleton: Any, name: str, layout: Layout, pieces: dict[str, LazyTensor], source: str
 ) -> LazyTensor:
     """Joins pieces of one format. The result's size is theirs in the file."""
+    pieces = dict(pieces)
     for key, piece in pieces.items():
-        if piece.shape != layout.shapes[key]:
+        # ggml ignores leading axes of length 1, which its converter writes and its quantizer drops.
+        if piece.shape == (1, *layout.shapes[key]) and not piece.is_packed:
+            pieces[key] = piece.mapped(lambda values: values[0])
+        elif piece.shape != layout.shapes[key]:
             raise ValueError(
                 f"{key} has shape {list(piece.shape)} in {source}, but its metadata implies "
                 f"{list(layout.shapes[key])}"

@@ -17,10 +17,11 @@ from ...formats import FORMATS
 from ...models.special_tokens import end_of_generation
 from ...models.token_tables import from_gguf
 from ...tensor import QuantizedTensor
+from ..carried import Carried
 from ..checkpoint import ALL, AnyTensor, Checkpoint, LazyTensor, Record
 from ..skeleton import build_skeleton, check_layer_count, match_state_dict, parameters_of
 from ..values import are_powers_of_two, as_mxint8, repack
-from . import blocks, joining, originals, rope_factors, settings
+from . import blocks, joining, originals, provenance, rope_factors, settings
 from .architectures import for_file
 from .architectures.base import Architecture
 from .blocks import TensorType
@@ -84,7 +85,9 @@ def open_gguf(
     if matcher.expanded or unused:
         left_out = left_out or "some of its tensors would be expanded or lost"
     vocabulary = _vocabulary(header, source)
-    return Checkpoint(source, skeleton, tensors, record, vocabulary, files=files, left_out=left_out)
+    base = provenance.of_file(path, header.metadata, RECORD_KEY in header.metadata)
+    carried = Carried(provenance=base)
+    return Checkpoint(source, skeleton, tensors, record, vocabulary, carried, files, left_out)
 
 
 def preview(metadata: dict[str, Any], kinds: dict[str, TensorType], source: str) -> Any:
@@ -251,6 +254,8 @@ def stored_tensors(
         recorded = record.formats.get(key) if extras["types"].get(key) == info.kind.name else None
         if info.kind is blocks.Q8_0 and recorded in (None, "mxint8") and _is_mxint8(info):
             stored = stored.mapped(as_mxint8, "mxint8")
+        elif info.kind is blocks.Q4_0 and recorded == blocks.Q4_0_AS_INT4.format:
+            stored = _plain(dataclasses.replace(info, kind=blocks.Q4_0_AS_INT4))
         elif recorded:
             stored = _repacked(stored, f"{key} in {source}", recorded)
         scale_key = key.removesuffix("weight") + "scale"

@@ -68,7 +68,7 @@ def download(
 ) -> Path:
     """Downloads all parts of a model. First, `check` gets a skeleton made from its header alone."""
     first, *others = part_names(file)
-    if check and not isinstance(repository.cached(first), str):
+    if check and not repository.is_cached(first):
         source = f"{repository.name}/{file}"
         with repository.opening(first, _HEADER_BYTES) as stream:
             start = read_start(stream, source, mxfp6_proposal)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...display import dtype_name, listed, size_text
+from ...formats import FORMATS
 from ...models.special_tokens import configured_ids
 from ...models.towers import in_tower, tower_names
 from ...tensor import QuantizedTensor
@@ -23,8 +24,8 @@ from ..output import background_fsync, new_file, reporting_write_errors
 from ..raw_files import check_one_version
 from ..skeleton import build_skeleton, parameters_of
 from ..target import Target
-from ..values import check_values, exact_floats, survives_as_floats
-from . import blocks, originals, rope_factors, settings, tokenizer
+from ..values import can_repack, check_values, exact_floats, survives_as_floats
+from . import blocks, originals, provenance, rope_factors, settings, tokenizer
 from .architectures import for_model
 from .architectures.base import Architecture, kind_of
 from .blocks import TensorType
@@ -44,7 +45,13 @@ _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
-    path, source = target.path, _without_towers(source)
+    path, whole, source = target.path, source, text_only(source)
+    if left := len(whole.tensors) - len(source.tensors):
+        warnings.warn(
+            f"GGUF holds only the text model of {source.name}, so its towers are left out: "
+            f"{listed(tower_names(whole.skeleton))} ({left:,} tensors); a folder would keep them",
+            stacklevel=5,
+        )
     architecture = for_model(source.skeleton.config.model_type, source.name)
     writer = gguf.GGUFWriter(None, architecture.name)
     extras = _add_settings(writer, architecture, source)
@@ -81,6 +88,12 @@ def write_gguf(source: Checkpoint, target: Target, progress: Progress) -> str:
             draft.with_name(target.recipe_path.name).write_text(target.recipe, encoding="utf-8")
         check_one_version(source.files)
 
+    if encoder.unpacked:
+        warnings.warn(
+            f"{path} holds {encoder.unpacked.total()} tensors of {listed(encoder.unpacked)} as "
+            "floats, which load unpacked; a folder would keep them packed",
+            stacklevel=5,
+        )
     verdict = llama_cpp(architecture.name, writer.tensors[0], encoder.counts)
     if verdict.is_risky:
         warnings.warn(f"llama.cpp {verdict.note}", stacklevel=5)
@@ -113,20 +126,32 @@ def _text_model(skeleton: Any, source: str) -> tuple[Any, dict[str, str]]:
     return build_skeleton(config, skeleton.generation_config, source, head.weight.dtype), names
 
 
-def _without_towers(source: Checkpoint) -> Checkpoint:
+def text_only(source: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint without any towers, under the causal model's names."""
     for_model(source.skeleton.config.get_text_config().model_type, source.name)
     skeleton, names = _text_model(source.skeleton, source.name)
-    if skeleton is source.skeleton:
-        return source
-    if left := [name for name in source.tensors if name not in names]:
-        towers = {".".join(name.split(".")[:2]) for name in left}
-        warnings.warn(
-            f"GGUF holds only the text model of {source.name}, so {listed(towers)} is left out "
-            f"({len(left):,} tensors); a folder would keep it",
-            stacklevel=6,
-        )
     tensors = {names[name]: stored for name, stored in source.tensors.items() if name in names}
     return dataclasses.replace(source, skeleton=skeleton, tensors=tensors)
+
+
+def extra_bytes(source: Checkpoint, packed: bool) -> int:
+    """Bounds what a text model's architecture adds to the sizes of its tensors' usual types."""
+    architecture = for_model(source.skeleton.config.model_type, source.name)
+    total = _room_for_originals(architecture, source)
+    for name, stored in source.tensors.items():
+        kind = stored.is_packed and blocks.type_for(stored.format, stored.shape[-1], packed)
+        if kind and not _stays_in_blocks(architecture, source, name):
+            width = 2 if can_repack(FORMATS[stored.format]) else 4
+            total += width * stored.count - kind.nbytes(stored.shape)
+    return total
+
+
+def _stays_in_blocks(architecture: Architecture, source: Checkpoint, name: str) -> bool:
+    """Whether the architecture lets llama.cpp use this packed tensor's blocks and global scale."""
+    format, key = FORMATS[source.tensors[name].format], architecture.tensor_name(name)
+    if format.has_global_scale and kind_of(key).removesuffix(".weight") in architecture.unscaled:
+        return False
+    return architecture.layout(source.skeleton, name).keeps_blocks(format.name)
 
 
 def _room_for_originals(architecture: Architecture, source: Checkpoint) -> int:
@@ -157,6 +182,7 @@ def _add_settings(
     words, template = tokenizer.to_metadata(source.vocabulary, size, stops, source.name)
 
     metadata = {"general.quantization_version": 2, "general.name": Path(source.name).name}
+    metadata |= provenance.to_metadata(source.carried.provenance)
     own = settings.to_metadata(architecture, config)
     metadata |= {f"{architecture.name}.{key}": value for key, value in own.items()}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in words.items()}
@@ -200,6 +226,7 @@ class _Encoder:
         self.types: dict[str, str] = {}
         self.counts: Counter[blocks.TensorType] = Counter()  # The number of weights in each type.
         self._growth: Counter[tuple[str, str]] = Counter()  # Extra bytes, by (format, GGUF type).
+        self.unpacked: Counter[str] = Counter()  # The tensors that will load as floats, by format.
         self.originals: dict[str, str] = {}
         # Gemma 4 keeps a weight of its own under the name of its experts' NVFP4 global scale.
         # llama.cpp multiplies by that one tensor, so it waits here to become their product.
@@ -212,7 +239,7 @@ class _Encoder:
             layout = self._architecture.layout(self._source.skeleton, alias)
             if isinstance(values, Tensor):
                 self._add_plain(name, layout, values)
-            elif layout.keeps_blocks(values.format):
+            elif _stays_in_blocks(self._architecture, self._source, name):
                 self._add_packed(
                     name, dict(zip(layout.shapes, layout.to_file(values), strict=True))
                 )
@@ -234,13 +261,15 @@ class _Encoder:
                 self.add_floats(key, piece if is_kept else piece.float())
 
     def _add_unpacked(self, name: str, layout: Layout, q: QuantizedTensor) -> None:
-        """Writes as floats a weight whose blocks the layout would break. Loading packs it again."""
+        """Writes as floats a weight that cannot stay in blocks. Loading packs an MX one again."""
         floats = exact_floats(q)
         for key, piece in zip(layout.shapes, layout.to_file(floats), strict=True):
             kind = self.add_floats(key, piece)
         self._growth[q.format, kind.name] += kind.nbytes(q.shape) - q.nbytes
         if survives_as_floats(q):
             self.formats[name], self.types[name] = q.format, kind.name
+        else:
+            self.unpacked[q.format] += len(layout.shapes)
 
     def add_shared_scales(self) -> None:
         for key, factors in self._shared.items():
@@ -250,7 +279,7 @@ class _Encoder:
 
     def _add_packed(self, name: str, pieces: dict[str, QuantizedTensor]) -> None:
         """Writes a weight's GGUF tensors (gate and up, say) in one type, so they can be joined."""
-        usable = all(self._scale_is_applied(name, key, q) for key, q in pieces.items())
+        usable = all(self._scale_is_applied(name, q) for q in pieces.values())
         encoded = [blocks.encode(q, self._packed) if usable else None for q in pieces.values()]
         found = [result for result in encoded if result is not None]
         floats = [] if len(found) == len(pieces) else [exact_floats(q) for q in pieces.values()]
@@ -264,8 +293,10 @@ class _Encoder:
                     self._add_scale(key.replace(".weight", ".scale"), q.global_scale.flatten())
             if kind.format != q.format:
                 self._growth[q.format, kind.name] += kind.nbytes(q.shape) - q.nbytes
-                if all(map(survives_as_floats, pieces.values())):
+                if kind is blocks.Q4_0 or all(map(survives_as_floats, pieces.values())):
                     self.formats[key], self.types[key] = q.format, kind.name
+                elif floats:
+                    self.unpacked[q.format] += 1
 
     def _add_scale(self, key: str, scale: Tensor) -> None:
         if key in self._shared:
@@ -273,12 +304,10 @@ class _Encoder:
         else:
             self.add_floats(key, scale)
 
-    def _scale_is_applied(self, name: str, key: str, q: QuantizedTensor) -> bool:
+    def _scale_is_applied(self, name: str, q: QuantizedTensor) -> bool:
         """Whether llama.cpp would multiply by this tensor's global scale, if it has one."""
         if q.global_scale is None:
             return True
-        if kind_of(key).removesuffix(".weight") in self._architecture.unscaled:
-            return False
         kind = self._source.packable[name].kind if name in self._source.packable else None
         return kind in ("experts", "linear") and q.global_scale.shape[-2] == 1
 

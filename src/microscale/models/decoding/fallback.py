@@ -68,7 +68,7 @@ class TransformersRunner:
         self._history: list[int] = []  # the tokens in the KV cache, if it holds one sequence
 
         config = model.config.get_text_config()
-        if records_experts and getattr(config, "num_kv_shared_layers", 0):
+        if records_experts and getattr(config, "num_kv_shared_layers", None):
             self._options = {}  # Gemma 4's last layers would skip all tokens but the kept ones.
         self._static_rope_length = static_rope_length(config)
         self._batched_length = min(self._static_rope_length, _paddable_length(config))

@@ -79,3 +79,14 @@ def test_packed_experts_are_not_transposed_under_a_key_that_floats_would_be(tmp_
     model = mx.quantize_model(zoo.build("qwen3_vl_moe"), "mxfp6_e3m2")
     mx.save(model, tmp_path)
     assert torch.equal(zoo.logits(mx.load(tmp_path)), zoo.logits(model))
+
+
+def test_minimax_m3_loads_as_a_text_model_of_its_own_type(tmp_path):
+    stock = zoo.build("minimax_m3_vl")
+    stock.save_pretrained(tmp_path)
+    tensors, prefix = load_file(tmp_path / "model.safetensors"), "language_model."
+    text = {k.removeprefix(prefix): v.clone() for k, v in tensors.items() if k.startswith(prefix)}
+    save_file(text, tmp_path / "model.safetensors")
+    settings = json.loads(stock.config.text_config.to_json_string()) | {"model_type": "minimax_m3"}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert torch.equal(zoo.logits(mx.load(tmp_path)), zoo.logits(stock))

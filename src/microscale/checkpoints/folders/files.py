@@ -15,7 +15,7 @@ from .texts import CONFIG_FILES, VOCABULARY_FILES, FolderVocabulary, Texts
 
 _SMALL_FILES = (*texts.SMALL_FILES, "*.safetensors.index.json")
 # These types come with code of their own, which is a copy of an architecture in transformers.
-_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl_text"}
 
 
 class Folder:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -41,11 +42,11 @@ def _with_prefix(name: str, prefixes: dict[str, str]) -> str:
 
 
 class KeyMap:
-    def __init__(self, skeleton: Any) -> None:
+    def __init__(self, skeleton: Any, more_rules: Iterable[Any] = ()) -> None:
         from transformers import core_model_loading as rules
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        mapping = get_model_conversion_mapping(skeleton)
+        mapping = [*get_model_conversion_mapping(skeleton), *more_rules]
         self._skeleton, self._rules, self._params = skeleton, rules, skeleton.state_dict()
         self._renamings = [rule for rule in mapping if isinstance(rule, rules.WeightRenaming)]
         self._converters = [rule for rule in mapping if isinstance(rule, rules.WeightConverter)]

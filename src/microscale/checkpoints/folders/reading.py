@@ -34,6 +34,8 @@ _OBSOLETE = (
     r"\.position_ids$",
     r"\.attn\.masked_bias$",
 )
+# transformers knows the published keys of these text models only under their multimodal type.
+_KEYS_OF = {"minimax_m3_vl_text": "minimax_m3_vl"}
 _LAYER = re.compile(r"(?P<layers>.+?)\.(?P<index>\d{1,9})\.")
 
 
@@ -121,6 +123,12 @@ def _stacked(
 
 class _StateDictBuilder(Converter):
     """Renames, stacks and converts a folder's tensors into the model's state dict."""
+
+    def __init__(self, skeleton: Any) -> None:
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+        other = _KEYS_OF.get(skeleton.config.model_type)
+        super().__init__(skeleton, (other and get_checkpoint_conversion_mapping(other)) or ())
 
     def to_model(
         self, tensors: dict[str, LazyTensor], settings: dict[str, Any], source: str

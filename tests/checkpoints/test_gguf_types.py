@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gguf_variants import TOKENIZER, fusing_qkv, retyped, rewrite
-from tiny_models import assert_same_logits, blocky, values_of
+from tiny_models import assert_same_logits, assert_same_weights, blocky, values_of
 
 import microscale as mx
 from microscale.checkpoints.gguf import blocks
@@ -23,7 +23,8 @@ SHIPPED = {"_exps": "MXFP4", "attn_v": "Q6_K", "attn_": "Q4_K", "token_embd": "Q
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     torch.manual_seed(0)
-    model = blocky("qwen3_moe", hidden_size=256, moe_intermediate_size=256, head_dim=64)
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+    model = blocky("qwen3_moe", num_experts=3, **sizes)
     path = tmp_path_factory.mktemp("original") / "a.gguf"
     mx.save(model.bfloat16(), path, tokenizer=TOKENIZER)
     return path
@@ -85,12 +86,15 @@ def test_experts_that_differ_in_type(original, tmp_path, types, gate_up, down):
     assert found == [gate_up, down]
     torch.testing.assert_close(values, values_of(twin)[0], rtol=0, atol=0)
     assert_same_logits(model, twin)
+
+
+def test_half_packed_experts_generate_and_save(original, tmp_path):
+    path, _ = retyped(original, tmp_path / "b.gguf", {"1.ffn_down": "Q6_K", "_exps": "MXFP4"})
+    model, twin = mx.load(path), float_twin(path)
     assert mx.generate(model, [[5, 6]], 3).token_ids == mx.generate(twin, [[5, 6]], 3).token_ids
     for name in ("folder", "c.gguf"):
         mx.save(model, tmp_path / name)
-        again = values_of(mx.load(tmp_path / name))
-        torch.testing.assert_close(again[0], values, rtol=0, atol=0)
-        assert again[1] == formats
+        assert_same_weights(mx.load(tmp_path / name), model)
 
 
 @pytest.mark.parametrize(

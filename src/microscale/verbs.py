@@ -53,7 +53,8 @@ def load(
     Only one tensor of the original is in memory at a time, or one layer while calibrating.
 
     Args:
-        name_or_path: A Hugging Face Hub name, a folder with safetensors files, or a GGUF file.
+        name_or_path: A folder with safetensors files, a GGUF file, or a name on the Hugging Face
+            Hub: "org/repo", "org/repo/file.gguf" or "org/repo:Q4_K_M".
         recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe". None takes the
             weights as they are stored.
         device: Where the model goes.

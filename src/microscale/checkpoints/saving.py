@@ -37,7 +37,7 @@ from .folders.texts import PROCESSOR_FILES
 from .folders.writing import write_folder
 from .gguf import blocks
 from .gguf.reading import vocabulary_of_gguf
-from .gguf.writing import write_gguf
+from .gguf.writing import extra_bytes, text_only, write_gguf
 from .hub import HubOptions
 from .loading import is_gguf_file, loaded_with
 from .provenance import Provenance, of_folder
@@ -231,7 +231,8 @@ class SizeEstimator:
     def expected(self, source: Checkpoint, name: str) -> int:
         stored, weight = source.tensors[name], source.packable.get(name)
         if not stored.is_packed:
-            return 4 * stored.count if self.is_gguf and weight is None else stored.nbytes
+            is_wide = stored.expanded_from or (self.is_gguf and weight is None)
+            return 4 * stored.count if is_wide else stored.nbytes
         format = FORMATS[stored.format]
         is_table = weight is not None and weight.kind == "embeddings"
         as_floats = (2 if can_repack(format) else 4) * stored.count
@@ -246,7 +247,9 @@ class SizeEstimator:
 
     def total(self, source: Checkpoint) -> int:
         """Returns the size of the entire output, with its headers and tokenizer."""
+        source = text_only(source) if self.is_gguf else source
         total = _CONFIG_BYTES + sum(self.expected(source, name) for name in source.tensors)
+        total += extra_bytes(source, self.packed) if self.is_gguf else 0
         for stored in source.tensors.values():
             matrices = stored.shape[0] if len(stored.shape) == 3 and not self.is_gguf else 1
             total += 3 * _KEY_BYTES * matrices

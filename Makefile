@@ -55,8 +55,8 @@ models-table: install
 # The folders that ModelOpt, Quark and mlx-lm write. These come with only what their exporters
 # import. Quark cannot be imported without its small C++ extension, which it compiles once.
 PUBLISHERS := nvidia-modelopt==0.49.0 amd-quark==0.13 mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2 \
-	scipy==1.17.1 pulp==3.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 nvidia-ml-py \
-	onnx==1.22.0 onnxslim colorama protobuf sentencepiece
+	scipy==1.17.1 pulp==3.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 nvidia-ml-py==13.620.70 \
+	onnx==1.22.0 onnxslim==0.1.99 colorama==0.4.6 protobuf==7.37.1 sentencepiece==0.2.3
 PUBLISHER_TESTS := $(patsubst %,tests/peers/test_%.py,modelopt quark mlx)
 test-publishers: install
 	test -d build/publishers || "$(BIN)/pip" install -q --no-deps -t build/publishers $(PUBLISHERS)

@@ -66,6 +66,8 @@ def settings_of(folder):
         ("W4A16", "pack-quantized", {"group_size": None, "strategy": "channel"}, "int4_g32"),
         ("W8A16", "pack-quantized", {"group_size": 64, "strategy": "group"}, "int8_g32"),
         ("W8A8", "int-quantized", {}, "int8_g32"),
+        ("W8A8", "int-quantized", {"strategy": "tensor"}, "int8_g32"),
+        ("FP8_DYNAMIC", "float-quantized", {"strategy": "group", "group_size": 128}, "fp8_g128"),
     ],
 )
 def test_each_preset_loads_packed(tmp_path, preset, format, changes, loaded_as):
@@ -85,6 +87,18 @@ def test_widths_that_end_inside_a_block(tmp_path, preset, format, changes, forma
     model = zoo.build("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=172)
     expected = compress(model, tmp_path, preset, format, **changes)
     assert_near_logits(load_and_save(tmp_path / "published", formats), expected)
+
+
+@pytest.mark.parametrize(
+    ("preset", "type", "reads"),
+    [("FP8_DYNAMIC", "FP8 by channel", True), ("FP8_BLOCK", "FP8 by block", False)],
+)
+def test_inspect_names_the_stored_scheme(tmp_path, command, preset, type, reads):
+    model = zoo.build("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=256)
+    compress(model, tmp_path, preset, "float-quantized")
+    facts = json.loads(command("inspect", tmp_path / "published", "--json")[1])
+    assert {own["type"] for own in facts["tensors"] if "_proj" in own["name"]} == {type}
+    assert facts["engines"]["transformers"]["reads"] == reads
 
 
 def test_kimi_k2_5_has_its_settings_in_the_text_config(tmp_path):

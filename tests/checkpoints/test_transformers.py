@@ -44,6 +44,7 @@ assert "microscale" not in sys.modules
 torch.save(results, sys.argv[1])
 """
 SIZES = {
+    "phimoe": {"intermediate_size": 256, "num_local_experts": 4},
     "llama4_text": {"head_dim": 32, "intermediate_size_mlp": 64, "num_local_experts": 4},
     "nemotron_h": {"layers_block_type": ["attention", "moe"], "head_dim": 32, "n_routed_experts": 4}
     | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64},
@@ -63,7 +64,11 @@ CASES = [
     ("gpt_oss", mx.Recipe(None, "mxint8")),
     ("gpt_oss", mx.Recipe("mxfp4")),
     ("nemotron_h", mx.Recipe(None, "mxfp4")),
+    ("llama4_text", mx.Recipe("mxfp4", "mxint8")),
+    ("mixtral", mx.Recipe("int4_g32", "mxint8", scale_rule="rceil")),
+    ("olmoe", mx.Recipe("mxfp4", "fp8_b128", scale_rule="rceil", overrides={"*.o_proj": "mxfp4"})),
     # Stock transformers would misread the rest.
+    ("phimoe", mx.Recipe("fp8_b128")),
     ("llama4_text", mx.Recipe(None, "mxfp4")),
     ("granitemoe", mx.Recipe("mxfp4", "mxint8", "mxint8")),
     ("olmoe", mx.Recipe(None, "mxfp4")),

@@ -5,6 +5,7 @@ setting that only one engine reads, with an invalid value. That engine then fail
 quotes the value, which is our explanation.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -58,12 +59,17 @@ def _stock_transformers(
         return Verdict(True, "expands the weights, unless it has a GPU with MXFP4 kernels")
     if method != "compressed-tensors":
         return Verdict(None, f"has its own loader for {method}, which may need a GPU")
-    if any(type(module).__name__ == "Llama4TextExperts" for module in source.skeleton.modules()):
-        return Verdict(False, "splits Llama 4's experts in this layout, and leaves them random")
     if _is_renamed(source):
         note = "renames this multimodal model's layers, and then misses their scales"
         return Verdict(False, note)
+    if name := _converted_weight(source):
+        return Verdict(False, f"cannot convert the keys of {name} in a quantized folder")
     experts, naming = _formats(source, "experts"), KeyMap(source.skeleton)
+    reads = Verdict(True, "needs the compressed-tensors package, and expands the weights")
+    if any(type(module).__name__ == "Llama4TextExperts" for module in source.skeleton.modules()):
+        # It makes linear layers of these experts, so it needs a matrix for each.
+        note = "splits Llama 4's experts in this layout, and leaves them random"
+        return Verdict(False, note) if None in experts or has_plain_keys else reads
     stacks = [name for name, weight in source.packable.items() if weight.kind == "experts"]
     one_by_one = bool(stacks) and naming.expert_keys(stacks[0], always=False) is not None
     if experts - {None} and not one_by_one:
@@ -78,7 +84,23 @@ def _stock_transformers(
         return Verdict(False, "cannot decode MXFP8 experts")
     if has_fp8_blocks and experts & {"fp8_b128", "fp8_g128"}:
         return Verdict(False, "cannot decode experts in FP8 blocks")
-    return Verdict(True, "needs the compressed-tensors package, and expands the weights")
+    return reads
+
+
+def _converted_weight(source: Checkpoint) -> str | None:
+    """Returns a float weight that transformers joins or splits, and so takes to be quantized."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    targets = [
+        target
+        for rule in get_model_conversion_mapping(whole_skeleton(source.skeleton) or source.skeleton)
+        if isinstance(rule, WeightConverter)
+        and all(key.endswith(".weight") and "*" not in key for key in rule.source_patterns)
+        for target in rule.target_patterns
+    ]
+    names = filter(Reverter(source.skeleton, source.tensors).reverts, source.tensors)
+    return next((name for name in names if any(re.search(t, name) for t in targets)), None)
 
 
 def _is_renamed(source: Checkpoint) -> bool:

@@ -1,6 +1,7 @@
 """Lists what a checkpoint holds, without loading the model."""
 
 import os
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,8 @@ def _inspect_folder(folder: Folder) -> Inspection:
     tensors, record, container = shards.tensors, Record(), "folder"
     types: dict[str, str] = {}
     try:
-        contents = read_layout(folder, shards)
+        with warnings.catch_warnings(action="ignore"):  # `open_folder` repeats these warnings.
+            contents = read_layout(folder, shards)
         tensors, record, types = _as_stored(contents.tensors), contents.record, contents.types
         container = f"folder, {contents.method or 'unquantized'}"
         source, guarded = open_folder(folder, None), engines.guarded_engines(folder.settings())
@@ -86,11 +88,10 @@ def _other_engines(
 ) -> dict[str, Verdict]:
     method = contents.method
     has_fp8_blocks = any(t == FP8_BLOCK for key, t in contents.types.items() if ".experts." in key)
-    has_plain_keys = any(
-        EXPERT_KEY.fullmatch(key) and stored.format == "uint8"
-        for key, stored in shards.tensors.items()
-    )
-    verdicts = engines.folder_verdicts(method, source, has_plain_keys, has_fp8_blocks)
+    plain = {stored.format for key, stored in shards.tensors.items() if EXPERT_KEY.fullmatch(key)}
+    verdicts = engines.folder_verdicts(method, source, "uint8" in plain, has_fp8_blocks)
+    if method == "compressed-tensors" and "int8" in plain:
+        verdicts["transformers"] = Verdict(False, "cannot decode int-quantized experts")
     scales = {
         key.removesuffix("_global_scale"): stored.read().item()
         for key, stored in shards.tensors.items()

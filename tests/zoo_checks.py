@@ -219,7 +219,7 @@ class Trial:
             self.source, config=config, dtype=torch.bfloat16
         )
         stock.save_pretrained(folder)
-        model = mx.load(folder, RECIPE)
+        model = mx.load(folder, RECIPE, dtype=torch.bfloat16)
         held = _tensors(model)
         for name, weight in stock.named_parameters():
             if name not in self.packed:

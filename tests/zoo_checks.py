@@ -233,7 +233,7 @@ class Trial:
 
 
 @torch.no_grad()
-def check(model_type, folder):
+def check(model_type, folder, **changes):
     """Runs every step, or checks the refusal. Returns the type's row in the docs' table."""
     if model_type in REFUSED:
         words, cause = REFUSED[model_type]
@@ -241,7 +241,7 @@ def check(model_type, folder):
         with pytest.raises(ValueError, match=words):
             mx.load(folder, RECIPE)
         return f"| `{model_type}` | | | Refused: {cause} |"
-    trial = Trial(model_type, folder)
+    trial = Trial(model_type, folder, **changes)
     for step in Trial.STEPS:
         getattr(trial, step)()
     names = (name for name, _ in trial.original.named_parameters())

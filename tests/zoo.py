@@ -16,7 +16,6 @@ from transformers.models.auto import modeling_auto
 VOCABULARY = 256
 HIDDEN = 128
 EXPERTS = 6
-CONTEXT = 256
 
 # The first pattern that matches a setting's whole name gives its size. The widths differ from
 # one another, so that no expert matrix is square and one width cannot pass for another.
@@ -42,7 +41,7 @@ _SIZES = {
     r"sliding_window(_size)?|(attention_|mamba_)?chunk_size|block_size": 8,
     r"pos_emb_(height|width)|posemb_grid_size|floor_scale|log_scaling_n_floor": 4,
     r"index_(compression|num_local_tokens|num_sink_tokens|kpool)": 2,
-    r"max_position_embeddings|max_seq_len|position_embedding_size": CONTEXT,
+    r"max_position_embeddings|max_seq_len|position_embedding_size": 256,
     r"num_hidden_layers|n_layers|num_layers|depth|encoder_layers": 2,
 }
 # Real limits are 7 to 10, which activations of about 1 would never reach.
@@ -113,6 +112,12 @@ _EXCEPTIONS = {
     "granitemoehybrid": _LINEAR_THEN_FULL,
     "hunyuan_v1_moe": {"head_dim": 32, "num_experts": EXPERTS, "moe_topk": 2},
     "hy_v4_vl_text": _MROPE,
+    "inkling2_loop_text": {
+        "n_layers_per_attn_res_block": 1,
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 2,
+        "loop_num_passes": 2,
+    },
     "inkling_text": {"log_scaling_n_floor": 4, "logits_mup_width_multiplier": 2.0},
     "inkling_vision": {"num_hidden_layers": 3, "patch_size": 2},  # Fewer layers would need SciPy.
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

@@ -19,7 +19,8 @@ RECIPE = "mxfp4_moe"
 # Equal prompts share a prefill, whose cache is then copied.
 PROMPTS = [[5, 17, 40], [*range(60, 150, 7)], [9, 8, 31, 77, 6, 12], [5, 17, 40]]
 NEW_TOKENS = 4
-TEXT = torch.randint(3, 200, (1, zoo.CONTEXT), generator=torch.Generator().manual_seed(0))
+CONTEXT = 96  # This is also the length of a window, when comparing and calibrating.
+TEXT = torch.randint(3, 200, (1, CONTEXT), generator=torch.Generator().manual_seed(0))
 
 # For each type that is refused: words that the error must hold, and the cause for the docs.
 REFUSED = {
@@ -38,6 +39,7 @@ REFUSED = {
 }
 
 _EXPERTS = r"\.experts\.((gate_up|up|down)_proj|mlp\.(w1|v1|w2))$|\.(in|out)put_linear\.weight$"
+_SPARSITY = ("index_topk", "index_topk_blocks", "indexer_budget")
 _ROUTER = r"\.(router|gate|shared_expert_gate)\."
 
 
@@ -121,7 +123,9 @@ class Trial:
     STEPS = ("load", "logits", "generate", "save", "compare", "gptq", "rollout", "bfloat16")
 
     def __init__(self, model_type, folder, **changes):
-        self.original = zoo.build(model_type, **changes)
+        changes["max_position_embeddings"] = CONTEXT
+        self._build = functools.partial(zoo.build, model_type, **changes)
+        self.original = self._build()
         self.source, self.saved = folder / "a", folder / "b"
         self.original.save_pretrained(self.source)
 
@@ -188,13 +192,18 @@ class Trial:
     def gptq(self):
         """On its own calibration text, GPTQ must do better than searched scales, which gain 10%.
 
-        The median is taken because a few rerouted tokens would rule the mean.
+        A token that is rerouted, or that attends to other keys, errs by chance. So the median is
+        taken, and sparse attention is widened to the whole text.
         """
+        config, folder = self.original.config.get_text_config(), self.source.with_name("e")
+        wide = {name: CONTEXT for name in _SPARSITY if getattr(config, name, None)}
+        original = self._build(**wide)
+        original.save_pretrained(folder)
         for recipe, share in ((mx.Recipe(experts="mxfp4"), 0.75), ("mxfp4", 0.9)):
-            nearest = mx.load(self.source, recipe)
-            model = mx.load(self.source, recipe, method="gptq", calibration=TEXT)
+            nearest = mx.load(folder, recipe)
+            model = mx.load(folder, recipe, method="gptq", calibration=TEXT)
             assert model.state_dict().keys() == nearest.state_dict().keys()
-            before, after = (float(_kl(self.original, each).median()) for each in (nearest, model))
+            before, after = (float(_kl(original, each).median()) for each in (nearest, model))
             assert after < share * before, f"the KL went from {before} to {after}"
 
     def rollout(self):

@@ -30,7 +30,7 @@ REFUSED = {
     ),
     "doge": (
         "no fused experts",
-        "each expert is one row of an embedding; a dense Doge loads",
+        "with `is_moe`, each expert is one row of an embedding, so no `_moe` recipe applies",
     ),
     "qwen3_omni_moe": (
         "qwen3_omni_moe.*next token",

@@ -2,37 +2,16 @@
 
 import itertools
 import json
-import time
 
-import huggingface_hub
 import pytest
 import transformers
 from huggingface_hub import constants
-from mock_hub import MockHub
 from tiny_models import assert_same_logits, blocky, trained_tokenizer
 
 import microscale as mx
 from microscale import rollout
 
 NAME = "someone/model"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = MockHub()
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", server.url)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between retries
-    monkeypatch.chdir(tmp_path)
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def publish(hub, tmp_path, branch="main", model=None, **settings):

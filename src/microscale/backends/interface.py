@@ -8,6 +8,7 @@ from torch import Tensor
 from ..formats import Format
 from ..numerics.gates import Gate
 from ..tensor import QuantizedTensor
+from .primitives import Primitives
 
 Operand = Tensor | QuantizedTensor
 
@@ -148,6 +149,7 @@ class Backend(Protocol):
     """
 
     DECODER: DecoderKernels | None  # With None, the decoder's steps run in PyTorch.
+    PRIMITIVES: Primitives | None  # With None, the engine's operations run in PyTorch.
     FITS_CUDA_GRAPHS: bool  # True if `matmul` and `moe` never read values back to the host.
 
     def describe(self, device: torch.device) -> str: ...

@@ -139,6 +139,7 @@ class _DecoderKernels:
 
 
 DECODER: DecoderKernels = _DecoderKernels()
+PRIMITIVES = None
 FITS_CUDA_GRAPHS = False
 
 

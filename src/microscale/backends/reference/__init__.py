@@ -22,6 +22,7 @@ __all__ = [
 ]
 
 DECODER = None
+PRIMITIVES = None
 FITS_CUDA_GRAPHS = False
 
 

@@ -25,6 +25,7 @@ __all__ = [
 ]
 
 DECODER = None
+PRIMITIVES = None
 FITS_CUDA_GRAPHS = True
 
 

@@ -77,3 +77,16 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def scaled_grouped_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_grouped_mm(*arguments, **options)
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Returns the module's own table of children, which is quicker than `named_children`."""
+    return module._modules
+
+
+def saved_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Returns the module's own parameters and persistent buffers."""
+    held = [*module._parameters.items(), *module._buffers.items()]
+    return [
+        (n, t) for n, t in held if t is not None and n not in module._non_persistent_buffers_set
+    ]

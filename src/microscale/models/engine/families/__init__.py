@@ -1,0 +1,1 @@
+"""One file for each family of models. registry.py finds them, so none is listed here."""

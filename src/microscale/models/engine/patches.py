@@ -1,0 +1,147 @@
+"""Reads the code of a module: its hooks, its monkey patches, and what its forward consists of."""
+
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ...torch_private import forward_hooks
+from ...transformers_private import attention_implementation
+from .. import towers
+
+_LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "microscale.")
+_MODELS = "transformers.models."
+# These leave hooks that only record, such as hidden states or routing.
+_RECORDERS = ("transformers.utils.", "microscale.models.routed_experts")
+
+
+class Code(NamedTuple):
+    """A class's forward, with the methods and the functions of its file that it calls."""
+
+    patch: str | None  # How it differs from the library's own, if it does.
+    functions: tuple[Any, ...]
+    lookups: list[tuple[Mapping[str, Any], str, Any]]  # (namespace, name, what it held)
+
+
+_codes: dict[type, Code] = {}
+
+
+def has_hooks(module: nn.Module) -> bool:
+    # A text model with towers attached has a `forward` of ours, which passes text straight on.
+    forward = vars(module).get("forward")
+    if forward is not None and type(forward).__module__ != towers.__name__:
+        return True
+    hooks = forward_hooks(module)
+    return bool(hooks) and not all(
+        str(getattr(hook, "__module__", "")).startswith(_RECORDERS) for hook in hooks
+    )
+
+
+def code_of(kind: type) -> Code:
+    """Reads the class again only if one of the names that it depends on has been assigned."""
+    code = _codes.get(kind)
+    if code is None or any(space.get(name) is not held for space, name, held in code.lookups):
+        code = _codes[kind] = _read(kind)
+    return code
+
+
+def _read(kind: type) -> Code:
+    lookups: list[tuple[Mapping[str, Any], str, Any]] = []
+    functions: list[Any] = []
+    patches: list[str] = []
+
+    def look_up(space: Mapping[str, Any], name: str) -> Any:
+        lookups.append((space, name, space.get(name)))
+        return space.get(name)
+
+    def visit(label: str, found: Any, file: str) -> None:
+        found = getattr(found, "fget", None) or getattr(found, "__func__", found)
+        if not file.startswith(_LIBRARIES):
+            patches.append(f"it is a {kind.__name__}")
+        elif not _is_stock(found, file):
+            patches.append(f"{label} is replaced")
+        elif file.startswith(_MODELS) and (function := _unwrapped(found)) not in functions:
+            functions.append(function)
+            for name in _names(function.__code__) if inspect.isfunction(function) else ():
+                visit_helper(function.__globals__, name)
+                visit_method(name)
+
+    def visit_helper(space: dict[str, Any], name: str) -> None:
+        if callable(space.get(name)) and not isinstance(space[name], type):
+            helper = look_up(space, name)
+            home = str(getattr(helper, "__module__", ""))
+            is_shared = home.startswith(_LIBRARIES) and not home.startswith(_MODELS)
+            is_shared &= getattr(helper, "__name__", name) == name
+            if not (is_shared and inspect.isbuiltin(helper)):
+                visit(name, helper, home if is_shared else space["__name__"])
+
+    def visit_method(name: str, is_entry: bool = False) -> None:
+        owners = [base for base in kind.__mro__ if name in vars(base)]
+        found = vars(owners[0])[name] if owners else None
+        is_code = isinstance(found, types.FunctionType | property | staticmethod | classmethod)
+        if is_entry or (is_code and owners[0].__module__.startswith(_MODELS)):
+            for base in kind.__mro__[: kind.__mro__.index(owners[0]) + 1]:
+                look_up(vars(base), name)
+            visit(f"{kind.__name__}.{name}", found, owners[0].__module__)
+        elif is_code and not owners[0].__module__.startswith(_LIBRARIES):
+            patches.append(f"it is a {kind.__name__}")
+
+    visit_method("forward", is_entry=True)
+    visit_method("__call__", is_entry=True)
+    return Code(next(iter(patches), None), tuple(functions), lookups)
+
+
+def _unwrapped(function: Any) -> Any:
+    return inspect.unwrap(function.forward if isinstance(function, nn.Module) else function)
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    return [*code.co_names, *(name for const in inner for name in _names(const))]
+
+
+@functools.cache
+def fingerprint(functions: tuple[Any, ...]) -> Hashable:
+    """Is equal for copies of the same code, whatever their docstrings and annotations."""
+    return tuple(
+        (_instructions(f.__code__), repr((f.__defaults__, f.__kwdefaults__)))
+        if inspect.isfunction(f)
+        else f
+        for f in functions
+    )
+
+
+def _instructions(code: types.CodeType) -> Hashable:
+    steps = [
+        (i.opname, _instructions(i.argval) if inspect.iscode(i.argval) else repr(i.argval))
+        if i.opname != "KW_NAMES"  # Python 3.11 does not look up this one's constant.
+        else (i.opname, code.co_consts[i.arg or 0])
+        for i in dis.get_instructions(code)
+    ]
+    return code.co_varnames[: code.co_argcount], tuple(steps)
+
+
+def find_custom_attention(config: Any) -> str | None:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    name = attention_implementation(config)
+    for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
+        if name in registry and not _is_stock(registry[name], "transformers."):
+            return f"its attention is a custom {name!r}"
+    return None
+
+
+def _is_stock(function: Any, file: str) -> bool:
+    """Whether `file` defines the function, and only the libraries' own decorators wrap it."""
+    if isinstance(function, nn.Module):  # The `kernels` package wraps some functions as modules.
+        return type(function).__module__ == file
+    # functools.wraps copies a function's __module__, but not its globals.
+    source = str(getattr(function, "__globals__", {}).get("__name__"))
+    if hasattr(function, "__wrapped__"):
+        return source.startswith(_LIBRARIES) and _is_stock(function.__wrapped__, file)
+    return source.startswith(file)

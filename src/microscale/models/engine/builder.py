@@ -6,7 +6,7 @@ not bind. A stateless child then runs its own forward, and any other takes its p
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +17,11 @@ from ...backends.primitives import Value
 from ...tensor import QuantizedTensor
 from ...torch_private import children_of, saved_tensors
 from ..distributed import DistributedExperts
+from ..experts import is_experts
 from ..mixins import own_class
 from ..modules import PackedExperts, PackedWeight
 from .derived import derive
-from .patches import code_of, has_hooks
+from .patches import Code, code_of, has_hooks
 from .program import Program, StateKind
 from .registry import Binder, binder_of
 from .rope import RopeTable
@@ -40,6 +41,8 @@ class Span(NamedTuple):
     module: nn.Module
     first: int
     end: int
+    x: Value | None  # Its input, if it has only one and is not a router.
+    size: int | None
 
 
 class Builder:
@@ -64,7 +67,7 @@ class Builder:
         self._pools = 0
         self._used: set[int] = set()  # Float weights by address, so that a view counts.
         self._seen: set[nn.Module] = set()
-        self._classes: dict[type, tuple[str | None, Binder | None]] = {}
+        self._classes: dict[type, tuple[Code, Binder | None]] = {}
 
     def __call__(self, module: Any, *arguments: Any, **options: Any) -> Any:
         """Binds a child. One that takes only x, or is an embedding, may run its own forward.
@@ -109,7 +112,10 @@ class Builder:
             changed.module = module
             raise changed from error
         self._seen.add(module)
-        self.spans.append(Span(module, first, len(self.instructions)))
+        end = len(self.instructions)
+        is_router = end > first and type(self.instructions[-1][1]) is p.Route
+        x = arguments[0] if len(arguments) == 1 and not is_router else None
+        self.spans.append(Span(module, first, end, x, options.get("size")))
         return result
 
     def check(self, module: nn.Module) -> Binder | None:
@@ -118,9 +124,12 @@ class Builder:
         if kind not in self._classes:
             # A packed subclass of nn.Embedding keeps its own forward.
             own = own_class(module) if isinstance(module, nn.Embedding) else kind
-            patch = code_of(kind).patch
-            self._classes[kind] = patch, None if patch else binder_of(own)
-        patch, binder = self._classes[kind]
+            code = code_of(kind)
+            self._classes[kind] = code, None if code.patch else binder_of(own)
+        code, binder = self._classes[kind]
+        patch = code.patch
+        if code.methods and not code.methods.isdisjoint(vars(module)):
+            patch = f"its {min(code.methods & vars(module).keys())} is replaced"
         if (
             reason := "hooks are attached"
             if has_hooks(module)
@@ -228,11 +237,15 @@ class Builder:
                 # Our own modules can keep float32 where `Moe` does.
                 dtype = torch.float32 if module.activation_format else dtype
                 if isinstance(module, DistributedExperts):
-                    run, reason = module.forward_float32, UnsupportedError("ranks share them")
+                    run, reason = (
+                        module.forward_float32,
+                        UnsupportedError("its experts are spread over ranks"),
+                    )
                 else:
                     run = functools.partial(module.run, out_dtype=torch.float32)
-            elif is_stock and module not in self._refused:
-                reason = UnsupportedError("they are not packed")
+                    reason = UnsupportedError("its experts are grouped matmuls")
+            elif is_stock and is_experts(module):
+                reason = UnsupportedError("it is not packed")
             weight_dtype = dtype if run is module else torch.float32
 
             def forward(rows: Tensor, routes: Tensor) -> Tensor:
@@ -291,6 +304,12 @@ class Builder:
         operation: Any = self.operation(earlier)
         return self.emit(operation._replace(q=q, k=None, v=None, scale=scale, sinks=None))
 
+    def hides_routing(self) -> bool:
+        """Whether a module that runs its own forward chooses experts, which no Route then shows."""
+        wholes = {module for module, _ in self.own_forwards}.difference(self.expert_modules)
+        parts = (part for module in wholes for part in module.modules())
+        return any(isinstance(part, PackedExperts) or is_experts(part) for part in parts)
+
     def operation(self, value: Value) -> p.Operation:
         return self.instructions[value.number - len(self._inputs)][1]
 
@@ -344,14 +363,9 @@ def _takes_cache(forward: Callable[..., Any]) -> bool:
 
 def _output_width(module: nn.Module) -> int | None:
     """Returns the width of a linear layer, of a wrapper around one, or of a sequence of them."""
-    return next(_linear_widths(module), None)
-
-
-def _linear_widths(module: Any) -> Iterator[int]:
-    if isinstance(width := getattr(module, "out_features", None), int):
-        yield width
-    for child in reversed(list(module.children())):
-        yield from _linear_widths(child) if isinstance(module, nn.Sequential) else ()
+    if isinstance(module, nn.Sequential):
+        return next(filter(None, map(_output_width, reversed(module))), None)
+    return getattr(module, "out_features", None)
 
 
 @functools.lru_cache(maxsize=4)

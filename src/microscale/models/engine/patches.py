@@ -15,8 +15,8 @@ from .. import towers
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "microscale.")
 _MODELS = "transformers.models."
-# These leave hooks that only record, such as hidden states or routing.
-_RECORDERS = ("transformers.utils.", "microscale.models.routed_experts")
+# These leave hooks that change nothing: they record hidden states or routing, or refuse images.
+_OBSERVERS = ("transformers.utils.", "microscale.models.routed_experts", towers.__name__)
 
 
 class Code(NamedTuple):
@@ -24,6 +24,7 @@ class Code(NamedTuple):
 
     patch: str | None  # How it differs from the library's own, if it does.
     functions: tuple[Any, ...]
+    methods: set[str]  # Those that forward calls, which an instance's attribute could hide.
     lookups: list[tuple[Mapping[str, Any], str, Any]]  # (namespace, name, what it held)
 
 
@@ -37,7 +38,7 @@ def has_hooks(module: nn.Module) -> bool:
         return True
     hooks = forward_hooks(module)
     return bool(hooks) and not all(
-        str(getattr(hook, "__module__", "")).startswith(_RECORDERS) for hook in hooks
+        str(getattr(hook, "__module__", "")).startswith(_OBSERVERS) for hook in hooks
     )
 
 
@@ -53,6 +54,7 @@ def _read(kind: type) -> Code:
     lookups: list[tuple[Mapping[str, Any], str, Any]] = []
     functions: list[Any] = []
     patches: list[str] = []
+    methods: set[str] = set()
 
     def look_up(space: Mapping[str, Any], name: str) -> Any:
         lookups.append((space, name, space.get(name)))
@@ -84,15 +86,16 @@ def _read(kind: type) -> Code:
         found = vars(owners[0])[name] if owners else None
         is_code = isinstance(found, types.FunctionType | property | staticmethod | classmethod)
         if is_entry or (is_code and owners[0].__module__.startswith(_MODELS)):
-            for base in kind.__mro__[: kind.__mro__.index(owners[0]) + 1]:
-                look_up(vars(base), name)
-            visit(f"{kind.__name__}.{name}", found, owners[0].__module__)
+            methods.update([] if name in ("forward", "__call__") else [name])
+            for base in kind.__mro__:  # A method may call those that it overrides.
+                if look_up(vars(base), name) is not None:
+                    visit(f"{kind.__name__}.{name}", vars(base)[name], base.__module__)
         elif is_code and not owners[0].__module__.startswith(_LIBRARIES):
             patches.append(f"it is a {kind.__name__}")
 
     visit_method("forward", is_entry=True)
     visit_method("__call__", is_entry=True)
-    return Code(next(iter(patches), None), tuple(functions), lookups)
+    return Code(next(iter(patches), None), tuple(functions), methods, lookups)
 
 
 def _unwrapped(function: Any) -> Any:

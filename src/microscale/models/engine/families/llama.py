@@ -7,15 +7,15 @@ from ....backends import primitives as p
 from ....backends.primitives import Value
 from ..builder import Builder
 from ..registry import binds
-from .common import activate, check_attention, layers_of, window_by_layer
+from .common import activate, causal_lm, check_attention, layers_of, window_by_layer
 
 
-@binds("llama.LlamaRMSNorm", "qwen3_moe.Qwen3MoeRMSNorm")
+@binds("llama.LlamaRMSNorm", "mistral.MistralRMSNorm", "qwen2.Qwen2RMSNorm", "qwen3.Qwen3RMSNorm")
 def rms_norm(b: Builder, m: Any, x: Value, size: int | None = None) -> Value:
     return b.emit(p.RmsNorm(x, m.weight, size or x.width, m.variance_epsilon))
 
 
-@binds("llama.LlamaMLP", "qwen3_moe.Qwen3MoeMLP")
+@binds("llama.LlamaMLP", "mistral.MistralMLP", "qwen2.Qwen2MLP", "qwen3.Qwen3MLP")
 def mlp(b: Builder, m: Any, x: Value) -> Value:
     return b(m.down_proj, activate(b, m.act_fn, b(m.gate_proj, x), b(m.up_proj, x)))
 
@@ -36,14 +36,15 @@ def attention(b: Builder, m: Any, x: Value, cos_sin: Value, window: int | None) 
     return b(m.o_proj, attend(b, m, projections(b, m, x), cos_sin, window))
 
 
-@binds("qwen3.Qwen3Attention", "qwen3_moe.Qwen3MoeAttention")
+@binds("qwen3.Qwen3Attention")
 def normed_attention(b: Builder, m: Any, x: Value, cos_sin: Value, window: int | None) -> Value:
     q, k, v = projections(b, m, x)
     qkv = [b(m.q_norm, q, size=m.head_dim), b(m.k_norm, k, size=m.head_dim), v]
     return b(m.o_proj, attend(b, m, qkv, cos_sin, window))
 
 
-@binds("llama.LlamaDecoderLayer", "qwen3_moe.Qwen3MoeDecoderLayer")
+@binds("llama.LlamaDecoderLayer", "mistral.MistralDecoderLayer")
+@binds("qwen2.Qwen2DecoderLayer", "qwen3.Qwen3DecoderLayer")
 def layer(b: Builder, m: Any, x: Value, cos_sin: Value, window: int | None) -> Value:
     x = b.emit(p.Add(x, b(m.self_attn, b(m.input_layernorm, x), cos_sin, window)))
     return b.emit(p.Add(x, b(m.mlp, b(m.post_attention_layernorm, x))))
@@ -66,7 +67,7 @@ def trunk(
     return b(m.norm, x)
 
 
-@binds("mistral.MistralModel", "qwen3_moe.Qwen3MoeModel")
+@binds("mistral.MistralModel")
 def trunk_with_one_window(b: Builder, m: Any) -> Value:
     return trunk(b, m, lambda config, index: config.sliding_window)
 
@@ -74,3 +75,7 @@ def trunk_with_one_window(b: Builder, m: Any) -> Value:
 @binds("qwen2.Qwen2Model", "qwen3.Qwen3Model")
 def trunk_with_layer_types(b: Builder, m: Any) -> Value:
     return trunk(b, m, window_by_layer)
+
+
+binds("llama.LlamaForCausalLM", "mistral.MistralForCausalLM")(causal_lm)
+binds("qwen2.Qwen2ForCausalLM", "qwen3.Qwen3ForCausalLM")(causal_lm)

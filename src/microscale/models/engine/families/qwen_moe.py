@@ -6,6 +6,17 @@ from ....backends import primitives as p
 from ....backends.primitives import Value
 from ..builder import Builder
 from ..registry import binds
+from . import llama
+from .common import causal_lm
+
+binds("qwen2_moe.Qwen2MoeRMSNorm", "qwen3_moe.Qwen3MoeRMSNorm")(llama.rms_norm)
+binds("qwen2_moe.Qwen2MoeMLP", "qwen3_moe.Qwen3MoeMLP")(llama.mlp)
+binds("qwen2_moe.Qwen2MoeAttention")(llama.attention)
+binds("qwen3_moe.Qwen3MoeAttention")(llama.normed_attention)
+binds("qwen2_moe.Qwen2MoeDecoderLayer", "qwen3_moe.Qwen3MoeDecoderLayer")(llama.layer)
+binds("qwen2_moe.Qwen2MoeModel")(llama.trunk_with_layer_types)
+binds("qwen3_moe.Qwen3MoeModel")(llama.trunk_with_one_window)
+binds("qwen2_moe.Qwen2MoeForCausalLM", "qwen3_moe.Qwen3MoeForCausalLM")(causal_lm)
 
 
 @binds("qwen3_moe.Qwen3MoeTopKRouter", "qwen2_moe.Qwen2MoeTopKRouter")

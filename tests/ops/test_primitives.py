@@ -24,6 +24,9 @@ def test_embed(backend):
         (result,) = compiled(p.Embed(table), 45, [])(stateless_step(ids), [])
         exact = table.double() if isinstance(table, torch.Tensor) else exact_values(table)
         assert_close(result, exact[ids], 2e-7)
+    rows = torch.randperm(37)
+    (result,) = compiled(p.Embed(table, rows), 45, [])(stateless_step(ids), [])
+    assert_close(result, exact[rows[ids]], 2e-7)
 
 
 def test_rms_norm(backend):

@@ -27,6 +27,7 @@ class Embed(NamedTuple):
     """Looks up the step's token ids in `table` [V, width]."""
 
     table: Tensor | QuantizedTensor
+    rows: Tensor | None = None  # int64 [V]: the row to look up for each id, if not the id itself.
 
 
 class RmsNorm(NamedTuple):

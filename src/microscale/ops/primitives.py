@@ -51,9 +51,10 @@ def _run(operation: p.Operation, values: dict[p.Value, Tensor], step: p.Step) ->
     op = kind._make(values[f] if isinstance(f, p.Value) else f for f in operation)
     match operation:
         case p.Embed():
+            ids = step.token_ids if op.rows is None else op.rows[step.token_ids]
             if isinstance(op.table, Tensor):
-                return op.table[step.token_ids].float()
-            return decode(op.table, step.token_ids, torch.float32)
+                return op.table[ids].float()
+            return decode(op.table, ids, torch.float32)
         case p.RmsNorm():
             return _rms_norm(op)
         case p.Linear():

@@ -40,7 +40,9 @@ def bind(model: Any, kv_cache_format: str | None = None, records_routing: bool =
             failure, culprit, _ = probe_model(base, b)
             if failure is None:
                 return Binding(program, model, _describe(base, b, program))
-            blamed = {module: failure for module in base.modules() if type(module) is culprit}
+            blamed: dict[Any, str] = {
+                module: failure for module in base.modules() if type(module) is culprit
+            }
             if blamed.keys() <= refused.keys():
                 raise UnsupportedError(failure)
             refused |= blamed
@@ -96,8 +98,8 @@ def _describe(model: Any, b: Builder, program: Program) -> str:
                 owners.setdefault(index, module)
         notes.append(f"the CPU core does not run {_names(model, map(owners.get, slow), 1)}")
     reasons: dict[str, list[nn.Module]] = {}
-    for module, error in b.own_forwards:
-        reasons.setdefault(str(error), []).append(module)
+    for module, reason in b.own_forwards:
+        reasons.setdefault(reason, []).append(module)
     for reason, modules in reasons.items():
         notes.append(f"{_names(model, modules)} runs its own forward, because {reason}")
     return "; ".join(["lean, native" if own and not notes else "lean, in PyTorch", *notes])

@@ -58,7 +58,7 @@ class Builder:
         self.instructions: list[p.Instruction] = []
         self.structure: list[tuple[Hashable, ...]] = []  # Each operation, without its weights.
         self.spans: list[Span] = []  # Children come before their parents.
-        self.own_forwards: list[tuple[nn.Module, UnsupportedError]] = []
+        self.own_forwards: list[tuple[nn.Module, str]] = []  # Each has the reason.
         self.expert_modules: list[nn.Module] = []
         self._refused = refused or {}
         self._inputs: list[Value] = []
@@ -84,7 +84,7 @@ class Builder:
             for made, length in zip(lists, lengths, strict=True):
                 del made[length:]
             (x,), size = arguments, options.get("size")
-            shape = (1, -1, size) if size else (1, -1)
+            shape = (1, x.width // size, size) if size else (1, x.width)
             width = _output_width(module) or x.width
 
             # Each row is a sequence of its own, so that no sequence can affect another.
@@ -164,8 +164,9 @@ class Builder:
     def emit(self, operation: p.Operation, width: int | None = None) -> Value:
         """Appends an operation. Its weights may be parameters, views of them, or packed weights."""
         fields: list[Any] = list(operation)
-        structure: list[Hashable] = [type(operation), *fields]
-        for index in _float_fields(type(operation)):
+        kind: Any = type(operation)
+        structure: list[Hashable] = [kind, *fields]
+        for index in _float_fields(kind):
             if not isinstance(field := fields[index], int | float):
                 name = operation._fields[index]
                 raise UnsupportedError(f"a {type(field).__name__} stands for a number ({name})")
@@ -176,7 +177,7 @@ class Builder:
                 structure[index + 1] = weight.shape
         if isinstance(operation, p.Call):
             structure[1:] = operation.inputs
-        operation = type(operation)._make(fields)
+        operation = kind._make(fields)
         value = Value(len(self._inputs) + len(self.instructions), width or _width(operation))
         self.instructions.append((value, operation))
         self.structure.append(tuple(structure))
@@ -204,14 +205,14 @@ class Builder:
     def call(
         self,
         module: nn.Module,
-        reason: UnsupportedError,
+        reason: UnsupportedError | str,
         function: Callable[..., Tensor],
         width: int,
         *inputs: Value,
     ) -> Value:
         """Appends a function that runs a module's own forward."""
         self._seen.add(module)
-        self.own_forwards.append((module, reason.with_traceback(None)))
+        self.own_forwards.append((module, str(reason)))
         return self.emit(p.Call(inputs, function), width)
 
     def embed(self, module: Any) -> Value:
@@ -231,7 +232,7 @@ class Builder:
         try:
             return self.require(module, x, routing)
         except UnsupportedError as error:
-            run, dtype, reason = module, self.dtype, error
+            run, dtype, reason = module, self.dtype, str(error)
             is_stock = not has_hooks(module) and not code_of(type(module)).patch
             if is_stock and isinstance(module, PackedExperts):
                 # Our own modules can keep float32 where `Moe` does.
@@ -239,13 +240,13 @@ class Builder:
                 if isinstance(module, DistributedExperts):
                     run, reason = (
                         module.forward_float32,
-                        UnsupportedError("its experts are spread over ranks"),
+                        "its experts are spread over ranks",
                     )
                 else:
                     run = functools.partial(module.run, out_dtype=torch.float32)
-                    reason = UnsupportedError("its experts are grouped matmuls")
+                    reason = "its experts are grouped matmuls"
             elif is_stock and is_experts(module):
-                reason = UnsupportedError("it is not packed")
+                reason = "it is not packed"
             weight_dtype = dtype if run is module else torch.float32
 
             def forward(rows: Tensor, routes: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from ..towers import output_head, tower_names
 from .builder import Builder, Span
 from .families.common import causal_lm
 from .program import Executor, Program
-from .twin import ScalarExperts, Skipped, small_head, twins
+from .twin import ScalarExperts, Skipped, SmallHead, random_rows, twins
 
 _TOKENS = 6
 _MISMATCH = "its binding does not match its own forward"
@@ -35,7 +35,7 @@ class _InconclusiveError(Exception):
     """The module's own result is not finite, so the verdict must not outlive its weights."""
 
 
-_verdicts = weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]]()
+_verdicts = weakref.WeakKeyDictionary[nn.Module, dict[Any, Verdict]]()
 
 
 def probe_model(model: Any, b: Builder) -> Verdict:
@@ -51,7 +51,7 @@ def probe_block(model: Any, b: Builder) -> Verdict:
 
 def _cached(model: Any, b: Builder, probe: Callable[[], Verdict]) -> Verdict:
     # Settings that no binding reads count too, since they may be what a forward multiplies by.
-    root = b.spans[-1].module
+    root: Any = b.spans[-1].module
     configs = (model.config, model.config.get_text_config()) if root is model else ()
     kinds = [type(span.module) for span in b.spans] + [type(module) for module, _ in b.own_forwards]
     key = tuple(b.structure), tuple(kinds), tuple(map(_settings, (root, *configs))), b.device
@@ -60,8 +60,8 @@ def _cached(model: Any, b: Builder, probe: Callable[[], Verdict]) -> Verdict:
         try:
             with torch.no_grad(), torch.autocast(b.device.type, enabled=False):
                 verdict = probe()
-        except _InconclusiveError:
-            return Verdict("its own forward gives values that are not finite")
+        except (_InconclusiveError, torch.OutOfMemoryError) as error:
+            return Verdict(str(error))
         except Exception as error:  # A forward may raise anything on a twin.
             verdict = Verdict(f"its probe failed ({type(error).__name__}: {error})")
         if len(verdicts) >= 64:
@@ -83,7 +83,7 @@ def _experts(b: Builder) -> dict[nn.Module, nn.Module]:
 
 def _builder(b: Builder, copies: dict[nn.Module, Any]) -> Builder:
     """A twin has no hooks, so it is told which modules run their own forward."""
-    refused = {copies[module]: str(why) for module, why in b.own_forwards if module in copies}
+    refused = {copies[module]: why for module, why in b.own_forwards if module in copies}
     return Builder(torch.float32, b.device, refused=refused)
 
 
@@ -92,7 +92,7 @@ def _probe_model(model: Any, b: Builder) -> Verdict:
     towers = [modules[name] for name in tower_names(model) if name in modules]
     stand_ins: dict[Any, nn.Module] = _experts(b)
     stand_ins |= {module: Skipped(module) for module in (*towers, *_repeated_layers(model, b))}
-    copies = twins(model, stand_ins | {head: small_head(head)})
+    copies = twins(model, stand_ins | {head: SmallHead(head)})
     twin, builder = copies[model], _builder(b, copies)
     program = builder.program(builder.require(twin, binder=causal_lm))
     vocabulary = model.get_input_embeddings().weight.shape[0]
@@ -114,11 +114,10 @@ def _probe_block(span: Span, copies: dict[nn.Module, Any], b: Builder) -> Verdic
     twin, builder, width = copies[span.module], _builder(b, copies), span.x.width
     options: dict[str, Any] = {"size": span.size} if span.size else {}
     program = builder.program(builder.require(twin, builder.input(width), **options))
-    generator = torch.Generator().manual_seed(0)
-    for _ in range(2):
-        x = torch.randn(_TOKENS, width, generator=generator, device="cpu")
+    for seed in range(2):
+        x = random_rows(_TOKENS, width, b.device, seed)
         # The rows go from small to large, so that an epsilon or a clamp shows.
-        x = (x * torch.logspace(-2, 1, _TOKENS, device="cpu")[:, None]).to(b.device, torch.float32)
+        x *= torch.logspace(-2, 1, _TOKENS, device=b.device)[:, None]
         theirs = twin(x.view(1, _TOKENS, -1, span.size).clone() if span.size else x[None].clone())
         outputs = len(theirs) if isinstance(theirs, tuple) else 0
         theirs = theirs[0] if outputs else theirs
@@ -140,7 +139,7 @@ def _run(program: Program, ids: Tensor, inputs: list[Tensor]) -> Tensor:
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
     if not theirs.isfinite().all():
-        raise _InconclusiveError
+        raise _InconclusiveError("its own forward gives values that are not finite")
     # A GPU may multiply float32 as TF32, which keeps 11 bits.
     tolerance = 1e-4 if ours.is_cpu else 5e-3
     if ours.shape != theirs.shape:
@@ -153,7 +152,7 @@ def _repeated_layers(model: nn.Module, b: Builder) -> Iterator[nn.Module]:
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     layers = {layer for own in lists for layer in own}
     readers = Counter(op.pool for _, op in b.instructions if isinstance(op, p.Stateful))
-    seen: set[Hashable] = set()
+    seen: set[Any] = set()
     for module, first, end, *_ in b.spans:
         own = [op for _, op in b.instructions[first:end] if isinstance(op, p.Stateful)]
         if module not in layers or not own:

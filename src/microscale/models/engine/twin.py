@@ -70,41 +70,51 @@ class _Embedding(nn.Embedding):
         return self.weight[input].float()
 
 
-def small_head(head: Any) -> nn.Module:
-    """Returns a head of a few rows, whose logits are large enough for a soft cap to show."""
-    width, generator = head.weight.shape[1], torch.Generator().manual_seed(0)
-    values = torch.randn(32, width, generator=generator, device="cpu")
-    small = nn.Linear(width, len(values), bias=False, device="meta")
-    small.weight = nn.Parameter(values.to(head.weight.device))
-    return small
+class SmallHead(StandIn):
+    """Repeats a few logits across the vocabulary. They are large enough for a soft cap to show."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        (count, width), device = original.weight.shape, original.weight.device
+        self.out_features, self._repeats = count, torch.arange(count, device=device) % 32
+        self._rows = random_rows(32, width, device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self._rows)[..., self._repeats]
 
 
-def twins(root: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> dict[nn.Module, Any]:
+def random_rows(count: int, width: int, device: torch.device, seed: int = 0) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randn(count, width, generator=generator, dtype=torch.float32, device="cpu")
+    return rows.to(device)
+
+
+def twins(root: nn.Module, stand_ins: Mapping[Any, nn.Module]) -> dict[nn.Module, Any]:
     """Copies `root`, and maps each module that was reached to its copy."""
-    found, configs = dict(stand_ins), dict[int, Any]()
-
-    def twin_of(module: Any) -> Any:
-        if module in found:
-            return found[module]
-        if isinstance(module, PackedExperts) or is_experts(module):
-            return found.setdefault(module, ScalarExperts(module))
-        twin = found[module] = _in_float32(module)
-        own = vars(twin)
-        # peft's forward can unmerge an adapter, which would write to the shared weights.
-        changes = {"training": False, "activation_format": None, "merged_adapters": []}
-        own.update({key: value for key, value in changes.items() if key in own})
-        if (config := own.get("config")) is not None:
-            if id(config) not in configs:
-                configs[id(config)] = copy.copy(config)
-                settings = getattr(configs[id(config)], "__dict__", {})
-                settings.update({key: False for key in _RECORDED if key in settings})
-            own["config"] = configs[id(config)]
-        for name, child in children_of(module).items():
-            children_of(twin)[name] = None if child is None else twin_of(child)
-        return twin
-
-    twin_of(root)
+    found = dict(stand_ins)
+    _twin_of(root, found, {})
     return found
+
+
+def _twin_of(module: Any, found: dict[nn.Module, Any], configs: dict[int, Any]) -> Any:
+    if module is None or module in found:
+        return found.get(module)
+    if isinstance(module, PackedExperts) or is_experts(module):
+        return found.setdefault(module, ScalarExperts(module))
+    twin = found[module] = _in_float32(module)
+    own = vars(twin)
+    # peft's forward can unmerge an adapter, which would write to the shared weights.
+    changes: dict[str, Any] = {"training": False, "activation_format": None, "merged_adapters": []}
+    own.update({key: value for key, value in changes.items() if key in own})
+    if hasattr(config := own.get("config"), "get_text_config"):
+        if id(config) not in configs:
+            configs[id(config)] = copy.copy(config)
+            settings = vars(configs[id(config)])
+            settings.update({key: False for key in _RECORDED if key in settings})
+        own["config"] = configs[id(config)]
+    for name, child in children_of(module).items():
+        children_of(twin)[name] = _twin_of(child, found, configs)
+    return twin
 
 
 def _in_float32(module: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -61,27 +61,37 @@ class _BoundBlock(StandIn):
 
 def view_of(model: Any, base: Any, b: Builder) -> tuple[Any, list[nn.Module]]:
     """Returns the view, and the blocks that it replaces. `base` is `model` without wrappers."""
-    config, bound = base.config.get_text_config(), []
+    bound: list[nn.Module] = []
     # Without primitives of the device's own, a Program is no quicker than the block's forward.
-    if not backend_for(b.device).PRIMITIVES or getattr(config, "output_router_logits", False):
-        return model, []
+    if not backend_for(b.device).PRIMITIVES:
+        return model, bound
+    if getattr(base.config.get_text_config(), "output_router_logits", False):
+        return model, bound
     towers = set(map(dict(base.named_modules()).get, tower_names(base)))
 
-    def visit(module: Any) -> Any:
-        # A hook or an instance's own forward refers to the original, and would not see a copy.
-        if module is None or module in towers or not children_of(module) or has_hooks(module):
+    def bind_block(module: nn.Module) -> nn.Module | None:
+        if module in towers:
             return module
-        if block := _bind_block(base, module, Builder(b.dtype, b.device)):
-            bound.append(module)
-            return block
-        children = {name: visit(child) for name, child in children_of(module).items()}
-        if all(children[name] is child for name, child in children_of(module).items()):
-            return module
-        copy = copy_as(module, type(module))
-        children_of(copy).update(children)
-        return copy
+        block = _bind_block(base, module, Builder(b.dtype, b.device))
+        bound.extend([] if block is None else [module])
+        return block
 
-    return visit(model), bound
+    return _replaced(model, bind_block), bound
+
+
+def _replaced(module: Any, replacement: Callable[[nn.Module], nn.Module | None]) -> Any:
+    """Copies only the modules on the way to those that have a replacement."""
+    # A hook or an instance's own forward refers to the original, and would not see a copy.
+    if module is None or not children_of(module) or has_hooks(module):
+        return module
+    if (block := replacement(module)) is not None:
+        return block
+    children = {name: _replaced(child, replacement) for name, child in children_of(module).items()}
+    if all(children[name] is child for name, child in children_of(module).items()):
+        return module
+    copy = copy_as(module, type(module))
+    children_of(copy).update(children)
+    return copy
 
 
 def _bind_block(model: Any, module: nn.Module, b: Builder) -> nn.Module | None:

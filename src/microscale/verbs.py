@@ -21,6 +21,7 @@ from .checkpoints import (
     open_checkpoint,
     without_activation_format,
 )
+from .models.engine.options import check_cache_options, set_default_cache_format
 from .models.layers import find_layers
 from .models.packing import check_packable, install_packed, pack_model
 from .models.plan import make_plan
@@ -42,6 +43,7 @@ def load(
     method: str = "nearest",
     calibration: Text | None = None,
     requantize: bool = False,
+    kv_cache_format: str | None = None,
     expert_parallel: Any = None,
     mxfp6_proposal: bool = False,
     revision: str | None = None,
@@ -65,6 +67,7 @@ def load(
         calibration: Text for search and gptq: the text itself, a Path to it, or token ids.
         requantize: Lets the recipe change weights that are quantized in another format, such as
             FP8. They are then rounded a second time.
+        kv_cache_format: "mxint8" or "mxfp8": the default of `generate` for this model.
         expert_parallel: A process group, each of whose ranks then holds a shard of the experts.
         mxfp6_proposal: Reads GGUF type ids 40 and 41 as MXFP6, as a closed llama.cpp proposal did.
         revision: The branch, tag or commit on the Hub; None takes the main branch.
@@ -76,6 +79,7 @@ def load(
     with comm.raise_on_all_ranks() if comm else contextlib.nullcontext():
         if expert_parallel is not None and (method == "gptq" or calibration is not None):
             raise ValueError("every rank would calibrate; quantize and save the model first")
+        check_cache_options(kv_cache_format)
         source, activation_format = open_to_load(
             name_or_path,
             recipe,
@@ -89,8 +93,11 @@ def load(
             hub=HubOptions(revision, token, cache_dir),
         )
     if expert_parallel is not None:
-        return load_expert_parallel(source, activation_format, device, expert_parallel)
-    return load_weights(source, activation_format, device)
+        model = load_expert_parallel(source, activation_format, device, expert_parallel)
+    else:
+        model = load_weights(source, activation_format, device)
+    set_default_cache_format(model, kv_cache_format)
+    return model
 
 
 def open_to_load(

@@ -10,7 +10,8 @@ from tiny_models import add_tokenizer, sentencepiece_tokenizer, tiny, trained_to
 
 import microscale as mx
 from microscale.cli.chat import Conversation
-from microscale.models import generation
+from microscale.models.engine.requests import Token
+from microscale.models.engine.scheduler import Engine
 from microscale.models.sampling import Sampling
 
 TEMPLATE = (
@@ -88,9 +89,8 @@ def test_the_streamed_text_is_the_whole_answer_decoded(build, capsys, monkeypatc
     tokenizer = build()
     code = tokenizer.encode("def f():\n    if x:\n        return '日本語'\n\n  naïve")
     for ids in (code, torch.randint(len(tokenizer) + 9, (2000,)).tolist()):
-        blank = dict.fromkeys(generation.Token._fields)
-        tokens = [generation.Token(**blank | {"id": token}) for token in ids]
-        monkeypatch.setattr(generation.Decoder, "stream", lambda *_, tokens=tokens: tokens)
+        tokens = ((0, Token(0, 0, token, 0.0)) for token in ids)
+        monkeypatch.setattr(Engine, "stream", lambda *_, tokens=tokens: tokens)
         Conversation(tiny("llama"), tokenizer, len(ids), Sampling()).answer("a")
         assert capsys.readouterr().out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
 

@@ -2,16 +2,15 @@
 
 import pytest
 import torch
+from engines import LONG, PROMPTS, answers, assert_decodes_like, checked_engine
 from tiny_models import MOE, blocky, tiny, twin
 
 import microscale as mx
-from microscale.models.decoding import fallback, fast, forward, graphs
-from microscale.models.decoding.network import DESCRIPTIONS, describe
-from microscale.models.generation import Decoder, decoder_in_use
-from microscale.models.sampling import Sampling
+from microscale.models.engine import fallback
+from microscale.models.engine.requests import Request
+from microscale.models.generation import decoder_in_use
 
-LONG = list(range(10, 47))
-PROMPTS = [[5, 6, 7], LONG, [9], [5, 6, 7], LONG[:17]]
+ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "olmoe", "granitemoe"]
 
 
 def pair(architecture, build=tiny, format="mxfp4", **changes):
@@ -24,31 +23,11 @@ def pair(architecture, build=tiny, format="mxfp4", **changes):
     return mx.quantize_model(model, mx.Recipe(experts, "mxfp6", "mxint8")), expected
 
 
-@torch.inference_mode()
-def assert_decodes_like(runner, expected, prompts=PROMPTS, steps=5, tolerance=2e-4):
-    """Compares every logit of every step, while the sequences finish one by one."""
-    sequences = {index: list(prompt) for index, prompt in enumerate(prompts)}
-    logits = runner.prefill(prompts).logits
-    for step in range(steps):
-        for row, ids in enumerate(sequences.values()):
-            wanted = expected(torch.tensor([ids])).logits[0, -1]
-            torch.testing.assert_close(logits[row], wanted, rtol=0, atol=tolerance)
-        if step and len(sequences) > 1:
-            del sequences[list(sequences)[step % 2]]
-        for index, ids in sequences.items():
-            ids.append(20 + index + step)
-        logits = runner.decode(list(sequences), [ids[-1] for ids in sequences.values()]).logits
-
-
-def runner_for(model):
-    return fast.FastRunner(describe(model), records_experts=False)
-
-
 SHORT = {"original_max_position_embeddings": 18, "rope_theta": 1e4}
 LONGROPE = {"short_factor": [1.0] * 12, "long_factor": [1.0 + i for i in range(12)], "factor": 3.0}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GAINS = {"attention_multiplier": 0.1, "embedding_multiplier": 3, "residual_multiplier": 0.7}
-CASES = [(architecture, {}) for architecture in DESCRIPTIONS] + [
+CASES = [(architecture, {}) for architecture in ARCHITECTURES] + [
     ("granitemoe", GAINS | {"logits_scaling": 1.5, "attention_bias": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "head_dim": 80}),
     ("llama", {"num_attention_heads": 8, "num_key_value_heads": 1}),
@@ -63,15 +42,14 @@ CASES = [(architecture, {}) for architecture in DESCRIPTIONS] + [
 
 
 @pytest.mark.parametrize(("architecture", "changes"), CASES)
-def test_native_and_portable_layers(architecture, changes, monkeypatch):
-    monkeypatch.setattr(fast, "PREFILL_TOKENS", 29)
+def test_native_and_portable_layers(architecture, changes):
     model, expected = pair(architecture, **changes)
-    assert "decoder: lean, native" in mx.summary(model)
-    assert_decodes_like(runner_for(model), expected)
-    assert decoder_in_use(expected) == "lean, in PyTorch"
-    assert_decodes_like(runner_for(expected), expected)
+    assert_decodes_like(model, expected, step_tokens=29)
+    assert decoder_in_use(expected).startswith("lean, in PyTorch")
+    assert_decodes_like(expected, expected, step_tokens=29)
     with mx.use_backend("reference"):
-        assert_decodes_like(runner_for(model), expected, PROMPTS[:2], steps=2)
+        assert_decodes_like(model, expected, PROMPTS[:2], steps=2)
+    assert "decoder: lean, native" in mx.summary(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -83,14 +61,14 @@ def test_every_variant_and_dtype(variant, architecture, dtype):
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     tolerance = {torch.float32: 2e-5, torch.bfloat16: 0.04, torch.float16: 0.005}[dtype]
-    assert_decodes_like(runner_for(model), expected, steps=3, tolerance=tolerance)
+    assert_decodes_like(model, expected, steps=3, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("architecture", ["gpt_oss", "qwen2_moe", "llama"])
 def test_the_fallback(architecture, monkeypatch):
-    monkeypatch.setattr(fallback, "PREFILL_TOKENS", 29)
+    monkeypatch.setattr(fallback, "STEP_TOKENS", 29)
     model, expected = pair(architecture)
-    assert_decodes_like(fallback.TransformersRunner(model, False), expected)
+    assert_decodes_like(model, expected, runner=fallback.TransformersRunner(model))
 
 
 def test_longrope_follows_each_sequence():
@@ -113,57 +91,34 @@ def test_the_cache_grows():
 
 def test_with_mxint8_neither_threads_nor_the_batch_change_a_result():
     model = mx.quantize_model(blocky("granitemoe"), "mxfp4_moe", activation_format="mxint8")
-    with torch.inference_mode():
-        together = runner_for(model).prefill(PROMPTS).logits
-        torch.set_num_threads(1)
-        runner = runner_for(model)
-        runner.prefill([LONG[:-1]])
-        assert torch.equal(runner.decode([0], LONG[-1:]).logits[0], together[1])
+    together = mx.generate(model, PROMPTS, 4, stop_token_ids=[])
+    torch.set_num_threads(1)
+    alone = answers(checked_engine(model, None, step_tokens=5), [Request(LONG, 4)])[0]
+    assert [token.logprob for token in alone] == together.logprobs[1]
 
 
-@pytest.fixture
-def rows_seen(monkeypatch):
-    seen, run = [], forward.NativeLayers.run
-
-    def counting(self, hidden, *arguments):
-        seen.append(len(hidden))
-        return run(self, hidden, *arguments)
-
-    monkeypatch.setattr(forward.NativeLayers, "run", counting)
-    return seen
+def test_no_token_is_run_twice_or_in_vain():
+    model, expected = pair("llama")
+    engine = checked_engine(model, expected, step_tokens=25)
+    prompts = [LONG, [7, 8, 9], LONG, list(range(3, 65))]  # The last soon fills the context.
+    answers(engine, [Request(prompt, 4) for prompt in prompts])
+    assert engine.rows[:4] == [25] * 4
+    assert sum(engine.rows) == (37 + 3 + 62) + (3 + 3 + 3 + 1)
 
 
-@pytest.mark.filterwarnings("ignore:the model's context")
-def test_no_token_is_run_twice_or_in_vain(rows_seen, monkeypatch):
-    monkeypatch.setattr(fast, "PREFILL_TOKENS", 25)
-    model, _ = pair("llama")
-    mx.generate(model, [LONG, LONG[:3], LONG, list(range(3, 65))], 4, stop_token_ids=[])
-    assert rows_seen == [25, 25, 25, 25, 2, 4, 3, 3]  # The last prompt soon fills the context.
-
-
-@pytest.mark.parametrize("architecture", ["llama", "gpt_oss"])
-def test_a_conversation_keeps_its_cache(architecture, rows_seen):
-    model, _ = pair(architecture)
-    decoder, prompt = Decoder(model), LONG[:20]
-    for cut in (None, None, 10):
-        prompt = prompt[:cut]
-        rows_seen.clear()
-        tokens = list(decoder.stream([prompt], 4, Sampling(), []))
-        prefilled = rows_seen[:1]
-        fresh = mx.generate(model, [prompt], 4, stop_token_ids=[])
-        assert [token.logprob for token in tokens] == pytest.approx(fresh.logprobs[0], abs=1e-4)
-        assert prefilled == {20: [20], 26: [3], 10: [1]}[len(prompt)] * (architecture == "llama")
-        prompt = prompt + fresh.token_ids[0] + [7, 8]
-
-
-def test_replayed_steps_pad_their_rows(monkeypatch):
-    """This needs no GPU: a stand-in for graph capture replays by calling the step again."""
-    captures = []
-    monkeypatch.setattr(graphs, "capture", lambda run, device: captures.append(run()) or run)
-    monkeypatch.setattr(fast, "replays_graphs", lambda network: True)
-    _, expected = pair("mixtral")
-    assert_decodes_like(runner_for(expected), expected)
-    assert [len(logits) for logits, _ in captures] == [8, 4, 2, 1]
+@pytest.mark.parametrize("path", ["paged", "fallback"])
+def test_a_conversation_keeps_its_cache(path):
+    model, expected = pair("llama")
+    runner = fallback.TransformersRunner(model) if path == "fallback" else None
+    engine, prompt, seen = checked_engine(model, expected, runner=runner), LONG[:20], []
+    if runner:
+        model.model.embed_tokens.register_forward_pre_hook(lambda _, x: seen.append(x[0].numel()))
+    rows = seen if runner else engine.rows
+    for cut, prefilled in ((None, 20), (None, 3), (10, 10 if runner else 1)):
+        rows.clear()
+        (tokens,) = answers(engine, [Request(prompt[:cut], 4)])
+        assert rows == [prefilled, 1, 1, 1]
+        prompt = prompt + [token.id for token in tokens] + [7, 8]
 
 
 @pytest.mark.parametrize("path", ["native", "portable", "fallback"])
@@ -179,17 +134,17 @@ def test_routed_experts(path):
     assert mx.generate(model, PROMPTS, 3).routed_experts is None
 
 
-def test_whatever_is_attached_goes_through_transformers():
+def test_whatever_is_attached_is_run():
     model, _ = pair("llama")
     plain, projection = mx.generate(model, PROMPTS, 3), model.model.layers[1].mlp.up_proj
     model(torch.tensor([LONG]), output_hidden_states=True)
     assert decoder_in_use(model) == "lean, native"
     with projection.register_forward_hook(lambda _, __, output: -output):
-        assert "transformers, because hooks are attached" in mx.summary(model)
+        assert "hooks are attached" in mx.summary(model)
         assert mx.generate(model, PROMPTS, 3).token_ids != plain.token_ids
     model.model.layers[1].mlp.up_proj = torch.nn.Sequential(projection, torch.nn.Tanh())
-    assert "up_proj is a Sequential" in mx.summary(model)
-    assert "does not cover gpt_oss" in mx.summary(tiny("gpt_oss"))
+    assert "native" not in decoder_in_use(model)
+    assert_decodes_like(model, model, steps=2)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +158,7 @@ def test_whatever_is_attached_goes_through_transformers():
 def test_a_changed_model_computes_what_it_now_says(change):
     model, _ = pair("qwen3_moe")
     change(model.model.layers[0])
-    assert_decodes_like(Decoder(model)._runner, model, steps=2)
+    assert_decodes_like(model, model, steps=2)
 
 
 def test_a_forward_that_is_replaced_on_the_class(monkeypatch):
@@ -231,7 +186,7 @@ def test_a_model_with_state_in_its_modules():
 
 def test_a_conversation_that_crosses_longropes_switch():
     model, _ = pair("llama", rope_parameters={"rope_type": "longrope"} | LONGROPE | SHORT)
-    decoder = Decoder(model)
+    engine = checked_engine(model, None)
     for prompt in (LONG[:12], LONG):
-        (token,) = decoder.stream([prompt], 1, Sampling())
+        ((token,),) = answers(engine, [Request(prompt, 1)])
         assert [token.logprob] == pytest.approx(mx.generate(model, [prompt], 1).logprobs[0])

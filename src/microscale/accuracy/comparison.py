@@ -22,10 +22,10 @@ from ..checkpoints import (
     open_checkpoint,
     quantized,
 )
-from ..models.generation import Decoder
+from ..models.engine.requests import Request
+from ..models.engine.scheduler import Engine
 from ..models.modules import PackedWeight
 from ..models.recipe import Recipe, RecipeLike, is_recipe_name, to_recipe
-from ..models.sampling import Sampling
 from ..models.towers import in_tower, tower_names
 from . import text as texts
 from .layerwise import load_float32, without_towers
@@ -208,6 +208,6 @@ def _bytes_in_memory(checkpoint: Checkpoint, loaded: nn.Module) -> int:
 
 
 def _decoding_speed(model: Any, ids: Tensor) -> float | None:
-    tokens = Decoder(model).stream([ids[:8].tolist()], _TIMED_TOKENS, Sampling(), [])
+    tokens = Engine(model).stream([Request(ids[:8].tolist(), _TIMED_TOKENS)])
     times = torch.tensor([time.perf_counter() for _ in tokens], dtype=torch.float64)
     return 1 / float(times.diff().median()) if len(times) > 1 else None

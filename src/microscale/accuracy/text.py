@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import Checkpoint, Progress, Stages, quantized
-from ..models.generation import Decoder, unscaled_context_length
+from ..models.engine.scheduler import Engine
+from ..models.generation import make_requests, unscaled_context_length
 from ..models.recipe import Recipe
 from ..models.sampling import Sampling
 from .layerwise import load_float32
@@ -137,8 +138,8 @@ def sample_ids(
     new, done = length - len(start) - 1, 0
     for first in range(0, len(rows), _SAMPLED_TOGETHER):
         group = rows[first : first + _SAMPLED_TOGETHER]
-        for token in Decoder(model).stream(group, new, Sampling(1.0), [], seed=first):
-            group[token.prompt].append(token.id)
+        for row, token in Engine(model).stream(make_requests(group, new, Sampling(1.0), (), first)):
+            group[row].append(token.id)
             done += 1
             progress(done, new * len(rows))
     return torch.tensor(rows)

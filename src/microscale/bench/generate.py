@@ -20,8 +20,10 @@ from ..checkpoints import (
     quantized,
     with_new_skeleton,
 )
-from ..models.decoding.fallback import TransformersRunner
-from ..models.generation import Decoder, decoder_in_use, unscaled_context_length
+from ..models.engine.fallback import TransformersRunner
+from ..models.engine.requests import Request
+from ..models.engine.scheduler import Engine
+from ..models.generation import decoder_in_use, make_requests, unscaled_context_length
 from ..models.recipe import to_recipe
 from ..models.sampling import Sampling
 from .measure import Job, growth_in_megabytes, time_jobs
@@ -50,15 +52,15 @@ class _Engine(Protocol):
 
 class _Ours:
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._engine = functools.partial(Engine, model)
 
     def prefill(self, ids: list[int]) -> Callable[[], object]:
-        return lambda: list(Decoder(self._model).stream([ids], 1, Sampling()))
+        return lambda: list(self._engine().stream([Request(ids, 1)]))
 
     def decode(self, prompts: list[list[int]]) -> Iterator[object]:
         # Batches use temperature 1: greedy sequences could converge and then share their experts.
         sampling = Sampling(float(len(prompts) > 1))
-        return Decoder(self._model).stream(prompts, _MAX_STEPS, sampling, [], seed=0)
+        return self._engine().stream(make_requests(prompts, _MAX_STEPS, sampling, seed=0))
 
 
 class _Transformers:
@@ -67,16 +69,15 @@ class _Transformers:
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def prefill(self, ids: list[int]) -> Callable[[], object]:
-        return torch.inference_mode()(lambda: TransformersRunner(self._model, False).prefill([ids]))
+    def _stream(self, ids: list[int], count: int) -> Iterator[object]:
+        engine = Engine(self._model, runner=TransformersRunner(self._model))
+        return engine.stream([Request(ids, count)])
 
-    @torch.inference_mode()
+    def prefill(self, ids: list[int]) -> Callable[[], object]:
+        return lambda: list(self._stream(ids, 1))
+
     def decode(self, prompts: list[list[int]]) -> Iterator[object]:
-        runner = TransformersRunner(self._model, False)
-        output = runner.prefill(prompts)
-        while True:
-            yield output
-            output = runner.decode([0], output.logits.argmax(-1).tolist())
+        return self._stream(prompts[0], _MAX_STEPS)
 
 
 class _LlamaCpp:

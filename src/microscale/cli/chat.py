@@ -5,8 +5,9 @@ import sys
 import time
 from typing import Any
 
-from ..models.decoding.rope import context_length
-from ..models.generation import Decoder, warn_of_cut
+from ..models.engine.rope import context_length
+from ..models.engine.scheduler import Engine
+from ..models.generation import make_requests, stop_tokens, warn_of_cut
 from ..models.sampling import Sampling
 from .text import Printer, clean_text, undecodable
 
@@ -29,7 +30,8 @@ class Conversation:
     """A chat's history. Each turn encodes all of it again, and reuses the prefix's KV cache."""
 
     def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int, sampling: Sampling) -> None:
-        self._decoder, self._config = Decoder(model), model.config
+        self._engine, self._config = Engine(model), model.config
+        self._stops = stop_tokens(model, None)
         self._tokenizer, self._max_new_tokens, self._sampling = tokenizer, max_new_tokens, sampling
         self.messages: Messages = []
 
@@ -43,12 +45,15 @@ class Conversation:
                 f"model's context of {context}; /clear starts anew"
             )
         printer, times, is_cut = Printer(self._tokenizer), [time.perf_counter()], False
+        requests = make_requests([prompt], self._max_new_tokens, self._sampling, self._stops)
+        tokens = self._engine.stream(requests)
         try:
-            for token in self._decoder.stream([prompt], self._max_new_tokens, self._sampling):
+            for _, token in tokens:
                 times.append(time.perf_counter())
                 printer.put(token.id)
-                is_cut = token.is_cut
+                is_cut = token.finish == "context"
         finally:  # an answer that is cut short stays part of the conversation
+            tokens.close()
             printer.end()
             said = printer.decode(printer.ids)
             self.messages = [*asked, {"role": "assistant", "content": said}]

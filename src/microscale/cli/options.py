@@ -12,6 +12,7 @@ RECIPE_HELP = "A format such as mxfp4, the same with _moe or _dense after it, or
 ActivationFormat = Annotated[
     str | None, typer.Option(help="Round activations to this format; mxint8 is the fastest.")
 ]
+KvCacheFormat = Annotated[str | None, typer.Option(help="Quantize the KV cache: mxint8 or mxfp8.")]
 Requantize = Annotated[
     bool,
     typer.Option("--requantize", help="Round weights that are quantized already a second time."),

@@ -20,6 +20,7 @@ def run(
     recipe: Annotated[str | None, typer.Option(help=options.RECIPE_HELP)] = None,
     requantize: options.Requantize = False,
     activation_format: options.ActivationFormat = None,
+    kv_cache_format: options.KvCacheFormat = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     top_k: Annotated[
@@ -51,7 +52,9 @@ def run(
 
     from .. import checkpoints
     from ..models.distributed import serve_other_ranks
-    from ..models.generation import check_prompts, decoder_in_use
+    from ..models.engine.options import check_cache_options, set_default_cache_format
+    from ..models.engine.scheduler import check_prompts
+    from ..models.generation import decoder_in_use
     from ..models.sampling import Sampling
     from ..models.summary import headline
     from ..parallel.communicator import process_group
@@ -60,6 +63,7 @@ def run(
     from .progress import progress_bar, quiet_libraries
 
     sampling = Sampling(temperature, top_k, top_p)
+    check_cache_options(kv_cache_format)
     quiet_libraries()
     with contextlib.ExitStack() as stack:
         where: torch.device | str = device
@@ -85,6 +89,7 @@ def run(
             check_prompts([prompt_ids], source.skeleton.config)
         with progress_bar(f"Loading {model}") as progress:
             loaded = load(source, activation_format, where, progress=progress)
+        set_default_cache_format(loaded, kv_cache_format)
         if seed is not None:
             torch.manual_seed(seed)
 

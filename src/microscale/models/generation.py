@@ -2,26 +2,24 @@
 
 import itertools
 import math
-import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .decoding.fallback import TransformersRunner
-from .decoding.fast import FastRunner, replays_graphs, runs_natively
-from .decoding.network import describe, fallback_reason
-from .decoding.rope import context_length
-from .decoding.runner import Output, Runner
-from .distributed import serve_other_ranks, serve_peers_on_error
+from .distributed import serve_peers_on_error
+from .engine.options import bind_with_cache
+from .engine.requests import Request
+from .engine.requests import Sequence as Progress
+from .engine.reuse import reusing_prefixes
+from .engine.rope import context_length
+from .engine.runner import PagedRunner, replays_graphs
+from .engine.scheduler import Engine, check_count, check_prompts, draw_seeds
 from .sampling import Sampling
 from .special_tokens import configured_ids, id_set, own_stop_ids, pad_ids
-
-# Prompts run in batches of at most this many, which bounds the KV cache.
-_MAX_BATCH = 256
 
 
 @dataclass
@@ -37,14 +35,6 @@ class Generation:
     routed_experts: list[Tensor] | None = None
 
 
-class Token(NamedTuple):
-    prompt: int
-    id: int
-    logprob: float
-    experts: Tensor | None  # expert ids for the tokens processed since this prompt's previous Token
-    is_cut: bool  # whether a full context ends the answer here, before a stop token or the limit
-
-
 def generate(
     model: Any,
     prompt_ids: Sequence[Sequence[int]] | Tensor,
@@ -57,6 +47,8 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     routed_experts: bool = False,
+    kv_cache_format: str | None = None,
+    kv_cache_bytes: int | None = None,
 ) -> Generation:
     """Continues each prompt, with the model in eval mode.
 
@@ -71,6 +63,10 @@ def generate(
         top_k: Samples among only this many of the likeliest tokens.
         top_p: Samples among the fewest of the top_k tokens that hold this much probability.
         routed_experts: Also returns the experts that were chosen, if the model has any.
+        kv_cache_format: "mxint8" or "mxfp8" quantizes the KV cache, and "none" does not. None
+            takes what the model was loaded with.
+        kv_cache_bytes: The most memory for the KV cache; prompts wait for their turn. None takes
+            half of the device's free memory.
     """
     with serve_peers_on_error(model):
         rows: list[Any] = list(prompt_ids)
@@ -80,20 +76,66 @@ def generate(
             _warn_of_padding(model, prompts)
         else:
             prompts = check_prompts(_unpadded(rows, attention_mask), model.config)
+        check_count(max_new_tokens, 0)
+        stops = stop_tokens(model, stop_token_ids)
+        requests = make_requests(prompts, max_new_tokens, sampling, stops, seed, routed_experts)
+        engine = Engine(
+            model,
+            kv_cache_format=kv_cache_format,
+            kv_cache_bytes=kv_cache_bytes,
+            records_experts=routed_experts,
+        )
     result = Generation([[] for _ in prompts], [[] for _ in prompts])
-    experts: list[list[Tensor]] = [[] for _ in prompts]
-    decoder, cut = Decoder(model, routed_experts), []
-    for token in decoder.stream(prompts, max_new_tokens, sampling, stop_token_ids, seed):
-        result.token_ids[token.prompt].append(token.id)
-        result.logprobs[token.prompt].append(token.logprob)
-        experts[token.prompt] += [] if token.experts is None else [token.experts]
-        cut += [token.prompt] * token.is_cut
+    experts, cut = {}, []
+    with reusing_prefixes(model, engine.runner, requests, is_seeded=seed is not None):
+        for index, token in engine.stream(requests):
+            result.token_ids[index].append(token.id)
+            result.logprobs[index].append(token.logprob)
+            if token.experts is not None:
+                experts[index] = token.experts
+            if token.finish == "context":
+                cut.append(index)
     if cut:
         others = f" and {len(cut) - 1} more" * (len(cut) > 1)
         warn_of_cut(f"the answer to prompt {min(cut)}{others}", model.config)
-    if any(experts):
-        result.routed_experts = [torch.cat(parts).to("cpu", torch.int16) for parts in experts]
+    if experts:
+        # The engine makes inference tensors, which a trainer could not save for a backward pass.
+        result.routed_experts = [experts[index].clone() for index in range(len(prompts))]
     return result
+
+
+def make_requests(
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    sampling: Sampling,
+    stops: Iterable[int] = (),
+    seed: int | None = None,
+    records_experts: bool = False,
+) -> list[Request]:
+    """Returns a request for each prompt, whose draws depend only on `seed` and its index."""
+    seeds = draw_seeds(len(prompts), seed if sampling.temperature or seed else 0)
+    stops = frozenset(stops)
+    return [
+        Request(prompt, max_new_tokens, sampling, stops, own, records_experts)
+        for prompt, own in zip(prompts, seeds, strict=True)
+        if max_new_tokens
+    ]
+
+
+def window_logits(
+    model: Any, windows: Iterable[Tensor], kv_cache_format: str | None = None
+) -> Iterator[Tensor]:
+    """Yields float32 logits [length, vocabulary] for each window of ids, through the KV cache."""
+    runner = Engine(model, kv_cache_format=kv_cache_format).runner
+    if not isinstance(runner, PagedRunner):
+        raise ValueError(
+            f"this needs the paged KV cache, but the decoder is {decoder_in_use(model)}"
+        )
+    for window in windows:
+        ids = window.tolist()
+        with torch.inference_mode():
+            logits = torch.cat(list(runner.all_logits(Progress(0, Request(ids, 0), 0, ids, 0))))
+        yield logits
 
 
 def warn_of_cut(answer: str, config: Any) -> None:
@@ -105,127 +147,18 @@ def warn_of_cut(answer: str, config: Any) -> None:
 
 
 def decoder_in_use(model: Any) -> str:
-    if reason := fallback_reason(model):
-        return f"transformers, because {reason}"
-    network = describe(model)
-    if runs_natively(network):
-        return "lean, native"
-    return "lean, in PyTorch" + ", with CUDA graphs" * replays_graphs(network)
-
-
-class Decoder:
-    """Generates tokens. It may reuse its KV cache between calls, so the model must not change."""
-
-    def __init__(self, model: Any, records_experts: bool = False) -> None:
-        self._model = model
-        self._runner: Runner
-        if fallback_reason(model):
-            self._runner = TransformersRunner(model, records_experts)
-        else:
-            self._runner = FastRunner(describe(model), records_experts)
-
-    def stream(
-        self,
-        prompt_ids: Sequence[Sequence[int]],
-        max_new_tokens: int,
-        sampling: Sampling,
-        stop_token_ids: Sequence[int] | None = None,
-        seed: int | None = None,
-    ) -> Iterator[Token]:
-        """Yields each new token. Under expert parallelism, it then serves ranks still decoding."""
-        with serve_peers_on_error(self._model):
-            yield from self._stream(prompt_ids, max_new_tokens, sampling, stop_token_ids, seed)
-        serve_other_ranks(self._model)
-
-    def _stream(
-        self,
-        prompt_ids: Sequence[Sequence[int]],
-        max_new_tokens: int,
-        sampling: Sampling,
-        stop_token_ids: Sequence[int] | None,
-        seed: int | None,
-    ) -> Iterator[Token]:
-        prompts = check_prompts(prompt_ids, self._model.config)
-        if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
-            raise ValueError(
-                f"max_new_tokens is {max_new_tokens!r}, but must be an integer from 0 up"
-            )
-        stops = stop_tokens(self._model, stop_token_ids)
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
-        context = context_length(self._model.config)
-        longest = min(max(map(len, prompts), default=0) + max_new_tokens, context)
-        size = _MAX_BATCH if self._runner.can_batch(longest) else 1
-        for first in range(0, len(prompts) if max_new_tokens else 0, size):
-            group = prompts[first : first + size]
-            remaining = {i: min(max_new_tokens, context - len(p)) for i, p in enumerate(group)}
-            with torch.inference_mode():
-                output = self._runner.prefill(group)
-            while remaining:
-                live = list(remaining)
-                ids, logprobs = _sample(output, sampling, live, len(group), generator)
-                for row, (index, token) in enumerate(zip(live, ids, strict=True)):
-                    experts = output.experts[row] if output.experts else None
-                    remaining[index] -= 1
-                    ends_early = (
-                        remaining[index] == 0 and context - len(group[index]) < max_new_tokens
-                    )
-                    is_cut = ends_early and token not in stops
-                    yield Token(first + index, token, logprobs[row], experts, is_cut)
-                    if token in stops or remaining[index] == 0:
-                        del remaining[index]
-                if remaining:
-                    kept = [
-                        token for index, token in zip(live, ids, strict=True) if index in remaining
-                    ]
-                    with torch.inference_mode():
-                        output = self._runner.decode(list(remaining), kept)
-
-
-def _sample(
-    output: Output,
-    sampling: Sampling,
-    live: list[int],
-    count: int,
-    generator: torch.Generator | None,
-) -> tuple[list[int], list[float]]:
-    draws, logits = None, output.logits
-    logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64
-    if sampling.temperature:
-        # Finished sequences draw too, so that stopping early does not change the others' draws.
-        draws = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu")
-        draws = draws[live].to(logits.device)
-    return sampling(logits, draws)
+    program, _, description = bind_with_cache(model, "none")
+    return description + ", with CUDA graphs" * bool(program and replays_graphs(program))
 
 
 def unscaled_context_length(config: Any) -> float:
     """The context length without RoPE scaling, which sizes calibration and benchmark windows."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    stated = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return stated if stated and stated > 0 else math.inf  # XLNet states -1 for no limit.
 
 
 def stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:
     return own_stop_ids(model) if given is None else id_set("stop_token_ids", given)
-
-
-def check_prompts(prompt_ids: Any, config: Any) -> list[list[int]]:
-    vocabulary, context = config.get_text_config().vocab_size, context_length(config)
-    try:
-        prompts = [[operator.index(token) for token in prompt] for prompt in prompt_ids]
-    except TypeError:
-        raise TypeError(
-            "prompt_ids must be a list of lists of token ids, such as [[1, 2]]"
-        ) from None
-    for index, prompt in enumerate(prompts):
-        if not prompt:
-            raise ValueError(f"prompt {index} is empty, but needs at least one token")
-        if len(prompt) >= context:
-            raise ValueError(
-                f"prompt {index} has {len(prompt)} tokens, which leaves no room in the model's "
-                f"context of {context}"
-            )
-        for token in (min(prompt), max(prompt)):
-            if not 0 <= token < vocabulary:
-                raise ValueError(f"prompt {index} holds {token}, outside 0 to {vocabulary - 1}")
-    return prompts
 
 
 def _unpadded(prompt_ids: list[Any], attention_mask: Any) -> list[list[Any]]:

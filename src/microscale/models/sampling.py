@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -29,7 +30,10 @@ class Sampling:
             raise ValueError(f"top_p is {self.top_p}, but must be above 0 and at most 1")
 
     def __call__(self, logits: Tensor, draws: Tensor | None) -> tuple[list[int], list[float]]:
-        """Returns ids and log-probabilities for logits [B, V], given uniform `draws` [B]."""
+        """Returns ids and log-probabilities for logits [B, V], given uniform `draws` [B].
+
+        A row with a NaN gets a NaN log-probability. No row's result depends on the others.
+        """
         scaled = logits
         if self.temperature not in (0, 1):
             # Subtracting the maximum makes a tiny temperature overflow only toward minus infinity.
@@ -41,38 +45,64 @@ class Sampling:
             ids = _argmax(logits)
         else:
             ids = self._draw(logits, all_logprobs.exp(), draws)
-        logprobs = all_logprobs.gather(-1, ids).flatten().tolist()
-        if not all(map(math.isfinite, logprobs)):
-            raise ValueError("the model's logits hold a NaN or an infinity; try a wider dtype")
-        return ids.flatten().tolist(), logprobs
+        return ids.flatten().tolist(), all_logprobs.gather(-1, ids).flatten().tolist()
 
     def _draw(self, logits: Tensor, probs: Tensor, draws: Tensor) -> Tensor:
-        ids = None
-        if self.top_k is not None or self.top_p < 1:
-            probs, ids = self._truncate(logits, probs)
-        # Picking a group of tokens and then one within it avoids a cumsum over the vocabulary.
-        count = probs.shape[-1]
-        padded = pad(probs, (0, -count % _GROUP)) if count % _GROUP else probs
-        groups = padded.unflatten(1, (-1, _GROUP))
-        group, fraction = _locate(groups.sum(-1), 1 - draws[:, None])
-        place, _ = _locate(groups[torch.arange(len(groups)), group[:, 0]], fraction)
-        place = (place + group * _GROUP).clamp_(max=count - 1)
-        return place if ids is None else ids.gather(-1, place)
-
-    def _truncate(self, logits: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-        """Keeps the top_k tokens, and of those the fewest that hold top_p of their probability.
+        """Draws among the top_k tokens, and of those the fewest with top_p of their probability.
 
         Tokens are ranked by logit, since a high temperature rounds their probabilities into ties.
         """
+        if self.top_k is None and self.top_p == 1:
+            return _pick(probs, draws)
         ids = logits.topk(min(self.top_k or _TOP_P_CANDIDATES, logits.shape[-1])).indices
         top = probs.gather(-1, ids)
-        enough = self.top_p * (top if self.top_k else probs).sum(-1, keepdim=True)
-        if self.top_k is None and (top.sum(-1, keepdim=True) < enough).any():
-            ids = logits.argsort(descending=True)
-            top = probs.gather(-1, ids)
+        enough = self.top_p * _total(top if self.top_k else probs)
+        is_short = (_total(top) < enough)[:, 0]
+        chosen = ids.gather(-1, _pick(self._nucleus(top, enough), draws))
+        if self.top_k is None and is_short.any():
+            ids = logits[is_short].argsort(descending=True)
+            top = self._nucleus(probs[is_short].gather(-1, ids), enough[is_short])
+            chosen[is_short] = ids.gather(-1, _pick(top, draws[is_short]))
+        return chosen
+
+    def _nucleus(self, top: Tensor, enough: Tensor) -> Tensor:
         if self.top_p < 1:  # the likeliest token always stays
             top[:, 1:].masked_fill_(top.cumsum(-1)[:, :-1] >= enough, 0)
-        return top, ids
+        return top
+
+
+def uniform_draws(seeds: list[int], positions: list[int]) -> Tensor:
+    """Returns float64 in [0, 1): for each seed, the output of SplitMix64 at that position.
+
+    The generator has no state, so a draw depends neither on other sequences nor on a retry.
+    """
+    x = _mix(np.array(seeds, np.uint64))  # Unmixed, some pairs of seeds would share a stream.
+    x = _mix(x + np.array(positions, np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    return torch.from_numpy((x >> np.uint64(11)) * 2.0**-53)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return x
+
+
+def _groups(probs: Tensor) -> Tensor:
+    missing = -probs.shape[-1] % _GROUP
+    return (pad(probs, (0, missing)) if missing else probs).unflatten(1, (-1, _GROUP))
+
+
+def _total(probs: Tensor) -> Tensor:
+    """Sums by groups, since PyTorch sums a long row in another order when it is the only one."""
+    return _groups(probs).sum(-1).sum(-1, keepdim=True)
+
+
+def _pick(probs: Tensor, draws: Tensor) -> Tensor:
+    # Picking a group of tokens and then one within it avoids a cumsum over the vocabulary.
+    groups = _groups(probs)
+    group, fraction = _locate(groups.sum(-1), 1 - draws[:, None])
+    place, _ = _locate(groups[torch.arange(len(groups)), group[:, 0]], fraction)
+    return (place + group * _GROUP).clamp_(max=probs.shape[-1] - 1)
 
 
 def _locate(probs: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,8 @@ from ..checkpoints.checkpoint import AnyTensor, Checkpoint, LazyTensor, Record, 
 from ..checkpoints.hub import HubOptions
 from ..checkpoints.skeleton import skeleton_like
 from ..checkpoints.transforms import quantized, with_new_skeleton
+from ..models.engine.options import bind_with_cache, check_cache_options, set_default_cache_format
+from ..models.engine.reuse import forget_prefixes
 from ..models.generation import Generation, generate
 from ..models.layers import owner_of, to_moe_order
 from ..models.modules import PackedExperts, PackedWeight
@@ -44,6 +46,7 @@ class Engine:
         dtype: The dtype of activations and unquantized weights. Defaults to the policy's.
         activation_format: Overrides the recipe's activation format.
         requantize: Lets the recipe change weights that are quantized in another format.
+        kv_cache_format, kv_cache_bytes: The KV cache's format and budget, as in `generate`.
         revision, token, cache_dir: For the Hub, as in `load`.
     """
 
@@ -57,6 +60,8 @@ class Engine:
         *,
         activation_format: str | None = None,
         requantize: bool = False,
+        kv_cache_format: str | None = None,
+        kv_cache_bytes: int | None = None,
         revision: str | None = None,
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -65,6 +70,7 @@ class Engine:
         if device is None:
             device = embedding_weight(policy).device if policy else "cpu"
         checked = check_options(recipe, activation_format, device, dtype)
+        check_cache_options(kv_cache_format, kv_cache_bytes)
         if checked is None:
             raise TypeError("recipe is None, but an Engine needs one, such as 'mxfp8'")
         self._device = torch.empty(0, device=device).device
@@ -83,6 +89,10 @@ class Engine:
         self._model = load_weights(source, None, self._device).requires_grad_(False)
         if policy:
             inherit_special_tokens(self._model, policy)
+        set_default_cache_format(self._model, kv_cache_format)
+        if kv_cache_bytes is not None:
+            bind_with_cache(self._model, None, kv_cache_bytes)  # Refuse it now, if at all.
+        self._kv_cache_bytes = kv_cache_bytes
         self._version, self._lock = 0, threading.RLock()
         self._fault: str | None = None
         print(f"microscale rollout: {self.hardware}", file=sys.stderr)
@@ -152,6 +162,7 @@ class Engine:
         """
         with self._lock, torch.inference_mode(False), torch.no_grad():
             self._fault, written = "has not finished", set[str]()
+            forget_prefixes(self._model)
             try:
                 for name, values in self._receive(named_tensors, peft_config):
                     self._write(name, values, self._loader.first_names[name] in written)
@@ -189,6 +200,7 @@ class Engine:
                 top_k=top_k,
                 top_p=top_p,
                 routed_experts=routed_experts,
+                kv_cache_bytes=self._kv_cache_bytes,
             )
 
     def __repr__(self) -> str:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import ray
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
-from ...models.generation import Generation, check_prompts
+from ...models.engine.scheduler import check_prompts
+from ...models.generation import Generation
 from ...models.sampling import Sampling
 from . import set_server
 from .adapter import sample

@@ -1,1 +1,0 @@
-"""Prefill and decode for `generate`, through the fast decoder or the model's own forward pass."""

@@ -270,6 +270,8 @@ class Builder:
             self.check(rotary)
             self._seen.add(rotary)
             table = RopeTable(rotary, layer_type, is_doubled, self.device)
+            if not table.is_regular:
+                raise UnsupportedError("its RoPE depends on the length in a way of its own")
             self._ropes[key] = self.input(table.width), table
         return self._ropes[key][0]
 

@@ -68,7 +68,7 @@ def _read(kind: type) -> Code:
             patches.append(f"{label} is replaced")
         elif file.startswith(_MODELS) and (function := _unwrapped(found)) not in functions:
             functions.append(function)
-            for name in _names(function.__code__) if inspect.isfunction(function) else ():
+            for name in _names(function.__code__):
                 visit_helper(function.__globals__, name)
                 visit_method(name)
 
@@ -99,7 +99,15 @@ def _read(kind: type) -> Code:
 
 
 def _unwrapped(function: Any) -> Any:
-    return inspect.unwrap(function.forward if isinstance(function, nn.Module) else function)
+    return inspect.unwrap(_inside_module(function))
+
+
+def _inside_module(function: Any) -> Any:
+    """The `kernels` package wraps some functions as modules, whose forward closes over them."""
+    if not isinstance(function, nn.Module):
+        return function
+    enclosed = inspect.getclosurevars(type(function).forward).nonlocals.values()
+    return next(filter(inspect.isfunction, enclosed), None)
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -111,10 +119,7 @@ def _names(code: types.CodeType) -> list[str]:
 def fingerprint(functions: tuple[Any, ...]) -> Hashable:
     """Is equal for copies of the same code, whatever their docstrings and annotations."""
     return tuple(
-        (_instructions(f.__code__), repr((f.__defaults__, f.__kwdefaults__)))
-        if inspect.isfunction(f)
-        else f
-        for f in functions
+        (_instructions(f.__code__), repr((f.__defaults__, f.__kwdefaults__))) for f in functions
     )
 
 
@@ -141,8 +146,7 @@ def find_custom_attention(config: Any) -> str | None:
 
 def _is_stock(function: Any, file: str) -> bool:
     """Whether `file` defines the function, and only the libraries' own decorators wrap it."""
-    if isinstance(function, nn.Module):  # The `kernels` package wraps some functions as modules.
-        return type(function).__module__ == file
+    function = _inside_module(function)
     # functools.wraps copies a function's __module__, but not its globals.
     source = str(getattr(function, "__globals__", {}).get("__name__"))
     if hasattr(function, "__wrapped__"):

@@ -62,8 +62,12 @@ class RopeTable:
         varies = self._is_dynamic or kind == "longrope"
         self._static_length = static_rope_length(rotary.config) if varies else math.inf
         # By position, while the frequencies are static.
-        self._table = self._compute(torch.arange(1, device=device), 1)
+        positions = torch.arange(2, device=device)
+        self._table = self._compute(positions, 2)
         self.width = self._table.shape[1]
+        longest = int(min(self._static_length, 1 << 24))
+        # A module may have a rule of its own for long sequences, which the table would miss.
+        self.is_regular = torch.equal(self._compute(positions, longest), self._table)
 
     def __call__(self, positions: Tensor, sequence_lengths: Sequence[int]) -> Tensor:
         """Returns cos_sin [rows, width], given each row's position and sequence length."""

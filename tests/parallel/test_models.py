@@ -1,3 +1,4 @@
+import concurrent.futures
 import json
 import os
 import re
@@ -134,3 +135,17 @@ def test_the_docs_example(on_ranks):
         return tuple(names["y"].shape)
 
     assert on_ranks(2, run) == [(5, 256)] * 2
+
+
+def test_threads_take_turns_on_a_model_whose_last_layer_is_removed(on_ranks, tmp_path):
+    blocky("granitemoe").save_pretrained(tmp_path)
+
+    def run(rank):
+        model = mx.load(tmp_path, "mxfp4_moe", expert_parallel=dist.group.WORLD)
+        del model.model.layers[-1]
+        ids = torch.tensor([[5, 6 + rank]])
+        first = model(ids).logits
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(model, ids).result(timeout=15).logits, first)
+
+    on_ranks(2, run)

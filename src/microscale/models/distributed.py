@@ -4,7 +4,8 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +21,13 @@ class _PassLock:
 
     A pass can end early without releasing the lock, as on an error in attention. So the lock is
     also released when its thread has ended, or has not reached another layer within the timeout.
+    If layers were removed after loading, a waiting thread asks `find_last` which is now the last.
     """
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, find_last: Callable[[], str | None]) -> None:
         self._timeout, self._changed = timeout, threading.Condition()
+        self._find_last, self._last = find_last, find_last()
+        self._left: str | None = None  # the layer that the owner left last
         self._owner: threading.Thread | None = None
         self._deadline: float | None = None  # None while the owner is inside a layer
 
@@ -34,26 +38,32 @@ class _PassLock:
                 self._changed.wait(0.1)
             self._owner, self._deadline = thread, None
 
-    def leave_layer(self, ends_pass: bool) -> None:
+    def leave_layer(self, name: str, ends_pass: bool) -> None:
         with self._changed:
-            self._deadline = time.monotonic() + self._timeout
-            if ends_pass:
+            self._left, self._deadline = name, time.monotonic() + self._timeout
+            if ends_pass or name == self._last:
                 self._owner = None
                 self._changed.notify_all()
 
     def _is_abandoned(self) -> bool:
-        is_late = self._deadline is not None and time.monotonic() > self._deadline
-        return is_late or self._owner is None or not self._owner.is_alive()
+        self._last = self._find_last()
+        if self._deadline is not None and (
+            self._left == self._last or time.monotonic() > self._deadline
+        ):
+            return True
+        return self._owner is None or not self._owner.is_alive()
 
 
 class _SharedState:
     """The state that the expert layers of one model share."""
 
-    def __init__(self, dispatcher: TokenDispatcher, top_k: int, last_layer: str) -> None:
-        self.dispatcher, self.top_k, self.last_layer = dispatcher, top_k, last_layer
+    def __init__(self, dispatcher: TokenDispatcher, top_k: int, model: nn.Module) -> None:
+        self.dispatcher, self.top_k = dispatcher, top_k
         self.number = dispatcher.comm.next_number()  # distinguishes models on one process group
         # The lock times out in half the time that the other ranks wait, so they do not fail first.
-        self.lock = _PassLock(dispatcher.comm.timeout / 2)
+        self.lock = _PassLock(
+            dispatcher.comm.timeout / 2, functools.partial(_last_layer, weakref.ref(model))
+        )
 
 
 class DistributedExperts(PackedExperts):
@@ -88,14 +98,23 @@ class DistributedExperts(PackedExperts):
         try:
             sums = shared.dispatcher.run_experts(call, x, ids, weights, run)
         finally:
-            shared.lock.leave_layer(ends_pass=sums is None or self._name == shared.last_layer)
+            shared.lock.leave_layer(self._name, ends_pass=sums is None)
         return sums
+
+
+def _last_layer(reference: Callable[[], nn.Module | None]) -> str | None:
+    """Returns the name that the model's last layer of experts had when it was distributed."""
+    model, last = reference(), None
+    for name, module in model.named_modules() if model is not None else ():
+        if isinstance(module, PackedExperts):
+            last = module._name if isinstance(module, DistributedExperts) else name
+    return last
 
 
 def distribute(model: nn.Module, dispatcher: TokenDispatcher, top_k: int) -> None:
     """Replaces the model's local experts with modules that exchange tokens with the other ranks."""
     layers = {name: m for name, m in model.named_modules() if isinstance(m, PackedExperts)}
-    shared = _SharedState(dispatcher, top_k, last_layer=list(layers)[-1])
+    shared = _SharedState(dispatcher, top_k, model)
     for name, local in layers.items():
         if isinstance(local, GroupedExperts):
             module = copy_as(local, overriding(local, DistributedExperts, GroupedExperts))

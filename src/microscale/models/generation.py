@@ -113,7 +113,9 @@ def make_requests(
     records_experts: bool = False,
 ) -> list[Request]:
     """Returns a request for each prompt, whose draws depend only on `seed` and its index."""
-    seeds = draw_seeds(len(prompts), seed if sampling.temperature or seed else 0)
+    if seed is None and not sampling.temperature:
+        seed = 0  # Greedy decoding leaves the global generator alone.
+    seeds = draw_seeds(len(prompts), seed)
     stops = frozenset(stops)
     return [
         Request(prompt, max_new_tokens, sampling, stops, own, records_experts)

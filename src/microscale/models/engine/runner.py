@@ -23,8 +23,8 @@ LONG_PROMPT = 64  # From this length on, a prompt is worth keeping for a later r
 # A chat template may end a prompt with a few tokens that the next turn's history leaves out.
 _TEMPLATE_TAIL = 8
 # PyTorch's attention pads a batch of decoding sequences to the longest. Past this many positions
-# in all, it takes them one by one.
-_PADDED_POSITIONS = 1 << 19
+# in all, it takes them one by one, which costs a GPU far more than a CPU.
+_PADDED_ON_CPU, _PADDED_ON_GPU = 1 << 14, 1 << 19
 
 
 @dataclass(slots=True)
@@ -54,7 +54,11 @@ class PagedRunner:
         self.has_graphs = replays_graphs(program)
         self._is_recurrent = any(kind.is_recurrent for kind in program.kinds)
         self._has_windows = any(kind.window for kind in program.kinds)
-        self._pads = any(isinstance(op, Stateful) for op in self.executor.in_pytorch)
+        self._padded = _PADDED_ON_CPU if program.device.type == "cpu" else _PADDED_ON_GPU
+        if not (
+            self.has_graphs or any(isinstance(op, Stateful) for op in self.executor.in_pytorch)
+        ):
+            self._padded = 0
         self._is_in_forward = False
         self.recover()
 
@@ -259,7 +263,7 @@ class PagedRunner:
         is_decode, last_rows = len(ids) == len(batch), None
         if not (is_decode or keeps_all):
             last_rows = torch.tensor([first + count - 1 for first, count, _ in runs], device=device)
-        elif is_decode and self._pads and len(batch) * longest <= _PADDED_POSITIONS:
+        elif is_decode and len(batch) * longest <= self._padded:
             step = step._replace(runs=None)
         with eval_mode(self._modules):
             if self.has_graphs and step.runs is None:

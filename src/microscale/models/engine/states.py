@@ -151,7 +151,14 @@ class States:
 
     def extend(self, row: int, start: int, end: int) -> bool:
         """Allocates the pages of positions `start` to `end`, and returns whether they fit."""
-        return all(self._fill(pages, row, start, end) for pages in self._kinds)
+        if all(self._fill(pages, row, start, end) for pages in self._kinds):
+            return True
+        for pages in self._kinds:  # One window must not keep the room that another needs.
+            if pages.kind.window:
+                ahead = pages.table[row, pages.columns(start + PAGE) :]
+                pages.hold(ahead, -1)
+                ahead[:] = -1
+        return False
 
     def slide(self, row: int, position: int) -> None:
         """Frees the window pages that no query from `position` on can see."""

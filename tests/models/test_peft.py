@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import subprocess
 import sys
 import weakref
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import assert_same_logits, logits, tiny, twin
 
 import microscale as mx
+from microscale.models.engine.binding import bind
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -165,6 +167,67 @@ def test_an_adapter_whose_saved_modules_are_packed(tmp_path, saved):
     file = tmp_path / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": [saved]}))
     assert_same_logits(peft.PeftModel.from_pretrained(pair()[0], tmp_path), tuned)
+
+
+@torch.no_grad()
+def assert_generates_as(model, other):
+    out = mx.generate(model, IDS, 2, stop_token_ids=[])
+    ids = torch.cat([IDS, torch.tensor(out.token_ids)], 1)
+    best = other(ids[:, :-1]).logits[:, -2:].log_softmax(-1).max(-1)
+    assert out.token_ids == best.indices.tolist()
+    torch.testing.assert_close(torch.tensor(out.logprobs), best.values, rtol=0, atol=3e-4)
+
+
+def adapted(model, *configs):
+    """Adapters with random weights, all active, which are the same for a model and its twin."""
+    tuned = peft.get_peft_model(model, copy.deepcopy(configs[0]), "0")
+    for index, config in enumerate(configs[1:], 1):
+        tuned.add_adapter(str(index), copy.deepcopy(config))
+    tuned.base_model.set_adapter(list(map(str, range(len(configs)))))
+    generator = torch.Generator().manual_seed(2)
+    for name, values in tuned.named_parameters():
+        if "lora_" in name or "modules_to_save" in name:
+            values.data.copy_(0.2 * torch.randn(values.shape, generator=generator))
+    return tuned.eval()
+
+
+@pytest.mark.parametrize(
+    ("configs", "own_forward"),
+    [
+        ([lora(target_modules="all-linear", use_rslora=True, lora_dropout=0.5)], None),
+        (
+            [lora(lora_bias=True), lora(r=3, lora_alpha=1, target_modules=["q_proj", "up_proj"])],
+            None,
+        ),
+        ([lora(modules_to_save=["embed_tokens", "lm_head", "mlp"])], None),
+        ([lora(target_modules=["embed_tokens", "k_proj"])], "embed_tokens"),
+        ([lora(use_dora=True)], "layers.*.self_attn.q_proj"),
+    ],
+)
+def test_generate_binds_adapters(configs, own_forward):
+    model = tiny("qwen2")
+    floats = twin(model, linear="mxfp6")
+    # peft cannot put DoRA on a packed layer.
+    model = copy.deepcopy(floats) if configs[0].use_dora else mx.quantize_model(model, "mxfp6")
+    ours, theirs = adapted(model, *configs), adapted(floats, *configs)
+    decoder = mx.summary(ours).splitlines()[-1]
+    assert decoder.startswith("decoder: lean")
+    assert re.findall(r"(\S+) runs its own", decoder) == [own_forward] * bool(own_forward)
+    assert_generates_as(ours, theirs)
+    with ours.disable_adapter(), theirs.disable_adapter():
+        assert_generates_as(ours, theirs)
+
+
+def test_generate_follows_merged_and_inactive_adapters():
+    tuned = adapted(tiny("qwen2"), lora(), lora(target_modules=["q_proj", "down_proj"]))
+    tuned.set_adapter("1")
+    expected = copy.deepcopy(tuned)
+    for step in (tuned.eval, tuned.merge_adapter):
+        step()
+        assert bind(tuned).program and "own forward" not in bind(tuned).description
+        assert_generates_as(tuned, expected)
+    with tuned.disable_adapter(), expected.disable_adapter():
+        assert_generates_as(tuned, expected)
 
 
 def test_virtual_tokens_are_refused_by_generate():

@@ -32,7 +32,9 @@ _CACHE_ARGUMENTS = {"cache", "cache_params", "past_key_values"}
 class UnsupportedError(Exception):
     """A module does not bind. The message is the reason, which `summary` shows after "because"."""
 
-    module: nn.Module | None = None  # The innermost module that it is about.
+    def __init__(self, reason: str, module: nn.Module | None = None) -> None:
+        super().__init__(reason)
+        self.module = module  # The innermost module that it is about.
 
 
 class Span(NamedTuple):
@@ -108,9 +110,7 @@ class Builder:
             error.module = module if error.module is None else error.module
             raise
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            changed = UnsupportedError(f"it is not as its binding expects ({error})")
-            changed.module = module
-            raise changed from error
+            raise UnsupportedError(f"it is not as its binding expects: {error}", module) from error
         self._seen.add(module)
         end = len(self.instructions)
         is_router = end > first and type(self.instructions[-1][1]) is p.Route
@@ -135,9 +135,7 @@ class Builder:
             if has_hooks(module)
             else patch or self._refused.get(module)
         ):
-            error = UnsupportedError(reason)
-            error.module = module
-            raise error
+            raise UnsupportedError(reason, module)
         return binder
 
     def _check_use(self, module: nn.Module, path: str = "") -> None:

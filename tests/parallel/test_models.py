@@ -144,7 +144,7 @@ def test_threads_take_turns_on_a_model_whose_last_layer_is_removed(on_ranks, tmp
         model = mx.load(tmp_path, "mxfp4_moe", expert_parallel=dist.group.WORLD)
         del model.model.layers[-1]
         ids = torch.tensor([[5, 6 + rank]])
-        first = model(ids).logits
+        first = model.requires_grad_(False)(ids).logits
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             assert torch.equal(pool.submit(model, ids).result(timeout=15).logits, first)
 

@@ -37,7 +37,7 @@ target_include_directories(settings INTERFACE csrc "${CMAKE_BINARY_DIR}")
 target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-strict-aliasing -Wall -Wextra $<$<BOOL:${MICROSCALE_WERROR}>:-Werror>)
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
 add_library(core STATIC ${core_sources})
 target_link_libraries(core PUBLIC settings)
 

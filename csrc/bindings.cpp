@@ -3,7 +3,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+
+#include <list>
 
 #include "core/api.h"
 #include "core/fields.h"
@@ -56,6 +57,29 @@ struct type_caster<Buffer> {
   make_caster<Array> array;  // Keeps the array's memory alive during the call.
 };
 
+// nanobind's own caster reuses one caster for all items, which would release their buffers early.
+template <class Item>
+struct type_caster<std::vector<Item>> {
+  NB_TYPE_CASTER(std::vector<Item>, const_name("list"))
+
+  bool from_python(handle source, uint32_t flags, cleanup_list* cleanup) noexcept {
+    if (!PyList_Check(source.ptr())) return false;
+    for (handle item : borrow<list>(source)) {
+      if (!casters.emplace_back().from_python(item, flags, cleanup)) return false;
+      value.push_back(std::move(casters.back().value));
+    }
+    return true;
+  }
+
+  static handle from_cpp(const Value& items, rv_policy, cleanup_list*) {
+    list result;
+    for (const Item& item : items) result.append(item);
+    return result.release();
+  }
+
+  std::list<make_caster<Item>> casters;
+};
+
 template <class... Fields>
 std::tuple<make_caster<Fields>...> field_casters(std::tuple<Fields&...>);
 
@@ -97,9 +121,16 @@ void define(nb::module_& module, const char* name, Result (*function)(Arguments.
 }  // namespace
 
 NB_MODULE(_core, module) {
-  nb::set_leak_warnings(false);  // A decoder may still be alive when the interpreter exits.
+  nb::set_leak_warnings(false);  // A program may still be alive when the interpreter exits.
   nb::class_<Held>(module, "Held");
   module.def("hold", [](Array array) { return Held{array}; }, nb::arg().noconvert());
+  using microscale::Program;
+  nb::class_<Program>(module, "Program")
+      .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
+  // A source's tensors must be Held, since keeping a spent capsule alive would not keep its memory.
+  module.def(
+      "compile", [](const microscale::ProgramSource& source) { return new Program(source); },
+      nb::keep_alive<0, 1>());
   module.def("supported_formats", microscale::supported_formats);
   module.def("available_isas", microscale::available_isas);
   module.def("select_isa", microscale::select_isa);

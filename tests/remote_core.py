@@ -3,6 +3,7 @@
 import struct
 import subprocess
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 
@@ -24,6 +25,9 @@ class RemoteCore:
 
     def hold(self, capsule):
         return torch.utils.dlpack.from_dlpack(capsule)
+
+    def compile(self, source):
+        return SimpleNamespace(run=partial(self.call, "run_program", source))
 
     def __getattr__(self, name):
         return partial(self.call, name)
@@ -50,6 +54,8 @@ def encode(value, buffers):
     match value:
         case tuple():
             return b"".join(encode(part, buffers) for part in value)
+        case list():
+            return encode((len(value), *value), buffers)
         case bool():
             return struct.pack("<?", value)
         case int():

@@ -6,6 +6,7 @@
 // numerics/gates.py.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -123,6 +124,56 @@ void route(const Residual& residual, const MoeBlock& block, Buffer normed, Buffe
            Buffer routing_weights, int64_t threads);
 void lm_head(const Residual& residual, const RmsNorm& norm, const Linear& head, Buffer logits,
              int64_t threads);
+
+// ---- Programs: lists of the operations that backends/primitives.py defines --------------------
+
+// A field of an operation uses one of these three members. Fields that are None are left out.
+struct Field {
+  std::string name;
+  double number;  // A number, a bool, or the number of a value.
+  std::string text;
+  TensorArgument tensor;
+};
+
+struct Record {
+  std::string kind;
+  int64_t width;  // of the value that it makes
+  std::vector<Field> fields;
+};
+
+// Values are numbered from 0: first the inputs, and then the result of each record.
+struct ProgramSource {
+  std::vector<int64_t> input_widths;
+  std::vector<Record> records;
+  std::vector<int64_t> outputs;
+};
+
+struct PageTable {
+  Buffer entries;
+  int64_t columns;
+};
+
+// Only a program with an Embed needs `token_ids`, and only one with pools needs the next four.
+struct ProgramCall {
+  int64_t rows;
+  std::vector<Buffer> inputs, outputs;
+  Buffer token_ids, positions, sequences;
+  std::vector<PageTable> tables;
+  std::vector<Buffer> pools;
+};
+
+// A checked program, which points into the source's tensors. Threads may run it at the same time.
+class Program {
+ public:
+  explicit Program(const ProgramSource& source);
+  ~Program();
+
+  void run(const ProgramCall& call, int64_t threads) const;
+
+ private:
+  class Plan;
+  std::unique_ptr<const Plan> plan_;
+};
 
 // ---- The steps around an expert-parallel all-to-all: see Backend in backends/interface.py -----
 

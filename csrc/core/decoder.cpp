@@ -35,7 +35,7 @@ class Step {
     thread_local Scratch scratch;
     float* const values = scratch.take<float>(rows * width);
     parallel_for(threads_for(rows * width * 4, threads), rows, [&](int64_t row, int) {
-      table.rms_norm(hidden_ + row * width, norm_.weight.data, norm_.weight.dtype, width,
+      table.rms_norm(hidden_ + row * width, norm_.weight.data, norm_.weight.dtype, 0, width,
                      float(norm_.epsilon), values + row * width);
       each(row, values + row * width);
     });
@@ -90,7 +90,8 @@ class Step {
   // Adds float32 [rows, width] to the residual.
   void add(const float* values) const {
     parallel_for(threads_for(rows * width, threads), rows, [&](int64_t row, int) {
-      table.add_scaled(values + row * width, multiplier_, width, hidden_ + row * width);
+      float* const total = hidden_ + row * width;
+      table.add(total, 1, values + row * width, multiplier_, width, total);
     });
   }
 
@@ -163,7 +164,7 @@ void norm_heads(const Kernels& table, const RmsNorm& norm, int64_t length, float
   const auto& [weight, epsilon] = norm;
   if (weight.dtype == Dtype::kNone) return;
   for (float* at = values; at < values + length; at += weight.size) {
-    table.rms_norm(at, weight.data, weight.dtype, weight.size, float(epsilon), at);
+    table.rms_norm(at, weight.data, weight.dtype, 0, weight.size, float(epsilon), at);
   }
 }
 
@@ -222,7 +223,7 @@ TensorArgument route_rows(const Step& step, const MoeBlock& block, const Buffer&
   return step.normed([&](int64_t row, const float* normed) {
     float* const row_logits = logits + row * experts;
     step.table.dense_gemm(
-        {normed, 1, router.data, router.dtype, experts, step.width, row_logits, 0});
+        {normed, 1, 0, router.data, router.dtype, experts, step.width, row_logits, 0});
     pick_experts(row_logits, experts, top_k, block.renormalizes,
                  static_cast<int64_t*>(expert_ids.data) + row * top_k,
                  routing_weights + row * top_k);
@@ -306,16 +307,16 @@ void attention_block(const Residual& residual, const AttentionBlock& block,
           std::span(value, size_t(key_width))}) {
       for (float& x : part.first(clip > 0 ? part.size() : 0)) x = std::clamp(x, -clip, clip);
     }
-    const float *const cosines = cos_sin + t * head_dim, *const sines = cosines + head_dim / 2;
+    const float* const cosines = cos_sin + t * head_dim;
     for (int64_t at = 0; at < query_width; at += head_dim) {
-      table.apply_rope(cosines, sines, head_dim / 2, query + at);
+      table.apply_rope(cosines, head_dim / 2, false, query + at);
     }
     float* const padded = thread_memory + thread * thread_floats;
     std::fill_n(padded, 2 * padded_dim, 0.0f);
     for (int64_t head = 0; head < kv_heads; ++head) {
       std::copy_n(key + head * head_dim, head_dim, padded);
       std::copy_n(value + head * head_dim, head_dim, padded + padded_dim);
-      table.apply_rope(cosines, sines, head_dim / 2, padded);
+      table.apply_rope(cosines, head_dim / 2, false, padded);
       cache.store(table, slots[size_t(t)], head, positions[size_t(t)], padded, padded + padded_dim,
                   padded + 2 * padded_dim);
     }
@@ -410,7 +411,7 @@ void lm_head(const Residual& residual, const RmsNorm& norm, const Linear& head, 
   constexpr int64_t kTaskRows = 32;  // Weight rows per task, few enough to stay in L2.
   parallel_for(step.threads, ceil_div(vocabulary, kTaskRows), [&](int64_t task, int) {
     const int64_t first = task * kTaskRows;
-    step.table.dense_gemm({x, step.rows, element_at(weight, first * width), weight.dtype,
+    step.table.dense_gemm({x, step.rows, width, element_at(weight, first * width), weight.dtype,
                            std::min(kTaskRows, vocabulary - first), width,
                            static_cast<float*>(logits.data) + first, vocabulary});
   });

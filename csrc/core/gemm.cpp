@@ -81,30 +81,33 @@ void for_each_wave(std::span<const Band> bands, int64_t bytes_per_row,
   }
 }
 
-Gemm::Gemm(const Tensor& weights, const Buffer& bias, const Format* source,
-           const Format* activation_format, int threads)
-    : table_(kernels()),
-      weights_(weights),
-      kernels_(weights.ordinary ? &table_.gemms[weights.format - kFormats] : nullptr),
-      bias_(bias),
-      stager_(table_, kernels_, weights.columns, source, activation_format),
-      threads_(threads) {
+Layer::Layer(const TensorArgument& weights_argument, const Buffer& bias_buffer)
+    : weights(weights_argument, Layout::kPanels), bias(bias_buffer) {
   if (bias.dtype != Dtype::kNone) check_floats(bias, weights.total_rows(), "bias");
 }
 
+Gemm::Gemm(const Tensor& weights, const Format* source, const Format* activation_format,
+           int threads)
+    : table_(kernels()),
+      kernels_(weights.ordinary ? &table_.gemms[weights.format - kFormats] : nullptr),
+      columns_(weights.columns),
+      stager_(table_, kernels_, columns_, source, activation_format),
+      threads_(threads) {}
+
 void Gemm::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row,
-               const Buffer& out, int64_t first_out_row) const {
-  if (weights_.rows == 0) return;
-  int64_t staged_bytes = 0, tallest = 0;
-  std::vector<std::pair<size_t, int>> places;  // each row's band, and its index there
+               std::span<const Target> targets, int64_t first_out_row) const {
+  int64_t panels = 0, staged_bytes = 0, tallest = 0;
+  for (const Target& target : targets) panels += target.layer->weights.panels;
+  if (panels == 0) return;
+  auto& places = reused_vector<std::pair<size_t, int>>();  // each row's band, and its index there
   for (size_t b = 0; b < bands.size(); ++b) {
     staged_bytes += stager_.band_bytes(bands[b].rows);
     tallest = std::max<int64_t>(tallest, bands[b].rows);
     for (int i = 0; i < bands[b].rows; ++i) places.emplace_back(b, i);
   }
+  const int64_t panel_bytes = kPanelRows * targets[0].layer->weights.code_bytes;
   const int64_t width =
-      kPanelRows * panels_per_task(std::ssize(bands) * weights_.panels,
-                                   kPanelRows * weights_.code_bytes, tallest, threads_);
+      kPanelRows * panels_per_task(std::ssize(bands) * panels, panel_bytes, tallest, threads_);
   const int64_t sums_bytes = tallest * width * int64_t(sizeof(float));
   const int64_t thread_bytes = sums_bytes + stager_.workspace_bytes();
 
@@ -115,58 +118,65 @@ void Gemm::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> ro
     return stager_.workspace(thread_memory + thread * thread_bytes + sums_bytes);
   };
 
-  std::vector<Staged> staged;
+  auto& staged = reused_vector<Staged>();
   for (const Band& band : bands) {
     staged.push_back(stager_.arrange(band.rows, memory));
     memory += stager_.band_bytes(band.rows);
   }
 
-  const int64_t rows = std::ssize(places), values = rows * weights_.columns;
+  const int64_t rows = std::ssize(places), values = rows * columns_;
   parallel_for(values > kSerialValues ? threads_ : 1, rows, [&](int64_t index, int thread) {
     const auto [b, i] = places[size_t(index)];
     const Row source = row(bands[b].first_row + i, workspace(thread).values);
     stager_.stage(source, i, bands[b].rows, staged[b], workspace(thread));
   });
 
-  const int64_t band_tasks = ceil_div(weights_.rows, width);
-  const int threads = double(values) * double(weights_.rows) > kSerialMultiplies ? threads_ : 1;
+  const auto tasks_of = [&](const Target& one) { return ceil_div(one.layer->weights.rows, width); };
+  int64_t band_tasks = 0;
+  for (const Target& target : targets) band_tasks += tasks_of(target);
+  const double multiplies = double(values) * double(panels * kPanelRows);
+  const int threads = multiplies > kSerialMultiplies ? threads_ : 1;
   parallel_for(threads, std::ssize(bands) * band_tasks, [&](int64_t index, int thread) {
     const auto b = size_t(index / band_tasks);
-    const int64_t first = index % band_tasks * width;
-    const Tile tile{bands[b], staged[b], first, bands[b].matrix * weights_.rows + first,
-                    int(std::min(width, weights_.rows - first))};
+    const Target* target = targets.data();
+    for (index %= band_tasks; index >= tasks_of(*target); ++target) index -= tasks_of(*target);
+    const Tensor& weights = target->layer->weights;
+    const int64_t first = index * width, first_row = bands[b].matrix * weights.rows + first;
+    const int columns = int(std::min(width, weights.rows - first));
+    const Tile tile{weights, bands[b], staged[b], first, first_row, columns};
     auto* sums = reinterpret_cast<float*>(thread_memory + thread * thread_bytes);
     if (kernels_) {
       run_kernel(tile, sums);
     } else {
       run_fallback(tile, sums, workspace(thread));
     }
-    epilogue(tile, sums, out, first_out_row);
+    epilogue(tile, sums, *target, first_out_row);
   });
 }
 
 // Returns the power-of-two part of a column's global scale. Kernels apply it with the block scales,
 // so that the accumulators overflow only if the result does. The epilogue applies the rest.
-float Gemm::global_power(const Tile& tile, int column) const {
-  return as_float(as_bits(weights_.global_scale(tile.first_weight_row + column)) & kInfinityBits);
+float Gemm::global_power(const Tile& tile, int column) {
+  return as_float(as_bits(tile.weights.global_scale(tile.first_weight_row + column)) &
+                  kInfinityBits);
 }
 
 void Gemm::run_kernel(const Tile& tile, float* sums) const {
   float powers[kMaxColumns];
-  if (weights_.format->scale == Scale::kE4M3) {
+  if (tile.weights.format->scale == Scale::kE4M3) {
     for (int i = 0; i < round_up(tile.columns, kPanelRows); ++i) {
       powers[i] = global_power(tile, std::min(i, tile.columns - 1));
     }
   }
 
   const Staged& x = tile.staged;
-  const int64_t panel = tile.band.matrix * weights_.panels + tile.first_column / kPanelRows;
+  const int64_t panel = tile.band.matrix * tile.weights.panels + tile.first_column / kPanelRows;
   const GemmTask task{
-      .codes = weights_.panel_codes(panel),
-      .scales = weights_.panel_scales(panel),
+      .codes = tile.weights.panel_codes(panel),
+      .scales = tile.weights.panel_scales(panel),
       .column_scales = powers,
       .panels = int(ceil_div(tile.columns, kPanelRows)),
-      .depth = weights_.depth,
+      .depth = tile.weights.depth,
       .rows = tile.band.rows,
       .floats = x.floats,
       .integers = x.integers,
@@ -181,13 +191,13 @@ void Gemm::run_kernel(const Tile& tile, float* sums) const {
 void Gemm::run_fallback(const Tile& tile, float* sums, const Workspace& row) const {
   for (int column = 0; column < tile.columns; ++column) {
     const int64_t index = tile.first_weight_row + column;
-    unpack_row(weights_, index, row.codes, row.scales);
-    const Blocks blocks{weights_.format, weights_.depth / weights_.format->block, 1, 0,
-                        weights_.global_scale(index)};
+    unpack_row(tile.weights, index, row.codes, row.scales);
+    const Blocks blocks{tile.weights.format, tile.weights.depth / tile.weights.format->block, 1, 0,
+                        tile.weights.global_scale(index)};
     table_.decode(blocks, row.codes, row.scales, row.values, Dtype::kFloat32);
     for (int r = 0; r < tile.band.rows; ++r) {
       double sum = 0;
-      for (int64_t k = 0; k < weights_.columns; ++k) {
+      for (int64_t k = 0; k < tile.weights.columns; ++k) {
         const FloatChunk& x = tile.staged.floats[k / kChunk * tile.band.rows + r];
         sum += double(row.values[k]) * double(x.value[k % kChunk]);
       }
@@ -197,20 +207,23 @@ void Gemm::run_fallback(const Tile& tile, float* sums, const Workspace& row) con
   }
 }
 
-void Gemm::epilogue(const Tile& tile, const float* sums, const Buffer& out,
+void Gemm::epilogue(const Tile& tile, const float* sums, const Target& target,
                     int64_t first_out_row) const {
-  const int64_t first = (tile.band.first_row - first_out_row) * weights_.rows + tile.first_column;
-  Epilogue output{nullptr, nullptr, tile.columns, element_at(out, first), weights_.rows, out.dtype};
+  const Buffer &out = target.out, &biases = target.layer->bias;
+  const int64_t first =
+      (tile.band.first_row - first_out_row) * tile.weights.rows + tile.first_column;
+  Epilogue output{nullptr,           nullptr,  tile.columns, element_at(out, first),
+                  tile.weights.rows, out.dtype};
 
   float factors[kMaxColumns], bias[kMaxColumns];
-  if (kernels_ && weights_.global_scales) {
+  if (kernels_ && tile.weights.global_scales) {
     for (int i = 0; i < tile.columns; ++i) {
-      factors[i] = weights_.global_scale(tile.first_weight_row + i) / global_power(tile, i);
+      factors[i] = tile.weights.global_scale(tile.first_weight_row + i) / global_power(tile, i);
     }
     output.factors = factors;
   }
-  if (bias_.dtype != Dtype::kNone) {
-    table_.to_floats(element_at(bias_, tile.first_weight_row), bias_.dtype, tile.columns, bias);
+  if (biases.dtype != Dtype::kNone) {
+    table_.to_floats(element_at(biases, tile.first_weight_row), biases.dtype, tile.columns, bias);
     output.bias = bias;
   }
   table_.gemm_epilogue(sums, tile.band.rows, output);
@@ -220,17 +233,19 @@ void matmul(const TensorArgument& x_argument, const std::string& activation_form
             const TensorArgument& weights_argument, Buffer ends, Buffer counts, Buffer bias,
             Buffer out, int64_t threads) {
   const Activations x(x_argument);
-  const Tensor weights(weights_argument, Layout::kPanels);
+  const Layer layer(weights_argument, bias);
+  const Tensor& weights = layer.weights;
   require(x.columns == weights.columns, "x and the weights differ in their columns");
   check_floats(out, checked_size({x.rows, weights.rows}), "out");
-  const Gemm gemm(weights, bias, x.format(), find_activation_format(activation_format),
+  const Gemm gemm(weights, x.format(), find_activation_format(activation_format),
                   usable_threads(threads));
   if (out.size == 0) return;
 
   advise_huge_pages(out.data, out.size * size_of(out.dtype));
+  const Gemm::Target targets[] = {{&layer, out}};
   for_each_wave(find_bands(x.rows, weights.matrices, ends, counts), gemm.staged_bytes_per_row(),
                 [&](std::span<const Band> wave) {
-                  gemm.run(wave, [&](int64_t row, float*) { return x.row(row); }, out);
+                  gemm.run(wave, [&](int64_t row, float*) { return x.row(row); }, targets);
                 });
 }
 

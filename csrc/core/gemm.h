@@ -23,21 +23,40 @@ void add_bands(std::vector<Band>& bands, int64_t matrix, int64_t first_row, int6
 void for_each_wave(std::span<const Band> bands, int64_t bytes_per_row,
                    FunctionRef<void(std::span<const Band>)> body);
 
+// Weights with their bias, which is None or has one value per weight row.
+struct Layer {
+  Layer(const TensorArgument& weights_argument, const Buffer& bias_buffer);
+
+  Tensor weights;
+  Buffer bias;
+};
+
+// Whether one Gemm can run both weights, which is so if their kernels read the same staged rows.
+inline bool stage_alike(const Tensor& a, const Tensor& b) {
+  return a.format == b.format && a.columns == b.columns && a.ordinary == b.ordinary;
+}
+
 class Gemm {
  public:
-  // `source` and `activation_format` are as in Stager. `bias` is None or one value per weight row.
-  Gemm(const Tensor& weights, const Buffer& bias, const Format* source,
-       const Format* activation_format, int threads);
+  struct Target {
+    const Layer* layer;
+    Buffer out;
+  };
+
+  // `source` and `activation_format` are as in Stager.
+  Gemm(const Tensor& weights, const Format* source, const Format* activation_format, int threads);
 
   int64_t staged_bytes_per_row() const { return stager_.band_bytes(2) / 2; }
 
-  // Runs the GEMM on `bands`. row(r, floats) must return activation row r, and may compute it into
-  // `floats`. The result for row r goes to row r - first_out_row of `out`.
-  void run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row, const Buffer& out,
-           int64_t first_out_row = 0) const;
+  // Stages `bands` once, and multiplies them by each target's weights in one parallel region.
+  // row(r, floats) must return activation row r, and may compute it into `floats`. The result for
+  // row r goes to row r - first_out_row of the target's `out`.
+  void run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row,
+           std::span<const Target> targets, int64_t first_out_row = 0) const;
 
  private:
   struct Tile {
+    const Tensor& weights;
     const Band& band;
     const Staged& staged;
     int64_t first_column;
@@ -45,16 +64,15 @@ class Gemm {
     int columns;
   };
 
-  float global_power(const Tile& tile, int column) const;
+  static float global_power(const Tile& tile, int column);
   void run_kernel(const Tile& tile, float* sums) const;
   void run_fallback(const Tile& tile, float* sums, const Workspace& row) const;
-  void epilogue(const Tile& tile, const float* sums, const Buffer& out,
+  void epilogue(const Tile& tile, const float* sums, const Target& target,
                 int64_t first_out_row) const;
 
   const Kernels& table_;
-  const Tensor& weights_;
   const GemmKernels* const kernels_;  // null if the weights have extreme values
-  const Buffer bias_;
+  const int64_t columns_;
   const Stager stager_;
   const int threads_;
 };

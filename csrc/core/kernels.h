@@ -120,6 +120,72 @@ struct Attention {
   float* out;        // [row][head_dim]
 };
 
+// ---- The paged KV cache -----------------------------------------------------------------------
+//
+// A page holds 16 positions, for one KV head after another. Keys are stored with one position per
+// vector lane, so that scores need no horizontal sums. Widths are padded with zeros to 16.
+//
+//   a head's page    keys [key_dim][16], then values [16][value_dim]
+//   latent           keys [16][key_dim], whose first columns are also the values
+//
+// A quantized page pads its widths to 32, and has a byte for each element in the same order. The
+// E8M0 scales follow, as [block of 32 columns][16], those of the keys first.
+inline constexpr int kPage = 16, kCacheBlock = 32;
+
+struct PageLayout {
+  int64_t key_dim, value_dim;  // padded
+  bool is_latent;
+};
+
+// Attention runs over one partition of a sequence at a time, which has at most this many pages.
+inline constexpr int kPartitionPages = 16;
+
+// A row's attention over some positions is a "partial": value_dim weighted sums of the values, then
+// the largest score, then the sum of the weights exp(score - largest), padded to kPartialTail.
+inline constexpr int kPartialTail = 16;
+
+struct Partition {
+  const float* queries;        // [row][key_dim], already multiplied by the softmax scale
+  const PositionRange* spans;  // [row]; `begin` and `end` never decrease from row to row
+  int64_t rows;
+  PositionRange positions;  // `begin` is the start of pages[0].
+  // One head's pages. 2 * kPartitionPages entries are read, the spare ones only to prefetch.
+  const char* const* pages;
+  int64_t next_partition;  // the index in `pages` of the next partition, or 0 to prefetch nothing
+  PageLayout layout;
+  Dtype dtype;
+  float*
+      partials;  // out: one for each row. A row that sees no position gets a zero sum of weights.
+};
+
+// ---- Recurrent state --------------------------------------------------------------------------
+
+inline constexpr int kConvColumns = 512, kMaxTaps = 8;
+
+// A causal convolution over up to kConvColumns channels of one sequence.
+struct Convolution {
+  const float* x;  // x, out and state [taps - 1] have rows of `stride` floats.
+  float *out, *state;
+  int64_t stride, tokens, columns, taps;
+  const void* weight;  // [columns][taps]
+  Dtype dtype;
+  const float* bias;  // [kConvColumns]
+};
+
+// The delta rule passes this many tokens over each strip of the state, so both stay in L1.
+inline constexpr int kDeltaTokens = 16;
+
+// Gated DeltaNet's recurrence for one value head and up to kDeltaTokens tokens. A state's columns
+// are independent, so it is stored in strips: [value_dim / 16][key_dim][16], both padded to 16.
+struct DeltaRule {
+  const float *q, *k, *v;
+  float* out;
+  int64_t key_stride, value_stride, tokens, key_dim, value_dim;
+  float decay[kDeltaTokens], beta[kDeltaTokens];
+  float* state;
+  float* scratch;  // [kDeltaTokens][2][padded key_dim]
+};
+
 // ---- What the kernels assume of a format ------------------------------------------------------
 
 // Whether the dequantize kernel handles `format`. Elements must have 4, 6 or 8 bits.
@@ -191,7 +257,7 @@ struct Blocks {
 // A GEMM with unquantized weights: out[t][r] is the dot product of x[t] and matrix[r].
 struct DenseGemm {
   const float* x;
-  int64_t tokens;
+  int64_t tokens, x_stride;
   const void* matrix;
   Dtype dtype;
   int64_t rows, columns;
@@ -228,17 +294,31 @@ struct Kernels {
   void (*from_floats)(const float* from, int64_t count, void* to, Dtype);
   void (*gemm_epilogue)(const float* sums, int rows, const Epilogue&);
   void (*apply_gate)(const Gate&, const float* gate, const float* up, int64_t count, float* out);
-  void (*add_scaled)(const float* from, float factor, int64_t count, float* to);
 
   // Splits 32 values, times `factor`, into base-256 digits, and writes them as block `block` of
   // kDigits consecutive chunks. If the split would lose a bit, writes zeros and returns false.
   bool (*split_digits)(const float* values, float factor, IntegerChunk*, int block);
 
-  void (*rms_norm)(const float* x, const void* weight, Dtype, int64_t count, float epsilon,
-                   float* out);
-  // Applies RoPE in place to each pair (x[i], x[i + half]).
-  void (*apply_rope)(const float* cosines, const float* sines, int64_t half, float* x);
+  // In these, `out` may be one of the inputs. A null `weight` or `x` stands for ones.
+  void (*round_floats)(const float* x, Dtype, int64_t count, float* out);
+  void (*add)(const float* x, float x_factor, const float* y, float y_factor, int64_t count,
+              float* out);
+  void (*scale)(const float* x, float factor, const void* weight, Dtype, int64_t count, float* out);
+  void (*clamp)(const float* x, float limit, bool is_soft, int64_t count, float* out);
+  void (*sigmoid_gate)(const float* x, const float* logits, int64_t count, float* out);
+  void (*softmax)(const float* logits, int64_t count, float* out);
+  void (*rms_norm)(const float* x, const void* weight, Dtype, float offset, int64_t count,
+                   float epsilon, float* out);
+  // Rotates the first 2 * pairs values in place. `cos_sin` has the cosines, then the sines.
+  void (*apply_rope)(const float* cos_sin, int64_t pairs, bool is_interleaved, float* x);
+
   void (*dense_gemm)(const DenseGemm&);
+  void (*attend_partition)(const Partition&);
+  // Dequantizes one head's page to float32, in the same layout, and prefetches the page `next`.
+  void (*decode_page)(const PageLayout&, const Format&, const char* page, const char* next,
+                      float* out);
+  void (*convolve)(const Convolution&);
+  void (*delta_rule)(const DeltaRule&);
   void (*attend)(const Attention&);
 
   GemmKernels gemms[kFormatCount];  // indexed like kFormats, by the weights' format

@@ -62,4 +62,13 @@ class Scratch {
   size_t capacity_ = 0;
 };
 
+// Returns an empty vector that keeps its capacity between calls. Each thread has one for each T, so
+// a caller must be done with it before calling anything that asks for the same T.
+template <class T>
+std::vector<T>& reused_vector() {
+  thread_local std::vector<T> items;
+  items.clear();
+  return items;
+}
+
 }  // namespace microscale

@@ -149,15 +149,16 @@ inline Reg<int32_t> max_of_parts(I32 v) {
 
 inline int32_t reduce_max(I32 v) { return reduce_max(max_of_parts(v)); }
 
-// Takes the maximum of each pair of adjacent lanes: first those of `a`, then those of `b`.
-inline Reg<int32_t> pairwise_max(Reg<int32_t> a, Reg<int32_t> b) {
+// Combines each pair of adjacent 32-bit lanes: first those of `a`, then those of `b`.
+template <class Register, class Combine>
+inline Register pairwise(Register a, Register b, Combine combine) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
 #ifdef __clang__  // GCC has __builtin_shufflevector only from version 12.
-    return greater(__builtin_shufflevector(a, b, (2 * kLane)...),
+    return combine(__builtin_shufflevector(a, b, (2 * kLane)...),
                    __builtin_shufflevector(a, b, (2 * kLane + 1)...));
 #else
     const Reg<int32_t> even = {(2 * kLane)...};
-    return greater(__builtin_shuffle(a, b, even), __builtin_shuffle(a, b, even + 1));
+    return combine(__builtin_shuffle(a, b, even), __builtin_shuffle(a, b, even + 1));
 #endif
   }(std::make_integer_sequence<int, kRegisterLanes>{});
 }
@@ -167,8 +168,9 @@ inline Reg<int32_t> max_tree(int first, Make make) {
   if constexpr (kCount == 1) {
     return max_of_parts(make(first));
   } else {
-    return pairwise_max(max_tree<kCount / 2>(first, make),
-                        max_tree<kCount / 2>(first + kCount / 2, make));
+    return pairwise(max_tree<kCount / 2>(first, make),
+                    max_tree<kCount / 2>(first + kCount / 2, make),
+                    [](auto a, auto b) { return greater(a, b); });
   }
 }
 
@@ -237,6 +239,11 @@ inline void compiler_barrier(const void* local = nullptr) {
 // L3. The address may lie past a buffer's end, because a prefetch never faults.
 inline void prefetch(const void* base, uint64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 0);
+}
+
+// A prefetch into every cache level, for data that is read again or written.
+inline void prefetch_to_keep(const void* base, uint64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 3);
 }
 
 }  // namespace microscale::MICROSCALE_ISA

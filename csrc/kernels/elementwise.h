@@ -1,4 +1,4 @@
-// Operations on unquantized values: dtype conversion, the GEMM epilogue, gates, RMSNorm and RoPE.
+// Operations on unquantized values: dtype conversion, the GEMM epilogue, gates and reductions.
 #pragma once
 
 #include <math.h>
@@ -98,15 +98,6 @@ MICROSCALE_KERNEL inline void gemm_epilogue(const float* sums, int rows, const E
   });
 }
 
-MICROSCALE_KERNEL inline void add_scaled(const float* from, float factor, int64_t count,
-                                         float* to) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const F32 sum =
-        multiply_add(load_partial(from, i, count), splat(factor), load_partial(to, i, count));
-    store_partial(to, i, count, sum);
-  }
-}
-
 // Returns e^x within 2 ulp. Below x = -87 the result stays near 1e-38; above 88 it is infinite.
 inline F32 exponential(F32 x) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
@@ -179,30 +170,20 @@ inline float reduce_sum(F32 v) {
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
-MICROSCALE_KERNEL inline void rms_norm(const float* x, const void* weight, Dtype dtype,
-                                       int64_t count, float epsilon, float* out) {
+// Returns the largest lane. A NaN may be lost.
+inline float largest_lane(F32 v) {
+  // Flipping a negative float's other bits makes floats order like integers, and undoes itself.
+  const auto ordered = [](auto bits) { return bits ^ (bits >> 31 & int32_t(kMagnitudeMask)); };
+  return as_float(uint32_t(ordered(reduce_max(ordered(view<int32_t>(v))))));
+}
+
+inline float sum_of_squares(const float* x, int64_t count) {
   F32 squares{};
   for (int64_t i = 0; i < count; i += kLanes) {
     const F32 v = load_partial(x, i, count);
     squares = multiply_add(v, v, squares);
   }
-  const float factor = 1 / sqrtf(reduce_sum(squares) / float(count) + epsilon);
-  with_dtype(dtype, [&](auto type) {
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const F32 normed = load_partial(x, i, count) * factor;
-      store_partial(out, i, count, normed * load_partial<type()>(weight, i, count));
-    }
-  });
-}
-
-MICROSCALE_KERNEL inline void apply_rope(const float* cosines, const float* sines, int64_t half,
-                                         float* x) {
-  for (int64_t i = 0; i < half; i += kLanes) {
-    const F32 cosine = load_partial(cosines, i, half), sine = load_partial(sines, i, half);
-    const F32 first = load_partial(x, i, half), second = load_partial(x + half, i, half);
-    store_partial(x, i, half, first * cosine - second * sine);
-    store_partial(x + half, i, half, second * cosine + first * sine);
-  }
+  return reduce_sum(squares);
 }
 
 }  // namespace microscale::MICROSCALE_ISA

@@ -1,5 +1,5 @@
-// The CPU GEMM's inner loops for float activations, with weights in MXFP4, any other format, or
-// unquantized. Activations are converted to float32 first. For weights that decode to small
+// The CPU GEMM's inner loops for float activations, with weights in MXFP4 or any other format.
+// Activations are converted to float32 first. For weights that decode to small
 // integers, as MXFP4 does, integer_gemm.h has faster loops for a single row and for activations
 // that also decode to small integers.
 //
@@ -82,55 +82,6 @@ void float_gemm(const GemmTask& task) {
       [&](int64_t chunk, int count, float* sums, Prefetcher prefetcher, auto rows) {
         float_tile_mainloop<rows()>(decoded, count, task.floats + chunk, sums, prefetcher);
       });
-}
-
-// Multiplies kTokens rows of x, starting at `token`, by kRows weight rows, starting at `first`.
-template <Dtype kDtype, int kRows, int kTokens>
-MICROSCALE_KERNEL void dense_tile(const DenseGemm& dots, int64_t first, int64_t token) {
-  const int64_t columns = dots.columns;
-  const float* x = dots.x + token * columns;
-  const char* row[kRows];
-  unroll<kRows>([&](int r) {
-    const int64_t index = lesser<int64_t>(first + r, dots.rows - 1);
-    row[r] = static_cast<const char*>(dots.matrix) + index * columns * size_of(kDtype);
-  });
-  F32 sums[kTokens][kRows] = {};
-  const auto add = [&](int64_t i, int64_t end) {
-    F32 weights[kRows];
-    unroll<kRows>([&](int r) {
-      prefetch(row[r], uint64_t((i + kRows * columns) * size_of(kDtype)));
-      weights[r] = load_partial<kDtype>(row[r], i, end);
-    });
-    unroll<kTokens>([&](int t) {
-      const F32 v = load_partial(x + t * columns, i, end);
-      unroll<kRows>([&](int r) { sums[t][r] = multiply_add(weights[r], v, sums[t][r]); });
-    });
-  };
-  int64_t i = 0;
-  for (; i + kLanes <= columns; i += kLanes) add(i, i + kLanes);
-  if (i < columns) add(i, columns);
-  unroll<kTokens * kRows>([&](int at) {
-    const int t = at / kRows, r = at % kRows;
-    if (first + r < dots.rows)
-      dots.out[(token + t) * dots.out_stride + first + r] = reduce_sum(sums[t][r]);
-  });
-}
-
-// Runs the GEMM for unquantized weights. The order of summation does not depend on the tile shape.
-inline void dense_gemm(const DenseGemm& dots) {
-  // Four accumulators hide the FMA latency. A tile has more where the registers allow.
-  constexpr int kRows = kParts == 1 ? 4 : 1, kTokens = 4;
-  with_dtype(dots.dtype, [&](auto type) {
-    int64_t token = 0;
-    for (; token + kTokens <= dots.tokens; token += kTokens) {
-      for (int64_t first = 0; first < dots.rows; first += kRows)
-        dense_tile<type(), kRows, kTokens>(dots, first, token);
-    }
-    for (; token < dots.tokens; ++token) {
-      for (int64_t first = 0; first < dots.rows; first += 4)
-        dense_tile<type(), 4, 1>(dots, first, token);
-    }
-  });
 }
 
 }  // namespace microscale::MICROSCALE_ISA

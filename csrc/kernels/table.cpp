@@ -2,7 +2,10 @@
 #include "kernels/attention.h"
 #include "kernels/float_gemm.h"
 #include "kernels/integer_gemm.h"
+#include "kernels/paged_attention.h"
 #include "kernels/quantize.h"
+#include "kernels/recurrent.h"
+#include "kernels/rowwise.h"
 
 namespace microscale::MICROSCALE_ISA {
 
@@ -28,11 +31,20 @@ constexpr Kernels make_table(std::integer_sequence<int, kFormat...>) {
       .from_floats = from_floats,
       .gemm_epilogue = gemm_epilogue,
       .apply_gate = apply_gate,
-      .add_scaled = add_scaled,
       .split_digits = split_digits,
+      .round_floats = round_floats,
+      .add = add,
+      .scale = scale,
+      .clamp = clamp,
+      .sigmoid_gate = sigmoid_gate,
+      .softmax = softmax,
       .rms_norm = rms_norm,
       .apply_rope = apply_rope,
       .dense_gemm = dense_gemm,
+      .attend_partition = attend_partition,
+      .decode_page = decode_page,
+      .convolve = convolve,
+      .delta_rule = delta_rule,
       .attend = attend,
       .gemms = {gemm_kernels<kFormat>()...},
   };

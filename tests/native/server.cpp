@@ -45,6 +45,14 @@ void receive(Buffer& buffer) {
   receive_bytes(buffer.data, size);
 }
 
+template <class Item>
+void receive(std::vector<Item>& items) {
+  int64_t size;
+  receive(size);
+  items.resize(size_t(size));
+  for (Item& item : items) receive(item);
+}
+
 template <class... Parts>
 void receive(std::tuple<Parts...>& parts) {
   std::apply([](auto&... part) { (receive(part), ...); }, parts);
@@ -86,6 +94,12 @@ void serve(Result (*function)(Arguments...)) {
   buffers.clear();
 }
 
+// No buffer outlives a request, so a program is compiled anew for each run.
+void run_program(const microscale::ProgramSource& source, const microscale::ProgramCall& call,
+                 int64_t threads) {
+  microscale::Program(source).run(call, threads);
+}
+
 }  // namespace
 
 int main() {
@@ -95,6 +109,7 @@ int main() {
   for (std::string wanted;;) {
     receive(wanted);
     if (wanted == "select_isa") serve(microscale::select_isa);
+    if (wanted == "run_program") serve(run_program);
     microscale::for_each_function([&](const char* name, auto function) {
       if (wanted == name) serve(function);
     });

@@ -11,13 +11,12 @@ from ...formats import Format
 from ...numerics.gates import Gate
 from ...tensor import QuantizedTensor, empty_quantized, format_of, storage, unprepared
 from ..interface import DecoderKernels, Experts, Groups, Linear, Operand
-from . import native
+from ..primitives import Primitives
+from . import native, program
 from .native import ByteColumns, TensorArgument, argument, buffer
 from .panels import LAYOUTS, Panels, prepare
 
 __all__ = ["LAYOUTS", "prepare"]
-
-_FORMATS = frozenset(native.core.supported_formats())
 
 
 def runs_on(device: torch.device) -> bool:
@@ -25,7 +24,7 @@ def runs_on(device: torch.device) -> bool:
 
 
 def supports(format: Format) -> bool:
-    return format.name in _FORMATS
+    return format.name in native.FORMATS
 
 
 def describe(device: torch.device) -> str:
@@ -139,7 +138,7 @@ class _DecoderKernels:
 
 
 DECODER: DecoderKernels = _DecoderKernels()
-PRIMITIVES = None
+PRIMITIVES: Primitives = program
 FITS_CUDA_GRAPHS = False
 
 

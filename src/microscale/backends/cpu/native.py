@@ -12,12 +12,14 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from ... import _core as core
 from ...tensor import QuantizedTensor, is_lazy, storage
 
-__all__ = ["core"]
+__all__ = ["core", "to_dlpack"]
+
+FORMATS = frozenset(core.supported_formats())
 
 Buffer = Any  # a DLPack capsule, the result of `hold`, or None
 
 
-# csrc/core/api.h documents TensorArgument and ByteColumns.
+# csrc/core/api.h documents these structs.
 class TensorArgument(NamedTuple):
     format: str
     matrices: int
@@ -33,6 +35,41 @@ class ByteColumns(NamedTuple):
     matrix: Buffer
     rows: int
     first: int
+
+
+class Field(NamedTuple):
+    name: str
+    number: float
+    text: str
+    tensor: TensorArgument
+
+
+class Record(NamedTuple):
+    kind: str
+    width: int
+    fields: list[Field]
+
+
+class ProgramSource(NamedTuple):
+    input_widths: list[int]
+    records: list[Record]
+    outputs: list[int]
+
+
+class PageTable(NamedTuple):
+    entries: Buffer
+    columns: int
+
+
+class ProgramCall(NamedTuple):
+    rows: int
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    token_ids: Buffer
+    positions: Buffer
+    sequences: Buffer
+    tables: list[PageTable]
+    pools: list[Buffer]
 
 
 _isa = ""

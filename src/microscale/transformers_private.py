@@ -74,6 +74,13 @@ def with_eager_experts(config: Any) -> Any:
     return twin
 
 
+def with_eager_attention(config: Any) -> Any:
+    """Returns a shallow copy of a configuration, with which attention can run in float32."""
+    twin = copy.copy(config)
+    vars(twin)["_attn_implementation_internal"] = "eager"
+    return twin
+
+
 def makes_own_cache(model: Any) -> bool:
     """Whether the model needs a cache class of its own, in place of DynamicCache."""
     return not getattr(model, "_supports_default_dynamic_cache", lambda: True)()

@@ -194,6 +194,23 @@ def test_the_probe_runs_once_and_on_one_layer_of_each_kind(monkeypatch):
     assert sum(isinstance(op, p.Attention) for _, op in program.instructions) == 2
 
 
+def test_rounding_in_large_attention_logits_is_not_a_mismatch():
+    model, generator = zoo.build("qwen2"), torch.Generator().manual_seed(0)
+    model.model.rotary_emb.inv_freq[-2:] = 0  # These columns add one large number to each logit.
+    attention = model.model.layers[0].self_attn
+    for layer in (attention.q_proj, attention.k_proj):
+        columns = layer.bias.data.view(-1, attention.head_dim // 2)[:, -2:]
+        columns.normal_(std=200, generator=generator)
+        layer.weight.data.view(len(columns), -1, layer.in_features)[:, -2:] = 0
+    assert bind(model).program
+
+
+def test_a_model_that_asks_for_flash_attention_binds():
+    model = packed("llama")
+    model.config._attn_implementation = "flash_attention_2"
+    assert bind(model).program and model.config._attn_implementation == "flash_attention_2"
+
+
 def test_weights_that_were_not_finite_leave_no_verdict():
     model = packed("llama")
     model.model.norm.weight.data[0] = torch.nan

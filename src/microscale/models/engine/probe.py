@@ -5,6 +5,8 @@ sent to other ranks, and the global random state is left alone.
 """
 
 import contextlib
+import functools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -20,7 +22,8 @@ from .families.common import causal_lm
 from .program import Executor, Program
 from .twin import ScalarExperts, Skipped, SmallHead, random_rows, twins
 
-_TOKENS = 6
+_TOKENS = 6  # These fit in one page.
+_LARGEST_ROUNDING = 2e-2
 _MISMATCH = "its binding does not match its own forward"
 _SCALARS = {bool, int, float, str, type(None)}
 
@@ -98,8 +101,13 @@ def _probe_model(model: Any, b: Builder) -> Verdict:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     for first in (11, 43):  # The second try is in case a router's scores all but tied.
         ids = (first + 5 * torch.arange(_TOKENS, device=b.device)) % vocabulary
-        theirs = twin(input_ids=ids[None], use_cache=False, return_dict=True).logits[0]
-        if _agree(_run(program, ids, []), theirs):
+        forward = functools.partial(twin, input_ids=ids[None], use_cache=False, return_dict=True)
+        theirs, tolerance = forward().logits[0], _tolerance(b)
+        error = _error(_run(program, ids, []), theirs)
+        if tolerance < error <= _LARGEST_ROUNDING:
+            with _jittered(twin):
+                tolerance += _error(forward().logits[0], theirs)
+        if error <= tolerance:
             return Verdict()
     for span in b.spans:
         if span.x is not None and span.module in copies and span.module not in (*stand_ins, head):
@@ -123,7 +131,7 @@ def _probe_block(span: Span, copies: dict[nn.Module, Any], b: Builder) -> Verdic
         theirs = theirs[0] if outputs else theirs
         ours = _run(program, x.new_zeros(_TOKENS, dtype=torch.int64), [x])
         is_shaped = span.size or theirs.shape == (1, *ours.shape)
-        if is_shaped and _agree(ours, theirs.reshape(_TOKENS, -1)):
+        if is_shaped and _error(ours, theirs.reshape(_TOKENS, -1)) <= _tolerance(b):
             return Verdict(outputs=outputs)
     return Verdict(_MISMATCH)
 
@@ -137,14 +145,35 @@ def _run(program: Program, ids: Tensor, inputs: list[Tensor]) -> Tensor:
     return executor(step, inputs + ropes)[0]
 
 
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
+def _tolerance(b: Builder) -> float:
+    # A GPU may multiply float32 as TF32, which keeps 11 bits.
+    return 1e-4 if b.device.type == "cpu" else 5e-3
+
+
+def _error(ours: Tensor, theirs: Tensor) -> float:
+    """Returns the largest relative error of a row."""
     if not theirs.isfinite().all():
         raise _InconclusiveError("its own forward gives values that are not finite")
-    # A GPU may multiply float32 as TF32, which keeps 11 bits.
-    tolerance = 1e-4 if ours.is_cpu else 5e-3
     if ours.shape != theirs.shape:
-        return False
-    return bool(((ours - theirs).norm(dim=-1) <= tolerance * theirs.norm(dim=-1)).all())
+        return math.inf
+    return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-30)).max())
+
+
+@contextlib.contextmanager
+def _jittered(twin: nn.Module) -> Iterator[None]:
+    """Moves each linear layer's results by about 16 ulps, to show how much rounding matters.
+
+    Large biases in queries and keys give attention logits that float32 holds to few decimals.
+    """
+
+    def jitter(module: nn.Module, inputs: Any, y: Tensor) -> Tensor:
+        return y + y * random_rows(1, y.numel(), y.device).view(y.shape) * 2**-19
+
+    with contextlib.ExitStack() as stack:
+        for module in twin.modules():
+            if isinstance(module, nn.Linear):
+                stack.enter_context(module.register_forward_hook(jitter))
+        yield
 
 
 def _repeated_layers(model: nn.Module, b: Builder) -> Iterator[nn.Module]:

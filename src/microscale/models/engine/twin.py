@@ -4,7 +4,6 @@ It shares the large weights. Stand-ins take the place of what is slow to run and
 binds for itself: the experts, which may also be on other ranks, and the head.
 """
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.nn import functional
 
 from ...backends import primitives as p
 from ...torch_private import children_of
+from ...transformers_private import with_eager_attention
 from ..experts import is_experts
 from ..mixins import copy_as, overriding, underlying
 from ..modules import PackedExperts, PackedWeight
@@ -108,7 +108,7 @@ def _twin_of(module: Any, found: dict[nn.Module, Any], configs: dict[int, Any]) 
     own.update({key: value for key, value in changes.items() if key in own})
     if hasattr(config := own.get("config"), "get_text_config"):
         if id(config) not in configs:
-            configs[id(config)] = copy.copy(config)
+            configs[id(config)] = with_eager_attention(config)
             settings = vars(configs[id(config)])
             settings.update({key: False for key in _RECORDED if key in settings})
         own["config"] = configs[id(config)]

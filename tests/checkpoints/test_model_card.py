@@ -75,3 +75,43 @@ def test_force_replaces_only_a_card_that_nobody_edited(base):
     with pytest.warns(match="README.md is kept"):
         mx.save(mx.load(base, "mxfp4"), "a", force=True)
     assert Path("a/README.md").read_text() == edited
+
+
+def test_the_licence_is_copied_beside_a_card_of_the_users(base):
+    Path("a").mkdir()
+    Path("a/README.md").write_text("Mine.")
+    mx.save(mx.load(base, "mxfp4"), "a", force=True)
+    assert [Path("a", name).read_text() for name in ("README.md", "LICENSE")] == [
+        "Mine.",
+        "Be good.",
+    ]
+    (base / "LICENSE").write_text("Be better.")
+    with pytest.warns(UserWarning) as caught:
+        mx.save(mx.load(base, "mxfp4"), "a", force=True)
+    assert any("LICENSE is kept" in str(each.message) for each in caught)
+
+
+def test_licences_under_other_names_are_copied(base):
+    names = {
+        "USAGE_POLICY",
+        "License.txt",
+        "MODEL_LICENSE",
+        "THIRD_PARTY_NOTICES.md",
+        "LICENSE-2.0",
+    }
+    for name in (*names, "license_check.py"):
+        (base / name).write_text(name)
+    mx.save(mx.load(base), "a")
+    mx.save(mx.load("a"), "b")
+    assert all(Path("b", name).read_text() == name for name in names)
+    assert not Path("a/license_check.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [("mit", ("mit", None)), ("mit, gemma", ("other", "mit-and-gemma"))]
+)
+def test_a_list_of_licences_is_passed_on(given, expected, base):
+    (base / "README.md").write_text(f"---\nlicense: [{given}]\n---\n")
+    mx.save(mx.load(base), "a")
+    data = ModelCard.load("a/README.md").data
+    assert (data.license, data.license_name) == expected

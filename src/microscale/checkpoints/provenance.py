@@ -12,7 +12,13 @@ from .output import matching
 
 CARD_FILE = "README.md"
 _LICENSES = ("LICENSE", "LICENSE-MODEL", "NOTICE", "USE_POLICY")
-LEGAL_FILES = (CARD_FILE, *(name + end for name in _LICENSES for end in ("", ".txt", ".md")))
+# The usual names are spelled out, so that they can be fetched when the Hub gives no listing.
+LEGAL_FILES = (
+    CARD_FILE,
+    *(name + end for name in _LICENSES for end in ("", ".txt", ".md")),
+    *("*LICEN[CS]E*", "[Ll]icen[cs]e*", "*NOTICE*", "[Nn]otice*", "COPYING*", "USAGE_POLICY*"),
+)
+_TEXT_NAME = re.compile(r"[\w-]+(\.\d+)*(\.(txt|md|rst|pdf))?", re.ASCII | re.IGNORECASE)
 LICENSE_KEYS = ("license", "license_name", "license_link")  # The Hub's keys, in a model card.
 _SNAPSHOT = re.compile(r"models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 _FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---[ \t\r]*(\n|$)", re.DOTALL)
@@ -33,8 +39,14 @@ class Provenance:
 def of_folder(folder: Path) -> Provenance:
     """Reads a folder's provenance. One that microscale saved passes on its own base model."""
     readable = (path for path in matching(folder, LEGAL_FILES) if os.access(path, os.R_OK))
-    files = {path.name: path.read_bytes() for path in readable}
+    files = {path.name: path.read_bytes() for path in readable if _TEXT_NAME.fullmatch(path.name)}
     card = _front_matter(files.pop(CARD_FILE, b""))
+    if isinstance(card.get("license"), list):  # The Hub allows a list, but GGUF does not.
+        names = [name for name in card["license"] if isinstance(name, str)]
+        if len(names) > 1:
+            card |= {"license": "other", "license_name": "-and-".join(names)}
+        elif names:
+            card["license"] = names[0]
     license = {key: card[key] for key in LICENSE_KEYS if isinstance(card.get(key), str)}
     name, revision = _of_path(folder)
     if isinstance(own := card.get("microscale"), dict) and revision is None:

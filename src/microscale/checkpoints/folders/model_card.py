@@ -35,26 +35,25 @@ def _checksum(contents: list[bytes]) -> str:
 
 
 def write_card(source: Checkpoint, verdicts: dict[str, Verdict], draft: Path, output: Path) -> bool:
-    """Writes into `draft`. Returns False, and writes nothing, if `output` has a user's card."""
+    """Writes into `draft`. Returns False, with only the licence written, if a user has a card."""
     replaceable = unedited_files(output)
 
     def is_free(name: str) -> bool:
         return name in replaceable or not (output / name).exists()
 
-    if not is_free(CARD_FILE):
-        return False
     files = {}
     for name, text in source.carried.provenance.files.items():
         if is_free(name):
             files[name] = text
         elif not (output / name).is_file() or (output / name).read_bytes() != text:
             warnings.warn(f"{output / name} is kept, but is not {source.name}'s", stacklevel=1)
-    card = _card(source, verdicts).encode()
-    stamp = f"{' '.join([CARD_FILE, *files])}: {_checksum([card, *files.values()])}"
-    files[CARD_FILE] = card + f"<!-- microscale wrote {stamp} -->\n".encode()
+    if is_free(CARD_FILE):
+        card = _card(source, verdicts).encode()
+        stamp = f"{' '.join([CARD_FILE, *files])}: {_checksum([card, *files.values()])}"
+        files[CARD_FILE] = card + f"<!-- microscale wrote {stamp} -->\n".encode()
     for name, text in files.items():
         (draft / name).write_bytes(text)
-    return True
+    return CARD_FILE in files
 
 
 def _card(source: Checkpoint, verdicts: dict[str, Verdict]) -> str:

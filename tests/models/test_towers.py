@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -184,3 +185,57 @@ def test_other_multimodal_models_are_refused_from_their_config(kind, tmp_path):
     config.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"{kind}, .*causal language model"):
         mx.load(tmp_path)
+
+
+def test_text_training_of_qwen3_5_leaves_no_trainable_parameter_unused(qwen):
+    def trainable(model):
+        return {name for name, values in model.named_parameters() if values.requires_grad}
+
+    models = mx.load(qwen[0]), transformers.AutoModelForCausalLM.from_pretrained(qwen[0])
+    assert trainable(models[0]) == trainable(models[1])
+    ours, stock = (
+        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")) for model in models
+    )
+    assert trainable(ours) == trainable(stock)
+    named = peft.get_peft_model(mx.load(qwen[0]), peft.LoraConfig(target_modules=".*qkv"))
+    assert any(".visual." in name for name in trainable(named))
+
+
+def test_qwen3_5_streams_its_weights_with_its_own_config(qwen):
+    model, text = mx.load(qwen[0]), transformers.AutoModelForCausalLM.from_pretrained(qwen[0])
+    expected = dict(rollout.quantize_weights(text.named_parameters(), text.config))
+    with pytest.warns(match="model.visual are left out"):
+        sent = dict(rollout.quantize_weights(model.named_parameters(), model.config))
+    assert sent.keys() == expected.keys()
+    with pytest.raises(ValueError, match="no place for"):
+        list(rollout.quantize_weights([("model.other.weight", torch.ones(2))], model.config))
+
+
+def test_qwen3_5_drops_no_image_without_a_word(qwen, tmp_path):
+    model = mx.load(qwen[0])
+    with pytest.raises(ValueError, match="given images"):
+        model.base_model(**picture(qwen[1].config))
+    with pytest.warns(match="loads as a text model"):
+        model.save_pretrained(tmp_path)
+    torch.testing.assert_close(zoo.logits(mx.load(tmp_path)), zoo.logits(model))
+
+
+def test_qwen3_5_survives_the_mixed_precision_wrapper(qwen):
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+        model = accelerator.prepare(mx.load(qwen[0]))
+        assert "pixel_values" in inspect.signature(model.forward).parameters
+        assert_sees_alike(accelerator.unwrap_model(model, keep_fp32_wrapper=False), qwen[1])
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_state_dict_with_gemmas_embeddings_in_floats_loads():
+    older = mx.quantize_model(zoo.build("gemma3_text"), "mxfp4")
+    model, expected = (
+        mx.quantize_model(zoo.build("gemma3_text", seed), "mxfp4_dense") for seed in (1, 0)
+    )
+    with pytest.warns(match="embed_tokens.weight is rounded to mxint8"):
+        model.load_state_dict(older.state_dict())
+    assert torch.equal(zoo.logits(model), zoo.logits(expected))

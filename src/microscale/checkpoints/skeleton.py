@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..display import listed
 from ..models.layers import is_experts, owner_of, packed_shape
-from ..models.towers import attach_towers, output_head, whole_config, whole_skeleton
+from ..models.towers import attach_towers, output_head, tower_names, whole_config, whole_skeleton
 from ..transformers_private import forced_dtype, reset_loading_state
 from .checkpoint import LazyTensor
 from .values import float_chunks
@@ -62,6 +62,19 @@ def add_towers(model: Any, config: Any, source: str) -> None:
     """Attaches the towers that `config` has, if `model` is only its text class."""
     if type(model.config) is not type(config) and (auto := _multimodal_class(config)):
         attach_towers(model, _build(auto, config, source, model.config.dtype))
+
+
+def absent_towers(model: Any) -> list[str]:
+    """Returns the names of the towers that `load` may attach to this class, if it has none."""
+    import transformers
+
+    kind = model.config.model_type.removesuffix("_text")
+    is_part = kind != model.config.model_type and kind in transformers.CONFIG_MAPPING
+    if not is_part or whole_skeleton(model):
+        return []
+    config = transformers.CONFIG_MAPPING[kind].from_dict({"text_config": model.config.to_dict()})
+    sample = build_skeleton(config, None, "the model", None)
+    return tower_names(sample) if whole_skeleton(sample) else []
 
 
 def _multimodal_class(config: Any) -> Any:

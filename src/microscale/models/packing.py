@@ -1,5 +1,6 @@
 """Quantizes a model's weights by a plan, and swaps the packed modules in."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from ..transformers_private import set_tied_keys
 from .experts import bias_names, expert_biases, is_experts, layout_of, moe_parameter
 from .fusion import shared_amax
 from .layers import Weight, in_packed_order, owner_of
-from .mixins import copy_as, overriding, underlying
+from .mixins import copy_as, overriding, own_class, underlying
 from .modules import (
     GroupedExperts,
     GroupedWeight,
@@ -180,6 +181,20 @@ def _accept_packed_entries(model: nn.Module, state: dict[str, Any], prefix: str,
     """Dequantizes packed state dict entries, such as routers, that the model keeps in floats."""
     floats = {prefix + name for name, _ in model.named_parameters(remove_duplicate=False)}
     dequantize_entries(state, floats.__contains__)
+    _pack_embedding_entries(model, state, prefix)
+
+
+def _pack_embedding_entries(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Quantizes the tables of embedding subclasses, which older state dicts hold in floats."""
+    layers = [m for m in model.modules() if isinstance(m, PackedEmbedding)]
+    tables = {layer.weight for layer in layers if own_class(layer) is not type(layer)}
+    rule = origin_of(model).get("recipe", {}).get("scale_rule")
+    for name, held in model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+        if isinstance(held, PackedWeight) and held in tables and name in state:
+            format = held.tensor.format
+            warnings.warn(f"the state dict's {name} is rounded to {format}", stacklevel=1)
+            q = quantize_with_amax(state.pop(name), format, rule, None)
+            state |= PackedWeight(q, held.dtype).state_dict(prefix=f"{name}.")
 
 
 def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:

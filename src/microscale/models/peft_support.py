@@ -1,7 +1,7 @@
 """Makes peft either train or refuse the packed weights that it would silently skip.
 
 peft looks for parameters, and a packed weight is not one. peft offers no hook, so a few of its
-functions are wrapped. They behave as before on a model without packed weights.
+functions are wrapped. They act as before on a model without packed weights or attached towers.
 """
 
 import functools
@@ -19,11 +19,13 @@ from ..tensor import QuantizedTensor
 from .experts import EXPERT_WEIGHTS, UNGATED_WEIGHTS
 from .mixins import copy_as, own_class
 from .tensor_reads import TensorReads
+from .towers import in_tower, tower_names, whole_skeleton
 
 _UNPACK_REMEDY = (
     "leave those weights unpacked, as Recipe(experts=None, linear=...) does for experts"
 )
 _FIND_TIES = "_get_module_names_tied_with_embedding"
+_FIND_LINEAR = "_maybe_include_all_linear_layers"
 
 
 def watch_for_peft() -> None:
@@ -50,6 +52,23 @@ def _wrap_peft() -> None:
     for module in (peft.tuners.tuners_utils, peft.utils.other):
         if hasattr(module, _FIND_TIES):
             setattr(module, _FIND_TIES, _finding_packed_ties(getattr(module, _FIND_TIES)))
+    if find := getattr(peft.tuners.tuners_utils, _FIND_LINEAR, None):
+        setattr(peft.tuners.tuners_utils, _FIND_LINEAR, _skipping_attached_towers(find))
+
+
+def _skipping_attached_towers(find: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Makes "all-linear" give a text class the same adapter with or without towers attached."""
+
+    @functools.wraps(find)
+    def find_linear(peft_config: Any, model: Any) -> Any:
+        was_text = isinstance(getattr(peft_config, "target_modules", None), str)
+        config = find(peft_config, model)
+        if was_text and whole_skeleton(model) and isinstance(config.target_modules, set):
+            towers = tower_names(model)
+            config.target_modules = {n for n in config.target_modules if not in_tower(n, towers)}
+        return config
+
+    return find_linear
 
 
 def _finding_packed_ties(find: Callable[[Any], list[str]]) -> Callable[[Any], list[str]]:

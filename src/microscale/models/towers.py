@@ -6,8 +6,10 @@ with images then runs through the multimodal class, over the same modules.
 """
 
 import copy
+import functools
 import inspect
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -77,12 +79,35 @@ def whole_config(model: Any) -> Any:
 
 
 def attach_towers(model: Any, whole: Any) -> None:
-    """Gives a text model copies of the towers of `whole`, a skeleton, under the same names."""
+    """Gives a text model copies of the towers of `whole`, a skeleton, under the same names.
+
+    They are frozen, since DistributedDataParallel raises on trainable parameters that go unused.
+    """
     for name in tower_names(whole):
-        model.set_submodule(name, copy.deepcopy(whole.get_submodule(name)))
+        model.set_submodule(name, copy.deepcopy(whole.get_submodule(name)).requires_grad_(False))
     vars(model)[_WHOLE] = whole
     model.forward, model.generate = _Dispatch(model, "forward"), _Dispatch(model, "generate")
+    model.save_pretrained = functools.partial(_save_text_model, model)
     model.register_load_state_dict_pre_hook(_accept_text_state)
+    model.model.register_forward_pre_hook(_refuse_images, with_kwargs=True)
+
+
+def _save_text_model(model: Any, *arguments: Any, **options: Any) -> Any:
+    warnings.warn(
+        "save_pretrained writes a folder that loads as a text model; microscale.save(model, "
+        "folder) writes one that still takes images",
+        stacklevel=2,
+    )
+    return type(model).save_pretrained(model, *arguments, **options)
+
+
+def _refuse_images(decoder: nn.Module, _: Any, options: dict[str, Any]) -> None:
+    """Fused losses, such as TRL's, call the decoder directly, and it would ignore the images."""
+    if any(key.startswith("pixel_values") and options[key] is not None for key in options):
+        raise ValueError(
+            f"a {type(decoder).__name__} was given images, which it would ignore; call the model "
+            "itself, or load it with AutoModelForImageTextToText and microscale.hf"
+        )
 
 
 def _accept_text_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -97,7 +122,7 @@ def detach_towers(model: Any) -> None:
     for name in tower_names(model):
         parent, _, attribute = name.rpartition(".")
         delattr(model.get_submodule(parent), attribute)
-    for key in (_WHOLE, "forward", "generate"):
+    for key in (_WHOLE, "forward", "generate", "save_pretrained"):
         del vars(model)[key]
 
 
@@ -142,6 +167,19 @@ class _Dispatch:
         *named, rest = signature.parameters.values()
         media = (inspect.Parameter(name, rest.KEYWORD_ONLY, default=None) for name in self._media)
         return signature.replace(parameters=[*named, *media, rest])
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """The unbound form, which accelerate wraps for mixed precision and later binds again."""
+        method, signature = self._method, self.__signature__
+
+        def unbound(model: Any, *arguments: Any, **options: Any) -> Any:
+            return _Dispatch(model, method)(*arguments, **options)
+
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        parameters = [first, *signature.parameters.values()]
+        vars(unbound)["__signature__"] = signature.replace(parameters=parameters)
+        return unbound
 
     def _own(self) -> Any:
         return getattr(type(self._model), self._method).__get__(self._model)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..arguments import FLOAT_DTYPES, check_dtype, check_shape
 from ..checkpoints.checkpoint import AnyTensor, format_name
 from ..checkpoints.folders.naming import KeyMap, Location
-from ..checkpoints.skeleton import parameters_of
+from ..checkpoints.skeleton import absent_towers, parameters_of
 from ..checkpoints.values import check_scales, check_values, concatenate, stack
 from ..formats import Format, get_format
 from ..models.fusion import scale_groups
@@ -65,7 +65,9 @@ class WeightLoader:
         spare = ((k, v) for k, v in unwrapped(buffers) if k in self.params and k not in seen)
         merger = LoraMerger(peft_config, self._is_transposed)
         for key, values in itertools.chain(merger.merged(unwrapped(named_tensors)), spare):
-            key, suffix, location = self._locate(key)
+            if (found := self._locate(key)) is None:
+                continue
+            key, suffix, location = found
             if suffix or self._is_codes(location, values):
                 if (joined := self._join(parts, key, suffix, location, values)) is None:
                     continue
@@ -103,12 +105,28 @@ class WeightLoader:
         check_scales(key, q)
         return q
 
-    def _locate(self, key: str) -> tuple[str, str, Location]:
+    def _locate(self, key: str) -> tuple[str, str, Location] | None:
+        """Returns the key, its suffix and its place, or None for a tower that the model lacks."""
         for suffix in ("", *SUFFIXES):
             stem = key.removesuffix(suffix)
             if (not suffix or stem != key) and (location := self._find(stem)):
                 return stem, suffix, location
+        # A policy with towers attached has the config of its text model alone.
+        if in_tower(key, self._absent_towers):
+            warnings.warn(
+                f"the weights of {', '.join(self._absent_towers)} are left out, since the "
+                "configuration is the text model's; the whole model's would take them",
+                stacklevel=1,
+            )
+            return None
         raise ValueError(f"the weights hold {key}, which a {self._kind} has no place for")
+
+    @functools.cached_property
+    def _absent_towers(self) -> list[str]:
+        try:
+            return absent_towers(self.skeleton)
+        except ValueError:  # The multimodal class cannot be built, so no policy has its towers.
+            return []
 
     def _is_codes(self, location: Location, values: AnyTensor) -> bool:
         has_format = location.name in self.formats
@@ -183,7 +201,9 @@ class WeightLoader:
             )
 
     def _is_transposed(self, key: str) -> bool:
-        module, _ = owner_of(self.skeleton, self._locate(key)[2].name)
+        if (found := self._locate(key)) is None:
+            return False
+        module, _ = owner_of(self.skeleton, found[2].name)
         return bool(getattr(module, "is_transposed", False))
 
     @property

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from gguf_variants import TOKENIZER, rewrite
+from gguf_variants import TOKENIZER, family, gemma_tokenizer, rewrite
 from published import write_deepseek
 from tiny_models import blocky
 
@@ -87,6 +87,22 @@ def test_towers_do_not_count(command, tmp_path, monkeypatch):
     assert (
         "Sizes are the text model's" in command("compare", "whole", "mxfp8", "--max-tokens", 64)[1]
     )
+
+
+@pytest.mark.filterwarnings("ignore:(GGUF holds only the text model|.*stay unquantized)")
+@pytest.mark.parametrize("kind", ["gemma4", "qwen3_5_moe"])
+def test_a_gguf_file_against_its_vision_language_original(tmp_path, kind):
+    original, path = family(kind, max_position_embeddings=64), tmp_path / "text.gguf"
+    original.save_pretrained(tmp_path / "whole")
+    (gemma_tokenizer() if kind == "gemma4" else TOKENIZER).save_pretrained(tmp_path / "whole")
+    mx.save(packed := mx.load(tmp_path / "whole", "mxfp4"), path)
+
+    ids = torch.randint(3, 200, (2, 64))
+    recipe, file = mx.compare(tmp_path / "whole", ["mxfp4", path], ids, layers=True)
+    assert file.kl == pytest.approx(kl_between(original, packed, ids), rel=1e-3)
+    assert file.routing_changed == pytest.approx(recipe.routing_changed) != 0
+    assert file.layer_sqnr == recipe.layer_sqnr != {}
+    assert (file.bytes, file.tower_bytes) == (recipe.bytes, 0)
 
 
 def test_a_tower_that_a_recipe_names_is_rounded_without_calibration():

@@ -183,3 +183,14 @@ def test_interleaved_stacks_are_refused(tmp_path):
     write_pair(tmp_path, "gpt_oss", BLOCKS, by_block(), num_hidden_layers=1)
     with pytest.raises(ValueError, match="order of its gate and up rows"):
         mx.load(tmp_path / "published")
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_codes_of_another_fp8_type_are_refused_by_name(tmp_path, dtype):
+    def encode(key, shape):
+        tensors, values = by_block()(key, shape)
+        return tensors | {key: tensors[key].view(dtype)}, values
+
+    write_pair(tmp_path, "qwen3_moe", BLOCKS, encode, num_hidden_layers=1)
+    with pytest.raises(ValueError, match=r"(?i)(e5m2|fnuz).* its layout has float8_e4m3fn"):
+        mx.load(tmp_path / "published")

@@ -19,6 +19,8 @@ Block = tuple[int, int]  # The rows and columns that share a scale.
 _BLOCK = (128, 128)
 _SCALE_DTYPES = (*FLOAT_SCALE_DTYPES, *E8M0_DTYPES)
 _FP4_DTYPE = "int8"  # Each byte holds two E2M1 codes, the even element in the low nibble.
+# The starts of the dtypes that can only be codes. E5M2 and AMD's FNUZ are found, and then refused.
+_CODE_DTYPES = ("float8_", "f8_", _FP4_DTYPE)
 # Each row gives the end of a scale's key, and the end of its weight's key. Every scale is a
 # multiplier, despite the name of the first.
 _SCALE_KEYS = (
@@ -38,7 +40,7 @@ def read(parts: Parts) -> None:
         for stem in parts.stems(ending)
         # Some models have ordinary parameters that are named like scales.
         if (key := stem + weight) in parts.tensors
-        and parts.tensors[key].format in (*E4M3_DTYPES, _FP4_DTYPE)
+        and parts.tensors[key].format.lower().startswith(_CODE_DTYPES)
     }
     transposed = {key for key in scale_keys if _is_transposed(parts, key)}
     for key, scale_key in scale_keys.items():

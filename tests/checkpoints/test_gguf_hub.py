@@ -1,6 +1,7 @@
 """GGUF files by their names on the Hub, through the real huggingface_hub and our own server."""
 
 import itertools
+import json
 import shutil
 
 import gguf
@@ -182,3 +183,24 @@ def test_the_base_model_and_its_licence_are_passed_on(hub, files, tmp_path):
     mx.save(mx.load("ours.gguf"), "folder")
     card = ModelCard.load(tmp_path / "folder/README.md")
     assert (card.data.base_model, card.data.license) == (NAME, "mit") and commit in str(card)
+
+
+@pytest.mark.parametrize("verb", [["convert"], ["quantize", "--recipe", "mxfp4"]])
+def test_a_tokenizer_that_gguf_cannot_hold_costs_no_download(hub, tmp_path, command, verb):
+    folder = hub.folders["someone/model", "main"] = tmp_path / "published"
+    blocky("llama").save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    usual = json.loads((folder / "tokenizer.json").read_text())
+    odd = usual | {"pre_tokenizer": {"type": "Whitespace"}}
+    (folder / "tokenizer.json").write_text(json.dumps(odd))
+    status, _, err = command(*verb, "someone/model", "-o", "a.gguf")
+    assert status == 1 and "GGUF cannot express the tokenizer" in err
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+    (folder / "tokenizer.json").write_text(json.dumps(usual))
+    assert command(*verb, "someone/model", "-o", "a.gguf", "--cache-dir", "other")[0] == 0
+
+
+def test_a_local_copy_of_a_repository_names_its_files(files):
+    with pytest.raises(FileNotFoundError, match=r"name the file itself: .*model-BF16\.gguf"):
+        mx.load(files[0])

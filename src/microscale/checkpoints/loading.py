@@ -28,7 +28,7 @@ from .gguf import remote
 from .gguf.header import part_names
 from .gguf.reading import open_gguf
 from .gguf.tokenizer import GgufVocabulary
-from .gguf.writing import check_writable
+from .gguf.writing import check_tokenizer, check_writable
 from .hub import HubOptions, OnlyGgufError, Repository
 from .output import is_gguf
 from .skeleton import TRANSFORMERS_LOCK, parameter_dtype, parameters_of
@@ -80,7 +80,13 @@ def open_checkpoint(
     found = locate(name_or_path, hub, mxfp6_proposal, check_use)
     if isinstance(found, GgufFile):
         return open_gguf(found.path, dtype, mxfp6_proposal, found.name)
-    return open_folder(found, dtype, before_download=None if _has_weights(found) else check_use)
+
+    def check_folder(skeleton: Any) -> None:
+        check_use(skeleton)
+        if to_gguf:
+            check_tokenizer(found.vocabulary(), skeleton, found.name)
+
+    return open_folder(found, dtype, before_download=None if _has_weights(found) else check_folder)
 
 
 class GgufFile(NamedTuple):

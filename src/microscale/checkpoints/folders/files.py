@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ...display import listed
 from ..hub import HubOptions, Snapshot
 from ..output import matching
 from ..provenance import LEGAL_FILES
@@ -36,7 +37,11 @@ class Folder:
                 self._snapshot.fetch_small(LEGAL_FILES)
             self.path = self._snapshot.path
         if not (self.path / "config.json").is_file():
-            raise FileNotFoundError(f"cannot find the model {self.name}: it has no config.json")
+            ggufs = listed(path.name for path in self.path.glob("*.gguf"))
+            hint = f"; for a GGUF model, name the file itself: {ggufs}" if ggufs else ""
+            raise FileNotFoundError(
+                f"cannot find the model {self.name}: it has no config.json{hint}"
+            )
 
         self.opened: list[OpenFile] = []
         contents = {

@@ -18,7 +18,7 @@ from ...formats import FORMATS
 from ...models.special_tokens import configured_ids
 from ...models.towers import in_tower, tower_names
 from ...tensor import QuantizedTensor
-from ..checkpoint import AnyTensor, Checkpoint, Progress
+from ..checkpoint import AnyTensor, Checkpoint, Progress, Vocabulary
 from ..engines import llama_cpp
 from ..output import background_fsync, new_file, reporting_write_errors
 from ..raw_files import check_one_version
@@ -106,6 +106,12 @@ def check_writable(skeleton: Any, source: str) -> None:
     settings.extra_settings(architecture, _text_model(skeleton, source)[0], source)
 
 
+def check_tokenizer(vocabulary: Vocabulary | None, skeleton: Any, source: str) -> None:
+    """Raises if GGUF cannot express this model's tokenizer. It needs no weights."""
+    with warnings.catch_warnings(action="ignore"):  # Writing repeats these warnings.
+        _tokenizer_metadata(vocabulary, _text_model(skeleton, source)[0], source)
+
+
 def _text_model(skeleton: Any, source: str) -> tuple[Any, dict[str, str]]:
     """Returns the causal model alone, and its name for each of the skeleton's tensors in it."""
     decoder, head = skeleton.get_decoder(), skeleton.get_output_embeddings()
@@ -173,13 +179,7 @@ def _add_settings(
         "config": settings.extra_settings(architecture, source.skeleton, source.name),
         "generation_config": generation.to_diff_dict(),
     }
-    if source.vocabulary is None:
-        raise ValueError(f"{source.name} has no tokenizer, and a GGUF file needs one")
-    stops = np.ravel([] if generation.eos_token_id is None else generation.eos_token_id).tolist()
-    stops = stops or sorted(configured_ids(source.skeleton, "eos_token_id"))
-    size = config.vocab_size
-    stops = [index for index in stops if 0 <= index < size]
-    words, template = tokenizer.to_metadata(source.vocabulary, size, stops, source.name)
+    words, template = _tokenizer_metadata(source.vocabulary, source.skeleton, source.name)
 
     metadata = {"general.quantization_version": 2, "general.name": Path(source.name).name}
     metadata |= provenance.to_metadata(source.carried.provenance)
@@ -198,6 +198,18 @@ def _add_settings(
     if template:
         writer.add_chat_template(template)
     return extras
+
+
+def _tokenizer_metadata(
+    vocabulary: Vocabulary | None, skeleton: Any, source: str
+) -> tuple[dict[str, Any], Any]:
+    if vocabulary is None:
+        raise ValueError(f"{source} has no tokenizer, and a GGUF file needs one")
+    eos, size = skeleton.generation_config.eos_token_id, skeleton.config.vocab_size
+    stops = np.ravel([] if eos is None else eos).tolist()
+    stops = stops or sorted(configured_ids(skeleton, "eos_token_id"))
+    stops = [index for index in stops if 0 <= index < size]
+    return tokenizer.to_metadata(vocabulary, size, stops, source)
 
 
 def _recipe_name(source: Checkpoint) -> str:

@@ -15,12 +15,28 @@ import microscale as mx
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.mark.parametrize("kind", ["kimi_k25", "minimax_m3_vl", "step3p7", "sarvam_moe"])
+@pytest.mark.parametrize("kind", ["minimax_m3_vl", "step3p7", "sarvam_moe"])
 def test_floats_are_saved_as_transformers_publishes_them(kind, tmp_path):
     zoo.build(kind).save_pretrained(tmp_path / "a")
     mx.save(mx.load(tmp_path / "a"), tmp_path / "b")
     theirs, ours = (load_file(tmp_path / name / "model.safetensors") for name in "ab")
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_kimi_k25_is_saved_under_its_publishers_keys(tmp_path):
+    """transformers' own save_pretrained calls the text layers "blocks", which vLLM cannot load."""
+    model = zoo.build("kimi_k25")
+    mx.save(model, tmp_path / "floats")
+    mx.save(mx.load(tmp_path / "floats", "mxfp4"), tmp_path / "packed")
+    published = (
+        r"language_model\.(lm_head|model\.(embed_tokens|layers|norm))\.|mm_projector\.(pre_norm|proj)"
+        r"|vision_tower\.(patch_embed|encoder\.(blocks|final_layernorm))\."
+    )
+    for name in ("floats", "packed"):
+        keys = load_file(tmp_path / name / "model.safetensors")
+        assert not [key for key in keys if not re.match(published, key)]
+    stock = type(model).from_pretrained(tmp_path / "floats")
+    torch.testing.assert_close(stock.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_converted_tower_is_on_the_ignore_list(tmp_path):

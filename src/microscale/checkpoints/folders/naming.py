@@ -12,7 +12,6 @@ from ...models.layers import owner_of
 from ...models.towers import name_prefixes, whole_skeleton
 from ..checkpoint import ALL, AnyTensor
 from ..values import unstack
-from . import deepseek_v4
 
 # Folders that store each expert separately use one of these two sets of matrix names.
 _MATRIX_NAMES = (
@@ -23,6 +22,21 @@ _MATRIX_NAMES = (
     },
     {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)},
 )
+# Reversing transformers' rules leaves these keys in a form that only transformers reads. Each row
+# turns such a key into the one that the publisher, vLLM and SGLang use.
+_CORRECTIONS = {
+    "deepseek_v4": (
+        (r"^model\.", ""),
+        (r"^embed_tokens\.", "embed."),
+        (r"^hc_head\.hc_", "hc_head_"),
+        (r"\.attn\.norm\.", ".attn.kv_norm."),
+    ),
+    "kimi_k25": (
+        (r"^language_model\.model\.blocks\.", "language_model.model.layers."),
+        (r"^vision_tower\.encoder\.patch_embed\.", "vision_tower.patch_embed."),
+        (r"^model\.mm_projector\.", "mm_projector."),
+    ),
+}
 EXPERT_KEY = re.compile(r"(?P<experts>.+)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
 
 
@@ -81,8 +95,8 @@ class KeyMap:
             return self._whole._in_file(_with_prefix(name, self._prefixes))
         for rule in self._reversed_renamings:
             name = rule.rename_source_key(name)[0]
-        if self._skeleton.config.model_type == "deepseek_v4":
-            return deepseek_v4.published_key(name)
+        for pattern, replacement in _CORRECTIONS.get(self._skeleton.config.model_type, ()):
+            name = re.sub(pattern, replacement, name)
         return name
 
     def key(self, name: str) -> str:

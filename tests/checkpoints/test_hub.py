@@ -88,6 +88,7 @@ def test_each_other_cause_is_named(hub, tmp_path, monkeypatch):
         ),
         ({}, ["--recipe", "mxfp4_moe"], "has no fused experts"),
         ({"model_type": "mistral"}, ["-o", "a.gguf"], "GGUF"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, [], "quant_method 'mxfp4'"),
     ],
 )
 def test_a_refusal_comes_before_the_weights(hub, tmp_path, command, settings, arguments, message):

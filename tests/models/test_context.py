@@ -5,9 +5,11 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from tiny_models import tiny
 
 import microscale as mx
+from microscale.models.generation import check_prompts
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -55,3 +57,7 @@ def test_beyond_the_stated_length_each_sequence_is_as_transformers_has_it(archit
         theirs = copy.deepcopy(fresh).generate(torch.tensor([prompt]), max_new_tokens=6, **options)
         best = torch.cat(theirs.logits).log_softmax(-1).amax(-1)
         assert logprobs == pytest.approx(best.tolist(), abs=2e-4)
+
+
+def test_a_stated_context_of_minus_one_means_no_limit():
+    assert check_prompts([[5] * 9000], transformers.XLNetConfig()) == [[5] * 9000]

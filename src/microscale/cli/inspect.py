@@ -58,7 +58,7 @@ def _text(path: str, facts: dict[str, Any]) -> str:
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for tensor in facts["tensors"]:
         stored_as = tensor.get("type", tensor["format"])
-        is_own = stored_as.lower() == tensor["format"] or "float" in tensor["format"]
+        is_own = stored_as.lower() == tensor["format"].lower() or "float" in tensor["format"]
         format = tensor["format"] + ("" if is_own else f" as {stored_as}")
         pattern = re.sub(r"\.\d+\.", ".*.", tensor["name"])
         groups.setdefault((pattern, format, str(tensor["shape"])), []).append(tensor)

@@ -199,7 +199,8 @@ def _sample(
 
 def unscaled_context_length(config: Any) -> float:
     """The context length without RoPE scaling, which sizes calibration and benchmark windows."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    stated = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return stated if stated and stated > 0 else math.inf  # XLNet states -1 for no limit.
 
 
 def stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:

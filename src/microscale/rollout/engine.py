@@ -98,7 +98,10 @@ class Engine:
         tensors = {}
         for name, stored in source.tensors.items():
             if stored.is_packed and name not in self._loader.formats:
-                raise ValueError(f"{name} is {stored.format} already, but the recipe leaves it out")
+                raise ValueError(
+                    f"{name} is {stored.format} already, but the recipe leaves it out; give it a "
+                    "format too, by Recipe's experts, linear, embeddings or overrides"
+                )
             # Copy packed weights, since updates overwrite them in place and must spare the source.
             read = functools.partial(lambda read: copy_of(read()), stored.read)
             tensors[name] = dataclasses.replace(stored, read=read) if stored.is_packed else stored

@@ -152,6 +152,11 @@ def encode_native(key: str, q: QuantizedTensor) -> dict[str, Tensor]:
 
 def read_gpt_oss(parts: Parts) -> None:
     """Reads MXFP4 blocks of shape [E, N, K / 32, 16]. Gate and up rows are interleaved."""
+    if parts.model_type != "gpt_oss":
+        raise ValueError(
+            f"{parts.source} has the quant_method 'mxfp4', which is gpt-oss's layout, but is "
+            "another kind of model"
+        )
     for key in parts.stems("_blocks"):
         blocks = parts.take(f"{key}_blocks", ["uint8"], axes=4)
         shape = (*blocks.shape[:2], 32 * blocks.shape[2])

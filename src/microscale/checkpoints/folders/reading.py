@@ -65,8 +65,6 @@ def open_folder(
 
     shards = shards or open_shards(folder, files)
     contents = read_layout(folder, shards)
-    if contents.method == "mxfp4" and skeleton.config.model_type != "gpt_oss":
-        raise ValueError(f"{folder.name} has gpt-oss's layout, but is another kind of model")
     has_float64 = any(stored.format == "float64" for stored in contents.tensors.values())
     if is_own and skeleton.dtype == torch.float64 and not has_float64:
         skeleton = build_skeleton(config, generation, folder.name, torch.float32)

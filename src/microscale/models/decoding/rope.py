@@ -8,7 +8,7 @@ def context_length(config: Any) -> float:
     """Returns max_position_embeddings, or more if RoPE scaling extends the context."""
     config = config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None)
-    if not stated:
+    if not stated or stated < 0:
         return math.inf
     lengths = [stated]
     for rope in _parameter_sets(config):

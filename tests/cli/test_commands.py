@@ -66,7 +66,7 @@ def test_a_model_that_cannot_be_found():
 
 def test_check_passes_and_can_fail(command, monkeypatch):
     status, out, _ = command("check")
-    assert status == 0 and out.count("ok in 12 formats") == 5
+    assert status == 0 and out.count("ok in 13 formats") == 5
 
     matmul = cpu.matmul
 

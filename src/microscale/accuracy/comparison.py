@@ -22,6 +22,7 @@ from ..checkpoints import (
     open_checkpoint,
     quantized,
 )
+from ..models.engine.options import check_cache_options
 from ..models.engine.requests import Request
 from ..models.engine.scheduler import Engine
 from ..models.modules import PackedWeight
@@ -62,6 +63,7 @@ def compare(
     layers: bool = False,
     device: torch.device | str = "cpu",
     activation_format: str | None = None,
+    kv_cache_format: str | None = None,
     requantize: bool = False,
     tokenizer: Any = None,
     revision: str | None = None,
@@ -78,13 +80,14 @@ def compare(
         layers: Also gives each weight's SQNR.
         device: Where the work is done.
         activation_format: Overrides each quantized candidate's activation format.
+        kv_cache_format: "mxint8" or "mxfp8" runs each candidate with that KV cache.
         requantize: Lets a recipe round a second time the weights of a quantized original.
         tokenizer: Encodes the text, if the original is in memory and its folder has none.
         revision, token, cache_dir: For the Hub, as in `load`. The revision is the original's.
     """
     hub = HubOptions(revision, token, cache_dir)
     settings = (text, max_tokens, layers, device, activation_format, requantize, hub)
-    return run_comparison(model, candidates, *settings, tokenizer)
+    return run_comparison(model, candidates, *settings, tokenizer, kv_cache_format=kv_cache_format)
 
 
 def run_comparison(
@@ -99,10 +102,12 @@ def run_comparison(
     hub: HubOptions,
     tokenizer: Any = None,
     stage: Stages = no_stages,
+    kv_cache_format: str | None = None,
 ) -> list[Comparison]:
     if isinstance(candidates, str | os.PathLike | Recipe | nn.Module):
         candidates = [candidates]
     check_options(None, activation_format, device, None)
+    cache = check_cache_options(kv_cache_format)
     texts.check_text(text, max_tokens)
     recipes = [_as_recipe(candidate) for candidate in candidates]
     if requantize and not any(recipes):
@@ -122,7 +127,7 @@ def run_comparison(
         windows = texts.windows(source, text, max_tokens)
 
     with Reference(source, windows, count, device, stage("The original")) as reference:
-        settings = (reference, source if layers else None, activation_format, device, stage)
+        settings = (reference, source if layers else None, activation_format, cache, device, stage)
         return [
             _measure(_name(candidate), checkpoint, *settings)
             for candidate, checkpoint in zip(candidates, sources, strict=True)
@@ -173,6 +178,7 @@ def _measure(
     reference: Reference,
     source: Checkpoint | None,
     activation_format: str | None,
+    cache: str | None,
     device: torch.device | str,
     stage: Stages,
 ) -> Comparison:
@@ -184,11 +190,13 @@ def _measure(
     # Expanded weights show neither the size nor the speed that their own engine would give them.
     nbytes = _stored_bytes(text) if is_expanded else _bytes_in_memory(text, loaded)
     return Comparison(
-        **dataclasses.asdict(reference.measure(loaded, stage(name))),
+        **dataclasses.asdict(reference.measure(loaded, stage(name), cache)),
         name=name,
         bytes=nbytes,
         bits_per_weight=8 * nbytes / sum(stored.count for stored in text.tensors.values()),
-        tokens_per_second=None if is_expanded else _decoding_speed(loaded, reference.last_ids),
+        tokens_per_second=None
+        if is_expanded
+        else _decoding_speed(loaded, reference.last_ids, cache),
         layer_sqnr=None if source is None else weight_sqnr(source, text, loaded),
         tower_bytes=_stored_bytes(checkpoint) - _stored_bytes(text),
         is_expanded=is_expanded,
@@ -207,7 +215,7 @@ def _bytes_in_memory(checkpoint: Checkpoint, loaded: nn.Module) -> int:
     return packed + floats * checkpoint.skeleton.config.dtype.itemsize
 
 
-def _decoding_speed(model: Any, ids: Tensor) -> float | None:
-    tokens = Engine(model).stream([Request(ids[:8].tolist(), _TIMED_TOKENS)])
+def _decoding_speed(model: Any, ids: Tensor, cache: str | None) -> float | None:
+    tokens = Engine(model, kv_cache_format=cache).stream([Request(ids[:8].tolist(), _TIMED_TOKENS)])
     times = torch.tensor([time.perf_counter() for _ in tokens], dtype=torch.float64)
     return 1 / float(times.diff().median()) if len(times) > 1 else None

@@ -15,6 +15,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from ..checkpoints import Checkpoint, Progress
+from ..models.generation import window_logits
 from ..models.packing import embedding_weight
 from ..models.routed_experts import recording_routing
 from .layerwise import Call, Layerwise
@@ -37,7 +38,7 @@ class Distance:
     perplexity: float
     original_perplexity: float
     same_top_token: float
-    routing_changed: float | None  # None without experts
+    routing_changed: float | None  # None without experts, and with a quantized KV cache
 
 
 class Reference:
@@ -110,15 +111,21 @@ class Reference:
         return Path(self._folder.name) / str(window)
 
     @torch.no_grad()
-    def measure(self, model: Any, progress: Progress) -> Distance:
+    def measure(
+        self, model: Any, progress: Progress, kv_cache_format: str | None = None
+    ) -> Distance:
+        """With a `kv_cache_format`, the model runs through the engine, which gives no routing."""
         divergences, losses, original_losses, agreements, changes = [], [], [], [], []
         device = embedding_weight(model).device
         for window in range(self._count):
             kept = {k: v.to(device) for k, v in load(self._path(window).read_bytes()).items()}
             ids = kept.pop("ids")
             expected = self._runner.logits(kept.pop("hidden")[None], ids[None])[0].log_softmax(-1)
-            with recording_routing(model) as choices:
-                found = model(input_ids=ids[None], use_cache=False).logits[0]
+            with recording_routing(None if kv_cache_format else model) as choices:
+                if kv_cache_format:
+                    (found,) = window_logits(model, [ids], kv_cache_format)
+                else:
+                    found = model(input_ids=ids[None], use_cache=False).logits[0]
             found = found.float().log_softmax(-1)
 
             losses.append(-float(found[:-1].gather(1, ids[1:, None]).mean()))

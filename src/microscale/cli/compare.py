@@ -30,6 +30,7 @@ def compare(
     plot: Annotated[Path | None, typer.Option(help="Also draw size against KL here.")] = None,
     as_json: options.Json = False,
     activation_format: options.ActivationFormat = None,
+    kv_cache_format: options.KvCacheFormat = None,
     requantize: options.Requantize = False,
     device: options.Device = "cpu",
     revision: options.Revision = None,
@@ -48,7 +49,9 @@ def compare(
     hub = HubOptions(revision, token, cache_dir)
     settings = (text, max_tokens, layers, device, activation_format, requantize, hub)
     with progress_stages() as stages:
-        results = run_comparison(model, candidates, *settings, stage=stages)
+        results = run_comparison(
+            model, candidates, *settings, stage=stages, kv_cache_format=kv_cache_format
+        )
     if as_json:
         print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
     else:

@@ -33,7 +33,7 @@ def test_bench_generate(command, tmp_path):
     trained_tokenizer().save_pretrained(tmp_path)
     status, out, _ = command("bench", "generate", "--model", tmp_path, "--quick", "--json")
     rows = [row for row in json.loads(out)["tables"][0]["rows"] if row["engine"] == "microscale"]
-    assert status == 0 and [row["weights"] for row in rows] == ["mxfp4_moe"] * 4
+    assert status == 0 and [row["weights"] for row in rows] == ["mxfp4_moe"] * 5
     assert all(row["tokens_per_s"] > 0 for row in rows)
 
 

@@ -2,229 +2,221 @@
 
 import functools
 import importlib.util
-import pydoc_data.topics
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoints import (
-    Checkpoint,
-    dequantized,
-    load_weights,
-    open_checkpoint,
-    quantized,
-    with_new_skeleton,
-)
+from ..checkpoints import Stages, dequantized, load_weights, with_new_skeleton
 from ..models.engine.fallback import TransformersRunner
-from ..models.engine.requests import Request
-from ..models.engine.scheduler import Engine
-from ..models.generation import decoder_in_use, make_requests, unscaled_context_length
-from ..models.recipe import to_recipe
-from ..models.sampling import Sampling
-from .measure import Job, growth_in_megabytes, time_jobs
+from ..models.engine.options import default_budget
+from ..models.generation import decoder_in_use
+from ..models.mixins import copy_as
+from ..torch_private import children_of
+from .llama_server import LlamaModel, LlamaServer, settings_to_try
+from .measure import Job, growth_in_megabytes, release_memory, time_jobs
 from .report import Table
+from .servers import ScriptedEngine, Server, serve
+from .subject import Subject
 
-DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_SHORT_CONTEXT = 16
-_MAX_STEPS = 512  # The most tokens that one sequence decodes, over all timing rounds.
+_SHORT = 16  # The tokens in a short prompt.
+_PATIENCE = 45  # After this many seconds on a row, no further round starts.
+_LORA_RANK, _LORA_TARGETS = 16, ["q_proj", "k_proj", "v_proj", "o_proj"]
+_OURS, _ADAPTED = "microscale", "microscale, LoRA"
 
 
-class _Sizes(NamedTuple):
+class _Case(NamedTuple):
+    title: str
     prompt: int
-    context: int
-    sequences: int
-    steps: int  # Decode steps in one timing round.
-    seconds: float
+    steps: int = 0  # Decode steps in one timing round. With none, the prompt is timed.
+    sequences: int = 1
+    rounds: int = 32  # The most timing rounds.
 
-
-class _Engine(Protocol):
-    def prefill(self, ids: list[int]) -> Callable[[], object]:
-        """Returns a function that prefills the prompt into an empty KV cache."""
-
-    def decode(self, prompts: list[list[int]]) -> Iterator[object]:
-        """Yields once for every token that any of the sequences decodes."""
-
-
-class _Ours:
-    def __init__(self, model: Any) -> None:
-        self._engine = functools.partial(Engine, model)
-
-    def prefill(self, ids: list[int]) -> Callable[[], object]:
-        return lambda: list(self._engine().stream([Request(ids, 1)]))
-
-    def decode(self, prompts: list[list[int]]) -> Iterator[object]:
-        # Batches use temperature 1: greedy sequences could converge and then share their experts.
-        sampling = Sampling(float(len(prompts) > 1))
-        return self._engine().stream(make_requests(prompts, _MAX_STEPS, sampling, seed=0))
-
-
-class _Transformers:
-    """Calls the model's forward pass with a KV cache, which is a little faster than `generate`."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-
-    def _stream(self, ids: list[int], count: int) -> Iterator[object]:
-        engine = Engine(self._model, runner=TransformersRunner(self._model))
-        return engine.stream([Request(ids, count)])
-
-    def prefill(self, ids: list[int]) -> Callable[[], object]:
-        return lambda: list(self._stream(ids, 1))
-
-    def decode(self, prompts: list[list[int]]) -> Iterator[object]:
-        return self._stream(prompts[0], _MAX_STEPS)
-
-
-class _LlamaCpp:
-    """Decodes the sample text's own next tokens, so its times do not include sampling."""
-
-    def __init__(self, file: Path, context: int, text: list[int], flash: bool) -> None:
-        from llama_cpp import Llama
-
-        threads, self._text = torch.get_num_threads(), text
-        options: dict[str, Any] = {"n_threads": threads, "n_threads_batch": threads}
-        self._peer = Llama(str(file), n_ctx=context, flash_attn=flash, verbose=False, **options)
-
-    def prefill(self, ids: list[int]) -> Callable[[], object]:
-        def run() -> None:
-            self._peer.reset()
-            self._peer.eval(ids)
-
-        return run
-
-    def decode(self, prompts: list[list[int]]) -> Iterator[object]:
-        self.prefill(prompts[0])()
-        for token in self._text[len(prompts[0]) :]:
-            yield token
-            self._peer.eval([token])
+    @property
+    def answer(self) -> int:
+        """Has room for the steps that a sequence takes while the others are prefilled."""
+        return self.steps * (self.rounds + 1) + self.sequences
 
 
 class _Entry(NamedTuple):
-    name: str
+    """A loaded model. `servers` makes what runs a row, by name; it may have none."""
+
     weights: str
-    engine: _Engine
-    megabytes: float | None
+    servers: Callable[[str, _Case], dict[str, Server]]
+    check: Callable[[], None] = lambda: None  # It runs after the memory has been measured.
+    megabytes: float | None = None
 
 
-def run(
-    name: str | None,
-    recipes: Sequence[str],
-    activation_format: str | None,
-    device: torch.device,
-    quick: bool,
-) -> Iterator[Table]:
-    name = name or DEFAULT_MODEL
-    source = open_checkpoint(name)
-    if not recipes and not any(stored.is_packed for stored in source.tensors.values()):
-        recipes = ["mxfp4_moe" if source.has_experts else "mxint8"]
-    sizes = _Sizes(16, 32, 4, 1, 0) if quick else _Sizes(256, 2048, 32, 8, 12)
-    if unscaled_context_length(source.skeleton.config) < sizes.context + (
-        16 if quick else _MAX_STEPS
-    ):
-        raise ValueError(f"{name} has too short a context for this benchmark; try --quick")
-    text = sample_text(source.tokenizer())
-    table = Table(f"Generating with {name}")
-    with tempfile.TemporaryDirectory() as scratch:
-        entries = _entries(source, recipes, activation_format, device, scratch, text, sizes, table)
+def run(subject: Subject, stage: Stages) -> Iterator[Table]:
+    cases, seconds = _cases(subject), 0 if subject.options.quick else 12
+    subject.check_context(max((case.prompt + case.answer for case in cases.values()), default=0))
+    loaders = [functools.partial(_ours, subject, weights) for weights in subject.recipes]
+    sizes = [
+        sum(stored.nbytes for stored in subject.checkpoint(weights).tensors.values())
+        for weights in subject.recipes
+    ]
+    if cases.keys() - {"lora"} and (file := subject.gguf_file()):
+        # It goes first, since it is sure to free all of its memory.
+        loaders.insert(0, lambda: _llama_cpp(subject, LlamaModel(file)))
+        sizes.append(file.stat().st_size)
+    if not subject.options.config and cases.keys() & {"prefill", "decode"}:
+        loaders.append(functools.partial(_transformers, subject))
+        sizes.append(2 * sum(stored.count for stored in subject.source.tensors.values()))
+        subject.notes.append("transformers takes an eighth of the prompt.")
+    # The budget is half of the free memory. Weights may take two thirds, and caches the rest.
+    turns = [loaders]
+    if sum(sizes) > 4 / 3 * default_budget(torch.device(subject.options.device)):
+        turns = [[loader] for loader in loaders]
+        subject.notes.append("The engines do not fit in memory together, so they ran in turn.")
 
-        def decode(length: int, count: int = 1) -> Callable[[_Engine], Job]:
-            prompts = [text[i * length :][:length] for i in range(count)]
-            tokens = max(sizes.steps, 2 * count) if count > 1 else sizes.steps
+    rows: dict[str, list[dict[str, Any]]] = {row: [] for row in cases}
+    for number, turn in enumerate(turns, 1):
+        progress = stage(f"Timing, turn {number} of {len(turns)}")
+        entries = [_loaded(subject, loader) for loader in turn]
+        for done, (row, case) in enumerate(cases.items(), 1):
+            rows[row] += _time(subject, entries, row, case, seconds)
+            release_memory()
+            progress(done, len(cases))
+        del entries
 
-            def job(engine: _Engine) -> Job:
-                decoded = engine.decode(prompts if isinstance(engine, _Ours) else prompts[:1])
-                own = tokens if isinstance(engine, _Ours) else sizes.steps
-                return Job(lambda: [next(decoded) for _ in range(own)], own)
-
-            return job
-
-        # transformers is slow, so it skips the long-context and batch cases and prefills less.
-        fast = [entry for entry in entries if entry.name != "transformers"]
-        ids, short = text[: sizes.prompt], min(_SHORT_CONTEXT, sizes.prompt)
-
-        def prefill(engine: _Engine) -> Job:
-            own = ids[: len(ids) // 8] if isinstance(engine, _Transformers) else ids
-            return Job(engine.prefill(own), len(own))
-
-        cases = {
-            f"a prompt of {sizes.prompt}": (entries, prefill),
-            "decoding": (entries, decode(short)),
-            f"decoding after {sizes.context}": (fast, decode(sizes.context)),
-            f"decoding {sizes.sequences} together": (fast, decode(short, sizes.sequences)),
-        }
-        max_rounds = _MAX_STEPS // sizes.steps - 2  # More would decode past _MAX_STEPS.
-        for case, (chosen, job) in cases.items():
-            times = time_jobs([job(entry.engine) for entry in chosen], sizes.seconds, max_rounds)
-            speeds = {entry: 1 / seconds for entry, seconds in zip(chosen, times, strict=True)}
-            peer = max((s for e, s in speeds.items() if e.name.startswith("llama")), default=None)
-            for entry, speed in speeds.items():
-                table.add(
-                    job=case,
-                    engine=entry.name,
-                    weights=entry.weights,
-                    tokens_per_s=speed,
-                    over_llama_cpp=peer and speed / peer,
-                    megabytes=entry.megabytes if case == "decoding" else None,
-                )
+    table = Table(f"Generating with {subject.title}", subject.notes)
+    for row, results in rows.items():
+        peer = max((r["tokens_per_s"] for r in results if "llama" in r["engine"]), default=None)
+        plain = {r["weights"]: r["tokens_per_s"] for r in results if r["engine"] == _OURS}
+        for result in sorted(results, key=lambda r: not r["engine"].startswith(_OURS)):
+            speed, is_adapted = result["tokens_per_s"], result["engine"] == _ADAPTED
+            table.add(
+                job=cases[row].title,
+                **result,
+                over_llama_cpp=peer and speed / peer,
+                over_no_adapter=speed / plain[result["weights"]] if is_adapted else None,
+            )
+    if any("over_llama_cpp" in row for row in table.rows):
+        table.notes.append("Ratios are to llama.cpp's fastest setting in that job.")
+    table.notes.append("Memory is the growth of this process as each is loaded and first used.")
     yield table
 
 
-def _entries(
-    source: Checkpoint,
-    recipes: Sequence[str],
-    activation_format: str | None,
-    device: torch.device,
-    scratch: str,
-    text: list[int],
-    sizes: _Sizes,
-    table: Table,
-) -> list[_Entry]:
-    entries, notes = [], table.notes
-
-    def add(name: str, weights: str, make: Callable[[], _Engine]) -> None:
-        made = functools.cache(make)
-        grown = growth_in_megabytes(lambda: made().prefill(text[: sizes.prompt // 8])())
-        entries.append(_Entry(name, weights, made(), grown if device.type == "cpu" else None))
-
-    def load(recipe: str | None) -> _Ours:
-        own = with_new_skeleton(source, None)
-        checkpoint = quantized(own, to_recipe(recipe), device) if recipe else own
-        model = load_weights(checkpoint, activation_format, device)
-        label, activations = recipe or "As stored", activation_format or "exact"
-        notes.append(f"{label}: {activations} activations; {decoder_in_use(model)}.")
-        return _Ours(model)
-
-    def load_dense() -> _Transformers:
-        return _Transformers(load_weights(dequantized(source), None, device))
-
-    for recipe in recipes or [None]:  # type: ignore[list-item]
-        add("microscale", Path(recipe or "as stored").stem, functools.partial(load, recipe))
-    if device.type == "cpu" and importlib.util.find_spec("llama_cpp"):
-        file, context = Path(scratch, "peer.gguf"), sizes.context + _MAX_STEPS
-        # Convert in another process: llama.cpp would reuse freed memory, and so look smaller.
-        verb = ["quantize", "--recipe", recipes[0]] if recipes else ["convert"]
-        command = [sys.executable, "-m", "microscale", *verb, source.name, "-o", str(file)]
-        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-            notes.append(f"No llama.cpp: {done.stderr.splitlines()[-1]}")
-        else:
-            for name, flash in (("llama.cpp", False), ("llama.cpp, flash attention", True)):
-                peer = functools.partial(_LlamaCpp, file, context, text, flash)
-                add(name, entries[0].weights, peer)
-            notes.append("llama.cpp always decodes one sequence. Ratios are to its faster setting.")
-    else:
-        notes.append("On a CPU, `pip install llama-cpp-python` adds llama.cpp.")
-    add("transformers", "bfloat16", load_dense)
-    notes.append("transformers takes an eighth of the prompt.")
-    notes.append("Memory is the growth of this process as each is loaded and first used.")
-    return entries
+def _cases(subject: Subject) -> dict[str, _Case]:
+    options = subject.options
+    prompt, context = (16, 32) if options.quick else (512, 4096) if options.config else (256, 2048)
+    steps, count, rounds = (1, 4, 5) if options.quick else (8, 32, 32)
+    cases = {
+        "prefill": _Case(f"a prompt of {prompt}", prompt, rounds=rounds),
+        "decode": _Case("decoding", _SHORT, steps, rounds=rounds),
+        "long": _Case(f"decoding after {context}", context, steps, rounds=rounds),
+        "batch": _Case(f"decoding {count} together", _SHORT, 2, count, rounds),
+        "lora": _Case("decoding, with an adapter and without", _SHORT, steps, rounds=rounds),
+    }
+    rows = set(options.rows or (("prefill", "decode", "long") if options.config else cases))
+    if "lora" in rows and not importlib.util.find_spec("peft"):
+        subject.notes.append("LoRA is left out: `pip install peft` adds it.")
+        rows.remove("lora")
+    return {row: case for row, case in cases.items() if row in rows}
 
 
-def sample_text(tokenizer: Any) -> list[int]:
-    """Returns several thousand token ids of English text, from Python's own documentation."""
-    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:30_000]
-    return tokenizer(prose, verbose=False)["input_ids"]
+def _loaded(subject: Subject, loader: Callable[[], _Entry]) -> _Entry:
+    entries = []
+
+    def load_and_use() -> None:
+        entries.append(loader())
+        server, *_ = entries[0].servers("decode", _Case("", _SHORT)).values()
+        serve(server, [subject.script(0, _SHORT, 1)])
+
+    subject.script(0, 1, 1)  # Loading the tokenizer is no engine's memory.
+    grown = growth_in_megabytes(load_and_use)
+    entries[0].check()
+    return entries[0]._replace(megabytes=grown if subject.options.device == "cpu" else None)
+
+
+def _time(
+    subject: Subject, entries: list[_Entry], row: str, case: _Case, seconds: float
+) -> list[dict[str, Any]]:
+    results, jobs = [], []
+    for entry in entries:
+        for name, server in entry.servers(row, case).items():
+            is_cut = name == "transformers" and not case.steps  # It is too slow for more.
+            own = case._replace(prompt=case.prompt // 8) if is_cut else case
+            jobs.append((_decoding if case.steps else _prefilling)(subject, server, own))
+            megabytes = entry.megabytes if row == "decode" else None
+            results.append({"engine": name, "weights": entry.weights, "megabytes": megabytes})
+    times = time_jobs(jobs, seconds, case.rounds, _PATIENCE) if jobs else []
+    return [r | {"tokens_per_s": 1 / each} for r, each in zip(results, times, strict=True)]
+
+
+def _prefilling(subject: Subject, server: Server, case: _Case) -> Job:
+    serve(server, [subject.script(0, min(_SHORT, case.prompt), 1)])
+    scripts = iter([subject.script(1 + index, case.prompt, 1) for index in range(case.rounds)])
+    return Job(lambda: serve(server, [next(scripts)]), case.prompt)
+
+
+def _decoding(subject: Subject, server: Server, case: _Case) -> Job:
+    for index in range(case.sequences):
+        server.submit(subject.script(index, case.prompt, case.answer))
+    while server.advance() < case.sequences:
+        if not server.is_busy:
+            raise ValueError(f"{case.sequences} sequences do not fit in memory together")
+
+    def decode() -> None:
+        if any(server.advance() != case.sequences for _ in range(case.steps)):
+            raise ValueError("a sequence stopped decoding, as if memory had run out")
+
+    decode()
+    return Job(decode, case.steps * case.sequences)
+
+
+def _ours(subject: Subject, weights: str) -> _Entry:
+    model = subject.load(weights)
+
+    def servers(row: str, case: _Case) -> dict[str, Server]:
+        models = {_OURS: model}
+        if row == "lora":
+            try:
+                models[_ADAPTED] = adapted = with_adapter(model)
+            except ValueError as error:  # peft finds no layer of those names.
+                subject.notes.append(f"No LoRA: {error}")
+                return {}
+            subject.notes.append(f"With LoRA of rank {_LORA_RANK}: {decoder_in_use(adapted)}.")
+        return {name: ScriptedEngine(own) for name, own in models.items()}
+
+    return _Entry(weights, servers, lambda: subject.note_routing(model))
+
+
+def _llama_cpp(subject: Subject, model: LlamaModel) -> _Entry:
+    def servers(row: str, case: _Case) -> dict[str, Server]:
+        settings = settings_to_try(subject.options.llama_cpp, case.sequences, row == "prefill")
+        return {
+            str(setting): LlamaServer(model, setting, case.sequences, case.prompt + case.answer)
+            for setting in (settings if row != "lora" else ())
+        }
+
+    return _Entry(subject.first, servers)
+
+
+def _transformers(subject: Subject) -> _Entry:
+    """Calls the model's forward pass with a KV cache, which is a little faster than `generate`."""
+    dense = dequantized(with_new_skeleton(subject.source, None))
+    model = load_weights(dense, None, subject.options.device)
+
+    def servers(row: str, case: _Case) -> dict[str, Server]:
+        if row not in ("prefill", "decode"):
+            return {}
+        return {"transformers": ScriptedEngine(model, runner=TransformersRunner(model))}
+
+    return _Entry("bfloat16", servers)
+
+
+def with_adapter(model: Any) -> Any:
+    """Returns a model with random LoRA on q, k, v and o, which shares the weights of `model`."""
+    import peft
+
+    def copied(module: Any) -> Any:
+        copy = copy_as(module, type(module))
+        children = children_of(module).items()
+        children_of(copy).update({name: copied(own) for name, own in children if own is not None})
+        return copy
+
+    config = peft.LoraConfig(
+        r=_LORA_RANK, lora_alpha=1, target_modules=_LORA_TARGETS, init_lora_weights=False
+    )
+    return peft.get_peft_model(copied(model), config).eval()

@@ -1,6 +1,8 @@
 """Measures time, memory and error."""
 
+import ctypes
 import functools
+import gc
 import math
 import random
 import re
@@ -30,23 +32,28 @@ def _eviction_buffer() -> Tensor:
     return torch.ones(PAST_CACHE_BYTES // 4)
 
 
-def time_jobs(jobs: Sequence[Job], seconds: float, max_rounds: float = math.inf) -> list[float]:
+def time_jobs(
+    jobs: Sequence[Job], seconds: float, max_rounds: float = math.inf, patience: float | None = None
+) -> list[float]:
     """Returns each job's median seconds per repeat, starting from a cold cache.
 
     Each round runs all jobs in a shuffled order, so that drift in the machine's speed affects them
-    equally. There are as many rounds as fit in `seconds`, and at least five.
+    equally. There are as many rounds as fit in `seconds`, and at least five. `patience` is
+    for slow jobs that the caller has warmed up: no round starts after that many seconds.
     """
     times: list[list[float]] = [[] for _ in jobs]
-    for job in jobs:
+    for job in jobs if patience is None else ():
         job.run()
     pairs, shuffler = list(zip(jobs, times, strict=True)), random.Random(0)
-    deadline = time.perf_counter() + seconds
+    deadline, limit = (time.perf_counter() + wait for wait in (seconds, patience or math.inf))
     while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < max_rounds):
         for job, samples in shuffler.sample(pairs, len(pairs)):
             _eviction_buffer().amax()
             start = time.perf_counter()
             job.run()
             samples.append((time.perf_counter() - start) / job.repeats)
+        if time.perf_counter() > limit:
+            break
     return [statistics.median(samples) for samples in times]
 
 
@@ -61,11 +68,19 @@ def copies_for(nbytes: int, rows: int) -> int:
     return max(PAST_CACHE_BYTES // (nbytes * math.ceil(rows / 4)), 1)
 
 
+def release_memory() -> None:
+    """Returns freed memory to the system, which glibc would otherwise keep for this process."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def growth_in_megabytes(action: Callable[[], object], at_peak: bool = False) -> float | None:
     """Runs `action`, and returns the final or peak growth in resident memory; None if not Linux."""
     if not _PROCESS.exists():
         action()
         return None
+    release_memory()
     if at_peak:
         (_PROCESS / "clear_refs").write_text("5")  # This resets the recorded peak.
     before = _megabytes("VmRSS")

@@ -12,9 +12,9 @@ from ..checkpoints import open_checkpoint
 from ..rollout import Engine, dither
 from ..torch_private import copy_all
 from ..verbs import load
-from .generate import DEFAULT_MODEL, sample_text
 from .measure import Job, growth_in_megabytes, time_jobs
 from .report import Table
+from .subject import DEFAULT_MODEL, sample_text
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -107,14 +107,21 @@ def _twin_of(module: Any, found: dict[nn.Module, Any], configs: dict[int, Any]) 
     changes: dict[str, Any] = {"training": False, "activation_format": None, "merged_adapters": []}
     own.update({key: value for key, value in changes.items() if key in own})
     if hasattr(config := own.get("config"), "get_text_config"):
-        if id(config) not in configs:
-            configs[id(config)] = with_eager_attention(config)
-            settings = vars(configs[id(config)])
-            settings.update({key: False for key in _RECORDED if key in settings})
-        own["config"] = configs[id(config)]
+        own["config"] = _config_twin(config, configs)
     for name, child in children_of(module).items():
         children_of(twin)[name] = _twin_of(child, found, configs)
     return twin
+
+
+def _config_twin(config: Any, configs: dict[int, Any]) -> Any:
+    """Sub-configs are replaced too, since a multimodal class makes its masks from the text's."""
+    if id(config) not in configs:
+        configs[id(config)] = with_eager_attention(config)
+        settings = vars(configs[id(config)])
+        settings.update({key: False for key in _RECORDED if key in settings})
+        parts = {key: settings.get(key) for key in config.sub_configs}
+        settings.update({k: _config_twin(v, configs) for k, v in parts.items() if v is not None})
+    return configs[id(config)]
 
 
 def _in_float32(module: Any) -> Any:

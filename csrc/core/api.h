@@ -2,8 +2,7 @@
 // and throws std::invalid_argument on a mismatch.
 //
 // Python passes each struct as a NamedTuple with the same name and fields. Those are in
-// backends/interface.py, which documents the decoder's, backends/cpu/native.py and
-// numerics/gates.py.
+// backends/interface.py, backends/cpu/native.py and numerics/gates.py.
 #pragma once
 
 #include <memory>
@@ -68,62 +67,6 @@ void matmul(const TensorArgument& x, const std::string& activation_format,
 
 void moe(const TensorArgument& x, const std::string& activation_format, const Experts& experts,
          int64_t top_k, Buffer expert_ids, Buffer expert_weights, Buffer out, int64_t threads);
-
-// ---- The decoder: see DecoderKernels in backends/interface.py ---------------------------------
-
-struct Residual {
-  Buffer hidden;
-  int64_t tokens;
-  double multiplier;
-  std::string activation_format;
-};
-
-struct RmsNorm {
-  Buffer weight;
-  double epsilon;
-};
-
-struct Linear {
-  TensorArgument weight;
-  Buffer bias;
-};
-
-struct AttentionBlock {
-  RmsNorm norm;
-  Linear q_proj, k_proj, v_proj, o_proj;
-  RmsNorm q_norm, k_norm;
-  double scale, clip_qkv;
-  int64_t window;
-};
-
-struct LayerCache {
-  Buffer keys, values;  // core/kernels.h gives the layout of the KV cache.
-  int64_t slots, capacity, head_dim;
-};
-
-struct MlpBlock {
-  RmsNorm norm;
-  Linear gate_proj, up_proj, down_proj;
-  GateFormula activation;
-};
-
-struct MoeBlock {
-  RmsNorm norm;
-  Buffer router;
-  int64_t top_k;
-  bool renormalizes;
-  Experts experts;
-};
-
-void embed(const TensorArgument& table, Buffer ids, Buffer out);
-void attention_block(const Residual& residual, const AttentionBlock& block, const LayerCache& cache,
-                     Buffer slots, Buffer positions, Buffer cos_sin, int64_t threads);
-void mlp_block(const Residual& residual, const MlpBlock& block, int64_t threads);
-void moe_block(const Residual& residual, const MoeBlock& block, Buffer expert_ids, int64_t threads);
-void route(const Residual& residual, const MoeBlock& block, Buffer normed, Buffer expert_ids,
-           Buffer routing_weights, int64_t threads);
-void lm_head(const Residual& residual, const RmsNorm& norm, const Linear& head, Buffer logits,
-             int64_t threads);
 
 // ---- Programs: lists of the operations that backends/primitives.py defines --------------------
 
@@ -202,12 +145,6 @@ void for_each_function(Define define) {
   define("unpack_panels", unpack_panels);
   define("matmul", matmul);
   define("moe", moe);
-  define("attention_block", attention_block);
-  define("mlp_block", mlp_block);
-  define("moe_block", moe_block);
-  define("route", route);
-  define("embed", embed);
-  define("lm_head", lm_head);
   define("find_route", find_route);
   define("gather_rows", gather_rows);
   define("sort_choices", sort_choices);

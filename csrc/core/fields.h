@@ -34,7 +34,6 @@ auto fields_of(Struct& value) {
   MICROSCALE_TIE(5, a, b, c, d, e)
   MICROSCALE_TIE(7, a, b, c, d, e, f, g)
   MICROSCALE_TIE(8, a, b, c, d, e, f, g, h)
-  MICROSCALE_TIE(10, a, b, c, d, e, f, g, h, i, j)
 #undef MICROSCALE_TIE
 }
 

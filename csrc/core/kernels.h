@@ -93,33 +93,6 @@ struct Epilogue {
   Dtype dtype;
 };
 
-// ---- The KV cache -----------------------------------------------------------------------------
-//
-// head_dim is padded with zeros to a multiple of 16. Keys are stored with one position per vector
-// lane, so that scores need no horizontal sums.
-//
-//   keys    [slot][head][tile of 16 positions][head_dim][16]
-//   values  [slot][head][position][head_dim]
-inline constexpr int kCacheTile = 16;
-// The attention kernel handles at most this many queries in one pass over the KV cache.
-inline constexpr int kAttentionRows = 6;
-
-// The range of positions that a query attends to.
-struct PositionRange {
-  int64_t begin, end;
-};
-
-struct Attention {
-  const float* queries;        // [row][head_dim], already multiplied by the softmax scale
-  const PositionRange* spans;  // [row]; `begin` and `end` never decrease from row to row
-  int64_t rows;
-  const void *keys, *values;  // the KV cache of one head of one sequence
-  Dtype dtype;
-  int64_t head_dim;  // padded
-  float* scores;     // scratch: [kAttentionRows][the largest `end`, rounded up to 16]
-  float* out;        // [row][head_dim]
-};
-
 // ---- The paged KV cache -----------------------------------------------------------------------
 //
 // A page holds 16 positions, for one KV head after another. Keys are stored with one position per
@@ -144,6 +117,11 @@ inline constexpr int kPartitionPages = 16;
 // the largest score, then the sum of the weights exp(score - largest), padded to kPartialTail.
 inline constexpr int kPartialTail = 16;
 
+// The positions that a query attends to.
+struct PositionRange {
+  int64_t begin, end;
+};
+
 struct Partition {
   const float* queries;        // [row][key_dim], already multiplied by the softmax scale
   const PositionRange* spans;  // [row]; `begin` and `end` never decrease from row to row
@@ -154,8 +132,8 @@ struct Partition {
   int64_t next_partition;  // the index in `pages` of the next partition, or 0 to prefetch nothing
   PageLayout layout;
   Dtype dtype;
-  float*
-      partials;  // out: one for each row. A row that sees no position gets a zero sum of weights.
+  // Out: one for each row. A row that sees no position gets a zero sum of weights.
+  float* partials;
 };
 
 // ---- Recurrent state --------------------------------------------------------------------------
@@ -319,7 +297,6 @@ struct Kernels {
                       float* out);
   void (*convolve)(const Convolution&);
   void (*delta_rule)(const DeltaRule&);
-  void (*attend)(const Attention&);
 
   GemmKernels gemms[kFormatCount];  // indexed like kFormats, by the weights' format
 };

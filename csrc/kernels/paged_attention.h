@@ -133,8 +133,8 @@ MICROSCALE_KERNEL void attend_tile(const Partition& task, int64_t first_row) {
   for_each_vector_group<kRows>(0, value_dim / kLanes, [&](int64_t column, auto width) {
     OuterProducts<kRows, width()> products;
     for (int64_t page = first_page; page < end_page; ++page) {
-      const char *const values = task.pages[page] + value_offset, *const ahead =
-                                                                      task.pages[page + next];
+      const char* const values = task.pages[page] + value_offset;
+      const char* const ahead = task.pages[page + next];
       const int64_t first = greater(begin, page * kPage), last = lesser(end, (page + 1) * kPage);
       int64_t offset = first % kPage * row_bytes + column * kVectorBytes;
       for (int64_t position = first; position < last; ++position, offset += row_bytes) {

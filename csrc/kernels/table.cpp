@@ -1,5 +1,4 @@
 // One variant's table of kernels. The build compiles this file once for each instruction set.
-#include "kernels/attention.h"
 #include "kernels/float_gemm.h"
 #include "kernels/integer_gemm.h"
 #include "kernels/paged_attention.h"
@@ -45,7 +44,6 @@ constexpr Kernels make_table(std::integer_sequence<int, kFormat...>) {
       .decode_page = decode_page,
       .convolve = convolve,
       .delta_rule = delta_rule,
-      .attend = attend,
       .gemms = {gemm_kernels<kFormat>()...},
   };
 }

@@ -40,7 +40,7 @@ def test_run(command, folder):
         (["bench", "speed"], "linear"),
         (["bench", "moe", "--published"], "no published sweep"),
         (["bench", "moe", "--plot", "absent/plot.png"], "existing folder"),
-        (["bench", "moe", "--activation-format", "mxfp8"], "for generate and rollout"),
+        (["bench", "moe", "--activation-format", "mxfp8"], "for generate, arrivals, mixed, rollout"),
         (["check", "--device", "tpu"], "--device cpu"),
     ],
 )

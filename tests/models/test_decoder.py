@@ -6,6 +6,7 @@ from engines import LONG, PROMPTS, answers, assert_decodes_like, checked_engine
 from tiny_models import MOE, blocky, tiny, twin
 
 import microscale as mx
+from microscale.backends.cpu import program
 from microscale.models.engine import fallback
 from microscale.models.engine.requests import Request
 from microscale.models.generation import decoder_in_use
@@ -42,7 +43,8 @@ CASES = [(architecture, {}) for architecture in ARCHITECTURES] + [
 
 
 @pytest.mark.parametrize(("architecture", "changes"), CASES)
-def test_native_and_portable_layers(architecture, changes):
+def test_native_and_portable_layers(architecture, changes, monkeypatch):
+    monkeypatch.setattr(program, "_THIN", 0)  # PyTorch then takes even these small float matrices.
     model, expected = pair(architecture, **changes)
     assert_decodes_like(model, expected, step_tokens=29)
     assert decoder_in_use(expected).startswith("lean, in PyTorch")

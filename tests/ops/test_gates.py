@@ -9,8 +9,6 @@ import torch
 from oracle import exact_values
 
 import microscale as mx
-from microscale.backends.cpu import DECODER
-from microscale.backends.interface import Experts, Linear, MlpBlock, MoeBlock, Residual, RmsNorm
 from microscale.numerics.gates import GATES, Gate, get_gate
 
 E, H, F = 3, 72, 41
@@ -94,33 +92,6 @@ def test_nan_and_infinity(backend, case):
     if backend == "triton":  # Its GEMM splits floats in three, and an infinity may become NaN.
         result, exact = (t.where(t.isfinite(), math.nan) for t in (result, exact))
     torch.testing.assert_close(result, exact, rtol=2e-6, atol=0, equal_nan=True)
-
-
-@every_gate
-def test_the_native_decoders_blocks(variant, case):
-    (x, gate_up, down, *_), _ = layer(case, 3)
-    gate = get_gate(case["gate"], case.get("gate_alpha"), case.get("gate_limit"))
-    norm, router = RmsNorm(torch.ones(H), 0.0), torch.randn(E, H)
-    normed = x.double() / x.double().square().mean(-1, keepdim=True).sqrt()
-
-    def added_by(step, *arguments):
-        residual = Residual(x.clone(), len(x), 1.0, "")
-        step(*map(DECODER.bind, (residual, *arguments)))
-        return residual.hidden.double() - x
-
-    ids, ones = torch.empty(3, 1, dtype=torch.long), torch.ones(3, 1)
-    block = MoeBlock(norm, router, 1, True, Experts(gate_up, down, None, None, gate))
-    result = added_by(DECODER.moe_block, block, ids)
-    assert_close(result, expected(normed, gate_up, down, ids, ones, (None, None), case))
-
-    matrices = gate_up[0][:F], gate_up[0][-F:], down[0]
-    block = MlpBlock(norm, *(Linear(mx.prepare(w), None) for w in matrices), gate)
-    if gate.is_gated:
-        exact = expected(normed, gate_up, down, 0 * ids, ones, (None, None), case)
-        assert_close(added_by(DECODER.mlp_block, block), exact)
-    else:
-        with pytest.raises(ValueError, match="needs a gated activation"):
-            added_by(DECODER.mlp_block, block)
 
 
 @every_gate

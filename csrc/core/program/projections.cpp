@@ -160,12 +160,11 @@ Bound bind_embed(Fields& fields) {
     const int64_t* const ids = find_rows(frame, row_of_id, table.rows);
     thread_local Scratch scratch;
     float* const memory = scratch.take<float>(frame.threads * 2 * table.depth);
-    parallel_for(
-        frame.threads_for(frame.rows * out.width), frame.rows, [&](int64_t row, int thread) {
-          float* const padded = memory + thread * 2 * table.depth;
-          auto *const codes = reinterpret_cast<uint8_t*>(padded + table.depth), *const scales =
-                                                                                    codes +
-                                                                                    table.depth;
+    const int threads = frame.threads_for(frame.rows * out.width);
+    parallel_for(threads, frame.rows, [&](int64_t row, int thread) {
+      float* const padded = memory + thread * 2 * table.depth;
+      auto* const codes = reinterpret_cast<uint8_t*>(padded + table.depth);
+      uint8_t* const scales = codes + table.depth;
           unpack_row(table, ids[row], codes, scales);
           const Blocks blocks{table.format, table.depth / table.format->block, 1, 0,
                               table.global_scale(ids[row])};

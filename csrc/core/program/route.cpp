@@ -35,8 +35,8 @@ class Shortlist {
   Candidate* const best_;
   const int64_t capacity_;
   int64_t size_ = 0;
-  float threshold_ =
-      NAN;  // No comparison with it holds, so everything enters until the list is full.
+  // No comparison with NaN holds, so everything enters until the list is full.
+  float threshold_ = NAN;
 };
 
 class Route : public Operation {

@@ -1,6 +1,6 @@
 """The interface of a backend. The ops check shapes, dtypes and devices before they call one."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -49,96 +49,6 @@ class Experts(NamedTuple):
         )
 
 
-# The decoder's structs follow. csrc/core/api.h declares the same fields in the same order.
-# A `Layer` is the model's own module, until the decoder swaps it for a Linear, Experts or Gate.
-Layer = Any
-
-
-class Residual(NamedTuple):
-    hidden: Tensor  # float32 [tokens, H]
-    tokens: int
-    multiplier: float  # A block's output is scaled by this before it is added.
-    activation_format: str  # GEMM inputs are quantized to this format, unless it is "".
-
-
-class RmsNorm(NamedTuple):
-    weight: Tensor | None  # In the model's dtype. None if the model has no such QK norm.
-    epsilon: float
-
-
-class Linear(NamedTuple):
-    weight: Operand
-    bias: Tensor | None
-
-
-class AttentionBlock(NamedTuple):
-    norm: RmsNorm
-    q_proj: Layer
-    k_proj: Layer
-    v_proj: Layer
-    o_proj: Layer
-    q_norm: RmsNorm
-    k_norm: RmsNorm
-    scale: float
-    clip_qkv: float  # Queries, keys and values are clamped to this magnitude, unless it is 0.
-    window: int
-
-
-class LayerCache(NamedTuple):
-    keys: Tensor  # Keys and values are [slots, KV heads, capacity, head_dim padded to 16].
-    values: Tensor
-    slots: int
-    capacity: int
-    head_dim: int
-
-
-class MlpBlock(NamedTuple):
-    norm: RmsNorm
-    gate_proj: Layer
-    up_proj: Layer
-    down_proj: Layer
-    activation: Layer
-
-
-class MoeBlock(NamedTuple):
-    norm: RmsNorm
-    router: Tensor  # [E, H]
-    top_k: int
-    renormalizes: bool  # If true, each token's routing weights sum to 1.
-    experts: Layer
-
-
-class DecoderKernels(Protocol):
-    """Fused decoder steps. Each tensor, or struct of tensors, must first go through `bind`.
-
-    A block normalizes the residual and adds its output to it in place. Float outputs are float32.
-    """
-
-    def accepts(self, weight: QuantizedTensor) -> bool:
-        """Whether the weight is prepared for these kernels."""
-
-    def bind(self, value: Any) -> Any:
-        """Converts an argument once for any number of calls. The result shares its memory."""
-
-    def embed(self, table: QuantizedTensor, ids: Tensor, out: Tensor) -> None: ...
-
-    def attention_block(
-        self, x: Residual, block: AttentionBlock, cache: LayerCache, *tokens: Tensor
-    ) -> None:
-        """Runs causal attention. `tokens` are each row's KV cache slot, position and cos_sin."""
-
-    def mlp_block(self, x: Residual, block: MlpBlock) -> None: ...
-
-    def moe_block(self, x: Residual, block: MoeBlock, expert_ids: Tensor) -> None:
-        """Runs the router and experts, and writes the choices to `expert_ids` [tokens, top_k]."""
-
-    def route(self, x: Residual, block: MoeBlock, *out: Tensor) -> None:
-        """Runs only the router, and writes the normalized rows, expert ids and routing weights."""
-
-    def lm_head(self, x: Residual, norm: RmsNorm, head: Linear, logits: Tensor) -> None:
-        """Writes the logits. A float `head` is allowed, without a bias or activation format."""
-
-
 class Backend(Protocol):
     """The operations that every backend module provides.
 
@@ -148,7 +58,6 @@ class Backend(Protocol):
     A backend with its own kernels also has `runs_on(device)`, and lists its `LAYOUTS`.
     """
 
-    DECODER: DecoderKernels | None  # With None, the decoder's steps run in PyTorch.
     PRIMITIVES: Primitives | None  # With None, the engine's operations run in PyTorch.
     FITS_CUDA_GRAPHS: bool  # True if `matmul` and `moe` never read values back to the host.
 

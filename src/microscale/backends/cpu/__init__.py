@@ -1,16 +1,12 @@
 """The native backend: threaded SIMD kernels in C++."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ...formats import Format
-from ...numerics.gates import Gate
 from ...tensor import QuantizedTensor, empty_quantized, format_of, storage, unprepared
-from ..interface import DecoderKernels, Experts, Groups, Linear, Operand
+from ..interface import Experts, Groups, Operand
 from ..primitives import Primitives
 from . import native, program
 from .native import ByteColumns, TensorArgument, argument, buffer
@@ -105,39 +101,6 @@ def sort_choices(rows: Tensor, span: slice, experts: range) -> tuple[Tensor, ...
     return source_rows[: ends.tolist()[-1] if experts else 0], positions, counts, ends
 
 
-def _decoder_step(name: str) -> Callable[..., None]:
-    return lambda _, *arguments: getattr(native.core, name)(*arguments, torch.get_num_threads())
-
-
-class _DecoderKernels:
-    def accepts(self, weight: QuantizedTensor) -> bool:
-        return isinstance(storage(weight).layout, Panels)
-
-    def bind(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return native.core.hold(buffer(value.detach() if value.requires_grad else value))
-        if isinstance(value, QuantizedTensor):
-            own = storage(value)
-            codes, scales, global_scale = map(self.bind, (own.codes, own.scales, own.global_scale))
-            return _weights(value)._replace(codes=codes, scales=scales, global_scale=global_scale)
-        if isinstance(value, Linear) and isinstance(value.weight, Tensor):
-            matrix = argument(value.weight.detach())._replace(codes=self.bind(value.weight))
-            return Linear._make((matrix, self.bind(value.bias)))
-        if isinstance(value, tuple):
-            return type(value)(*map(self.bind, value))
-        return value.formula if isinstance(value, Gate) else value
-
-    def embed(self, table: Any, ids: Any, out: Any) -> None:
-        native.core.embed(table, ids, out)
-
-    attention_block = _decoder_step("attention_block")
-    mlp_block = _decoder_step("mlp_block")
-    moe_block = _decoder_step("moe_block")
-    route = _decoder_step("route")
-    lm_head = _decoder_step("lm_head")
-
-
-DECODER: DecoderKernels = _DecoderKernels()
 PRIMITIVES: Primitives = program
 FITS_CUDA_GRAPHS = False
 

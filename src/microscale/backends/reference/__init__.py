@@ -21,7 +21,6 @@ __all__ = [
     "supports",
 ]
 
-DECODER = None
 PRIMITIVES = None
 FITS_CUDA_GRAPHS = False
 

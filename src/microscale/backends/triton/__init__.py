@@ -24,7 +24,6 @@ __all__ = [
     "supports",
 ]
 
-DECODER = None
 PRIMITIVES = None
 FITS_CUDA_GRAPHS = True
 

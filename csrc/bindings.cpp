@@ -8,7 +8,7 @@
 
 #include "core/api.h"
 #include "core/fields.h"
-#include "core/kernels.h"
+#include "core/tensor.h"
 
 namespace nb = nanobind;
 using microscale::Buffer;
@@ -111,6 +111,25 @@ struct type_caster<Struct, enable_if_t<std::is_aggregate_v<Struct>>> {
 
 namespace {
 
+// The plain GEMM on bare addresses, since exporting its five buffers takes longer than a small GEMM
+// does. backends/cpu/shortcut.py vouches for them. Dtypes are numbered as in their enum.
+void linear_at(const std::string& format, int64_t range, int64_t outputs, int64_t columns,
+               uintptr_t codes, uintptr_t scales, int64_t rows, uintptr_t x, int x_dtype,
+               uintptr_t bias, int bias_dtype, uintptr_t out, int out_dtype,
+               const std::string& activation_format, int64_t threads) {
+  using namespace microscale;
+  require(codes && scales, "the weights have no memory");
+  const auto at = [](uintptr_t address, int64_t size, auto dtype) {
+    return Buffer{reinterpret_cast<void*>(address), size, Dtype(dtype)};
+  };
+  const Format& spec = *find_format(format);
+  const int64_t blocks = round_up(outputs, kPanelRows) * ceil_div(columns, spec.block);
+  const Buffer code_bytes = at(codes, blocks * spec.block / 8 * spec.element.bits, Dtype::kUint8);
+  matmul({"", 1, rows, columns, at(x, rows * columns, x_dtype), {}, {}, 0}, activation_format,
+         {format, 1, outputs, columns, code_bytes, at(scales, blocks, Dtype::kUint8), {}, range},
+         {}, {}, at(bias, outputs, bias_dtype), at(out, rows * outputs, out_dtype), threads);
+}
+
 template <class Result, class... Arguments>
 void define(nb::module_& module, const char* name, Result (*function)(Arguments...)) {
   // Every argument is marked none(), or nanobind would refuse None before a caster sees it.
@@ -134,6 +153,10 @@ NB_MODULE(_core, module) {
   module.def("supported_formats", microscale::supported_formats);
   module.def("available_isas", microscale::available_isas);
   module.def("select_isa", microscale::select_isa);
+  module.def("current_streaming", microscale::current_streaming);
+  module.def("set_streaming", microscale::set_streaming);
+  module.def("take_census", microscale::take_census);
+  module.def("linear_at", linear_at, nb::call_guard<nb::gil_scoped_release>());
   microscale::for_each_function(
       [&](const char* name, auto function) { define(module, name, function); });
 }

@@ -18,7 +18,7 @@ from remote_core import RemoteCore
 
 import microscale as mx
 from microscale import cli
-from microscale.backends.cpu import native
+from microscale.backends.cpu import native, panels, shortcut
 
 settings.register_profile(
     "seeded",
@@ -34,7 +34,7 @@ BUILD = Path(__file__).parent.parent / "build"
 
 # What `make test-variants` builds: the command that serves each, and the variant to select there.
 FOREIGN = {
-    "avx512-emulated": ([BUILD / "emulated/core_server"], "avx512"),
+    "amx-emulated": ([BUILD / "emulated/core_server"], "amx"),  # with VNNI and VBMI beneath it
     "neon-qemu": (
         ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", BUILD / "arm/core_server"],
         "neon",
@@ -42,6 +42,10 @@ FOREIGN = {
     "sanitized": ([BUILD / "sanitized/core_server"], "avx2"),
     "no-avx-qemu": (["qemu-x86_64", "-cpu", "Nehalem", BUILD / "strict/core_server"], "scalar"),
 }
+
+# These variants add only GEMMs to another, so unless one is the default it runs only their tests.
+ADDING_GEMMS = {"avx_vnni", "avx512", "avx512_vbmi", "avx512_bf16", "amx"}
+GEMM_TESTS = {"test_products", "test_moe", "test_int4", "test_native"}
 
 
 def pytest_addoption(parser):
@@ -93,8 +97,11 @@ def backends(config):
 
 
 def pytest_generate_tests(metafunc):
+    has_gemms = metafunc.definition.path.stem in GEMM_TESTS
+    left_out = set() if has_gemms else ADDING_GEMMS - {native.core.available_isas()[-1]}
     for fixture, names in backends(metafunc.config).items():
         if fixture in metafunc.fixturenames:
+            names = [name for name in names if name not in left_out]
             metafunc.parametrize(fixture, names, indirect=True)
 
 
@@ -132,11 +139,12 @@ def select(name, servers):
         if name not in servers or servers[name].process.poll() is not None:
             servers[name] = RemoteCore(command)
         native.core = servers[name]
+        panels.Panels.try_linear = None  # It would call the local core.
     try:
         native.select_isa(isa)
         yield name
     finally:
-        native.core = own_core
+        native.core, panels.Panels.try_linear = own_core, shortcut.linear
         native.select_isa(own_isa)
 
 

@@ -42,7 +42,7 @@ class RemoteCore:
             buffer[:] = self.read(len(buffer))
         if error:
             raise ValueError(error)
-        return bool(result)
+        return result
 
     def read(self, size):
         data = self.process.stdout.read(size)

@@ -107,3 +107,13 @@ def test_pickles_that_hold_each_field_as_an_attribute():
         assert torch.equal(mx.dequantize(q), values) and torch.equal(
             mx.dequantize(prepared), values
         )
+
+
+def test_pickles_of_mxfp6_in_its_first_prepared_layout():
+    """The file stands for what users have saved with torch.save. Never write it again."""
+    saved = torch.load(Path(__file__).with_name("pickled_mxfp6.pt"), weights_only=False)
+    for q, prepared in saved.values():
+        for same in (prepared, mx.prepare(prepared)):
+            assert torch.equal(same.codes, q.codes) and torch.equal(same.scales, q.scales)
+            assert torch.equal(same[1][3:18].codes, q.codes[1, 3:18])
+            assert torch.equal(mx.linear(torch.eye(40), same[1]), mx.dequantize(q[1]).T)

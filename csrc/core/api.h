@@ -26,7 +26,7 @@ struct TensorArgument {
   int64_t matrices, rows, columns;  // `columns` excludes padding.
   Buffer codes, scales;
   Buffer global_scale;  // NVFP4 has one for each matrix or for each row.
-  bool ordinary;        // For prepared weights: true if free of extreme values (see panels.cpp).
+  int64_t range;        // For prepared weights: what pack_panels returned.
 };
 
 // numerics/gates.py gives the formula.
@@ -46,13 +46,23 @@ struct Experts {
 std::vector<std::string> available_isas();
 void select_isa(const std::string& name);
 
+// These read and set the fields of core/streaming.h, for benchmarks and tests.
+std::vector<int64_t> current_streaming();
+void set_streaming(int64_t hint, int64_t streams, int64_t ahead_bytes);
+
+// Each row is one loop over tasks: the threads that it would use, and then each task's seconds.
+using Census = std::vector<std::vector<double>>;
+// Returns the loops since the last call. While a census continues, this thread runs all of its
+// loops' tasks by itself, which shows on any machine how the work would be cut for many threads.
+Census take_census(bool continues);
+
 // Quantizes `x`, whose rows are padded to whole blocks. NVFP4 gets one global scale per matrix.
 void quantize(Buffer x, const std::string& rule, const TensorArgument& out, int64_t threads);
 // Dequantizes `tensor` into `out`, whose rows are padded to whole blocks.
 void dequantize(const TensorArgument& tensor, Buffer out, int64_t threads);
 
-// Repacks `tensor` for the GEMM kernels. Returns false if it has extreme values (see panels.cpp).
-bool pack_panels(const TensorArgument& tensor, const TensorArgument& panels, int64_t threads);
+// Repacks `tensor` for the GEMM kernels. Returns the Range of its values (see tensor.h).
+int64_t pack_panels(const TensorArgument& tensor, const TensorArgument& panels, int64_t threads);
 // Unpacks the given `rows` of the flattened stack of prepared weights (all rows if None) into the
 // one matrix `out`. Each row gets its own scales, even in a format whose rows share them.
 void unpack_panels(const TensorArgument& panels, Buffer rows, const TensorArgument& out,

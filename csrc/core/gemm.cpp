@@ -21,7 +21,9 @@ constexpr int64_t kWaveBytes = 8 << 20;
 constexpr int64_t kSerialValues = 1 << 12, kSerialMultiplies = 1 << 16;
 
 // Returns a tile's width in panels. It may vary with `threads`: summation order is unaffected.
-int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t tallest, int threads) {
+// tasks(width) counts the tiles of that width.
+int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t tallest, int threads,
+                        FunctionRef<int64_t(int64_t)> tasks) {
   // Small tiles balance the load between threads. But each tile waits for its first weights to
   // arrive, and reads the activations again.
   constexpr int64_t kStreamBytes = 256 << 10, kTasksPerThread = 16;
@@ -29,8 +31,13 @@ int64_t panels_per_task(int64_t total_panels, int64_t panel_bytes, int64_t talle
       tallest <= kStreamRows
           ? std::min<int64_t>(kStreamBytes / std::max<int64_t>(panel_bytes, 1), kStreamPanels)
           : std::min<int64_t>(total_panels / (kTasksPerThread * threads), kTilePanels);
-  return std::min(round_up(std::max<int64_t>(wanted, 1), kMaxStreams),
-                  ceil_div(total_panels, threads));
+  // The tile is narrowed until the busiest thread has at most an eighth more than it must have.
+  const int64_t least = ceil_div(total_panels, threads);
+  const int64_t unit = tallest <= kStreamRows ? std::max(streaming.streams, 4) : 4;
+  int64_t width = round_up(std::clamp<int64_t>(wanted, 1, least), unit);
+  while (width > 1 && 8 * width * ceil_div(tasks(width), threads) > 9 * least)
+    width -= width >= 2 * unit ? unit : 1;
+  return width;
 }
 
 std::vector<Band> find_bands(int64_t rows, int64_t groups, const Buffer& ends,
@@ -86,29 +93,38 @@ Layer::Layer(const TensorArgument& weights_argument, const Buffer& bias_buffer)
   if (bias.dtype != Dtype::kNone) check_floats(bias, weights.total_rows(), "bias");
 }
 
-Gemm::Gemm(const Tensor& weights, const Format* source, const Format* activation_format,
-           int threads)
+Gemm::Gemm(const Tensor& weights, Source source, const Format* activation_format, int threads)
     : table_(kernels()),
-      kernels_(weights.ordinary ? &table_.gemms[weights.format - kFormats] : nullptr),
       columns_(weights.columns),
-      stager_(table_, kernels_, columns_, source, activation_format),
+      stager_(table_, weights, source, activation_format),
+      kernels_(stager_.gemms()),
       threads_(threads) {}
 
 void Gemm::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row,
-               std::span<const Target> targets, int64_t first_out_row) const {
+               std::span<const Target> targets, int64_t first_out_row, bool is_one_row) const {
   int64_t panels = 0, staged_bytes = 0, tallest = 0;
   for (const Target& target : targets) panels += target.layer->weights.panels;
-  if (panels == 0) return;
+  if (panels == 0 || bands.empty()) return;
   auto& places = reused_vector<std::pair<size_t, int>>();  // each row's band, and its index there
-  for (size_t b = 0; b < bands.size(); ++b) {
+  const auto distinct = is_one_row && !bands.empty() ? bands.first(1) : bands;
+  for (size_t b = 0; b < distinct.size(); ++b) {
     staged_bytes += stager_.band_bytes(bands[b].rows);
     tallest = std::max<int64_t>(tallest, bands[b].rows);
     for (int i = 0; i < bands[b].rows; ++i) places.emplace_back(b, i);
   }
   const int64_t panel_bytes = kPanelRows * targets[0].layer->weights.code_bytes;
-  const int64_t width =
-      kPanelRows * panels_per_task(std::ssize(bands) * panels, panel_bytes, tallest, threads_);
-  const int64_t sums_bytes = tallest * width * int64_t(sizeof(float));
+  const auto tasks_of = [](const Target& target, int64_t tile_panels) {
+    return ceil_div(target.layer->weights.panels, tile_panels);
+  };
+  const auto all_tasks = [&](int64_t tile_panels) {
+    int64_t count = 0;
+    for (const Target& target : targets) count += tasks_of(target, tile_panels);
+    return count * std::ssize(bands);
+  };
+  const int64_t tile_panels =
+      panels_per_task(std::ssize(bands) * panels, panel_bytes, tallest, threads_, all_tasks);
+  const int64_t width = tile_panels * kPanelRows;
+  const int64_t sums_bytes = round_up(tallest, kTileRows) * width * int64_t(sizeof(float));
   const int64_t thread_bytes = sums_bytes + stager_.workspace_bytes();
 
   thread_local Scratch staged_scratch, thread_scratch;
@@ -119,31 +135,44 @@ void Gemm::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> ro
   };
 
   auto& staged = reused_vector<Staged>();
-  for (const Band& band : bands) {
+  for (const Band& band : distinct) {
     staged.push_back(stager_.arrange(band.rows, memory));
     memory += stager_.band_bytes(band.rows);
   }
 
   const int64_t rows = std::ssize(places), values = rows * columns_;
-  parallel_for(values > kSerialValues ? threads_ : 1, rows, [&](int64_t index, int thread) {
-    const auto [b, i] = places[size_t(index)];
-    const Row source = row(bands[b].first_row + i, workspace(thread).values);
-    stager_.stage(source, i, bands[b].rows, staged[b], workspace(thread));
-  });
+  const auto stage_places = [&] {
+    const int threads = values > kSerialValues ? threads_ : 1;
+    parallel_for(threads, std::ssize(places), [&](int64_t index, int thread) {
+      const auto [b, i] = places[size_t(index)];
+      const Row source = row(bands[b].first_row + i, workspace(thread).values);
+      stager_.stage(source, i, bands[b].rows, staged[b], workspace(thread));
+    });
+  };
+  stage_places();
+  if (std::ranges::any_of(staged, &Staged::is_refused)) {
+    std::erase_if(places, [&](const auto& place) { return !staged[place.first].is_refused; });
+    for (size_t b = 0; b < staged.size(); ++b) {
+      if (!staged[b].is_refused) continue;
+      staged[b] =
+          stager_.arrange(bands[b].rows, reinterpret_cast<uint8_t*>(staged[b].tiles), false);
+    }
+    stage_places();
+  }
 
-  const auto tasks_of = [&](const Target& one) { return ceil_div(one.layer->weights.rows, width); };
-  int64_t band_tasks = 0;
-  for (const Target& target : targets) band_tasks += tasks_of(target);
-  const double multiplies = double(values) * double(panels * kPanelRows);
+  const int64_t tasks = all_tasks(tile_panels), band_tasks = tasks / std::ssize(bands);
+  const double multiplies =
+      double(values * (is_one_row ? std::ssize(bands) : 1)) * double(panels * kPanelRows);
   const int threads = multiplies > kSerialMultiplies ? threads_ : 1;
-  parallel_for(threads, std::ssize(bands) * band_tasks, [&](int64_t index, int thread) {
+  parallel_for(threads, tasks, [&](int64_t index, int thread) {
     const auto b = size_t(index / band_tasks);
     const Target* target = targets.data();
-    for (index %= band_tasks; index >= tasks_of(*target); ++target) index -= tasks_of(*target);
+    for (index %= band_tasks; index >= tasks_of(*target, tile_panels); ++target)
+      index -= tasks_of(*target, tile_panels);
     const Tensor& weights = target->layer->weights;
     const int64_t first = index * width, first_row = bands[b].matrix * weights.rows + first;
     const int columns = int(std::min(width, weights.rows - first));
-    const Tile tile{weights, bands[b], staged[b], first, first_row, columns};
+    const Tile tile{weights, bands[b], staged[is_one_row ? 0 : b], first, first_row, columns};
     auto* sums = reinterpret_cast<float*>(thread_memory + thread * thread_bytes);
     if (kernels_) {
       run_kernel(tile, sums);
@@ -182,8 +211,11 @@ void Gemm::run_kernel(const Tile& tile, float* sums) const {
       .integers = x.integers,
       .leftovers = x.leftovers,
       .leftover_count = x.leftover_count,
+      .tiles = x.tiles,
+      .terms = stager_.terms(),
       .sums = sums,
   };
+  if (x.tiles) return kernels_->bf16(task);
   (x.has_digits ? kernels_->digits : x.floats ? kernels_->floats : kernels_->integers)(task);
 }
 
@@ -226,7 +258,7 @@ void Gemm::epilogue(const Tile& tile, const float* sums, const Target& target,
     table_.to_floats(element_at(biases, tile.first_weight_row), biases.dtype, tile.columns, bias);
     output.bias = bias;
   }
-  table_.gemm_epilogue(sums, tile.band.rows, output);
+  table_.gemm_epilogue(sums, tile.band.rows, tile.padded_rows(), output);
 }
 
 void matmul(const TensorArgument& x_argument, const std::string& activation_format,
@@ -237,7 +269,7 @@ void matmul(const TensorArgument& x_argument, const std::string& activation_form
   const Tensor& weights = layer.weights;
   require(x.columns == weights.columns, "x and the weights differ in their columns");
   check_floats(out, checked_size({x.rows, weights.rows}), "out");
-  const Gemm gemm(weights, x.format(), find_activation_format(activation_format),
+  const Gemm gemm(weights, x.source(), find_activation_format(activation_format),
                   usable_threads(threads));
   if (out.size == 0) return;
 

@@ -33,7 +33,7 @@ struct Layer {
 
 // Whether one Gemm can run both weights, which is so if their kernels read the same staged rows.
 inline bool stage_alike(const Tensor& a, const Tensor& b) {
-  return a.format == b.format && a.columns == b.columns && a.ordinary == b.ordinary;
+  return a.format == b.format && a.columns == b.columns && a.range == b.range;
 }
 
 class Gemm {
@@ -43,16 +43,17 @@ class Gemm {
     Buffer out;
   };
 
-  // `source` and `activation_format` are as in Stager.
-  Gemm(const Tensor& weights, const Format* source, const Format* activation_format, int threads);
+  Gemm(const Tensor& weights, Source source, const Format* activation_format, int threads);
 
-  int64_t staged_bytes_per_row() const { return stager_.band_bytes(2) / 2; }
+  int64_t staged_bytes_per_row() const { return stager_.band_bytes(kTileRows) / kTileRows; }
 
   // Stages `bands` once, and multiplies them by each target's weights in one parallel region.
   // row(r, floats) must return activation row r, and may compute it into `floats`. The result for
-  // row r goes to row r - first_out_row of the target's `out`.
+  // row r goes to row r - first_out_row of the target's `out`. With `is_one_row`, every band is
+  // the same single row, which is staged only once.
   void run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> row,
-           std::span<const Target> targets, int64_t first_out_row = 0) const;
+           std::span<const Target> targets, int64_t first_out_row = 0,
+           bool is_one_row = false) const;
 
  private:
   struct Tile {
@@ -62,6 +63,11 @@ class Gemm {
     int64_t first_column;
     int64_t first_weight_row;  // first_column as a row index into the whole stack
     int columns;
+
+    // The rows of each panel's sums.
+    int padded_rows() const {
+      return staged.tiles ? int(round_up(band.rows, kTileRows)) : band.rows;
+    }
   };
 
   static float global_power(const Tile& tile, int column);
@@ -71,9 +77,9 @@ class Gemm {
                 int64_t first_out_row) const;
 
   const Kernels& table_;
-  const GemmKernels* const kernels_;  // null if the weights have extreme values
   const int64_t columns_;
   const Stager stager_;
+  const GemmKernels* const kernels_;  // null if the weights have extreme values
   const int threads_;
 };
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/formats.h"
+#include "core/streaming.h"
 
 namespace microscale {
 
@@ -25,8 +26,11 @@ namespace microscale {
 // A "quad" is four consecutive k of all 16 rows, one code per byte: 64 bytes. A step has four.
 //   8 bits  each line holds one quad.
 //   4 bits  a line holds one quad in its low nibbles and the next in its high ones.
-//   6 bits  a code is its sign in bit 7 and its magnitude in bits 0-4. Three lines hold three
+//   E3M2    a code is its sign in bit 7 and its magnitude in bits 0-4. Three lines hold three
 //           quads, and their bits 5-6 hold the fourth's code, two bits each, lowest first.
+//   E2M3    a code is its sign in bit 7, and its magnitude in bits 0-3 and 6. Three lines a, b and
+//           c hold three quads. Their bits 4-5 are chosen so that the fourth quad is
+//           a >> 4 ^ b >> 2 ^ c << 2, with shifts of 16-bit words, which needs no masks.
 //
 // Within a quad, elements that decode to integers sit at byte 4 * row + k, as the dot
 // instructions require. The others decode as float16 and sit at 32 * (k / 2) + 2 * row + k % 2.
@@ -63,8 +67,27 @@ struct IntegerChunk {
 // The last digit's `scale` is zero for a block that needs only two digits.
 inline constexpr int kDigits = 3;
 
-// A GEMM with few rows reads its weights as up to this many concurrent memory streams.
-inline constexpr int kMaxStreams = 4;
+// The bfloat16 GEMM splits each activation exactly into one to three bfloat16 "terms". A tile holds
+// one term for kTileRows rows and 32 columns, and tiles are stored [rows][columns][term]. The four
+// columns of a quad are in the order 0, 2, 1, 3, which is how their weights are quickest to decode.
+inline constexpr int kTileRows = 16;
+
+struct alignas(64) Bf16Tile {
+  uint16_t value[kTileRows][32];
+};
+
+// bfloat16 instructions flush subnormals to zero. None arises if weights are multiples of
+// kBf16WeightUnit and activations of kBf16ActivationUnit, whose product is 2^-126. No sum overflows
+// if they are under their limits. Other values take the other GEMMs.
+inline constexpr float kBf16WeightUnit = 0x1p-48f, kBf16ActivationUnit = 0x1p-78f;
+inline constexpr float kBf16WeightLimit = 0x1p24f, kBf16ActivationLimit = 0x1p64f;
+
+// When a variant's bfloat16 GEMM is faster than its others. Zero stands for never.
+struct Bf16Policy {
+  int float_rows;    // from this many rows, in place of the float32 GEMM.
+  int integer_rows;  // from this many rows, in place of the integer GEMM, whose bits it must give
+  int terms;         // for activations that need at most this many terms
+};
 
 // One thread's part of a GEMM: some activation rows times consecutive panels.
 struct GemmTask {
@@ -79,8 +102,10 @@ struct GemmTask {
   const IntegerChunk* integers;
   const int64_t* leftovers;  // the first k of each block that could not be split into digits
   int64_t leftover_count;
+  const Bf16Tile* tiles;
+  int terms;
 
-  float* sums;  // out: [panel][row][16]
+  float* sums;  // out: [panel][row][16]. The bfloat16 GEMM pads the rows to whole tiles.
 };
 
 // The arguments of the GEMM epilogue, which writes sums * factors + bias.
@@ -198,9 +223,9 @@ static constexpr bool can_integer_gemm(const Format& format) {
   return can_gemm(format) && integer_offset(format.element) != 0;
 }
 
-// The digit GEMM sums two digits' dot products in one int32, which wider weights would overflow.
-static constexpr bool can_digit_gemm(const Format& format) {
-  return can_integer_gemm(format) && integer_offset(format.element) <= 64;
+// An element times a power of two has at most 8 significant bits, and NVFP4's times its scale 6.
+static constexpr bool can_bf16_gemm(const Format& format) {
+  return can_gemm(format) && format.scale != Scale::kFloat32;
 }
 
 static constexpr bool has_kernels(const Format& format) {
@@ -255,10 +280,11 @@ struct Gate {
 
 struct GemmKernels {
   void (*floats)(const GemmTask&);
-  // These are null unless can_integer_gemm holds; `digits` also needs can_digit_gemm.
+  // These three are null unless can_integer_gemm holds.
   void (*integers)(const GemmTask&);
   void (*digits)(const GemmTask&);
   void (*set_starts)(IntegerChunk&);
+  void (*bf16)(const GemmTask&);  // null unless can_bf16_gemm holds and the variant has one
 };
 
 struct Kernels {
@@ -270,12 +296,16 @@ struct Kernels {
 
   void (*to_floats)(const void* from, Dtype, int64_t count, float* to);
   void (*from_floats)(const float* from, int64_t count, void* to, Dtype);
-  void (*gemm_epilogue)(const float* sums, int rows, const Epilogue&);
+  void (*gemm_epilogue)(const float* sums, int rows, int padded_rows, const Epilogue&);
   void (*apply_gate)(const Gate&, const float* gate, const float* up, int64_t count, float* out);
 
   // Splits 32 values, times `factor`, into base-256 digits, and writes them as block `block` of
   // kDigits consecutive chunks. If the split would lose a bit, writes zeros and returns false.
   bool (*split_digits)(const float* values, float factor, IntegerChunk*, int block);
+  // Splits `spans` times 32 values into row `row` of consecutive tiles. Returns false if that would
+  // lose a bit, or if a term is outside the bounds above.
+  bool (*split_bf16)(const float* values, int64_t spans, int terms, Bf16Tile*, int row);
+  Bf16Policy bf16_policy;
 
   // In these, `out` may be one of the inputs. A null `weight` or `x` stands for ones.
   void (*round_floats)(const float* x, Dtype, int64_t count, float* out);
@@ -291,6 +321,9 @@ struct Kernels {
   void (*apply_rope)(const float* cos_sin, int64_t pairs, bool is_interleaved, float* x);
 
   void (*dense_gemm)(const DenseGemm&);
+  // This one, which may be null, takes bfloat16 weights whose rows and columns are multiples of 32.
+  // In place of `x` it reads tiles [16 tokens][32 columns], each as [pair of columns][token][2].
+  void (*dense_tile_gemm)(const DenseGemm&, const Bf16Tile* tokens);
   void (*attend_partition)(const Partition&);
   // Dequantizes one head's page to float32, in the same layout, and prefetches the page `next`.
   void (*decode_page)(const PageLayout&, const Format&, const char* page, const char* next,

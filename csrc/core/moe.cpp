@@ -44,12 +44,12 @@ ExpertLayer::ExpertLayer(const Experts& experts, const Format* activation_format
           "gate_up and down do not fit together");
 }
 
-void ExpertLayer::run(FunctionRef<Row(int64_t)> x, const Format* source, const Choices& choices,
+void ExpertLayer::run(FunctionRef<Row(int64_t)> x, Source source, const Choices& choices,
                       float* out, int threads) const {
   const Tensor &gate_up = gate_up_.weights, &down = down_.weights;
   const int64_t hidden = down.rows, intermediate = down.columns, top_k = choices.top_k;
   const Gemm gate_up_gemm(gate_up, source, activation_format_, threads);
-  const Gemm down_gemm(down, nullptr, activation_format_, threads);
+  const Gemm down_gemm(down, {nullptr, Dtype::kFloat32}, activation_format_, threads);
   auto& bands = reused_vector<Band>();
   const int64_t* const order = sort_by_expert(choices, down.matrices, bands);
   const Kernels& table = kernels();
@@ -70,7 +70,8 @@ void ExpertLayer::run(FunctionRef<Row(int64_t)> x, const Format* source, const C
     const Gemm::Target first[] = {{&gate_up_, buffer}}, second[] = {{&down_, buffer}};
 
     const auto gathered = [&](int64_t row, float*) { return x(order[row] / top_k); };
-    gate_up_gemm.run(wave, gathered, first, begin);
+    const bool is_one_row = choices.tokens == 1 && rows == std::ssize(wave);
+    gate_up_gemm.run(wave, gathered, first, begin, is_one_row);
 
     const auto activated = [&](int64_t row, float* values) {
       const float* gate_and_up = results + (row - begin) * gate_up.rows;
@@ -111,7 +112,7 @@ void moe(const TensorArgument& x_argument, const std::string& activation_format,
   parallel_for(1, 1, [&](int64_t, int) {
     table.to_floats(expert_weights.data, expert_weights.dtype, count, weights);
   });
-  layer.run([&](int64_t token) { return x.row(token); }, x.format(),
+  layer.run([&](int64_t token) { return x.row(token); }, x.source(),
             {x.rows, top_k, ids.data(), weights}, totals, threads);
   parallel_for(out.size > kSerialSums ? threads : 1, x.rows, [&](int64_t token, int) {
     table.from_floats(totals + token * hidden, hidden, element_at(out, token * hidden), out.dtype);

@@ -18,8 +18,8 @@ class ExpertLayer {
 
   int64_t hidden() const { return down_.weights.rows; }
 
-  // Writes float32 [tokens, hidden] to `out`. x(token) returns a row in the format `source`.
-  void run(FunctionRef<Row(int64_t)> x, const Format* source, const Choices& choices, float* out,
+  // Writes float32 [tokens, hidden] to `out`. x(token) returns one row.
+  void run(FunctionRef<Row(int64_t)> x, Source source, const Choices& choices, float* out,
            int threads) const;
 
  private:

@@ -7,6 +7,7 @@
 //   - a scale above 2^90, whose product with a block's integer dot product could overflow;
 //   - a float32 scale so small that multiplying it by the smallest element is inexact;
 //   - a global scale outside 2^-90 to 2^78.
+// Ordinary weights are also "moderate" if they keep to the bfloat16 GEMM's bounds in kernels.h.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -37,6 +38,14 @@ class StepLayout {
     if constexpr (kBits == 4) {
       word[0] |= word[1] << 4;
       word[1] = word[2] | word[3] << 4;
+    } else if (kBits == 6 && !in_pairs_) {
+      for (int i = 0; i < 4; ++i)
+        word[i] = (word[i] & 0x0F * kEachByte) | (word[i] & 0x30 * kEachByte) << 2;
+      // Each bit of the fourth quad depends on just one spare bit.
+      const uint32_t wrong = fourth_quad(word) ^ word[3];
+      word[0] |= (wrong & 0x03 * kEachByte) << 4;
+      word[1] |= (wrong & 0x0C * kEachByte) << 2;
+      word[2] |= (wrong & 0xC0 * kEachByte) >> 2;
     } else if constexpr (kBits == 6) {
       for (int i = 0; i < 3; ++i) {
         word[i] = (word[i] & 0x1F * kEachByte) | (word[i] & 0x20 * kEachByte) << 2 |
@@ -53,17 +62,28 @@ class StepLayout {
       if constexpr (kBits == 4) {
         quads.word[2 * i] = word & 15 * kEachByte;
         quads.word[2 * i + 1] = word >> 4 & 15 * kEachByte;
-      } else if constexpr (kBits == 6) {
+      } else if (kBits == 6 && in_pairs_) {
         quads.word[i] = (word & 0x1F * kEachByte) | (word >> 2 & 0x20 * kEachByte);
         quads.word[3] |= (word >> 5 & 3 * kEachByte) << 2 * i;
       } else {
         quads.word[i] = word;
       }
     }
+    if (kBits == 6 && !in_pairs_) {
+      quads.word[3] = fourth_quad(quads.word);
+      for (uint32_t& word : quads.word)
+        word = (word & 0x0F * kEachByte) | (word >> 2 & 0x30 * kEachByte);
+    }
     return quads;
   }
 
  private:
+  // The masks keep the shifts within 16-bit words.
+  static uint32_t fourth_quad(const uint32_t* lines) {
+    return (lines[0] >> 4 & 0x0FFF0FFF) ^ (lines[1] >> 2 & 0x3FFF3FFF) ^
+           (lines[2] << 2 & 0xFFFCFFFC);
+  }
+
   void put_word(uint32_t word, uint8_t* line) const {
     if (!in_pairs_) return write(line + 4 * row_, word);
     write(line + 2 * row_, uint16_t(word));
@@ -123,7 +143,41 @@ bool is_ordinary_row(const Tensor& tensor, int64_t row) {
   return !extreme && global_scale >= 0x1p-90f && global_scale <= 0x1p78f;
 }
 
-bool pack_panel(const Tensor& tensor, const Tensor& panels, int64_t panel) {
+// Takes an ordinary row. A block of zeros may have any scale, and quantizing gives it the least.
+bool is_moderate_row(const Tensor& tensor, int64_t row) {
+  const Format& format = *tensor.format;
+  const Element& element = format.element;
+  if (!can_bf16_gemm(format)) return false;
+  const float least = kBf16WeightUnit / power_of_two(element.min_exponent - element.mantissa_bits);
+  const float limit = kBf16WeightLimit / power_of_two(element.emax + 1);
+  if (format.scale == Scale::kE4M3) {  // These scales are multiples of 2^-9, and under 2^9.
+    const float global_scale = std::abs(tensor.global_scale(row));
+    return global_scale >= least * 0x1p9f && global_scale <= limit * 0x1p-9f;
+  }
+
+  const auto lowest = uint8_t(as_bits(least) >> 23), highest = uint8_t(as_bits(limit) >> 23);
+  const auto is_outside = [&](uint8_t byte) { return uint8_t(byte - lowest) > highest - lowest; };
+  const uint8_t* const scales = tensor.row_scales(row);
+  const int64_t blocks = tensor.depth / format.block;
+  uint8_t any = 0;
+  for (int64_t i = 0; i < blocks; ++i) any |= is_outside(scales[i]);
+  const int magnitude = element.is_integer ? 255 : (1 << (element.bits - 1)) - 1;
+  for (int64_t i = 0; any && i < blocks; ++i) {
+    if (!is_outside(scales[i])) continue;
+    uint8_t codes[kIntegerBlock];
+    unpack_codes(element.bits, tensor.row_codes(row) + i * kIntegerBlock / 8 * element.bits,
+                 kIntegerBlock, codes);
+    if (std::ranges::any_of(codes, [&](uint8_t code) { return code & magnitude; })) return false;
+  }
+  return true;
+}
+
+Range range_of_row(const Tensor& tensor, int64_t row) {
+  if (!is_ordinary_row(tensor, row)) return Range::kExtreme;
+  return is_moderate_row(tensor, row) ? Range::kModerate : Range::kOrdinary;
+}
+
+Range pack_panel(const Tensor& tensor, const Tensor& panels, int64_t panel) {
   const int64_t first_row =
       panel / panels.panels * tensor.rows + panel % panels.panels * kPanelRows;
   const int rows =
@@ -134,9 +188,9 @@ bool pack_panel(const Tensor& tensor, const Tensor& panels, int64_t panel) {
     std::fill_n(scales, kPanelRows * panels.scale_bytes, 0);
   }
 
-  bool ordinary = true;
+  Range range = Range::kModerate;
   for (int row = 0; row < rows; ++row) {
-    ordinary &= is_ordinary_row(tensor, first_row + row);
+    range = std::min(range, range_of_row(tensor, first_row + row));
     copy_scales(tensor, tensor.row_scales(first_row + row), 1,
                 scales + row * size_of(tensor.format->scale), kPanelRows);
   }
@@ -153,7 +207,7 @@ bool pack_panel(const Tensor& tensor, const Tensor& panels, int64_t panel) {
       }
     }
   });
-  return ordinary;
+  return range;
 }
 
 }  // namespace
@@ -177,20 +231,23 @@ void unpack_row(const Tensor& panels, int64_t row, uint8_t* codes, uint8_t* scal
   });
 }
 
-bool pack_panels(const TensorArgument& source, const TensorArgument& target, int64_t threads) {
+int64_t pack_panels(const TensorArgument& source, const TensorArgument& target, int64_t threads) {
   const Tensor tensor(source, Layout::kPublic), panels(target, Layout::kPanels);
   require(tensor.format == panels.format && tensor.matrices == panels.matrices &&
               tensor.rows == panels.rows && tensor.columns == panels.columns,
           "the panels differ from the tensor in format or dimensions");
-  if (tensor.depth == 0) return true;
+  if (tensor.depth == 0) return int64_t(Range::kOrdinary);
 
   const int64_t count = panels.matrices * panels.panels;
   advise_huge_pages(panels.codes, count * kPanelRows * panels.code_bytes);
-  std::atomic<bool> ordinary = true;
+  spread_over_nodes(panels.codes, count * kPanelRows * panels.code_bytes, usable_threads(threads));
+  std::atomic<Range> range = Range::kModerate;
   parallel_for(usable_threads(threads), count, [&](int64_t panel, int) {
-    if (!pack_panel(tensor, panels, panel)) ordinary = false;
+    const Range own = pack_panel(tensor, panels, panel);
+    for (Range seen = range; own < seen && !range.compare_exchange_weak(seen, own);) {
+    }
   });
-  return ordinary;
+  return int64_t(range.load());
 }
 
 void unpack_panels(const TensorArgument& source, Buffer row_buffer, const TensorArgument& target,

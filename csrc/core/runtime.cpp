@@ -4,7 +4,17 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
+#include <chrono>
 #include <new>
+#include <utility>
+
+#include "core/api.h"
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -14,6 +24,7 @@ namespace microscale {
 namespace {
 
 constexpr int kMaxThreads = 256;
+[[maybe_unused]] constexpr int64_t kHugePage = 2 << 20;
 
 // A forked child inherits OpenMP's pool state but no threads, so a parallel region would hang.
 bool forked = false;
@@ -51,14 +62,34 @@ class KeepSubnormals {
   const uint64_t saved_;
 };
 
+thread_local bool is_counting = false;
+thread_local Census census;
+
+void count_region(int threads, int64_t count, FunctionRef<void(int64_t, int)> body) {
+  using Clock = std::chrono::steady_clock;
+  const KeepSubnormals mode;
+  std::vector<double> region = {double(count > 1 ? threads : 1)};
+  for (int64_t index = 0; index < count; ++index) {
+    const auto start = Clock::now();
+    body(index, 0);
+    region.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  census.push_back(std::move(region));
+}
+
 }  // namespace
+
+Census take_census(bool continues) {
+  is_counting = continues;
+  return std::exchange(census, {});
+}
 
 int usable_threads(int64_t requested) {
   return forked ? 1 : int(std::clamp<int64_t>(requested, 1, kMaxThreads));
 }
 
-void parallel_for([[maybe_unused]] int threads, int64_t count,
-                  FunctionRef<void(int64_t, int)> body) {
+void parallel_for(int threads, int64_t count, FunctionRef<void(int64_t, int)> body) {
+  if (is_counting) return count_region(threads, count, body);
 #ifdef _OPENMP
   if (threads > 1 && count > 1) {
     struct alignas(64) Range {
@@ -85,9 +116,28 @@ void parallel_for([[maybe_unused]] int threads, int64_t count,
   for (int64_t index = 0; index < count; ++index) body(index, 0);
 }
 
+void spread_over_nodes([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes,
+                       [[maybe_unused]] int threads) {
+#if defined(__linux__) && defined(_OPENMP)
+  constexpr int kDefaultPolicy = 0, kInterleave = 3;
+  int policy = -1;
+  if (threads == 1 || bytes < kHugePage || uintptr_t(data) % kHugePage != 0) return;
+  // A policy that the user has set, as with numactl, stays in force.
+  if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) || policy != kDefaultPolicy)
+    return;
+  uint64_t nodes = 0;
+#pragma omp parallel num_threads(threads) reduction(| : nodes)
+  {
+    unsigned cpu, node;
+    if (syscall(SYS_getcpu, &cpu, &node, nullptr) == 0 && node < 64) nodes |= uint64_t{1} << node;
+  }
+  // The kernel reads one bit fewer than it is told.
+  if (std::popcount(nodes) > 1) syscall(SYS_mbind, data, bytes, kInterleave, &nodes, 65, 0);
+#endif
+}
+
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr int64_t kHugePage = 2 << 20;
   const auto address = int64_t(reinterpret_cast<uintptr_t>(data));
   const int64_t first = round_up(address, kHugePage),
                 end = (address + bytes) / kHugePage * kHugePage;

@@ -39,6 +39,10 @@ int usable_threads(int64_t requested);
 // kept in `body` whatever torch.set_flush_denormal says. `body` must not throw.
 void parallel_for(int threads, int64_t count, FunctionRef<void(int64_t, int)> body);
 
+// Interleaves the pages of new weights over the NUMA nodes that the threads are on. Any thread may
+// read any expert, so this gives every token the bandwidth of all nodes.
+void spread_over_nodes(void* data, int64_t bytes, int threads);
+
 // Requests huge pages for a large buffer that is about to be written for the first time. Faulting
 // in small pages takes longer than quantizing or dequantizing does.
 void advise_huge_pages(void* data, int64_t bytes);

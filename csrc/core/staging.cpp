@@ -14,6 +14,12 @@ bool fits_integer_chunks(const Format* format) {
   return format && format->scale == Scale::kE8M0 && integer_offset(format->element) != 0;
 }
 
+// Returns how many bfloat16 terms hold any value in `format`, or if that is null in `dtype`.
+int terms_for(const Format* format, Dtype dtype) {
+  if (format) return format->scale == Scale::kE8M0 ? 1 : 3;
+  return dtype == Dtype::kBfloat16 ? 1 : dtype == Dtype::kFloat16 ? 2 : 3;
+}
+
 }  // namespace
 
 Activations::Activations(const TensorArgument& argument)
@@ -40,26 +46,44 @@ const Format* find_activation_format(const std::string& name) {
   return format;
 }
 
-Stager::Stager(const Kernels& table, const GemmKernels* weights, int64_t columns,
-               const Format* source, const Format* activation_format)
+Stager::Stager(const Kernels& table, const Tensor& weights, Source source,
+               const Format* activation_format)
     : table_(table),
-      weights_(weights),
-      columns_(columns),
-      chunks_(ceil_div(columns, kChunk)),
-      source_(source),
-      quantize_to_(activation_format == source ? nullptr : activation_format),
-      format_(activation_format ? activation_format : source),
-      integers_(weights && weights->integers && fits_integer_chunks(format_)) {}
+      weights_(weights.range == Range::kExtreme ? nullptr
+                                                : &table.gemms[weights.format - kFormats]),
+      columns_(weights.columns),
+      chunks_(ceil_div(columns_, kChunk)),
+      source_(source.format),
+      quantize_to_(activation_format == source_ ? nullptr : activation_format),
+      format_(activation_format ? activation_format : source_),
+      integers_(weights_ && weights_->integers && fits_integer_chunks(format_)),
+      terms_(terms_for(format_, source.dtype)),
+      tile_rows_(least_tile_rows(weights)) {}
+
+int Stager::least_tile_rows(const Tensor& weights) const {
+  const Bf16Policy& policy = table_.bf16_policy;
+  if (weights.range != Range::kModerate || !weights_->bf16 || terms_ > policy.terms) return 0;
+  // With mxint8 a row's result must not depend on the batch. The bfloat16 GEMM can give the integer
+  // GEMM's bits where both add up 32 products at a time, and never gives the float32 GEMM's.
+  if (integers_) return weights.format->block == kIntegerBlock ? policy.integer_rows : 0;
+  return format_ && format_->element == kInt8 ? 0 : policy.float_rows;
+}
 
 int64_t Stager::band_bytes(int64_t rows) const {
   size_t per_chunk = integers_ ? sizeof(IntegerChunk) : sizeof(FloatChunk);
   if (uses_digits(rows))
     per_chunk += kDigits * sizeof(IntegerChunk) + kChunkBlocks * sizeof(int64_t);
-  return round_up(rows * chunks_ * int64_t(per_chunk), 64);
+  const int64_t tiles = uses_tiles(rows) ? ceil_div(rows, kTileRows) * row_tiles() : 0;
+  return std::max(round_up(rows * chunks_ * int64_t(per_chunk), 64),
+                  tiles * int64_t(sizeof(Bf16Tile)));
 }
 
-Staged Stager::arrange(int64_t rows, uint8_t* memory) const {
+Staged Stager::arrange(int64_t rows, uint8_t* memory, bool may_use_tiles) const {
   Staged band;
+  if (may_use_tiles && uses_tiles(rows)) {
+    band.tiles = reinterpret_cast<Bf16Tile*>(memory);
+    return band;
+  }
   if (integers_) {
     band.integers = reinterpret_cast<IntegerChunk*>(memory);
     return band;
@@ -152,6 +176,13 @@ void Stager::stage(Row row, int index, int rows, Staged& band, const Workspace& 
   if (columns_ == 0) return;
   if (quantize_to_) row = quantize_row(row, workspace);
   float* values = workspace.values;
+  if (band.tiles) {
+    load(row, format_, false, values);
+    Bf16Tile* const tiles = band.tiles + index / kTileRows * row_tiles();
+    if (!table_.split_bf16(values, row_tiles() / terms_, terms_, tiles, index % kTileRows))
+      __atomic_store_n(&band.is_refused, true, __ATOMIC_RELAXED);
+    return;
+  }
   if (integers_) return stage_integers(row, values, band.integers + index, rows);
 
   if (rows == 1) {  // The chunks of a single row are contiguous.

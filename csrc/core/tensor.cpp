@@ -71,7 +71,7 @@ Tensor::Tensor(const TensorArgument& argument, Layout layout)
       matrices(argument.matrices),
       rows(argument.rows),
       columns(argument.columns),
-      ordinary(argument.ordinary) {
+      range(Range(std::clamp<int64_t>(argument.range, 0, int64_t(Range::kModerate)))) {
   checked_size({matrices, rows, columns});
 
   depth = round_up(columns, format->block);

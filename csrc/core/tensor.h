@@ -36,6 +36,13 @@ enum class Layout {
   kPanels,     // Prepared weights, which core/kernels.h describes.
 };
 
+// Which kernels can take a tensor's values. panels.cpp gives the limits.
+enum class Range {
+  kExtreme,   // Only the slow fallback.
+  kOrdinary,  // Also the integer and float32 GEMMs.
+  kModerate,  // Also the bfloat16 GEMM.
+};
+
 // A stack of quantized matrices. Row and panel indices run through the whole stack.
 struct Tensor {
   Tensor(const TensorArgument& argument, Layout layout);
@@ -66,7 +73,7 @@ struct Tensor {
   uint8_t* scales;
   float* global_scales = nullptr;
   bool global_per_row = false;
-  bool ordinary;  // whether prepared weights can use the fast kernels (see panels.cpp)
+  Range range;  // of prepared weights
 };
 
 // Copies one row of prepared weights to `codes` and `scales`, in the public layout.

@@ -1,67 +1,12 @@
-// The vector interface (see isa/scalar.h) for AVX-512 F, BW, DQ and VL with VNNI.
+// The variant for AVX-512 with VNNI: Cascade Lake and later.
 #pragma once
 
-#include <immintrin.h>
-
-#ifdef __AVX512F__  // not under emulation
-#define MICROSCALE_REGISTER_CONSTRAINT "+v"
+#ifndef MICROSCALE_SCOPE
+#define MICROSCALE_SCOPE kIntegerGemms
 #endif
-#define MICROSCALE_REGISTER_BYTES 64
-#include "isa/register.h"
+#include "isa/x86_512.h"
 
-namespace microscale::avx512 {
-
-inline constexpr bool kFusedMultiplyAdd = true;
-inline constexpr bool kFastLookup = true;
-inline constexpr int kFloatTileRows = 12;
-inline constexpr int kIntegerTileRows = 8;
-inline constexpr int kStreams = 2;  // On Zen 4, two streams are faster than four.
-
-// The conversions use zero-masking intrinsics with a full mask, which compile to the same code. GCC
-// 12's unmasked intrinsics trigger its own warning about uninitialized values.
-inline constexpr uint16_t kAllLanes = 0xFFFF;
-
-inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) {
-  return Reg<float>(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
-}
-
-inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
-  return Reg<uint8_t>(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
-}
-
-template <int kHalf>
-inline __m256i half_of(__m512i v) {
-  return _mm512_maskz_extracti64x4_epi64(0xF, v, kHalf);
-}
-
-inline int32_t reduce_max(Reg<int32_t> v) {
-  const __m256i eight = _mm256_max_epi32(half_of<0>(__m512i(v)), half_of<1>(__m512i(v)));
-  __m128i m = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
-  m = _mm_max_epi32(m, _mm_shuffle_epi32(m, 0x4E));
-  return _mm_cvtsi128_si32(_mm_max_epi32(m, _mm_shuffle_epi32(m, 0xB1)));
-}
-
-inline Reg<uint32_t> load_bytes(const uint8_t* from) {
-  return Reg<uint32_t>(_mm512_maskz_cvtepu8_epi32(kAllLanes, read<__m128i>(from)));
-}
-inline Reg<uint32_t> load_words(const uint16_t* from) {
-  return Reg<uint32_t>(_mm512_maskz_cvtepu16_epi32(kAllLanes, read<__m256i>(from)));
-}
-
-inline void store_bytes(const Reg<uint32_t>* parts, uint8_t* to) {
-  write(to, _mm512_maskz_cvtepi32_epi8(kAllLanes, __m512i(parts[0])));
-}
-inline void store_words(Reg<uint32_t> v, uint16_t* to) {
-  write(to, _mm512_maskz_cvtepi32_epi16(kAllLanes, __m512i(v)));
-}
-
-inline Reg<float> load_float16(const uint16_t* from) {
-  return Reg<float>(_mm512_maskz_cvtph_ps(kAllLanes, read<__m256i>(from)));
-}
-
-inline void store_float16(Reg<float> v, uint16_t* to) {
-  write(to, _mm512_maskz_cvtps_ph(kAllLanes, __m512(v), _MM_FROUND_TO_NEAREST_INT));
-}
+namespace microscale::MICROSCALE_ISA {
 
 template <int kOffset>
 struct Dot {
@@ -83,4 +28,4 @@ struct Dot {
   static Reg<int32_t> finish(Reg<int32_t> sums) { return sums; }
 };
 
-}  // namespace microscale::avx512
+}  // namespace microscale::MICROSCALE_ISA

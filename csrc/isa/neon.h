@@ -11,9 +11,9 @@ namespace microscale::neon {
 
 inline constexpr bool kFusedMultiplyAdd = true;
 inline constexpr bool kFastLookup = true;
+inline constexpr bool kLookupWraps = false;
 inline constexpr int kFloatTileRows = 5;
 inline constexpr int kIntegerTileRows = 4;
-inline constexpr int kStreams = 4;
 
 inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) {
   return Reg<float>(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
@@ -21,6 +21,10 @@ inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) {
 
 inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uint8_t> index) {
   return Reg<uint8_t>(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
+}
+
+inline Reg<uint8_t> with_sign(Reg<uint8_t> v, Reg<uint8_t> signs) {
+  return Reg<int8_t>(signs) < 0 ? -v : v;
 }
 
 inline int32_t reduce_max(Reg<int32_t> v) { return vmaxvq_s32(int32x4_t(v)); }

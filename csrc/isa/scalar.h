@@ -2,7 +2,8 @@
 // what the other instruction sets' headers provide.
 #pragma once
 
-// A header may define MICROSCALE_REGISTER_CONSTRAINT as the asm constraint for its registers.
+// A header may define MICROSCALE_REGISTER_CONSTRAINT as the asm constraint for its registers, and
+// MICROSCALE_SCOPE if it adds only some kernels to another variant's (see kernels/table.cpp).
 #define MICROSCALE_REGISTER_BYTES 16
 #include "isa/register.h"
 
@@ -10,11 +11,10 @@ namespace microscale::scalar {
 
 inline constexpr bool kFusedMultiplyAdd = false;
 inline constexpr bool kFastLookup = false;  // whether `lookup` is a single instruction
+inline constexpr bool kLookupWraps = true;  // whether `lookup` ignores bits 4-6 of an index
 // The activation rows in a GEMM tile: as many as can keep their accumulators in registers.
 inline constexpr int kFloatTileRows = 3;
 inline constexpr int kIntegerTileRows = 1;
-// A GEMM with few rows reads this many memory streams at once. It must divide kMaxStreams.
-inline constexpr int kStreams = 4;
 
 // Returns a * b + c, rounded once if kFusedMultiplyAdd.
 inline Reg<float> multiply_add(Reg<float> a, Reg<float> b, Reg<float> c) { return a * b + c; }
@@ -25,6 +25,11 @@ __attribute__((noinline)) inline Reg<uint8_t> lookup(Reg<uint8_t> table, Reg<uin
   Reg<uint8_t> result{};
   for (int i = 0; i < kRegisterBytes; ++i) result[i] = table[index[i] & 15];
   return index < 128 ? result : 0;
+}
+
+// Negates `v` where bit 7 of `signs` is set. Where `signs` is zero, the result may be zero.
+inline Reg<uint8_t> with_sign(Reg<uint8_t> v, Reg<uint8_t> signs) {
+  return Reg<int8_t>(signs) < 0 ? -v : v;
 }
 
 inline int32_t reduce_max(Reg<int32_t> v) {

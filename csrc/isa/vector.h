@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/streaming.h"
 #include MICROSCALE_ISA_HEADER
 
 // Marks a kernel whose helpers must all be inlined for its vectors to stay in registers. Portable,
@@ -185,12 +186,23 @@ inline U8 lookup(U8 table, U8 index) {
   return from_parts<uint8_t>([&](int i) { return lookup(table.part[i], index.part[i]); });
 }
 
+inline U8 with_sign(U8 v, U8 signs) {
+  return from_parts<uint8_t>([&](int i) { return with_sign(v.part[i], signs.part[i]); });
+}
+
+// Returns the constant vector whose lane i is entry(i).
+template <class T, class Entry>
+inline Vec<T> tabulate(Entry entry) {
+  constexpr int kCount = kRegisterBytes / sizeof(T);
+  return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    return from_parts<T>([&](int i) { return Reg<T>{T(entry(i * kCount + kIndex))...}; });
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
 // Returns a constant table for `lookup`, which repeats entry(0), ..., entry(15).
 template <class Entry>
 inline U8 byte_table(Entry entry) {
-  return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    return from_parts<uint8_t>([&](int) { return Reg<uint8_t>{uint8_t(entry(kIndex % 16))...}; });
-  }(std::make_integer_sequence<int, kRegisterBytes>{});
+  return tabulate<uint8_t>([&](int i) { return entry(i % 16); });
 }
 
 // Returns byte kByte of each 32-bit lane, zero-extended. Bytes 1 and 2 use a shuffle if it is fast.
@@ -235,10 +247,23 @@ inline void compiler_barrier(const void* local = nullptr) {
   asm volatile("" : : "g"(local) : "memory");
 }
 
-// A non-temporal prefetch, so that data which is read once does not evict other data from L2 and
-// L3. The address may lie past a buffer's end, because a prefetch never faults.
-inline void prefetch(const void* base, uint64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 0);
+// Prefetches kLines lines of data that is read once, with the hint that suits this processor. The
+// address may lie past a buffer's end, because a prefetch never faults.
+template <int kLines = 1>
+inline void prefetch(Hint hint, const void* base, uint64_t offset) {
+  const auto lines = [&](auto locality) {
+    unroll<kLines>([&](int line) {
+      const auto address = reinterpret_cast<const void*>(uintptr_t(base) + offset + 64 * line);
+      __builtin_prefetch(address, 0, decltype(locality)::value);
+    });
+  };
+  if (hint == Hint::kNonTemporal) {
+    lines(std::integral_constant<int, 0>{});
+  } else if (hint == Hint::kL2) {
+    lines(std::integral_constant<int, 2>{});
+  } else {
+    lines(std::integral_constant<int, 3>{});
+  }
 }
 
 // A prefetch into every cache level, for data that is read again or written.

@@ -29,6 +29,7 @@ MICROSCALE_KERNEL void dense_rows(const DenseGemm dots, int64_t token) {
   // Four accumulators hide the FMA latency. A tile has more where the registers allow.
   constexpr int kRows = kParts == 1 || kTokens == 1 ? 4 : 2;
   const int64_t columns = dots.columns, row_bytes = columns * size_of(kDtype);
+  const Hint hint = kTokens == 1 ? streaming.hint : Hint::kL1;
   const float* const x = dots.x + token * dots.x_stride;
   for (int64_t first = 0; first < dots.rows; first += kRows) {
     const int64_t count = lesser<int64_t>(kRows, dots.rows - first);
@@ -50,7 +51,7 @@ MICROSCALE_KERNEL void dense_rows(const DenseGemm dots, int64_t token) {
       accumulate(
           [&](int r) {
             const auto ahead = uint64_t(i * size_of(kDtype) + kRows * row_bytes);
-            kTokens == 1 ? prefetch(row[r], ahead) : prefetch_to_keep(row[r], ahead);
+            prefetch(hint, row[r], ahead);
             return load_floats<kDtype>(row[r], i);
           },
           [&](int t) { return load<float>(x + t * dots.x_stride + i); });

@@ -84,12 +84,13 @@ MICROSCALE_KERNEL inline void from_floats(const float* from, int64_t count, void
   });
 }
 
-MICROSCALE_KERNEL inline void gemm_epilogue(const float* sums, int rows, const Epilogue& out) {
+MICROSCALE_KERNEL inline void gemm_epilogue(const float* sums, int rows, int padded_rows,
+                                            const Epilogue& out) {
   with_dtype(out.dtype, [&](auto type) {
     for (int row = 0; row < rows; ++row) {
       void* to = static_cast<char*>(out.first) + row * out.row_stride * size_of(type());
       for (int i = 0; i < out.columns; i += kLanes) {
-        F32 sum = load<float>(sums + i * rows + row * kLanes);
+        F32 sum = load<float>(sums + i * padded_rows + row * kLanes);
         if (out.factors) sum = sum * load_partial(out.factors, i, out.columns);
         if (out.bias) sum = sum + load_partial(out.bias, i, out.columns);
         store_partial<type()>(to, i, out.columns, sum);

@@ -17,7 +17,7 @@ inline constexpr int kFloatStreamRows = 2;
 
 template <int kFormat, int kRows>
 MICROSCALE_KERNEL void float_stream_mainloop(const GemmTask& task) {
-  F32 saved[kStreams][kRows][2] = {};  // each stream's accumulators while the others run
+  F32 saved[kMaxStreams][kRows][2] = {};  // each stream's accumulators while the others run
   const auto span = [&, floats = task.floats](const auto& panel, uint64_t k, int stream, float*) {
     const auto* x =
         opaque(reinterpret_cast<const float*>(floats) + k / kChunk * kRows * kChunk + k % kChunk);

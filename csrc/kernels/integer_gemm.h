@@ -126,7 +126,7 @@ void integer_gemm(const GemmTask& task) {
       });
 }
 
-// The digit GEMM multiplies E2M1, E2M3 or int4 weights by one row of float activations, as in
+// The digit GEMM multiplies the same weights by one row of float activations, as in
 // decode. Converting such weights to float32 takes longer than reading them from memory. So each
 // block of the row is written exactly as signed base-256 digits under one scale, and the digits go
 // through span_dots together. The few blocks that do not fit are multiplied as floats.
@@ -173,7 +173,7 @@ inline F32 digit_dots(const Panel<kFormat>& panel, uint64_t k, const IntegerChun
   I32 dots[kCount];
   span_dots<Panel<kFormat>::kOffset>([&](auto each) { panel.integers(k, each); }, x, k % kChunk,
                                      dots);
-  // The top two digits' dot products total under 32 * 60 * 2^15, so they fit one int32.
+  // The top two digits' dot products total under 32 * 128 * 2^15, so they fit one int32.
   const F32 top =
       convert<float>(view<int32_t>((view<uint32_t>(dots[0]) << 8) + view<uint32_t>(dots[1])));
   if constexpr (kCount == 2) return top;
@@ -211,7 +211,7 @@ MICROSCALE_KERNEL void add_leftovers(const GemmTask& task, int index) {
 
 template <int kFormat>
 void digit_gemm(const GemmTask& task) {
-  static_assert(can_digit_gemm(kFormats[kFormat]));
+  static_assert(can_integer_gemm(kFormats[kFormat]));
   digit_mainloop<kFormat>(task);
   if (task.leftover_count == 0) return;
   for (int index = 0; index < task.panels; ++index) add_leftovers<kFormat>(task, index);

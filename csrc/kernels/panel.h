@@ -29,19 +29,22 @@ class Panel {
         column_scales_(task.column_scales + index * kPanelRows) {}
 
   // Prefetches the kSpan columns from k. A k past this panel's end prefetches from the next panel.
-  void prefetch_span(uint64_t k) const {
+  void prefetch_span(Hint hint, uint64_t k) const {
     const void* span = opaque(reinterpret_cast<void*>(uintptr_t(codes_) + k * kBytesPerK));
-    unroll<kSpan * kBytesPerK / kLineBytes>([&](int line) { prefetch(span, line * kLineBytes); });
-    prefetch_scales(k);
+    prefetch<kSpan * kBytesPerK / kLineBytes>(hint, span, 0);
+    prefetch_scales(hint, k);
   }
 
-  void prefetch_scales(uint64_t k) const { prefetch(scales_, k / kBlock * kScaleBytes); }
+  void prefetch_scales(Hint hint, uint64_t k) const {
+    prefetch(hint, scales_, k / kBlock * kScaleBytes);
+  }
 
+  const uint8_t* scales(uint64_t k) const { return scales_ + k / kBlock * kScaleBytes; }
   const uint8_t* codes() const { return codes_; }
 
   // Returns, for each of the 16 rows, the factor that turns its decoded numbers at k into weights.
   F32 scale(uint64_t k) const {
-    const uint8_t* scales = scales_ + k / kBlock * kScaleBytes;
+    const uint8_t* scales = this->scales(k);
     if constexpr (kScale == Scale::kFloat32) {
       return load<float>(scales) * kUnit;
     } else if constexpr (kScale == Scale::kE8M0) {
@@ -81,7 +84,7 @@ class Panel {
       quads(k, [&](auto quad, U8 codes) {
         const U16 pairs = view<uint16_t>(kElement.bits == 6 ? codes & 0x9F : codes);
         store(halves[0] + 2 * quad, to_float16(pairs << 8));
-        store(halves[1] + 2 * quad, to_float16(pairs & 0xFF00));
+        store(halves[1] + 2 * quad, to_float16(kElement == kE4M3 ? pairs : pairs & 0xFF00));
       });
       compiler_barrier(halves);
       unroll<kSpan>(
@@ -99,7 +102,7 @@ class Panel {
     return view<uint8_t>(view<uint16_t>(v) >> kBits);
   }
 
-  // Calls use(quad, codes) for every four columns from k. Bits 5-6 of 6-bit codes are not cleared.
+  // Calls use(quad, codes) for every four columns from k. A 6-bit code's spare bits stay.
   template <class Use>
   void quads(uint64_t k, Use use) const {
     unroll<kSpan / kStep>([&](auto step) {
@@ -110,6 +113,10 @@ class Panel {
           use(4 * step + 2 * i, line(i) & 15);
           use(4 * step + 2 * i + 1, shift_right<4>(line(i)) & 15);
         });
+      } else if constexpr (kElement == kE2M3) {
+        unroll<3>([&](auto i) { use(4 * step + i, line(i)); });
+        use(4 * step + 3, shift_right<4>(line(0)) ^ shift_right<2>(line(1)) ^
+                              view<uint8_t>(view<uint16_t>(line(2)) << 2));
       } else if constexpr (kElement.bits == 6) {
         unroll<3>([&](auto i) { use(4 * step + i, line(i)); });
         const U8 low = (shift_right<5>(line(0)) & 0x03) | (shift_right<3>(line(1)) & 0x0C);
@@ -137,17 +144,26 @@ class Panel {
       };
       return lookup(byte_table(entry), codes);
     } else {
-      // E2M3's first 16 magnitudes equal their codes. The lookup gives zero for those codes.
-      const U8 code = (codes & 31) | kOffset;
-      const auto upper = [](int i) { return kOffset + magnitude_in_steps(16 + i); };
-      const U8 positive = max(code, lookup(byte_table(upper), code - (kOffset + 16)));
-      const U8 negative = splat(uint8_t(2 * kOffset)) - positive;
-      return where_less(view<int8_t>(codes), Vec<int8_t>{}, negative, positive);
+#ifdef MICROSCALE_HAS_WIDE_LOOKUP
+      const auto entry = [](int i) {
+        return kOffset + magnitude_in_steps(i & 31) * (i < 32 ? 1 : -1);
+      };
+      return {wide_lookup(tabulate<uint8_t>(entry).part[0],
+                          gather_bits<0, 1, 2, 3, 6, 7>(codes.part[0]))};
+#else
+      // E2M3's first 16 magnitudes equal their codes. The others lie between those and 64, which is
+      // the bit that marks them, so the lesser of a code and the table's entry is right for both.
+      const U8 code = codes & 0x4F;
+      const U8 upper = lookup(byte_table([](int i) { return magnitude_in_steps(16 + i); }),
+                              kLookupWraps ? code : code & 15);
+      return with_sign(min(code, upper), codes) + kOffset;
+#endif
     }
   }
 
   // Converts codes in the high bytes to float16 bits. E5M2 and E3M2 are already in place. E4M3 is
-  // shifted right by one, and the copy of its sign that this leaves in bit 14 is cleared.
+  // shifted right by one, and the copy of its sign that this leaves in bit 14 is cleared, as is
+  // whatever the low byte held.
   static U16 to_float16(U16 high_bytes) {
     if constexpr (kElement == kE5M2 || kElement == kE3M2) return high_bytes;
     return view<uint16_t>(view<int16_t>(high_bytes) >> 1) & 0xBF80;
@@ -171,23 +187,23 @@ inline void add_to(float* sums, F32 v) { store(sums, load<float>(sums) + v); }
 
 // With few activation rows, as in decode, a GEMM is bound by memory and uses each weight as it is
 // loaded. A core reads faster from several places at once, so the task's panels are split into
-// kStreams sequential streams that are read in turn. Each stream prefetches this far ahead.
-inline constexpr int kStreamAheadBytes = 4096 / kStreams;
-
+// sequential streams that are read in turn.
+//
 // The GEMM loop for few rows. Calls span(panel, k, stream, sums) for every kSpan columns of each
 // panel, and end_chunk(stream, sums) after every kChunk columns.
 template <int kFormat, class Span, class EndChunk>
 inline void for_each_stream(const GemmTask& task, int rows, Span span, EndChunk end_chunk) {
   using Weights = Panel<kFormat>;
   constexpr int kSpan = Weights::kSpan;
-  constexpr int kAhead = round_up(kStreamAheadBytes / Weights::kBytesPerK, kSpan);
+  const Streaming plan = streaming;
+  const auto ahead = uint64_t(round_up(plan.ahead_bytes / Weights::kBytesPerK, kSpan));
   const uint64_t depth = uint64_t(task.depth);
-  const int run = (task.panels + kStreams - 1) / kStreams;
+  const int run = (task.panels + plan.streams - 1) / plan.streams;
 
   clear_sums(task, rows);
   for (int first = 0; first < run; ++first) {
-    Weights panels[kStreams];
-    float* sums[kStreams];
+    Weights panels[kMaxStreams];
+    float* sums[kMaxStreams];
     int streams = 0;
     for (int index = first; index < task.panels; index += run, ++streams) {
       panels[streams] = Weights(task, index);
@@ -198,7 +214,7 @@ inline void for_each_stream(const GemmTask& task, int rows, Span span, EndChunk 
 #pragma GCC unroll 1
         for (int stream = 0; stream < streams; ++stream) {
           const Weights panel = panels[stream];
-          panel.prefetch_span(k + kAhead);
+          panel.prefetch_span(plan.hint, k + ahead);
           compiler_barrier();
           span(panel, k, stream, sums[stream]);
         }
@@ -213,9 +229,10 @@ inline void for_each_stream(const GemmTask& task, int rows, Span span, EndChunk 
 struct Prefetcher {
   const uint8_t* base;
   uint64_t offset, step;
+  Hint hint;
 
   void next() {
-    prefetch(base, offset);
+    prefetch(hint, base, offset);
     offset += step;
   }
 };
@@ -223,12 +240,13 @@ struct Prefetcher {
 // The GEMM loop for many rows, as in prefill. decode(panel, k) expands kChunk columns of weights
 // into L1, kSpan per call. Then mainloop(index of x's chunk, count, sums, prefetcher, rows) runs
 // for each tile of rows. It must call prefetcher.next() kPrefetches times per full chunk.
-template <int kFormat, int kTileRows, int kPrefetches, class Decode, class Mainloop>
+template <int kFormat, int kMaxRows, int kPrefetches, class Decode, class Mainloop>
 MICROSCALE_KERNEL void for_each_tile(const GemmTask& task, Decode decode, Mainloop mainloop) {
   // Tiles have near-equal heights, because a tile of one row has too little work to hide latency.
-  const int tiles = (task.rows + kTileRows - 1) / kTileRows;
+  const int tiles = (task.rows + kMaxRows - 1) / kMaxRows;
   const int min_rows = task.rows / tiles, taller_tiles = task.rows % tiles;
   const auto step = uint64_t(ceil_div(kChunk * Panel<kFormat>::kBytesPerK, tiles * kPrefetches));
+  const Hint hint = streaming.hint;
 
   clear_sums(task, task.rows);
   for (uint64_t k = 0; k < uint64_t(task.depth); k += kChunk) {
@@ -236,14 +254,14 @@ MICROSCALE_KERNEL void for_each_tile(const GemmTask& task, Decode decode, Mainlo
     for (int index = 0; index < task.panels; ++index) {
       const bool wraps = index + 1 == task.panels;
       const Panel<kFormat> panel(task, index), next(task, wraps ? 0 : index + 1);
-      Prefetcher prefetcher{next.codes(), (k + wraps * kChunk) * next.kBytesPerK, step};
+      Prefetcher prefetcher{next.codes(), (k + wraps * kChunk) * next.kBytesPerK, step, hint};
       for (uint64_t at = k; at < end; at += panel.kSpan) {
-        next.prefetch_scales(at + wraps * kChunk);
+        next.prefetch_scales(hint, at + wraps * kChunk);
         decode(panel, at);
       }
       for (int tile = 0, row = 0; tile < tiles; ++tile) {
         const int rows = min_rows + (tile < taller_tiles);
-        with_constant<kTileRows>(rows, [&](auto height) {
+        with_constant<kMaxRows>(rows, [&](auto height) {
           mainloop(int64_t(k / kChunk) * task.rows + row, int(end - k),
                    sums_of(task, index, row, task.rows), prefetcher, height);
         });

@@ -137,9 +137,36 @@ MICROSCALE_KERNEL bool fast_e8m0_scales(const void* x, int64_t first, int32_t ca
   return true;
 }
 
+// Computes NVFP4's scales for a run, 16 blocks at a time, and what each block is divided by.
+// Returns false if an amax is not finite or a divisor is zero.
+template <Dtype kDtype>
+MICROSCALE_KERNEL bool fast_e4m3_scales(const void* x, int64_t first, float global_scale,
+                                        uint8_t* scales, float* divisors) {
+  for (int block = 0; block < kRun / kLanes; block += kLanes) {
+    const I32 amax = reduce_max_each(
+        [&](int b) { return amax_lanes<kDtype>(x, first + (block + b) * kLanes, kLanes); });
+    const U32 codes = to_codes(kE4M3, view<float>(amax) / (kE2M1.largest * global_scale));
+    const F32 values = from_codes(kE4M3, codes) * global_scale;
+    constexpr auto kRefused = int32_t(kInfinityBits);
+    if (reduce_max(where_less(F32{}, values, amax, splat(kRefused))) >= kRefused) return false;
+    narrow_to_bytes(scales + block, codes);
+    store(divisors + block, values);
+  }
+  return true;
+}
+
 MICROSCALE_KERNEL inline float finite_amax(const void* x, Dtype dtype, int64_t count, int block) {
   uint32_t largest = 0;
   with_dtype(dtype, [&](auto type) {
+    // Usually every value is finite, and the blocks need no reductions of their own.
+    I32 lanes{};
+    for (int64_t i = 0; i < count * block; i += kLanes) {
+      prefetch_to_keep(x, uint64_t(i + 2 * kRun) * size_of(type()));
+      lanes = max(lanes, magnitude_bits(load_floats<type()>(x, i)));
+    }
+    largest = uint32_t(reduce_max(lanes));
+    if (largest < kInfinityBits) return;
+    largest = 0;
     for (int64_t i = 0; i < count; ++i) {
       const uint32_t bits = amax_bits<type()>(x, i * block, block);
       largest = greater(largest, bits < kInfinityBits ? bits : 0);
@@ -180,22 +207,21 @@ class Encoder {
 
   MICROSCALE_KERNEL void run(uint8_t* codes, uint8_t* scales) const {
     const int64_t length = blocks_.count * kBlock;
+    const Hint hint = streaming.hint;
     for (int64_t first = 0; first < length; first += kRun) {
       const int count = int(lesser<int64_t>(kRun, length - first));
 
       // All scales are computed first, so that the processor overlaps their dependency chains.
       Scaling scalings[kRun / kBlock];
       bool finite[kRun / kBlock];
-      float factors[kLanes];
-      const bool has_fast_scales =
-          kScale == Scale::kE8M0 && count == kRun && rule_ != Rule::kSearch &&
-          fast_e8m0_scales<kDtype>(x_, first, int32_t(carry_ >> 29), kElement.emax,
-                                   scales + first / kBlock, factors);
+      float factors[kRun / kLanes];
+      const bool has_fast_scales = count == kRun && rule_ != Rule::kSearch &&
+                                   fast_scales(first, scales + first / kBlock, factors);
 
       if (kHasMxfp4FastPath && has_fast_scales) {
         for (int b = 0; b < kRun / kBlock; ++b) {
           const int64_t at = first + b * kBlock;
-          prefetch(x_, (at + 4 * kRun) * size_of(kDtype));
+          prefetch(hint, x_, (at + 4 * kRun) * size_of(kDtype));
           const U16 values = load<uint16_t>(static_cast<const uint16_t*>(x_) + at);
           const U32 pairs = view<uint32_t>(bfloat16_to_e2m1(values, factors[b]));
           narrow_to_bytes(codes + at / 2, (pairs | pairs >> 12) & 255);
@@ -205,7 +231,7 @@ class Encoder {
 
       for (int b = 0; b < count / kBlock; ++b) {
         if (has_fast_scales) {
-          finite[b] = true, scalings[b] = {factors[b], false};
+          finite[b] = true, scalings[b] = {factors[b], kScale == Scale::kE4M3};
           continue;
         }
         const int64_t at = first + b * kBlock;
@@ -224,7 +250,7 @@ class Encoder {
         for (int b = 0; b < count / kBlock; ++b) {
           unroll<kBlock / kLanes>([&](int piece) {
             const int i = b * kBlock + piece * kLanes;
-            prefetch(x_, (row_first + i + 2 * kRun) * size_of(kDtype));
+            prefetch(hint, x_, (row_first + i + 2 * kRun) * size_of(kDtype));
             const F32 scaled = scalings[b].apply(load_floats<kDtype>(x_, row_first + i));
             narrow_to_bytes(unpacked + i, to_codes(kElement, scaled));
           });
@@ -244,6 +270,16 @@ class Encoder {
       kDtype == Dtype::kBfloat16 && kElement == kE2M1 && kScale == Scale::kE8M0;
 
   int rows() const { return kFormats[kFormat].block_rows == 1 ? 1 : blocks_.rows; }
+
+  bool fast_scales(int64_t first, uint8_t* scales, float* factors) const {
+    if constexpr (kScale == Scale::kE8M0) {
+      const auto carry = int32_t(carry_ >> 29);
+      return fast_e8m0_scales<kDtype>(x_, first, carry, kElement.emax, scales, factors);
+    } else if constexpr (kScale == Scale::kE4M3 && kBlock == kLanes) {
+      return fast_e4m3_scales<kDtype>(x_, first, blocks_.global_scale, scales, factors);
+    }
+    return false;
+  }
 
   static Scaling write_nan(uint8_t* scale) {
     if constexpr (kScale == Scale::kFloat32) {

@@ -16,7 +16,10 @@ _CHUNK_ELEMENTS = 1 << 21
 
 
 class Layout(Protocol):
-    """A backend's memory layout for a prepared tensor. Axes before the last two stay first."""
+    """A backend's memory layout for a prepared tensor. Axes before the last two stay first.
+
+    It may also have `try_linear`, a shortcut for the usual call: see backends/cpu/shortcut.py.
+    """
 
     @property
     def name(self) -> str: ...

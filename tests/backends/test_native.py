@@ -129,6 +129,40 @@ def test_flushing_subnormals_does_not_reach_the_kernels():
     assert_identical(result, expected)
 
 
+def test_no_bit_depends_on_how_weights_are_prefetched():
+    w, x = mx.prepare(mx.quantize(torch.randn(300, 700), "mxfp4")), torch.randn(20, 700)
+
+    def results():
+        inputs = [x[:1].bfloat16(), x[:2], x[:4], x]
+        names = (None, "mxint8")
+        return torch.cat([mx.linear(a, w, activation_format=n) for a in inputs for n in names])
+
+    own, expected = native.core.current_streaming(), results()
+    try:
+        for choice in [(0, 4, 1024), (1, 1, 0), (2, 2, 4096), (1, 8, 100)]:
+            native.core.set_streaming(*choice)
+            assert_identical(results(), expected)
+    finally:
+        native.core.set_streaming(*own)
+
+
+@pytest.mark.parametrize("threads", [16, 64, 96])
+def test_one_token_keeps_many_threads_busy(threads):
+    """The experts have Qwen3-30B-A3B's widths. Only tasks and barriers are counted."""
+    shapes = (8, 1536, 2048), (8, 2048, 768)
+    gate_up, down = (mx.prepare(mx.quantize(torch.ones(s).bfloat16(), "mxfp4")) for s in shapes)
+    operands = torch.ones(1, 2048), gate_up, down, torch.arange(8)[None], torch.ones(1, 8)
+    torch.set_num_threads(threads)
+    native.core.take_census(True)
+    try:
+        mx.moe(*operands, activation_format="mxint8")
+    finally:
+        loops = [tasks for used, *tasks in native.core.take_census(False) if used > 1]
+    first, _gates, second = map(len, loops)
+    for tasks in (first, second):
+        assert tasks / (threads * -(-tasks // threads)) >= 0.88
+
+
 def test_calls_from_several_python_threads():
     w, xs = mx.prepare(mx.quantize(torch.randn(256, 512), "mxfp4")), torch.randn(32, 9, 512)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

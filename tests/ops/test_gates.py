@@ -9,7 +9,7 @@ import torch
 from oracle import exact_values
 
 import microscale as mx
-from microscale.numerics.gates import GATES, Gate, get_gate
+from microscale.numerics.gates import GATES, Gate
 
 E, H, F = 3, 72, 41
 CASES = [

@@ -54,6 +54,15 @@ def test_float_linear(backend, rows):
     assert_product(result, x.bfloat16().double(), weight.double())
 
 
+def test_bfloat16_linear_in_whole_tiles(variant):
+    x, weight, bias = torch.randn(85, 96), torch.randn(352, 96).bfloat16(), torch.randn(352)
+    whole = run(p.Linear, 352, [x], weight, bias, input_dtype=torch.bfloat16)
+    assert_product(whole, x.bfloat16().double(), weight.double(), bias)
+    for rows in (1, 16, 17, 33):
+        part = run(p.Linear, 352, [x[-rows:]], weight, bias, input_dtype=torch.bfloat16)
+        assert torch.equal(part, whole[-rows:])
+
+
 @pytest.mark.parametrize("rows", [1, 9])
 def test_linears_that_share_an_input(backend, rows):
     x, bias = torch.randn(rows, 300), torch.randn(21).half()

@@ -246,6 +246,44 @@ def test_with_mxint8_a_row_does_not_depend_on_its_batch(variant, format):
         assert_identical(mx.linear(x[-rows:], w, activation_format="mxint8"), whole[-rows:])
 
 
+@pytest.mark.parametrize("format", MX)
+@pytest.mark.parametrize(
+    ("weight_exponent", "exponent"),
+    [(-70, -60), (-47, -70), (-47, -80), (-30, -95), (0, -125), (-125, 0), (20, 62), (60, 60)],
+)
+def test_products_near_float32s_limits_are_not_flushed(variant, format, weight_exponent, exponent):
+    """bfloat16 instructions drop subnormals, so these values lie on both sides of their bounds."""
+    signs = torch.randn(20, 64).sign()
+    w = mx.quantize(signs * torch.randint(1, 5, (20, 64)) * 2.0**weight_exponent, format)
+    x = torch.zeros(17, 64)
+    x[:, :2] = torch.tensor([65, 64]) * 2.0 ** (exponent - 6)  # Opposite weights nearly cancel.
+    expected = x.double() @ exact_values(w).T
+    for rows, name in ((x.bfloat16(), None), (x, None), (x, "mxint8")):
+        result = mx.linear(rows, w, activation_format=name, out_dtype=F32)
+        torch.testing.assert_close(result, expected.float(), rtol=0, atol=2.0**-148)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxint8"])
+def test_with_mxint8_an_extreme_row_changes_no_other(variant, format):
+    w = weights(format, 50, 320)
+    x = torch.randn(40, 320) * 2.0 ** torch.randint(-12, 12, (40, 10)).repeat_interleave(32, 1)
+    plain = mx.linear(x, w, activation_format="mxint8")
+    for value in (2.0**-120, 2.0**100, math.nan):
+        x[0] = value
+        assert_identical(mx.linear(x, w, activation_format="mxint8")[1:], plain[1:])
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8_e4m3", "nvfp4"])
+@pytest.mark.parametrize(("rows", "n", "k"), [(16, 16, 16), (33, 48, 272), (65, 112, 1040)])
+def test_tiles_with_every_kind_of_tail(variant, format, rows, n, k):
+    values = torch.randn(n, k)
+    values[1], values[:, :32] = -0.0, values[:, :32] * (k < 32)  # Their scales are the least.
+    w, x = mx.quantize(values, format), torch.randn(rows, k)
+    for dtype in DTYPES:
+        result = mx.linear(x.to(dtype), w, out_dtype=F32)
+        assert_product(result, x.to(dtype).double(), exact_values(w))
+
+
 def test_more_rows_than_are_staged_at_once():
     x, w = torch.randn(2500, 2100), weights("mxfp4", 17, 2100)
     assert_product(mx.linear(x, w), x.double(), exact_values(w))
@@ -280,6 +318,17 @@ def test_shapes_and_dtypes(backend):
     assert_identical(
         mx.linear(mx.prepare(mx.quantize(x, "mxfp8")), w), mx.linear(mx.quantize(x, "mxfp8"), w)
     )
+
+
+def test_a_bias_of_any_kind():
+    w, x, bias = weights("mxfp4", 5, 64), torch.randn(3, 64), torch.randn(10)
+    expected = mx.linear(x, w, bias[::2].contiguous(), out=torch.empty(3, 5))
+    for same in (bias[::2], torch.nn.Parameter(bias[::2].contiguous()), bias[::2].contiguous()):
+        result = mx.linear(x, w, same)
+        assert torch.equal(result, expected) and result.requires_grad == same.requires_grad
+    for wrong in (torch.ones(4), torch.ones(1, 5), torch.ones(5).int(), torch.ones(5).to("meta")):
+        with pytest.raises((TypeError, ValueError), match="bias"):
+            mx.linear(x, w, wrong)
 
 
 def test_strided_and_overlapping_arguments(backend):

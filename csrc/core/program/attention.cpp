@@ -9,8 +9,8 @@ namespace microscale {
 namespace {
 
 // A "query row" is one head of one token. A task takes up to kTaskRows of them over each partition
-// while that is in L2. Fewer than kTileRows would not fill the kernel's registers.
-constexpr int64_t kTaskRows = 48, kTileRows = 6;
+// while that is in L2. Fewer than kLeastRows would not fill the kernel's registers.
+constexpr int64_t kTaskRows = 48, kLeastRows = 6;
 
 // Consecutive query rows of one run and one KV head, numbered token * group + head in the group.
 struct Queries {
@@ -110,7 +110,7 @@ class PagedAttention : public Operation {
       const int64_t rows = run.rows * group_;
       const int64_t wanted = ceil_div(2 * frame.threads, heads * (splits ? length : 1));
       const int64_t height =
-          std::clamp(round_up(ceil_div(rows, wanted), kTileRows), kTileRows, kTaskRows);
+          std::clamp(round_up(ceil_div(rows, wanted), kLeastRows), kLeastRows, kTaskRows);
       const int64_t pieces = ceil_div(rows, height);
       for (int64_t index = 0; index < cache_.heads * pieces; ++index) {
         const int64_t piece = index % pieces;

@@ -1,4 +1,5 @@
 // The primitives that read a matrix: Embed, Linear and Moe.
+#include "core/bits.h"
 #include "core/moe.h"
 #include "core/program/operation.h"
 
@@ -70,7 +71,7 @@ class PackedLinears : public Operation {
     const auto row = [&](int64_t index, float* buffer) {
       return Row{input_.rounded(frame, index, buffer), Dtype::kFloat32};
     };
-    const Gemm gemm(weights(), nullptr, input_.format, frame.threads);
+    const Gemm gemm(weights(), {nullptr, input_.dtype}, input_.format, frame.threads);
     for_each_wave(bands, gemm.staged_bytes_per_row(),
                   [&](std::span<const Band> wave) { gemm.run(wave, row, targets); });
   }
@@ -82,6 +83,24 @@ class PackedLinears : public Operation {
   std::vector<Layer> layers_;
   std::vector<Value> results_;
 };
+
+// Arranges rows of values that bfloat16 holds for Kernels::dense_tile_gemm.
+const Bf16Tile* as_tiles(const Frame& frame, const float* x, int64_t columns) {
+  const int64_t spans = columns / 32, groups = ceil_div(frame.rows, kTileRows);
+  thread_local Scratch scratch;
+  Bf16Tile* const tiles = scratch.take<Bf16Tile>(groups * spans);
+  parallel_for(frame.threads_for(4 * frame.rows * columns), groups, [&](int64_t group, int) {
+    const int64_t first = group * kTileRows,
+                  count = std::min<int64_t>(kTileRows, frame.rows - first);
+    auto* const lines = reinterpret_cast<uint32_t*>(tiles + group * spans);
+    for (int64_t pair = 0; pair < columns / 2; ++pair) {
+      const float* from = x + first * columns + 2 * pair;
+      for (int64_t t = 0; t < count; ++t, from += columns)
+        lines[pair * kTileRows + t] = as_bits(from[0]) >> 16 | (as_bits(from[1]) & 0xFFFF0000);
+    }
+  });
+  return tiles;
+}
 
 Bound bind_float_linear(Fields& fields) {
   const Input input(fields);
@@ -96,20 +115,38 @@ Bound bind_float_linear(Fields& fields) {
 
   // A task's weights stay in L2 while its tokens pass over them.
   constexpr int64_t kTaskTokens = 48, kTaskWeights = 1 << 15, kMinRows = 32, kMaxRows = 256;
-  const int64_t task_rows = std::clamp(round_up(kTaskWeights / columns, 16), kMinRows, kMaxRows);
-  return make_operation([=, row_tasks = ceil_div(rows, task_rows)](const Frame& frame) {
+  const int64_t most_rows = std::clamp(round_up(kTaskWeights / columns, 32), kMinRows, kMaxRows);
+  const bool suits_tiles = weight.dtype == Dtype::kBfloat16 && input.dtype == Dtype::kBfloat16 &&
+                           groups == 1 && rows % 32 == 0 && columns % 32 == 0;
+  return make_operation([=](const Frame& frame) {
     const float* const x = input.all_rounded(frame);
+    const bool uses_tiles = suits_tiles && frame.table.dense_tile_gemm;
+    const Bf16Tile* const tiles = uses_tiles ? as_tiles(frame, x, columns) : nullptr;
     const int64_t token_tasks = ceil_div(frame.rows, kTaskTokens);
     const int threads = frame.threads_for(frame.rows * weight.size / 2);
+    const int64_t even_rows =
+        round_up(ceil_div(groups * rows * token_tasks, threads), tiles ? 32 : 4);
+    const int64_t task_rows = std::min(most_rows, even_rows), row_tasks = ceil_div(rows, task_rows);
     parallel_for(threads, groups * row_tasks * token_tasks, [&](int64_t index, int) {
       const int64_t token = index % token_tasks * kTaskTokens, part = index / token_tasks;
       const int64_t group = part / row_tasks, row = part % row_tasks * task_rows;
       const int64_t tokens = std::min(kTaskTokens, frame.rows - token);
       const int64_t count = std::min(task_rows, rows - row), first = group * rows + row;
       float* to = frame.row(out, token) + first;
-      frame.table.dense_gemm({x + token * input.x.width + group * columns, tokens, input.x.width,
-                              element_at(weight, first * columns), weight.dtype, count, columns, to,
-                              out.width});
+      const DenseGemm dots{x + token * input.x.width + group * columns,
+                           tokens,
+                           input.x.width,
+                           element_at(weight, first * columns),
+                           weight.dtype,
+                           count,
+                           columns,
+                           to,
+                           out.width};
+      if (tiles) {
+        frame.table.dense_tile_gemm(dots, tiles + token / kTileRows * (columns / 32));
+      } else {
+        frame.table.dense_gemm(dots);
+      }
       if (bias.dtype == Dtype::kNone) return;
       float biases[kMaxRows];
       frame.table.to_floats(element_at(bias, first), bias.dtype, count, biases);
@@ -165,12 +202,12 @@ Bound bind_embed(Fields& fields) {
       float* const padded = memory + thread * 2 * table.depth;
       auto* const codes = reinterpret_cast<uint8_t*>(padded + table.depth);
       uint8_t* const scales = codes + table.depth;
-          unpack_row(table, ids[row], codes, scales);
-          const Blocks blocks{table.format, table.depth / table.format->block, 1, 0,
-                              table.global_scale(ids[row])};
-          frame.table.decode(blocks, codes, scales, padded, Dtype::kFloat32);
-          std::copy_n(padded, out.width, frame.row(out, row));
-        });
+      unpack_row(table, ids[row], codes, scales);
+      const Blocks blocks{table.format, table.depth / table.format->block, 1, 0,
+                          table.global_scale(ids[row])};
+      frame.table.decode(blocks, codes, scales, padded, Dtype::kFloat32);
+      std::copy_n(padded, out.width, frame.row(out, row));
+    });
   });
 }
 
@@ -210,7 +247,7 @@ Bound bind_moe(Fields& fields) {
     const float* const x = input.all_rounded(frame);
     if (!quantizes) {
       const auto floats = [&](int64_t row) { return Row{x + row * width, Dtype::kFloat32}; };
-      return layer.run(floats, nullptr, choices, frame.row(out), frame.threads);
+      return layer.run(floats, {nullptr, input.dtype}, choices, frame.row(out), frame.threads);
     }
     const int64_t blocks = width / format->block, stride = width + blocks;
     uint8_t* const codes = code_scratch.take<uint8_t>(frame.rows * stride);
@@ -221,7 +258,7 @@ Bound bind_moe(Fields& fields) {
     const auto quantized = [&](int64_t row) {
       return Row{codes + row * stride, Dtype::kUint8, codes + row * stride + width};
     };
-    layer.run(quantized, format, choices, frame.row(out), frame.threads);
+    layer.run(quantized, {format, Dtype::kUint8}, choices, frame.row(out), frame.threads);
   });
 }
 

@@ -21,6 +21,7 @@ from .interface import Backend, Operand
 _NAMES = ("reference", "cpu", "triton")
 CPU = torch.device("cpu")
 _chosen: ContextVar[str | None] = ContextVar("microscale_backend", default=None)
+chosen_backend = _chosen.get  # It returns the name that `use_backend` has set, or None.
 
 
 @functools.cache

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..arguments import FLOAT_DTYPES, INDEX_DTYPES, check_shape
-from ..backends import CPU, backend_for
+from ..backends import CPU, backend_for, chosen_backend
 from ..backends.interface import Groups, Operand
 from ..formats import Format, get_activation_format
 from ..tensor import QuantizedTensor, materialized, storage
+from ..torch_private import has_forward_gradients, is_recording
 from . import checks
 from .custom_ops import (
     FLAT_LENGTH,
@@ -49,6 +51,13 @@ def linear(
         out: Receives the result, [..., N].
         out_dtype: By default the dtype of `x`, or bfloat16 if `x` is quantized.
     """
+    if out is None and not is_compiling() and type(w) is QuantizedTensor:
+        own, is_usual = storage(w), not (chosen_backend() or is_recording())
+        shortcut = getattr(own.layout, "try_linear", None)
+        if shortcut and is_usual and not has_forward_gradients():
+            result: Tensor | None = shortcut(x, own, bias, activation_format, out_dtype)
+            if result is not None:
+                return result
     *leading, columns = checks.check_activations(x, None)
     rows, _ = checks.check_weights("w", w, "NK", x, columns)
     if bias is not None:

@@ -10,7 +10,7 @@ from ..interface import Experts, Groups, Operand
 from ..primitives import Primitives
 from . import native, program
 from .native import ByteColumns, TensorArgument, argument, buffer
-from .panels import LAYOUTS, Panels, prepare
+from .panels import LAYOUTS, is_prepared, prepare
 
 __all__ = ["LAYOUTS", "prepare"]
 
@@ -110,5 +110,5 @@ def _activations(x: Operand) -> TensorArgument:
 
 
 def _weights(w: QuantizedTensor) -> TensorArgument:
-    layout = storage(w).layout
-    return layout.argument(w) if isinstance(layout, Panels) else _weights(prepare(w))
+    w = w if is_prepared(w) else prepare(w)
+    return storage(w).layout.argument(w)  # type: ignore[union-attr, no-any-return]

@@ -28,7 +28,7 @@ class TensorArgument(NamedTuple):
     codes: Buffer
     scales: Buffer
     global_scale: Buffer
-    ordinary: bool
+    range: int
 
 
 class ByteColumns(NamedTuple):
@@ -103,9 +103,7 @@ def buffer(tensor: Tensor | None) -> Buffer:
     return to_dlpack((tensor.clone() if is_lazy(tensor) else tensor).contiguous())
 
 
-def argument(
-    x: Tensor | QuantizedTensor, format_name: str = "", ordinary: bool = False
-) -> TensorArgument:
+def argument(x: Tensor | QuantizedTensor, format_name: str = "", range: int = 0) -> TensorArgument:
     """Exports a stack of matrices for one call. Only prepared weights pass the other arguments."""
     if isinstance(x, QuantizedTensor):
         own = storage(x)
@@ -116,5 +114,5 @@ def argument(
         shape, data = x.shape, (buffer(x), None, None)
     *stack, rows, columns = shape if len(shape) > 1 else (1, *shape)
     # tuple.__new__ skips the NamedTuple's Python constructor, which is slow next to a small GEMM.
-    fields = format_name, math.prod(stack), rows, columns, *data, ordinary
+    fields = format_name, math.prod(stack), rows, columns, *data, range
     return tuple.__new__(TensorArgument, fields)

@@ -12,7 +12,7 @@ from ...tensor import QuantizedTensor, is_lazy, storage
 from .. import primitives as p
 from . import native
 from .native import Field, PageTable, ProgramCall, ProgramSource, Record, TensorArgument, buffer
-from .panels import Panels
+from .panels import is_prepared
 
 _NO_TENSOR = TensorArgument("", 0, 0, 0, None, None, None, False)
 _MAX_TAPS, _CACHE_BLOCK, _LANES = 8, 32, 16  # As in csrc/core/kernels.h.
@@ -46,7 +46,7 @@ def _suits_float_kernel(op: Any) -> bool:
 def _can_read(field: Any) -> bool:
     """Whether the core can read a field where it lies, and so sees later changes to a weight."""
     if isinstance(field, QuantizedTensor):
-        return isinstance(storage(field).layout, Panels)
+        return is_prepared(field)
     if isinstance(field, Tensor):
         is_plain = field.is_cpu and field.is_contiguous() and not is_lazy(field)
         return is_plain and field.dtype in (*FLOAT_DTYPES, torch.int64)

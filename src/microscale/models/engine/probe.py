@@ -6,6 +6,7 @@ sent to other ranks, and the global random state is left alone.
 
 import contextlib
 import functools
+import logging
 import math
 import weakref
 from collections import Counter
@@ -61,7 +62,7 @@ def _cached(model: Any, b: Builder, probe: Callable[[], Verdict]) -> Verdict:
     verdicts = _verdicts.setdefault(model, {})
     if (verdict := verdicts.get(key)) is None:
         try:
-            with torch.no_grad(), torch.autocast(b.device.type, enabled=False):
+            with torch.no_grad(), torch.autocast(b.device.type, enabled=False), _quiet_kernels():
                 verdict = probe()
         except (_InconclusiveError, torch.OutOfMemoryError) as error:
             return Verdict(str(error))
@@ -71,6 +72,21 @@ def _cached(model: Any, b: Builder, probe: Callable[[], Verdict]) -> Verdict:
             verdicts.clear()
         verdicts[key] = verdict
     return verdict
+
+
+@contextlib.contextmanager
+def _quiet_kernels() -> Iterator[None]:
+    """transformers warns that its DeltaNet is slow, which would mislead: only the probe runs it."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "is falling back to its reference" not in str(record.msg)
+
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def _settings(holder: Any) -> Hashable:

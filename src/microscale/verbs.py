@@ -21,6 +21,7 @@ from .checkpoints import (
     open_checkpoint,
     without_activation_format,
 )
+from .formats import E2M1, E2M3, FORMATS, INT4, INT8
 from .models.engine.options import check_cache_options, set_default_cache_format
 from .models.layers import find_layers
 from .models.packing import check_packable, install_packed, pack_model
@@ -129,6 +130,18 @@ def open_to_load(
             source, checked, method, calibration, None, device, no_stages, requantize
         )
     return without_activation_format(source) if is_exact else source, activation_format
+
+
+def prefers_mxint8(source: Checkpoint, device: torch.device | str) -> bool:
+    """Whether mxint8 activations would be faster, in a checkpoint that has chosen no others.
+
+    They are on a CPU, if all packed weights have the integer GEMM. With any other weights they
+    would keep prefill off the bfloat16 GEMM.
+    """
+    stored = [tensor for name, tensor in source.tensors.items() if name in source.packable]
+    elements = {FORMATS[tensor.format].element for tensor in stored if tensor.is_packed}
+    is_open = torch.device(device).type == "cpu" and source.record.activation_format is None
+    return is_open and bool(elements) and elements <= {E2M1, E2M3, INT4, INT8}
 
 
 def quantize_model(

@@ -21,12 +21,34 @@ def test_run(command, folder):
     status, out, err = command(
         "run", folder, "w10 w11", "--recipe", "mxfp4_moe", "--max-new-tokens", 7
     )
-    tokens = mx.generate(mx.load(folder, "mxfp4_moe"), [[3, 10, 11, 4]], 7).token_ids[0]
+    model = mx.load(folder, "mxfp4_moe", activation_format="mxint8")
+    tokens = mx.generate(model, [[3, 10, 11, 4]], 7).token_ids[0]
     assert (status, out.split()) == (0, [f"w{token}" for token in tokens])
     assert "100%" in err
     assert re.search(
-        r"kB, 99\.\d% of weights packed; kernels: cpu .*lean, native\n.*decoding: 6 tokens at", err
+        r"kB, 99\.\d% of weights packed; kernels: cpu .*native\n.*\n.*decoding: 6 tokens at", err
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "in_use", "is_default"),
+    [
+        (["--recipe", "mxfp6"], "mxint8", True),
+        (["--recipe", "mxfp4_moe", "--activation-format", "none"], "exact", False),
+        (["--recipe", "mxfp4_moe", "--activation-format", "mxfp8"], "mxfp8_e4m3", False),
+        (["--recipe", "mxfp8_moe"], "exact", False),
+        (["--recipe", "recipe.toml"], "mxfp4", False),
+        ([], None, False),
+    ],
+)
+def test_run_rounds_activations_where_that_is_faster_and_says_so(
+    command, folder, tmp_path, monkeypatch, options, in_use, is_default
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "recipe.toml").write_text('experts = "mxfp4"\nactivation_format = "mxfp4"')
+    status, _, err = command("run", folder, "w10", "--max-new-tokens", 2, *options)
+    assert status == 0 and re.findall(r"(\w+) activations", err) == [in_use] * bool(in_use)
+    assert ("--activation-format none keeps them exact" in err) == is_default
 
 
 @pytest.mark.parametrize(
@@ -40,7 +62,10 @@ def test_run(command, folder):
         (["bench", "speed"], "linear"),
         (["bench", "moe", "--published"], "no published sweep"),
         (["bench", "moe", "--plot", "absent/plot.png"], "existing folder"),
-        (["bench", "moe", "--activation-format", "mxfp8"], "for generate, arrivals, mixed, rollout"),
+        (
+            ["bench", "moe", "--activation-format", "mxfp8"],
+            "for generate, arrivals, mixed, rollout",
+        ),
         (["check", "--device", "tpu"], "--device cpu"),
     ],
 )

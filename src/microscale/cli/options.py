@@ -9,6 +9,15 @@ Model = Annotated[
     typer.Argument(help="A folder, a GGUF file, or a Hub name: org/repo, or org/repo:Q4_K_M."),
 ]
 RECIPE_HELP = "A format such as mxfp4, the same with _moe or _dense after it, or a TOML file."
+ROUNDS_BY_DEFAULT = (
+    "Activations are rounded to mxint8, which is faster; --activation-format none keeps them exact."
+)
+FastActivationFormat = Annotated[
+    str | None,
+    typer.Option(
+        help="Round activations to this format, or 'none'. By default mxint8, where that is faster."
+    ),
+]
 ActivationFormat = Annotated[
     str | None, typer.Option(help="Round activations to this format; mxint8 is the fastest.")
 ]

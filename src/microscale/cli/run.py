@@ -19,7 +19,7 @@ def run(
     ] = None,
     recipe: Annotated[str | None, typer.Option(help=options.RECIPE_HELP)] = None,
     requantize: options.Requantize = False,
-    activation_format: options.ActivationFormat = None,
+    activation_format: options.FastActivationFormat = None,
     kv_cache_format: options.KvCacheFormat = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
@@ -58,7 +58,7 @@ def run(
     from ..models.sampling import Sampling
     from ..models.summary import headline
     from ..parallel.communicator import process_group
-    from ..verbs import open_to_load
+    from ..verbs import open_to_load, prefers_mxint8
     from .chat import Conversation, chat, encode
     from .progress import progress_bar, quiet_libraries
 
@@ -73,6 +73,7 @@ def run(
             where = stack.enter_context(process_group(device))
             world = torch.distributed.group.WORLD
             load = functools.partial(checkpoints.load_expert_parallel, group=world)
+        is_default = activation_format is None
         source, activation_format = open_to_load(
             model,
             recipe,
@@ -87,6 +88,8 @@ def run(
         if prompt is not None:
             prompt_ids = encode(tokenizer, [{"role": "user", "content": prompt}])
             check_prompts([prompt_ids], source.skeleton.config)
+        is_default = is_default and prefers_mxint8(source, where)
+        activation_format = "mxint8" if is_default else activation_format
         with progress_bar(f"Loading {model}") as progress:
             loaded = load(source, activation_format, where, progress=progress)
         set_default_cache_format(loaded, kv_cache_format)
@@ -94,6 +97,8 @@ def run(
             torch.manual_seed(seed)
 
         facts = f"{headline(loaded)}; decoder: {decoder_in_use(loaded)}"
+        if is_default:
+            facts += f"\n{options.ROUNDS_BY_DEFAULT}"
         if expert_parallel:
             facts = f"rank {torch.distributed.get_rank()}: {facts}"
         if expert_parallel and torch.distributed.get_rank() > 0:  # only rank 0 runs the prompt

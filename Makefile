@@ -28,7 +28,7 @@ install: .venv/installed
 		csrc/generate_formats.py
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet "$(TORCH)"
-	@echo "Compiling the kernels, which takes about two minutes."
+	@echo "Compiling the kernels, which takes a few minutes."
 	"$(BIN)/python" -m pip install --quiet "$(TORCH)" --editable .
 	touch $@
 
@@ -67,16 +67,18 @@ test-publishers: install
 # plug-in in the real verl, which pins an older transformers and so comes without its own list.
 VERL := verl==0.9.1 tensordict==0.10.0 ray pyvers orjson codetiming msgpack protobuf zipp \
 	hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 importlib_metadata
+# GCC 12 drops the stores that configure llama.cpp's AMX tiles, unless it gets these flags.
+LLAMA_FLAGS := $(shell grep -qs amx_int8 /proc/cpuinfo && echo -fno-tree-dse -fno-dse)
 test-peers: install test-publishers
-	"$(BIN)/python" -m pip install --quiet llama-cpp-python
+	CXXFLAGS="$(LLAMA_FLAGS)" "$(BIN)/python" -m pip install --quiet llama-cpp-python
 	test -d build/verl || "$(BIN)/pip" install -q --no-deps -t build/verl $(VERL)
 	PYTHONPATH=build/verl "$(BIN)/pytest" -q tests/peers $(PUBLISHER_TESTS:%=--ignore=%)
 
 # The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
 # under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
 test-variants: strict-build
-	$(call build,emulated,core_server,-DMICROSCALE_ISAS=avx512 -DMICROSCALE_EMULATE_AVX512=ON \
-		-DCMAKE_CXX_FLAGS_RELEASE=-O1)
+	$(call build,emulated,core_server,-DMICROSCALE_EMULATE_AVX512=ON \
+		"-DMICROSCALE_ISAS=avx512bw;avx512;avx512_vbmi;avx512_bf16;amx" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
 	$(call build,arm,core_server,-DMICROSCALE_ISAS=neon -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
 	$(call build,sanitized,core_server,-DMICROSCALE_ISAS=avx2 \

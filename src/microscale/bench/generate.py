@@ -15,6 +15,7 @@ from ..models.mixins import copy_as
 from ..torch_private import children_of
 from .llama_server import LlamaModel, LlamaServer, settings_to_try
 from .measure import Job, growth_in_megabytes, release_memory, time_jobs
+from .peers import llama_cpp_uses_amx
 from .report import Table
 from .servers import ScriptedEngine, Server, serve
 from .subject import Subject
@@ -55,11 +56,11 @@ def run(subject: Subject, stage: Stages) -> Iterator[Table]:
         sum(stored.nbytes for stored in subject.checkpoint(weights).tensors.values())
         for weights in subject.recipes
     ]
-    if cases.keys() - {"lora"} and (file := subject.gguf_file()):
+    if file := subject.gguf_file() if cases.keys() - {"lora"} else None:
         # It goes first, since it is sure to free all of its memory.
         loaders.insert(0, lambda: _llama_cpp(subject, LlamaModel(file)))
         sizes.append(file.stat().st_size)
-    if not subject.options.config and cases.keys() & {"prefill", "decode"}:
+    if has_transformers := not subject.options.config and cases.keys() & {"prefill", "decode"}:
         loaders.append(functools.partial(_transformers, subject))
         sizes.append(2 * sum(stored.count for stored in subject.source.tensors.values()))
         subject.notes.append("transformers takes an eighth of the prompt.")
@@ -68,6 +69,8 @@ def run(subject: Subject, stage: Stages) -> Iterator[Table]:
     if sum(sizes) > 4 / 3 * default_budget(torch.device(subject.options.device)):
         turns = [[loader] for loader in loaders]
         subject.notes.append("The engines do not fit in memory together, so they ran in turn.")
+    elif has_transformers and file and llama_cpp_uses_amx():
+        turns = [loaders[:-1], loaders[-1:]]
 
     rows: dict[str, list[dict[str, Any]]] = {row: [] for row in cases}
     for number, turn in enumerate(turns, 1):

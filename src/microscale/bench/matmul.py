@@ -13,8 +13,16 @@ from ..ops.codec import prepare, quantize
 from ..ops.experts import moe
 from ..ops.matmul import grouped_linear, linear, masked_linear
 from ..tensor import QuantizedTensor
+from .kt_kernel import Batch, Layer, time_kt_kernel
 from .measure import Job, copies_for, normal, read_job, sqnr, time_jobs
-from .peers import GgmlMatmul, GgmlWeights, find_ggml, has_torchao, torchao_quantize
+from .peers import (
+    GgmlMatmul,
+    GgmlWeights,
+    find_ggml,
+    has_torchao,
+    llama_cpp_uses_amx,
+    torchao_quantize,
+)
 from .report import Table
 
 # Each pair is a weight format and an activation format, where None leaves bfloat16 unquantized.
@@ -31,6 +39,7 @@ _LINEAR_PAIRS = (
     ("mxfp4", None, "mxfp4"),
     ("mxfp4", "mxfp8", "mxfp4"),
     ("mxfp6", "mxint8", "q6_k"),
+    ("mxfp8", None, "q8_0"),
     ("mxint8", "mxint8", "q8_0"),
 )
 # These pairs are timed only at the smallest and the largest row count.
@@ -78,7 +87,7 @@ def _add_entries(
     table: Table, entries: list[_Entry], times: list[float], rows: int, operations: int
 ) -> None:
     time_of = {(e.kernel, e.weights): seconds for e, seconds in zip(entries, times, strict=True)}
-    float32 = time_of.get(("PyTorch", "float32"))
+    float32, kt_kernel = time_of.get(("PyTorch", "float32")), time_of.get(("kt-kernel", "mxfp4"))
     for entry, seconds in zip(entries, times, strict=True):
         peer = time_of.get(("llama.cpp", entry.peer or ""))
         table.add(
@@ -89,6 +98,7 @@ def _add_entries(
             **_speed(seconds, entry.nbytes, operations),
             sqnr_db=entry.sqnr_db,
             over_llama_cpp=peer and peer / seconds,
+            over_kt_kernel=kt_kernel and kt_kernel / seconds,
             over_float32=float32 and float32 / seconds,
         )
 
@@ -123,7 +133,10 @@ def _linear(quick: bool) -> Iterator[Table]:
             blocks = ggml.quantize(copies["float32"][0], kind)
             count = 1 if quick else copies_for(blocks.nbytes, 1)
             peers[kind] = GgmlWeights(ggml, blocks, kind, k, count)
-    with_torchao = has_torchao(table)
+    with_bf16 = not llama_cpp_uses_amx()
+    with_torchao = with_bf16 and has_torchao(table)
+    if not with_bf16:
+        table.notes.append("PyTorch's bfloat16 and torchao would crash llama.cpp's AMX kernels.")
 
     for rows in row_counts:
         x = normal(rows, k, seed=1)
@@ -139,7 +152,7 @@ def _linear(quick: bool) -> Iterator[Table]:
             job, error = Job(graph.run, count), sqnr(exact, graph.result())
             entries.append(_Entry("llama.cpp", kind, "int8", loaded.nbytes, job, error, None))
         # Without bfloat16 instructions, PyTorch's larger bfloat16 GEMMs would take most of the run.
-        for name in ("float32", "bf16") if rows <= 16 else ("float32",):
+        for name in ("float32", "bf16") if rows <= 16 and with_bf16 else ("float32",):
             matmul = partial(torch.nn.functional.linear, x.to(copies[name][0].dtype))
             measures = _measures(matmul, copies[name], exact)
             entries.append(_Entry("PyTorch", name, name, *measures, None))
@@ -327,13 +340,19 @@ def _moe_layer(model: str, quick: bool, experts: int, top_k: int, hidden: int, i
             loaded.append(GgmlWeights(ggml, blocks, "mxfp4", matrix.shape[1]))
         table.notes.append("llama.cpp is timed on its two GEMMs alone, with no gate or sum.")
 
+    batches, seconds = [], 0 if quick else 4
     for tokens in (1, 4) if quick else (1, 16, 256):
-        x = normal(tokens, hidden, seed=1)
         logits, ids = normal(tokens, experts, seed=2).float().topk(top_k)
-        routing_weights, used = logits.softmax(-1), len(ids.unique()) / experts
         # One token is too quick to time, so its job routes it to every expert, top_k at a time.
         routes = [ids] if tokens > 1 else list(torch.randperm(experts).view(-1, 1, top_k))
+        batches.append(Batch(normal(tokens, hidden, seed=1), routes, logits.softmax(-1)))
+    gate_up, down = (quantize(matrix, "mxfp4") for matrix in matrices)
+    kt_layer = Layer(gate_up, down, experts, batches, seconds / 4, torch.get_num_threads())
+    kt_results = time_kt_kernel(table, kt_layer)
 
+    for index, (x, routes, routing_weights) in enumerate(batches):
+        tokens, ids = len(x), routes[0]
+        used = len(ids.unique()) / experts
         layer = partial(_torch_moe, x.float(), dense[0], dense[1], weights=routing_weights)
         exact, nbytes = layer(ids), used * sum(w.nbytes for w in dense)
         entries = [_Entry("PyTorch", "float32", "float32", nbytes, _over_each(layer, routes))]
@@ -351,7 +370,11 @@ def _moe_layer(model: str, quick: bool, experts: int, top_k: int, hidden: int, i
             job = _over_each(GgmlMatmul.run, graphs)._replace(repeats=len(routes))
             nbytes = used * sum(w.nbytes for w in loaded)
             entries.append(_Entry("llama.cpp", "mxfp4", "int8", nbytes, job))
-        times = time_jobs([entry.job for entry in entries], 0 if quick else 4)
+        times = time_jobs([entry.job for entry in entries], seconds)
+        for time, result in kt_results[index : index + 1]:
+            nbytes, error = used * sum(w.nbytes for w in packed["mxfp4"]), sqnr(exact, result)
+            entries.append(_Entry("kt-kernel", "mxfp4", "bf16", nbytes, Job(list), error))
+            times.append(time)
         _add_entries(table, entries, times, tokens, 2 * ids.numel() * 3 * hidden * inner)
     return table
 

@@ -9,6 +9,8 @@ import functools
 import importlib.util
 import os
 import platform
+import subprocess
+import sys
 import weakref
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -64,6 +66,7 @@ class Ggml:
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self.lib, name)
             function.restype, function.argtypes = result, arguments
+        self.uses_amx = bool(self.lib.ggml_cpu_has_amx_int8())
         self.lib.ggml_log_set(_DISCARD_LOG, None)
         self.backend = self.lib.ggml_backend_cpu_init()
         self.lib.ggml_backend_cpu_set_n_threads(self.backend, torch.get_num_threads())
@@ -81,15 +84,15 @@ class Ggml:
         decode(_P(blocks.data_ptr()), _P(out.data_ptr()), c_int64(out.numel()))
         return out
 
-    def buffer_type(self, repack: bool) -> int:
-        """Returns a ggml buffer type; with `repack`, the one that interleaves weights, if any."""
-        if repack:
+    def buffer_type(self, name: bytes | None) -> int:
+        """Returns the ggml buffer type with `name` in its name if there is one, else the plain."""
+        if name:
             address = self.lib.ggml_backend_reg_get_proc_address(
                 self.lib.ggml_backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
             )
             extra, index = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(address)(None), 0
             while extra[index]:
-                if b"REPACK" in self.lib.ggml_backend_buft_name(extra[index]):
+                if name in self.lib.ggml_backend_buft_name(extra[index]):
                     return int(extra[index])
                 index += 1
         return int(self.lib.ggml_backend_cpu_buffer_type())
@@ -101,6 +104,24 @@ def _load_ggml() -> Ggml | None:
         return Ggml(Path(folder))
     spec = importlib.util.find_spec("llama_cpp")
     return Ggml(Path(spec.origin).parent / "lib") if spec and spec.origin else None
+
+
+@functools.cache
+def llama_cpp_uses_amx() -> bool:
+    """If so, PyTorch's bfloat16 GEMMs must wait until it has finished in this process.
+
+    They reset the tile registers, which llama.cpp sets up only once. This raises an error for a
+    build that would crash anyway, which another process finds out by running this module.
+    """
+    if not (ggml := _load_ggml()) or not ggml.uses_amx:
+        return False
+    if subprocess.run([sys.executable, "-m", __name__], capture_output=True).returncode:
+        raise ValueError(
+            "llama.cpp's AMX kernels crash, as they do when GCC 12 compiles them; run "
+            '`CXXFLAGS="-fno-tree-dse -fno-dse" pip install --force-reinstall --no-deps '
+            "--no-cache-dir llama-cpp-python`"
+        )
+    return True
 
 
 def find_ggml(table: Table) -> Ggml | None:
@@ -138,8 +159,8 @@ class _Context:
         self._contents.append((tensor, contents.contiguous()))
         return tensor
 
-    def allocate(self, repack: bool) -> None:
-        kind = self.ggml.buffer_type(repack)
+    def allocate(self, buffer: bytes | None = None) -> None:
+        kind = self.ggml.buffer_type(buffer)
         memory = self.lib.ggml_backend_alloc_ctx_tensors_from_buft(self.handle, kind)
         weakref.finalize(self, self.lib.ggml_backend_buffer_free, memory)
         while self._contents:
@@ -155,8 +176,10 @@ class GgmlWeights(_Context):
         self.n, self.nbytes = blocks.shape[-2], blocks.nbytes
         experts = len(blocks) if blocks.ndim == 3 else 1
         self.copies = [self.add(kind, blocks, k, self.n, experts) for _ in range(copies)]
-        # Of the types that are timed here, x86-64 builds repack only MXFP4.
-        self.allocate(repack=kind == "mxfp4")
+        # Of the types that are timed here, x86-64 builds repack only MXFP4. The others go to AMX
+        # where the processor has it, which takes single matrices of whole pairs of tiles.
+        suits_amx = experts == 1 and self.n % 32 == 0
+        self.allocate(b"REPACK" if kind == "mxfp4" else b"AMX" if suits_amx else None)
 
 
 class GgmlMatmul(_Context):
@@ -178,7 +201,7 @@ class GgmlMatmul(_Context):
         self._graph = self.lib.ggml_new_graph(self.handle)
         for output in self._outputs:
             self.lib.ggml_build_forward_expand(self._graph, output)
-        self.allocate(repack=False)
+        self.allocate()
 
     def run(self) -> None:
         self.lib.ggml_backend_graph_compute(self.ggml.backend, self._graph)
@@ -188,3 +211,8 @@ class GgmlMatmul(_Context):
         out = torch.empty(self._rows, self._weights.n)
         self.lib.ggml_backend_tensor_get(self._outputs[0], out.data_ptr(), 0, out.nbytes)
         return out
+
+
+if __name__ == "__main__" and (_ggml := _load_ggml()):
+    _x = torch.ones(32, 32)
+    GgmlMatmul(_x, GgmlWeights(_ggml, _ggml.quantize(_x, "q8_0"), "q8_0", 32)).run()

@@ -47,6 +47,7 @@ _COLUMNS = {
     "sqnr_db": ("SQNR dB", ".2f"),
     "diff": ("diff", ".5f"),
     "over_llama_cpp": ("× llama.cpp", ".2f"),
+    "over_kt_kernel": ("× kt-kernel", ".2f"),
     "over_no_adapter": ("× no adapter", ".2f"),
     "time_over_parts": ("× parts' time", ".2f"),
     "memory_over_parts": ("× parts' memory", ".2f"),

@@ -33,6 +33,7 @@ from ..display import size_text
 from ..models.generation import decoder_in_use, generate, unscaled_context_length
 from ..models.recipe import to_recipe, to_toml
 from .configs import read_config, with_layers
+from .peers import llama_cpp_uses_amx
 from .random_model import random_checkpoint, randomly_packed
 from .servers import Script
 
@@ -129,6 +130,10 @@ class Subject:
         if self.options.device != "cpu" or not importlib.util.find_spec("llama_cpp"):
             self.notes.append("On a CPU, `pip install llama-cpp-python` adds llama.cpp.")
             return None
+        if llama_cpp_uses_amx():
+            self.notes.append(
+                "llama.cpp has AMX kernels, for dense layers in Q8_0 and other types."
+            )
         if self.options.config:
             return Path(self.name)
         # Convert in another process: llama.cpp would reuse freed memory, and so look smaller.

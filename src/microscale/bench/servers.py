@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from ..models.engine.requests import Request, Sequence
+from ..models.engine.requests import Request, Sequence, Token
 from ..models.engine.scheduler import Engine
 
 
@@ -51,5 +51,6 @@ class ScriptedEngine(Engine):
             assert token.id == self._scripts[token.handle][token.position], "it left the script"
         return len(tokens)
 
-    def _emit(self, sequence: Sequence, id: int, logprob: float) -> None:
-        super()._emit(sequence, self._scripts[sequence.handle][len(sequence.tokens)], logprob)
+    def _emit(self, sequence: Sequence, token: Token, error: Exception | None) -> None:
+        scripted = token._replace(id=self._scripts[sequence.handle][token.position])
+        super()._emit(sequence, scripted, error)

@@ -1,4 +1,4 @@
-"""Sampling from logits: greedy, or with temperature, top-k and top-p."""
+"""Sampling from logits: greedy, or with temperature, top-k, top-p and min-p."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ class Sampling:
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
+    min_p: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -28,24 +29,33 @@ class Sampling:
             raise ValueError(f"top_k is {self.top_k!r}, but must be None or an integer from 1 up")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p is {self.top_p}, but must be above 0 and at most 1")
+        if not 0 <= self.min_p <= 1:
+            raise ValueError(f"min_p is {self.min_p}, but must be from 0 to 1")
 
-    def __call__(self, logits: Tensor, draws: Tensor | None) -> tuple[list[int], list[float]]:
+    def __call__(
+        self, logits: Tensor, draws: Tensor | None, adjusted: Tensor | None = None
+    ) -> tuple[list[int], list[float]]:
         """Returns ids and log-probabilities for logits [B, V], given uniform `draws` [B].
 
-        A row with a NaN gets a NaN log-probability. No row's result depends on the others.
+        `adjusted` logits, after penalties, decide the ids but not their log-probabilities. A row
+        with a NaN gets a NaN log-probability. No row's result depends on the others.
         """
-        scaled = logits
+        all_logprobs = self.logprobs(logits)
+        deciding = logits if adjusted is None else adjusted
+        if draws is None or self.top_k == 1:
+            ids = _argmax(deciding)
+        else:
+            probs = (all_logprobs if adjusted is None else self.logprobs(adjusted)).exp()
+            ids = self._draw(deciding, probs, draws)
+        return ids.flatten().tolist(), all_logprobs.gather(-1, ids).flatten().tolist()
+
+    def logprobs(self, logits: Tensor) -> Tensor:
         if self.temperature not in (0, 1):
             # Subtracting the maximum makes a tiny temperature overflow only toward minus infinity.
             # The clamp keeps the divisor within float32.
             divisor = min(max(self.temperature, 1e-30), 1e30)
-            scaled = (logits - logits.amax(-1, keepdim=True)) / divisor
-        all_logprobs = scaled.log_softmax(-1)
-        if draws is None or self.top_k == 1:
-            ids = _argmax(logits)
-        else:
-            ids = self._draw(logits, all_logprobs.exp(), draws)
-        return ids.flatten().tolist(), all_logprobs.gather(-1, ids).flatten().tolist()
+            logits = (logits - logits.amax(-1, keepdim=True)) / divisor
+        return logits.log_softmax(-1)
 
     def _draw(self, logits: Tensor, probs: Tensor, draws: Tensor) -> Tensor:
         """Draws among the top_k tokens, and of those the fewest with top_p of their probability.
@@ -53,7 +63,7 @@ class Sampling:
         Tokens are ranked by logit, since a high temperature rounds their probabilities into ties.
         """
         if self.top_k is None and self.top_p == 1:
-            return _pick(probs, draws)
+            return _pick(self._above_min_p(probs), draws)
         ids = logits.topk(min(self.top_k or _TOP_P_CANDIDATES, logits.shape[-1])).indices
         top = probs.gather(-1, ids)
         enough = self.top_p * _total(top if self.top_k else probs)
@@ -68,7 +78,18 @@ class Sampling:
     def _nucleus(self, top: Tensor, enough: Tensor) -> Tensor:
         if self.top_p < 1:  # the likeliest token always stays
             top[:, 1:].masked_fill_(top.cumsum(-1)[:, :-1] >= enough, 0)
-        return top
+        return self._above_min_p(top)
+
+    def _above_min_p(self, probs: Tensor) -> Tensor:
+        if self.min_p:
+            probs.masked_fill_(probs < self.min_p * probs.amax(-1, keepdim=True), 0)
+        return probs
+
+
+def likeliest(logprobs: Tensor, count: int) -> list[dict[int, float]]:
+    """Maps each row's `count` likeliest ids to their log-probabilities, the likeliest first."""
+    values, ids = logprobs.topk(min(count, logprobs.shape[-1]))
+    return [dict(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
 
 
 def uniform_draws(seeds: list[int], positions: list[int]) -> Tensor:

@@ -58,7 +58,7 @@ class TransformersRunner:
 
     step_tokens = sys.maxsize  # A cohort is admitted whole, and chunks its own prefill.
 
-    def __init__(self, model: Any, view: Any = None) -> None:
+    def __init__(self, model: Any, view: Any = None, share: float = 1) -> None:
         self._model, self._device = model if view is None else view, embedding_weight(model).device
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             raise ValueError("this adapter adds virtual tokens; use the model's own generate()")
@@ -69,7 +69,7 @@ class TransformersRunner:
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         if self._cache_name not in accepted:
             raise ValueError(f"{type(model).__name__} takes no key-value cache; use its generate()")
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self._can_skip_logits = "logits_to_keep" in accepted
         self._makes_cache = makes_own_cache(inner)
 
         config = model.config.get_text_config()
@@ -86,7 +86,7 @@ class TransformersRunner:
         self._can_chunk_prefill = kinds <= {"full_attention", "sliding_attention"} and not (
             self._is_stateful or self._makes_cache
         )
-        self._most_tokens = default_budget(self._device) // _token_bytes(config)
+        self._most_tokens = int(share * default_budget(self._device)) // _token_bytes(config)
         self.recover()
 
     def recover(self) -> None:
@@ -106,6 +106,10 @@ class TransformersRunner:
         if ends and not self._can_batch(max(length + new, *ends)):
             return Admission.FULL
         cohort = next((c for c in self._cohorts if self._suits(c, length, new)), _Cohort())
+        if sequence.unscored:  # It runs alone, since the model would give every row's logits.
+            if len(self._cohorts) >= _MAX_COHORTS:
+                return Admission.FULL
+            cohort = _Cohort()
         longest, new = max(cohort.longest, length), max(cohort.new_tokens, new)
         others = [other for other in self._cohorts if other is not cohort]
         # Most answers stop early, so only the start of a long one counts.
@@ -129,6 +133,7 @@ class TransformersRunner:
         padding = longest - min(cohort.shortest, length)
         return (
             cohort.mask is None
+            and not next(iter(cohort.rows)).unscored
             and self._can_batch(longest + max(cohort.new_tokens, new))
             and (self._is_stateful or padding <= max(_MAX_PADDING, longest // 2))
         )
@@ -146,20 +151,23 @@ class TransformersRunner:
                 return
 
     def run(self, batch: list[tuple[Sequence, int]]) -> Output:
-        parts, ready, first = [], [], 0
+        parts, ready, scored, first = [], [], [], 0
         for cohort in self._cohorts:
             lone = next(iter(cohort.rows))
             is_switch = self._prefills_again and lone.done == self._static_rope_length
             if cohort.mask is None or is_switch:
                 self._start(cohort)
             logits = self._decode(cohort) if cohort.prompts is None else self._prefill(cohort)
+            if lone.unscored and (rows := cohort.mask.shape[1] - lone.unscored[0]) > 0:
+                scored.append((lone, logits[0, -rows:][: len(lone.unscored)]))
+            logits = logits[:, -1]
             if cohort.prompts is None:
                 for sequence, row in cohort.rows.items():
                     sequence.done = len(sequence.tokens)
                     ready.append((sequence, first + row))
             parts.append(logits)
             first += len(logits)
-        return Output(torch.cat(parts) if len(parts) > 1 else parts[0], ready)
+        return Output(torch.cat(parts) if len(parts) > 1 else parts[0], ready, tuple(scored))
 
     def _start(self, cohort: _Cohort) -> None:
         from transformers import DynamicCache
@@ -178,10 +186,11 @@ class TransformersRunner:
         (history, cohort.cache), self._kept = self._kept, ([], None)
         # Some caches cannot be truncated, so one is reused only if the prompt extends all of it.
         extends = len(padded) == 1 and history and padded[0][:-1][: len(history)] == history
-        if not extends or not is_chunked or _records(cohort):
+        lone = next(iter(cohort.rows))
+        if not extends or not is_chunked or _records(cohort) or lone.unscored:
             cache = None if self._makes_cache else DynamicCache(config=self._model.config)
             history, cohort.cache = [], cache
-        cohort.prompts = self._tensor(padded)
+        lone.reused, cohort.prompts = len(history), self._tensor(padded)
         cohort.mask = torch.ones_like(cohort.prompts[:, : len(history)])
 
     def _prefill(self, cohort: _Cohort) -> Tensor:
@@ -212,11 +221,14 @@ class TransformersRunner:
             self._model(input_ids=self._tensor([[0]]))
 
     def _forward(self, cohort: _Cohort, ids: Tensor) -> Tensor:
-        """Returns the last logits for ids [rows, tokens], in which -1 is padding."""
+        """Returns logits [rows, last tokens, vocabulary] for ids in which -1 is padding."""
         cohort.mask, records = torch.cat([cohort.mask, (ids >= 0).long()], 1), _records(cohort)
         positions = (cohort.mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         # Gemma 4's last layers would skip all tokens but the kept ones.
-        options = {} if records and self._shares_kv else self._options
+        unscored = next(iter(cohort.rows)).unscored
+        kept = max(cohort.mask.shape[1] - unscored[0], 1) if unscored else 1
+        can_skip = self._can_skip_logits and not (records and self._shares_kv)
+        options: dict[str, Any] = {"logits_to_keep": kept} if can_skip else {}
         options = options | {self._cache_name: cohort.cache, "use_cache": True}
         # Mamba multiplies its inputs by the mask, which would broadcast over the earlier tokens.
         mask = cohort.mask[:, -ids.shape[1] :] if self._is_recurrent else cohort.mask
@@ -235,7 +247,7 @@ class TransformersRunner:
             for sequence, row in cohort.rows.items():
                 if sequence.request.records_experts:
                     sequence.experts.append(experts[row, is_token[row]])
-        return output.logits[:, -1].float()
+        return output.logits[:, -kept:].float()
 
 
 def _records(cohort: _Cohort) -> bool:

@@ -7,10 +7,20 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
+from ..penalties import Penalties
 from ..sampling import Sampling
 
 STEP_TOKENS = 512  # The most rows in one forward pass, which bounds its memory and its latency.
 MAX_SEQUENCES = 256
+
+
+class NoTokenError(ValueError):
+    """A request's own constraints leave no token to choose."""
+
+
+class Guide(Protocol):
+    def allowed(self, answer: list[int]) -> Tensor:
+        """Returns bool [vocabulary]: which tokens may follow. Each answer extends the last."""
 
 
 class Request(NamedTuple):
@@ -20,6 +30,20 @@ class Request(NamedTuple):
     stop_token_ids: frozenset[int] = frozenset()
     seed: int | None = None  # None takes one from PyTorch's global generator.
     records_experts: bool = False
+    penalties: Penalties | None = None
+    guide: Guide | None = None
+    top_logprobs: int = 0  # How many of the likeliest tokens to report at each position.
+    # The prompt's tokens from this position on get a Score, unless it is 0. `max_new_tokens` may
+    # then be 0: the request ends with one Token, of which only `scores` means anything.
+    scores_from: int = 0
+
+
+class Score(NamedTuple):
+    """A prompt token's log-probability, at temperature 1."""
+
+    logprob: float
+    is_greedy: bool
+    top: dict[int, float]
 
 
 class Token(NamedTuple):
@@ -32,6 +56,9 @@ class Token(NamedTuple):
     # On the last token, if recorded: int16 [all tokens but this one, layers with experts, top_k].
     experts: Tensor | None = None
     error: Exception | None = None
+    top: dict[int, float] | None = None
+    scores: list[Score] | None = None  # On the first token, if they were asked for.
+    reused: int = 0  # On the first token: the prompt's tokens that were not prefilled again.
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +72,15 @@ class Sequence:
     longest: int  # It ends when it has this many tokens.
     done: int = 0  # The tokens that its states cover.
     experts: list[np.ndarray] = field(default_factory=list)  # The routing of those, in parts.
+    reused: int = 0  # The tokens whose states another sequence computed.
+    targets: list[int] = field(default_factory=list)  # The prompt's tokens that are to be scored.
+    scores: list[Score] = field(default_factory=list)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed for `scores`."""
+        first = self.request.scores_from - 1
+        return range(first + len(self.scores), first + len(self.targets))
 
 
 class Admission(enum.Enum):
@@ -56,6 +92,8 @@ class Admission(enum.Enum):
 class Output(NamedTuple):
     logits: Tensor  # float32 [rows, vocabulary]
     ready: list[tuple[Sequence, int]]  # Each sequence that needs its next token, and its row.
+    # Logits [rows, vocabulary] for the next of a sequence's `unscored` positions.
+    scored: tuple[tuple[Sequence, Tensor], ...] = ()
 
 
 class Runner(Protocol):

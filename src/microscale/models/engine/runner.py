@@ -17,7 +17,7 @@ from .options import default_budget
 from .prefixes import PrefixIndex, make_key, shortened
 from .program import Executor, Program
 from .requests import STEP_TOKENS, Admission, Output, Sequence
-from .states import Match, States
+from .states import IDLE_BYTES, Match, States
 
 LONG_PROMPT = 64  # From this length on, a prompt is worth keeping for a later request.
 # A chat template may end a prompt with a few tokens that the next turn's history leaves out.
@@ -45,10 +45,11 @@ def replays_graphs(program: Program) -> bool:
 
 
 class PagedRunner:
-    def __init__(self, program: Program, model: Any, budget: int | None) -> None:
+    def __init__(self, program: Program, model: Any, budget: int | None, share: float = 1) -> None:
         self.program, self.executor, self.step_tokens = program, Executor(program), STEP_TOKENS
         self.expects_more = True  # Whether requests that are not yet known may reuse a prefix.
-        self._budget, self._is_hard = budget or default_budget(program.device), bool(budget)
+        self._budget = budget or int(share * default_budget(program.device))
+        self._is_hard, self._idle_bytes = bool(budget), IDLE_BYTES
         has_calls = any(isinstance(op, Call) for _, op in program.instructions)
         self._modules = list(model.modules()) if has_calls else []
         self.has_graphs = replays_graphs(program)
@@ -62,10 +63,15 @@ class PagedRunner:
         self._is_in_forward = False
         self.recover()
 
+    def keep_prefixes(self) -> None:
+        """Lets prefixes that no sequence uses fill the whole budget."""
+        self._idle_bytes = self.states.idle_bytes = self._budget
+
     def use(self, states: States) -> None:
         """Takes over states without open sequences, which this same model has computed."""
         self.states, self._graphs = states, Graphs()
         states.budget, states.is_hard = self._budget, self._is_hard
+        states.idle_bytes = self._idle_bytes
         with torch.inference_mode():
             states.shrink(self._budget)
 
@@ -104,28 +110,30 @@ class PagedRunner:
         key = self._keys[sequence] if is_fresh else self._key(sequence, length)
         if is_fresh and key in self._claims:
             return Admission.DEFERRED
-        # The last token must run, to give logits.
-        match = self.states.find(shortened(key, self._shareable(sequence, length - 1)))
-        if length - match.length > PAGE and shortened(key, match.length + PAGE) in self._claims:
+        # The last token must run, to give logits, and so must those before a scored one.
+        reusable = sequence.unscored[0] if sequence.unscored else length - 1
+        match = self.states.find(shortened(key, self._shareable(sequence, reusable)))
+        if reusable - match.length >= PAGE and shortened(key, match.length + PAGE) in self._claims:
             return Admission.DEFERRED
         if (row := self.states.open(match, length)) is None:
             return Admission.FULL
         self._unlist(sequence)
         experts = match.prefix.experts if match.prefix else None
-        sequence.done = match.length
+        sequence.done = sequence.reused = match.length
         sequence.experts = [] if experts is None else [experts[: match.length]]
-        stops = self._stops(key, match, length) if is_fresh else []
+        stops = self._stops(key, match, length, reusable) if is_fresh else []
         self._places[sequence] = _Place(row, key, stops)
         self._claim(sequence)
         return Admission.ADMITTED
 
-    def _stops(self, key: bytes, match: Match, length: int) -> list[int]:
+    def _stops(self, key: bytes, match: Match, length: int, reusable: int) -> list[int]:
         """Chooses where to save a prompt: at its end, and where other prompts branch off."""
         stops = {match.shared}
         for shared, _ in self._fresh.nearest(key):
             if shared < match.length + PAGE:
                 break
-            stops.add(shared)
+            # Prompts that branch off a scored one are scored from the same place, as a rule.
+            stops.add(shared if reusable == length - 1 else min(shared, reusable))
         if self._is_recurrent and self.expects_more and length >= LONG_PROMPT:
             stops.add(length - _TEMPLATE_TAIL)
         chosen = [match.length]
@@ -157,8 +165,15 @@ class PagedRunner:
     def run(self, batch: list[tuple[Sequence, int]]) -> Output:
         self.states.clock += 1
         self._is_in_forward = True
-        logits, experts = self._forward(batch)
+        scoring = {
+            s: range(s.unscored[0], min(s.unscored.stop, s.done + rows))
+            for s, rows in batch
+            if s.unscored
+        }
+        logits, experts = self._forward(batch, scoring)
         self._is_in_forward = False
+        parts = logits[len(batch) :].split(list(map(len, scoring.values()))) if scoring else ()
+        scored = tuple(pair for pair in zip(scoring, parts, strict=True) if len(pair[1]))
         ready, first = [], 0
         for index, (sequence, rows) in enumerate(batch):
             place = self._places[sequence]
@@ -173,7 +188,7 @@ class PagedRunner:
                 ready += [(twin, index) for twin in twins]
             if self._has_windows and (rows > 1 or sequence.done % PAGE == 0):
                 self.states.slide(place.row, sequence.done)
-        return Output(logits, ready)
+        return Output(logits, ready, scored)
 
     def _pass_stops(self, sequence: Sequence, has_nan: bool) -> list[Sequence]:
         """Saves the prefixes just computed, and returns waiting sequences with the same prompt.
@@ -183,14 +198,16 @@ class PagedRunner:
         place, twins = self._places[sequence], []
         while place.stops and place.stops[-1] <= sequence.done:
             length = place.stops.pop()
-            twins = [] if place.stops else list(self._fresh.items.get(place.key, ()))
+            equals = () if place.stops else self._fresh.items.get(place.key, ())
+            twins = [twin for twin in equals if not twin.unscored]
             # A NaN can spread to earlier rows of its chunk, which other prompts may share.
             if not has_nan and (place.stops or twins or not self._is_recurrent):
                 self._save(sequence, shortened(place.key, length), length, goes_on=True)
         self._claim(sequence)
         for twin in twins:
             self._unlist(twin)
-            twin.done, twin.experts = sequence.done, list(sequence.experts)
+            twin.done = twin.reused = sequence.done
+            twin.experts = list(sequence.experts)
         return twins
 
     def release(self, sequence: Sequence, is_reusable: bool) -> None:
@@ -232,21 +249,28 @@ class PagedRunner:
         self._places[sequence] = _Place(row, b"", [])
         while left := len(sequence.tokens) - sequence.done:
             rows = self.reserve(sequence, min(left, self.step_tokens))
-            yield self._forward([(sequence, rows)], keeps_all=True)[0]
+            logits, _ = self._forward(
+                [(sequence, rows)], {sequence: range(sequence.done, sequence.done + rows)}
+            )
+            yield logits[1:]
             sequence.done += rows
             self.states.slide(row, sequence.done)
         self.release(sequence, is_reusable=False)
 
     def _forward(
-        self, batch: list[tuple[Sequence, int]], keeps_all: bool = False
+        self, batch: list[tuple[Sequence, int]], scoring: dict[Sequence, range]
     ) -> tuple[Tensor, np.ndarray | None]:
-        """Returns each sequence's last logits, and any routed experts [rows, layers, k]."""
-        ids, positions, owners, lengths, rows = (list[int]() for _ in range(5))
+        """Returns logits, and any routed experts [rows, layers, k].
+
+        The logits are each sequence's last, and then those at the positions in `scoring`.
+        """
+        ids, positions, owners, lengths, rows, scored = (list[int]() for _ in range(6))
         runs, records = [], False
         for index, (sequence, count) in enumerate(batch):
             start, prompt = sequence.done, len(sequence.request.prompt)
             runs.append((len(ids), count, start))
             rows.append(self._places[sequence].row)
+            scored += (len(ids) + position - start for position in scoring.get(sequence, ()))
             records |= sequence.request.records_experts
             ids += sequence.tokens[start : start + count]
             positions += range(start, start + count)
@@ -260,10 +284,11 @@ class PagedRunner:
         tables = [torch.from_numpy(table).to(device) for table in self.states.tables(rows, longest)]
         ropes = [rope(columns[1], lengths) for rope in self.program.ropes]
         step = Step(columns[0], columns[1], columns[2], tables, self.states.pools, runs)
-        is_decode, last_rows = len(ids) == len(batch), None
-        if not (is_decode or keeps_all):
-            last_rows = torch.tensor([first + count - 1 for first, count, _ in runs], device=device)
-        elif is_decode and len(batch) * longest <= self._padded:
+        logit_rows = None
+        if scored or len(ids) > len(batch):
+            last = [first + count - 1 for first, count, _ in runs]
+            logit_rows = torch.tensor(last + scored, device=device)
+        elif len(batch) * longest <= self._padded:
             step = step._replace(runs=None)
         with eval_mode(self._modules):
             if self.has_graphs and step.runs is None:
@@ -271,5 +296,5 @@ class PagedRunner:
                     self.executor, step, ropes, records, self.states.moves
                 )
             else:
-                logits, routing = self.executor(step, ropes, last_rows, records)
+                logits, routing = self.executor(step, ropes, logit_rows, records)
         return logits, stack_routing(routing)

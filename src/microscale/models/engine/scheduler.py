@@ -9,12 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..distributed import serve_other_ranks, serve_peers_on_error
-from ..sampling import Sampling, uniform_draws
+from ..sampling import Sampling, likeliest, uniform_draws
 from .fallback import TransformersRunner
 from .options import bind_with_cache
-from .requests import MAX_SEQUENCES, Admission, Output, Request, Runner, Sequence, Token
+from .requests import (
+    MAX_SEQUENCES,
+    Admission,
+    NoTokenError,
+    Output,
+    Request,
+    Runner,
+    Score,
+    Sequence,
+    Token,
+)
 from .rope import context_length
 from .runner import PagedRunner
 
@@ -26,6 +37,7 @@ class Engine:
 
     It reuses prefixes between requests, so the model must not change while the engine is in use.
     One thread at a time may call it. Requests may record experts only with `records_experts`.
+    `share` is its part of the default memory budget, if there are other engines.
     """
 
     def __init__(
@@ -36,6 +48,7 @@ class Engine:
         kv_cache_bytes: int | None = None,
         records_experts: bool = False,
         runner: Runner | None = None,
+        share: float = 1.0,
     ) -> None:
         self._model, self._context = model, context_length(model.config)
         if runner is None:
@@ -43,9 +56,9 @@ class Engine:
                 model, kv_cache_format, kv_cache_bytes, records_experts
             )
             runner = (
-                PagedRunner(program, model, kv_cache_bytes)
+                PagedRunner(program, model, kv_cache_bytes, share)
                 if program
-                else TransformersRunner(model, view)
+                else TransformersRunner(model, view, share)
             )
         self.runner, self._records = runner, records_experts
         self._handles = itertools.count()
@@ -63,8 +76,15 @@ class Engine:
     def add(self, request: Request) -> int:
         """Queues a request and returns its handle. One that could never run raises ValueError."""
         self._recover()
-        (prompt,) = check_prompts([request.prompt], self._model.config)
-        check_count(request.max_new_tokens, 1)
+        check_count(request.max_new_tokens, 0 if request.scores_from else 1)
+        config, prompt = self._model.config, request.prompt
+        targets = prompt[request.scores_from :] if request.scores_from else []
+        if not request.max_new_tokens:  # The last token is scored, but need not run.
+            check_prompts([prompt[-1:]], config)
+            prompt, request = prompt[:-1] or prompt, request._replace(max_new_tokens=1)
+        (prompt,) = check_prompts([prompt], config)
+        if request.penalties:
+            request.penalties.check(config.get_text_config().vocab_size)
         if request.records_experts and not self._records:
             raise ValueError("this engine was made without records_experts")
         seed = request.seed
@@ -73,6 +93,7 @@ class Engine:
         longest = int(min(len(prompt) + request.max_new_tokens, self._context))
         request = request._replace(prompt=prompt)
         sequence = Sequence(next(self._handles), request, seed % 2**64, list(prompt), longest)
+        sequence.targets = targets
         self._was_interrupted = True
         try:
             self.runner.add(sequence)
@@ -83,14 +104,17 @@ class Engine:
         self._was_interrupted = False
         return sequence.handle
 
-    def cancel(self, handle: int) -> None:
-        """Ends a request, which gets no more tokens. It may have ended already."""
+    def cancel(self, handle: int) -> Tensor | None:
+        """Ends a request, unless it has ended. Returns the experts that it has recorded, if any."""
+        sequence = self._live.get(handle)
+        experts = sequence and _experts(sequence)
         self._recover()
         self._was_interrupted = True
         self._outbox = [token for token in self._outbox if token.handle != handle]
         if handle in self._live:
             self._end(self._live[handle], is_reusable=True)
         self._was_interrupted = False
+        return experts
 
     def step(self) -> list[Token]:
         """Runs one forward pass, and returns at most one new token for each request.
@@ -111,6 +135,8 @@ class Engine:
                     self._outbox.append(_failure(batch[0][0], error))
                     self._recover()
                 else:
+                    for sequence, logits in output.scored:
+                        _score(sequence, logits)
                     self._sample(output)
         self._was_interrupted = False
         tokens, self._outbox = self._outbox, []
@@ -197,24 +223,34 @@ class Engine:
                 if sampling.temperature:
                     seeds, places = [s.seed for s in sequences], [s.done for s in sequences]
                     draws = uniform_draws(seeds, places).to(logits.device)
-                for sequence, token, logprob in zip(sequences, *sampling(own, draws), strict=True):
-                    self._emit(sequence, token, logprob)
+                adjusted, errors = _adjusted(own, sequences)
+                ids, logprobs = sampling(own, draws, adjusted)
+                for row, sequence in enumerate(sequences):
+                    token = Token(sequence.handle, len(sequence.tokens), ids[row], logprobs[row])
+                    if count := sequence.request.top_logprobs:
+                        (top,) = likeliest(sampling.logprobs(own[row : row + 1]), count)
+                        token = token._replace(top=top)
+                    self._emit(sequence, token, errors.get(row))
 
-    def _emit(self, sequence: Sequence, id: int, logprob: float) -> None:
-        request, position = sequence.request, len(sequence.tokens)
-        token = Token(sequence.handle, position, id, logprob)
-        if not math.isfinite(logprob):
-            message = "the model's logits hold a NaN or an infinity; try a wider dtype"
-            token = _failure(sequence, ValueError(message))
-        elif id in request.stop_token_ids:
+    def _emit(self, sequence: Sequence, token: Token, error: Exception | None) -> None:
+        request, is_first = sequence.request, token.position == len(sequence.request.prompt)
+        if is_first:
+            scores = sequence.scores if request.scores_from else None
+            token = token._replace(scores=scores, reused=sequence.reused)
+        # A penalty or a guide can choose a token whose own probability rounds to zero.
+        if any(math.isnan(scored.logprob) for scored in (token, *(token.scores or ()))):
+            error = ValueError("the model's logits hold a NaN or an infinity; try a wider dtype")
+        if error is not None:
+            token = _failure(sequence, error)
+        elif token.id in request.stop_token_ids:
             token = token._replace(finish="stop")
-        elif position + 1 == sequence.longest:
+        elif token.position + 1 == sequence.longest:
             is_cut = sequence.longest < len(request.prompt) + request.max_new_tokens
             token = token._replace(finish="context" if is_cut else "length")
-        if token.finish and sequence.experts:
-            token = token._replace(experts=torch.from_numpy(np.concatenate(sequence.experts)))
+        if token.finish:
+            token = token._replace(experts=_experts(sequence))
         self._outbox.append(token)
-        sequence.tokens.append(id)
+        sequence.tokens.append(token.id)
         self._suspects.discard(sequence.handle)
         if token.finish:
             self._end(sequence, is_reusable=token.error is None)
@@ -243,6 +279,42 @@ class Engine:
         self._was_interrupted = False
 
 
+def _adjusted(
+    logits: Tensor, sequences: list[Sequence]
+) -> tuple[Tensor | None, dict[int, Exception]]:
+    """Returns the logits after penalties and guides, if there are any, and the rows that failed."""
+    adjusted, errors = None, dict[int, Exception]()
+    for row, sequence in enumerate(sequences):
+        request, prompt = sequence.request, len(sequence.request.prompt)
+        if not request.penalties and request.guide is None:
+            continue
+        adjusted = logits.clone() if adjusted is None else adjusted
+        try:
+            if request.penalties:
+                request.penalties.apply(adjusted[row], sequence.tokens, prompt)
+            if request.guide is not None:
+                allowed = request.guide.allowed(sequence.tokens[prompt:]).to(logits.device)
+                adjusted[row].masked_fill_(~allowed, -math.inf)
+            if adjusted[row].max() == -math.inf:
+                raise NoTokenError("logit_bias or the schema leaves no token to choose")
+        except ValueError as error:
+            errors[row] = error
+    return adjusted, errors
+
+
+def _score(sequence: Sequence, logits: Tensor) -> None:
+    for part in logits.split(max(_SAMPLED_LOGITS // logits.shape[1], 1)):
+        targets = sequence.targets[len(sequence.scores) :][: len(part)]
+        ids, logprobs = torch.tensor(targets, device=part.device), part.log_softmax(-1)
+        own, is_greedy = logprobs.gather(-1, ids[:, None])[:, 0], part.max(-1).indices == ids
+        tops = likeliest(logprobs, sequence.request.top_logprobs)
+        sequence.scores += list(map(Score, own.tolist(), is_greedy.tolist(), tops))
+
+
+def _experts(sequence: Sequence) -> Tensor | None:
+    return torch.from_numpy(np.concatenate(sequence.experts)) if sequence.experts else None
+
+
 def _failure(sequence: Sequence, error: Exception) -> Token:
     return Token(sequence.handle, len(sequence.tokens), -1, math.nan, "error", error=error)
 
@@ -253,11 +325,9 @@ def draw_seeds(count: int, seed: int | None = None) -> list[int]:
     return torch.randint(2**63 - 1, (count,), generator=generator, device="cpu").tolist()
 
 
-def check_count(max_new_tokens: int, least: int) -> None:
-    if not isinstance(max_new_tokens, int) or max_new_tokens < least:
-        raise ValueError(
-            f"max_new_tokens is {max_new_tokens!r}, but must be an integer from {least} up"
-        )
+def check_count(count: int, least: int, name: str = "max_new_tokens") -> None:
+    if not isinstance(count, int) or count < least:
+        raise ValueError(f"{name} is {count!r}, but must be an integer from {least} up")
 
 
 def check_prompts(prompt_ids: Any, config: Any) -> list[list[int]]:
@@ -266,7 +336,8 @@ def check_prompts(prompt_ids: Any, config: Any) -> list[list[int]]:
         prompts = [[operator.index(token) for token in prompt] for prompt in prompt_ids]
     except TypeError:
         raise TypeError(
-            "prompt_ids must be a list of lists of token ids, such as [[1, 2]]"
+            "prompt_ids must be a list of lists of token ids, such as [[1, 2]], of strings or of "
+            "chats"
         ) from None
     for index, prompt in enumerate(prompts):
         if not prompt:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .accuracy.comparison import compare
     from .backends import use_backend
     from .checkpoints.saving import save
-    from .models.generation import generate
+    from .models.generation import generate, stream
     from .models.recipe import Recipe
     from .models.summary import summary
     from .ops.codec import dequantize, prepare, quantize
@@ -36,6 +36,7 @@ __all__ = [
     "quantize",
     "quantize_model",
     "save",
+    "stream",
     "summary",
     "use_backend",
 ]
@@ -55,6 +56,7 @@ _MODULES = {
     "quantize": "ops.codec",
     "quantize_model": "verbs",
     "save": "checkpoints.saving",
+    "stream": "models.generation",
     "summary": "models.summary",
     "use_backend": "backends",
 }

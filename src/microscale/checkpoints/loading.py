@@ -18,6 +18,7 @@ from ..models.packing import Packer
 from ..models.plan import make_plan
 from ..models.recipe import Recipe, RecipeLike, to_recipe
 from ..models.special_tokens import cache_special_tokens
+from ..models.text.prompts import LOADED_WITH
 from ..transformers_private import forget_initialization
 from .carried import Carried
 from .checkpoint import AnyTensor, Checkpoint, Progress, Vocabulary, no_progress
@@ -162,14 +163,14 @@ def load_weights(
 
     source.each(progress, place)
     packer.install(source.record.origin)
-    vars(model)["_microscale_loaded_with"] = source.vocabulary, source.carried
+    vars(model)[LOADED_WITH] = source.vocabulary, source.carried
     remember_stop_tokens(model, source.vocabulary)
     return model.eval()
 
 
 def loaded_with(model: nn.Module) -> tuple[Vocabulary | None, Carried | None]:
     """Returns the tokenizer and unused tensors (a vision tower, say) kept by `load_weights`."""
-    return vars(model).get("_microscale_loaded_with", (None, None))
+    return vars(model).get(LOADED_WITH, (None, None))
 
 
 def _find_packed(source: Checkpoint) -> set[str]:

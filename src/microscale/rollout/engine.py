@@ -21,7 +21,7 @@ from ..checkpoints.skeleton import skeleton_like
 from ..checkpoints.transforms import quantized, with_new_skeleton
 from ..models.engine.options import bind_with_cache, check_cache_options, set_default_cache_format
 from ..models.engine.reuse import forget_prefixes
-from ..models.generation import Generation, generate
+from ..models.generation import Generation, Prompt, generate
 from ..models.layers import owner_of, to_moe_order
 from ..models.modules import PackedExperts, PackedWeight
 from ..models.packing import check_finite, embedding_weight
@@ -179,7 +179,7 @@ class Engine:
 
     def generate(
         self,
-        prompt_ids: Sequence[Sequence[int]] | torch.Tensor,
+        prompt_ids: Sequence[Prompt] | torch.Tensor,
         max_new_tokens: int = 32,
         temperature: float = 0.0,
         stop_token_ids: Sequence[int] | None = None,
@@ -189,8 +189,9 @@ class Engine:
         top_k: int | None = None,
         top_p: float = 1.0,
         routed_experts: bool = True,
+        **options: Any,
     ) -> Generation:
-        """Runs `microscale.generate` on the current weights."""
+        """Runs `microscale.generate`, which takes the `options`, on the current weights."""
         with self._lock:
             return generate(
                 self.model,
@@ -204,6 +205,7 @@ class Engine:
                 top_p=top_p,
                 routed_experts=routed_experts,
                 kv_cache_bytes=self._kv_cache_bytes,
+                **options,
             )
 
     def __repr__(self) -> str:

@@ -1,0 +1,1 @@
+"""Text in and text out: prompts, incremental decoding, stop strings, reasoning and tool calls."""

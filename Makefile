@@ -11,7 +11,7 @@ CXX_SOURCES := $(CORE_SOURCES) $(shell find tests/native -name '*.h' -o -name '*
 
 DEV_PACKAGES = import tomllib; \
 	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
-	print(*(p for name in ('plot', 'compressed-tensors', 'trl', 'dev') for p in extras[name] if '[' not in p))
+	print(*(p for name in ('plot', 'compressed-tensors', 'trl', 'eval', 'dev') for p in extras[name] if '[' not in p))
 
 # $(call build,FOLDER,TARGETS,OPTIONS) builds in build/FOLDER, with warnings as errors.
 build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \

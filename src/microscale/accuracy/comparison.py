@@ -109,7 +109,7 @@ def run_comparison(
     check_options(None, activation_format, device, None)
     cache = check_cache_options(kv_cache_format)
     texts.check_text(text, max_tokens)
-    recipes = [_as_recipe(candidate) for candidate in candidates]
+    recipes = [as_recipe(candidate) for candidate in candidates]
     if requantize and not any(recipes):
         raise ValueError("requantizing needs a recipe to name the new formats; give one as well")
     source = _open(model, hub, tokenizer)
@@ -140,7 +140,7 @@ def _open(model: ModelLike, hub: HubOptions, tokenizer: Any = None) -> Checkpoin
     return open_checkpoint(model, hub=hub)
 
 
-def _as_recipe(candidate: Candidate) -> Recipe | None:
+def as_recipe(candidate: Candidate) -> Recipe | None:
     """Returns the candidate's recipe, or None for a model. A folder named mxfp4 needs "./"."""
     if isinstance(candidate, nn.Module):
         return None

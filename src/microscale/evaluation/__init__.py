@@ -1,0 +1,1 @@
+"""Task scores from lm-evaluation-harness, run on the engine."""

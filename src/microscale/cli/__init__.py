@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -14,9 +15,11 @@ from .bench import bench
 from .check import check
 from .compare import compare
 from .convert import convert
+from .evaluate import evaluate
 from .inspect import inspect
 from .quantize import quantize
 from .run import run
+from .serve import serve
 
 _LONGEST_LINE = 1500
 
@@ -25,8 +28,29 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, quantize, compare, convert, inspect, bench, check):
+for command in (run, serve, quantize, compare, convert, inspect, bench, check):
     app.command()(command)
+app.command("eval")(evaluate)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"microscale {version('microscale')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def _say(kind: str, message: object) -> None:

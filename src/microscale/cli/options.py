@@ -1,17 +1,19 @@
 """Arguments and options that several commands share."""
 
+import re
 from typing import Annotated
 
 import typer
+
+_UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "t": 1000**4}
+_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
 
 Model = Annotated[
     str,
     typer.Argument(help="A folder, a GGUF file, or a Hub name: org/repo, or org/repo:Q4_K_M."),
 ]
 RECIPE_HELP = "A format such as mxfp4, the same with _moe or _dense after it, or a TOML file."
-ROUNDS_BY_DEFAULT = (
-    "Activations are rounded to mxint8, which is faster; --activation-format none keeps them exact."
-)
+Recipe = Annotated[str | None, typer.Option(help=RECIPE_HELP)]
 FastActivationFormat = Annotated[
     str | None,
     typer.Option(
@@ -50,3 +52,10 @@ Token = Annotated[
     str | None, typer.Option(help="For a gated or private model; HF_TOKEN is the default.")
 ]
 CacheDir = Annotated[str | None, typer.Option(help="Where downloads from the Hub are kept.")]
+
+
+def parse_size(option: str, text: str) -> int:
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?|)b?\s*", text.lower())
+    if match is None:
+        raise ValueError(f"{option} is {text!r}, but must be a size such as 900MB or 1.5GiB")
+    return round(float(match[1]) * _UNITS[match[2]])

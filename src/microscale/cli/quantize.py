@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +9,6 @@ from typing import Annotated
 import typer
 
 from . import options
-
-_UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "t": 1000**4}
-_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
 
 
 def quantize(
@@ -43,7 +39,7 @@ def quantize(
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Quantize a model and save it, a tensor or a layer at a time."""
-    max_bytes = None if max_size is None else _parse_size(max_size)
+    max_bytes = None if max_size is None else options.parse_size("--max-size", max_size)
     if max_kl is not None and not 0 < max_kl < math.inf:
         raise ValueError(f"--max-kl is {max_kl}, but must be a positive number such as 0.03")
     has_budget = max_size is not None or max_kl is not None
@@ -93,10 +89,3 @@ def quantize(
             f"{toml}: the chosen recipe. Rounded to nearest, it has a KL of {distance.kl:.4f} ± "
             f"{distance.kl_standard_error:.4f} on {distance.tokens:,} other tokens"
         )
-
-
-def _parse_size(text: str) -> int:
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?|)b?\s*", text.lower())
-    if match is None:
-        raise ValueError(f"--max-size is {text!r}, but must be a size such as 900MB or 1.5GiB")
-    return round(float(match[1]) * _UNITS[match[2]])

@@ -1,0 +1,64 @@
+"""How `run` and `serve` load a model."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import checkpoints
+from ..models.adapters import check_adapter, with_adapters
+from ..models.engine.options import check_cache_options, set_default_cache_format
+from ..models.generation import decoder_in_use
+from ..models.summary import headline
+from ..verbs import open_to_load, prefers_mxint8
+from .progress import progress_bar
+
+_ROUNDS_BY_DEFAULT = (
+    "Activations are rounded to mxint8, which is faster; --activation-format none keeps them exact."
+)
+
+
+@dataclasses.dataclass
+class Loader:
+    """Opens a model when it is made, so that a command can check its input before `load`."""
+
+    name: str
+    recipe: str | None
+    requantize: bool
+    activation_format: str | None
+    kv_cache_format: str | None
+    device: torch.device | str
+    mxfp6_proposal: bool
+    hub: checkpoints.HubOptions
+    adapters: Sequence[str] = ()
+    serves_base: bool = False
+
+    def __post_init__(self) -> None:
+        check_cache_options(self.kv_cache_format)
+        self._adapter_hub = {"token": self.hub.token, "cache_dir": self.hub.cache_dir}
+        for adapter in self.adapters:
+            check_adapter(adapter, self.serves_base, **self._adapter_hub)
+        self.source, self._activations = open_to_load(
+            self.name,
+            self.recipe,
+            self.device,
+            activation_format=self.activation_format,
+            requantize=self.requantize,
+            mxfp6_proposal=self.mxfp6_proposal,
+            hub=self.hub,
+            advises=True,
+        )
+        self.tokenizer = self.source.tokenizer()
+
+    def load(self, read: Callable[..., Any] = checkpoints.load_weights) -> tuple[Any, str]:
+        """Returns the model, and lines that say how it runs."""
+        rounds = self.activation_format is None and prefers_mxint8(self.source, self.device)
+        with progress_bar(f"Loading {self.name}") as progress:
+            activations = "mxint8" if rounds else self._activations
+            model = read(self.source, activations, self.device, progress=progress)
+        set_default_cache_format(model, self.kv_cache_format)
+        if self.adapters:
+            model = with_adapters(model, self.adapters, **self._adapter_hub)
+        facts = f"{headline(model)}; decoder: {decoder_in_use(model)}"
+        return model, facts + f"\n{_ROUNDS_BY_DEFAULT}" * rounds

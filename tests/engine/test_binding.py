@@ -109,19 +109,22 @@ def test_blocks_bind_inside_a_trunk_that_does_not(architecture):
         "lm_head",
     ],
 )
-def test_only_the_child_with_a_hook_runs_its_own_forward(path):
-    model, fired = packed("qwen3_moe"), []
+def test_a_hook_sees_whole_sequences(path):
+    model, shapes = packed("qwen3_moe"), []
 
-    def hook(module, inputs, output):
-        fired.append(path)
-        return output.flip(-1)
+    def steer_the_last_token(module, inputs, output):
+        shapes.append(output.shape)
+        steered = output.clone()
+        steered[(slice(None), -1) if output.ndim > 2 else -1] += 1
+        return steered
 
-    model.get_submodule(path).register_forward_hook(hook)
-    state = torch.get_rng_state()
-    assert f"{path.removeprefix('model.')} runs its own forward" in bind(model).description
-    assert calls(model) == 1 and not fired and torch.equal(torch.get_rng_state(), state)
-    assert_matches_forward(model)
-    assert_matches_forward(model, routed_experts=True)
+    model.get_submodule(path).register_forward_hook(steer_the_last_token)
+    assert bind(model).description.startswith("transformers, because hooks are attached")
+    assert not shapes
+    out = mx.generate(model, PROMPTS[:1], 1)
+    logits = model(torch.tensor(PROMPTS[:1]), logits_to_keep=1).logits[0, -1]
+    assert shapes[0] == shapes[1] and out.token_ids == [[logits.argmax()]]
+    assert out.logprobs[0][0] == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("path", ["", "model.layers.1", "model.layers.0.self_attn"])

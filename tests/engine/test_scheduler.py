@@ -156,6 +156,20 @@ def test_a_finished_sequences_place_is_refilled_at_once(monkeypatch):
     assert engine.rows == [2] * 6
 
 
+class FailingEmbedding(torch.nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids) / (1 // (99 not in ids))
+
+
+def test_a_nan_that_has_left_the_window_spoils_no_shared_prefix():
+    model = tiny("mistral", sliding_window=8)
+    model.model.embed_tokens.weight.data[130] = torch.nan
+    good = Request([*TEXT[:34], 7, 8], 2)
+    bad = Request([*TEXT[:34], 130, *TEXT[100:160]], 1)
+    assert 130 not in good.prompt + bad.prompt[35:]
+    assert ids_of(answers(Engine(model), [bad, good]))[1:] == ids_of(answers(Engine(model), [good]))
+
+
 @pytest.mark.parametrize("fault", ["nan", "raises"])
 def test_one_requests_error_touches_no_other(fault):
     model = copy.deepcopy(model_with("full"))
@@ -164,7 +178,7 @@ def test_one_requests_error_touches_no_other(fault):
     if fault == "nan":
         model.model.embed_tokens.weight.data[99] = torch.nan
     else:
-        model.model.embed_tokens.register_forward_pre_hook(lambda _, x: 1 / (99 not in x[0]) and x)
+        model.model.embed_tokens.__class__ = FailingEmbedding
     engine, tokens = Engine(model), []
     handles = [engine.add(request) for request in (bad, *good)]
     while engine.is_busy:

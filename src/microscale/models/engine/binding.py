@@ -10,6 +10,7 @@ from ...arguments import FLOAT_DTYPES
 from ...backends import backend_for
 from ...backends import primitives as p
 from ...torch_private import has_global_hooks
+from ..towers import in_tower, tower_names
 from .builder import Builder, UnsupportedError
 from .families.common import causal_lm
 from .patches import code_of, has_hooks
@@ -34,6 +35,7 @@ def bind(model: Any, kv_cache_format: str | None = None, records_routing: bool =
     try:
         while True:
             b = Builder(weight.dtype, weight.device, kv_cache_format, refused)
+            _refuse_hooks(base)
             program = b.program(b.require(base, binder=causal_lm))
             if records_routing and b.hides_routing():
                 raise UnsupportedError("routing is recorded in a block that runs its own forward")
@@ -51,6 +53,15 @@ def bind(model: Any, kv_cache_format: str | None = None, records_routing: bool =
         view, blocks = view_of(model, base, b)
         bound = f"; the CPU core runs {_names(base, blocks)}" if blocks else ""
         return Binding(None, view, f"transformers, because {error}{place}{bound}")
+
+
+def _refuse_hooks(model: nn.Module) -> None:
+    """A hook expects [batch, tokens, width], and a Program's rows are not even in one sequence."""
+    hooked = [(name, module) for name, module in model.named_modules() if has_hooks(module)]
+    towers = tower_names(model) if hooked else []
+    for name, module in hooked:
+        if not in_tower(name, towers):
+            raise UnsupportedError("hooks are attached", module)
 
 
 def _unwrapped(model: Any) -> tuple[Any, Any]:

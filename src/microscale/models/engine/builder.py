@@ -231,7 +231,7 @@ class Builder:
             return self.require(module, x, routing)
         except UnsupportedError as error:
             run, dtype, reason = module, self.dtype, str(error)
-            is_stock = not has_hooks(module) and not code_of(type(module)).patch
+            is_stock = not code_of(type(module)).patch
             if is_stock and isinstance(module, PackedExperts):
                 # Our own modules can keep float32 where `Moe` does.
                 dtype = torch.float32 if module.activation_format else dtype

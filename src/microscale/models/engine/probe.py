@@ -101,7 +101,7 @@ def _experts(b: Builder) -> dict[nn.Module, nn.Module]:
 
 
 def _builder(b: Builder, copies: dict[nn.Module, Any]) -> Builder:
-    """A twin has no hooks, so it is told which modules run their own forward."""
+    """A twin's classes may differ, so it is told which modules run their own forward."""
     refused = {copies[module]: why for module, why in b.own_forwards if module in copies}
     return Builder(torch.float32, b.device, refused=refused)
 

@@ -55,6 +55,7 @@ class PagedRunner:
         self.has_graphs = replays_graphs(program)
         self._is_recurrent = any(kind.is_recurrent for kind in program.kinds)
         self._has_windows = any(kind.window for kind in program.kinds)
+        self._has_only_windows = all(kind.window for kind in program.kinds)
         self._padded = _PADDED_ON_CPU if program.device.type == "cpu" else _PADDED_ON_GPU
         if not (
             self.has_graphs or any(isinstance(op, Stateful) for op in self.executor.in_pytorch)
@@ -155,7 +156,9 @@ class PagedRunner:
         if rows == 1 and start % PAGE:
             return 1
         place = self._places[sequence]
-        if self._is_recurrent and place.stops:  # A recurrent state is known only after a chunk.
+        # A recurrent state is known only after a chunk. And a NaN can spread to earlier rows of its
+        # chunk, but leave every window before the last row could show it.
+        if place.stops and (self._is_recurrent or self._has_only_windows):
             rows = min(rows, place.stops[-1] - start)
         for count in (rows, min(rows, PAGE)):
             if self.states.extend(place.row, start, start + count):

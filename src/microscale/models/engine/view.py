@@ -95,7 +95,7 @@ def _replaced(module: Any, replacement: Callable[[nn.Module], nn.Module | None])
 
 
 def _bind_block(model: Any, module: nn.Module, b: Builder) -> nn.Module | None:
-    if not _may_be_block(type(module)):
+    if not _may_be_block(type(module)) or any(map(has_hooks, module.modules())):
         return None
     try:
         output = b.require(module, b.input(next(_input_widths(model, module))))

@@ -134,6 +134,17 @@ def test_a_hook_around_attention_leaves_the_model_to_transformers(path):
     assert bind(model).description.startswith("transformers, because hooks are attached")
 
 
+def test_a_failed_probe_is_made_again_once_the_weights_change():
+    model = packed("mixtral")
+    routers = [layer.mlp.gate.weight.data for layer in model.model.layers]
+    for weight in routers:
+        weight.zero_()
+    assert "native" not in bind(model).description
+    for weight in routers:
+        weight.normal_()
+    assert bind(model).description == "lean, native"
+
+
 def test_a_binding_that_ignores_the_sinks_is_rejected(rebind):
     model = packed("gpt_oss")
     layer = model.model.layers[0]

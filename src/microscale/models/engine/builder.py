@@ -21,7 +21,7 @@ from ..experts import is_experts
 from ..mixins import own_class
 from ..modules import PackedExperts, PackedWeight
 from .derived import derive
-from .patches import Code, code_of, has_hooks
+from .patches import Code, code_of
 from .program import Program, StateKind
 from .registry import Binder, binder_of
 from .rope import RopeTable
@@ -69,7 +69,8 @@ class Builder:
         self._pools = 0
         self._used: set[int] = set()  # Float weights by address, so that a view counts.
         self._seen: set[nn.Module] = set()
-        self._classes: dict[type, tuple[Code, Binder | None]] = {}
+        self._codes: dict[type, Code] = {}
+        self._binders: dict[type, Binder | None] = {}
 
     def __call__(self, module: Any, *arguments: Any, **options: Any) -> Any:
         """Binds a child. One that takes only x, or is an embedding, may run its own forward.
@@ -102,7 +103,8 @@ class Builder:
         """Binds a child that cannot run its own forward, such as a router."""
         first = len(self.instructions)
         try:
-            if not (binder := self.check(module) or binder):
+            self.check(module)
+            if not (binder := self._binder(module) or binder):
                 raise UnsupportedError(f"nothing binds {own_class(module).__name__}")
             result = binder(self, module, *arguments, **options)
             self._check_use(module)
@@ -118,25 +120,24 @@ class Builder:
         self.spans.append(Span(module, first, end, x, options.get("size")))
         return result
 
-    def check(self, module: nn.Module) -> Binder | None:
-        """Raises if the module has hooks or patches. Returns the function that binds its class."""
-        kind = type(module)
-        if kind not in self._classes:
+    def _binder(self, module: nn.Module) -> Binder | None:
+        """An unknown class costs the import of every family's file of transformers."""
+        if (kind := type(module)) not in self._binders:
             # A packed subclass of nn.Embedding keeps its own forward.
             own = own_class(module) if isinstance(module, nn.Embedding) else kind
-            code = code_of(kind)
-            self._classes[kind] = code, None if code.patch else binder_of(own)
-        code, binder = self._classes[kind]
+            self._binders[kind] = binder_of(own)
+        return self._binders[kind]
+
+    def check(self, module: nn.Module) -> None:
+        """Raises if the module has patches. Hooks are found before a Builder is made."""
+        if (kind := type(module)) not in self._codes:
+            self._codes[kind] = code_of(kind)
+        code = self._codes[kind]
         patch = code.patch
         if code.methods and not code.methods.isdisjoint(vars(module)):
             patch = f"its {min(code.methods & vars(module).keys())} is replaced"
-        if (
-            reason := "hooks are attached"
-            if has_hooks(module)
-            else patch or self._refused.get(module)
-        ):
+        if reason := patch or self._refused.get(module):
             raise UnsupportedError(reason, module)
-        return binder
 
     def _check_use(self, module: nn.Module, path: str = "") -> None:
         for name, tensor in saved_tensors(module):

@@ -24,6 +24,7 @@ from .program import Executor, Program
 from .twin import ScalarExperts, Skipped, SmallHead, random_rows, twins
 
 _TOKENS = 6  # These fit in one page.
+_MARKED = 16
 _LARGEST_ROUNDING = 2e-2
 _MISMATCH = "its binding does not match its own forward"
 _SCALARS = {bool, int, float, str, type(None)}
@@ -39,7 +40,7 @@ class _InconclusiveError(Exception):
     """The module's own result is not finite, so the verdict must not outlive its weights."""
 
 
-_verdicts = weakref.WeakKeyDictionary[nn.Module, dict[Any, Verdict]]()
+_verdicts = weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple[Verdict, bytes | None]]]()
 
 
 def probe_model(model: Any, b: Builder) -> Verdict:
@@ -58,20 +59,34 @@ def _cached(model: Any, b: Builder, probe: Callable[[], Verdict]) -> Verdict:
     root: Any = b.spans[-1].module
     configs = (model.config, model.config.get_text_config()) if root is model else ()
     kinds = [type(span.module) for span in b.spans] + [type(module) for module, _ in b.own_forwards]
-    key = tuple(b.structure), tuple(kinds), tuple(map(_settings, (root, *configs))), b.device
+    key: tuple[Hashable, ...] = (
+        tuple(b.structure),
+        tuple(kinds),
+        tuple(map(_settings, (root, *configs))),
+        b.device,
+    )
+    key += (torch.get_default_dtype(),)
     verdicts = _verdicts.setdefault(model, {})
-    if (verdict := verdicts.get(key)) is None:
+    verdict, mark = verdicts.get(key, (None, None))
+    # A failure may be the weights' doing, as with a router of zeros whose scores all tie.
+    if verdict is None or (verdict.failure and mark != _mark(root)):
         try:
             with torch.no_grad(), torch.autocast(b.device.type, enabled=False), _quiet_kernels():
                 verdict = probe()
-        except (_InconclusiveError, torch.OutOfMemoryError) as error:
-            return Verdict(str(error))
+        except (_InconclusiveError, torch.OutOfMemoryError, MemoryError) as error:
+            return Verdict(str(error) or "its probe ran out of memory")
         except Exception as error:  # A forward may raise anything on a twin.
             verdict = Verdict(f"its probe failed ({type(error).__name__}: {error})")
         if len(verdicts) >= 64:
             verdicts.clear()
-        verdicts[key] = verdict
+        verdicts[key] = verdict, _mark(root) if verdict.failure else None
     return verdict
+
+
+def _mark(module: nn.Module) -> bytes:
+    """The first values of each float weight, which change whenever it is trained or loaded."""
+    starts = [x.detach().flatten()[:_MARKED].float().cpu() for x in module.parameters()]
+    return torch.cat([torch.zeros(0), *starts]).numpy().tobytes()
 
 
 @contextlib.contextmanager

@@ -12,10 +12,12 @@ from torch import nn
 
 import microscale as mx
 from microscale.backends import primitives as p
+from microscale.display import size_text
 from microscale.models.engine import probe, registry
 from microscale.models.engine.binding import bind
 from microscale.models.engine.derived import derive
 from microscale.models.engine.families import llama, qwen_moe
+from microscale.models.engine.options import set_default_cache_format
 from microscale.models.routed_experts import recording_routing
 
 PROMPTS = [list(range(10, 29)), [9, 8, 7]]
@@ -143,6 +145,18 @@ def test_a_failed_probe_is_made_again_once_the_weights_change():
     for weight in routers:
         weight.normal_()
     assert bind(model).description == "lean, native"
+
+
+def test_the_summary_shows_what_the_decoder_adds():
+    model = packed("deepseek_v3")
+    weights = [m.weight for n, m in model.named_modules() if n.endswith("kv_b_proj")]
+    nbytes = sum(2 * w.shape.numel() + w.tensor.nbytes for w in weights)
+    set_default_cache_format(model, "mxint8")
+    assert mx.summary(model).splitlines()[-3:] == [
+        f"the decoder holds {size_text(nbytes)} more, in weights that it expands",
+        "KV cache: mxint8",
+        "decoder: lean, native",
+    ]
 
 
 def test_a_binding_that_ignores_the_sinks_is_rejected(rebind):

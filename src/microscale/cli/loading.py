@@ -9,8 +9,7 @@ import torch
 from .. import checkpoints
 from ..models.adapters import check_adapter, with_adapters
 from ..models.engine.options import check_cache_options, set_default_cache_format
-from ..models.generation import decoder_in_use
-from ..models.summary import headline
+from ..models.summary import decoder_lines, headline
 from ..verbs import open_to_load, prefers_mxint8
 from .progress import progress_bar
 
@@ -60,5 +59,5 @@ class Loader:
         set_default_cache_format(model, self.kv_cache_format)
         if self.adapters:
             model = with_adapters(model, self.adapters, **self._adapter_hub)
-        facts = f"{headline(model)}; decoder: {decoder_in_use(model)}"
+        facts = "; ".join([headline(model), *decoder_lines(model)])
         return model, facts + f"\n{_ROUNDS_BY_DEFAULT}" * rounds

@@ -9,6 +9,8 @@ from torch import nn
 from ..backends import backend_for
 from ..display import aligned, dtype_name, listed, size_text
 from ..tensor import storage
+from .engine.derived import expanded_bytes
+from .engine.options import default_cache_format
 from .generation import decoder_in_use
 from .modules import GroupedExperts, PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
 from .packing import origin_of
@@ -34,10 +36,20 @@ def summary(model: nn.Module) -> str:
         bits = 8 * nbytes / max(count, 1)
         sizes = [f"{count:,}", size_text(nbytes), f"{bits:.2f}"]
         rows.append([kind, format, str(len(members)), *sizes])
-    decoder = [f"decoder: {decoder_in_use(model)}"] if hasattr(model, "generate") else []
+    decoder = decoder_lines(model) if hasattr(model, "generate") else []
     earlier = origin_of(model).get("requantized_from")
     notes = [f"requantized from {listed(map(str, earlier))}"] if isinstance(earlier, list) else []
     return "\n".join([aligned(rows, left=2), headline(model), *notes, *decoder])
+
+
+def decoder_lines(model: nn.Module) -> list[str]:
+    """The last line names the decoder. Any before it say what else it stores."""
+    lines = [f"decoder: {decoder_in_use(model)}"]
+    if format := default_cache_format(model):
+        lines.insert(0, f"KV cache: {format}")
+    if nbytes := expanded_bytes(model):
+        lines.insert(0, f"the decoder holds {size_text(nbytes)} more, in weights that it expands")
+    return lines
 
 
 def headline(model: nn.Module) -> str:

@@ -41,7 +41,7 @@ def bind(model: Any, kv_cache_format: str | None = None, records_routing: bool =
                 raise UnsupportedError("routing is recorded in a block that runs its own forward")
             failure, culprit, _ = probe_model(base, b)
             if failure is None:
-                return Binding(program, model, _describe(base, b, program))
+                return Binding(program, model, _describe(base, b))
             blamed: dict[Any, str] = {
                 module: failure for module in base.modules() if type(module) is culprit
             }
@@ -93,14 +93,14 @@ def _unwrapped(model: Any) -> tuple[Any, Any]:
     return model, weight
 
 
-def _describe(model: Any, b: Builder, program: Program) -> str:
+def _describe(model: Any, b: Builder) -> str:
     """Says "native" only if the device's own primitives run everything but float embeddings."""
     own, notes = backend_for(b.device).PRIMITIVES, []
     slow = [
         index
-        for index, (value, op) in enumerate(b.instructions)
+        for index, (_, op) in enumerate(b.instructions)
         if own and not isinstance(op, p.Call) and not own.supports(op)
-        if not (isinstance(op, p.Embed | p.Linear) and _is_float_table(op, value, program))
+        if not (isinstance(op, p.Embed) and isinstance(op.table, Tensor))
     ]
     if slow:
         owners: dict[int, nn.Module] = {}
@@ -114,13 +114,6 @@ def _describe(model: Any, b: Builder, program: Program) -> str:
     for reason, modules in reasons.items():
         notes.append(f"{_names(model, modules)} runs its own forward, because {reason}")
     return "; ".join(["lean, native" if own and not notes else "lean, in PyTorch", *notes])
-
-
-def _is_float_table(op: Any, value: p.Value, program: Program) -> bool:
-    if isinstance(op, p.Embed):
-        return isinstance(op.table, Tensor)
-    is_last = program.output.number - value.number <= 1  # A scale or a soft cap may follow.
-    return is_last and isinstance(op.weight, Tensor)
 
 
 def _names(model: nn.Module, modules: Iterable[Any], parts: int = 0) -> str:

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...ops.codec import dequantize
 from ...tensor import storage
+from ...torch_private import tree_leaves
 from ..modules import PackedWeight
 
 _cache = WeakIdKeyDictionary()
@@ -28,6 +29,13 @@ def derive(function: Callable[..., Any], sources: Sequence[Any]) -> Any:
             result = function(*map(_values, sources))
         entries[function.__code__] = held, result
     return result
+
+
+def expanded_bytes(model: torch.nn.Module) -> int:
+    """The memory that bindings hold in float copies of packed weights, and to see those change."""
+    packed = (module for module in model.modules() if isinstance(module, PackedWeight))
+    held = tree_leaves([list(_cache.get(weight, {}).values()) for weight in packed])
+    return sum(part.nbytes for part in held if isinstance(part, Tensor))
 
 
 def _values(source: Any) -> Any:

@@ -47,18 +47,20 @@ def bind_with_cache(
     with eval_mode(list(model.modules())):
         binding = bind(model, name, records_routing)
     if binding.program is None and (name or budget):
+        remedy = "pass kv_cache_format='none'" if name and format is None else "leave it out"
         raise ValueError(
             f"{'kv_cache_format' if name else 'kv_cache_bytes'} needs the paged KV cache, but "
-            f"this model's decoder is {binding.description}; leave it out"
+            f"this model's decoder is {binding.description}; {remedy}"
         )
     return binding
 
 
 def default_budget(device: torch.device) -> int:
     """Half of the device's free memory, which leaves the rest for activations and logits."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + cached) // 2
+    if device.type in ("cuda", "xpu", "npu"):
+        own = torch.get_device_module(device)
+        cached = own.memory_reserved(device) - own.memory_allocated(device)
+        return (own.mem_get_info(device)[0] + cached) // 2
     return _free_host_memory() // 2
 
 

@@ -6,6 +6,7 @@ import torch
 from primitive_runs import assert_close, compiled, owner, run_steps, values
 
 from microscale.backends import primitives as p
+from microscale.ops import stateful
 
 # Three sequences are prefilled in ragged chunks and decoded, across the edges of pages.
 SCHEDULE = [(15, 1, 0), (1, 1, 0), (1, 33, 2), (20, 0, 1), (1, 1, 1), (2, 28, 0), (0, 1, 1)]
@@ -68,7 +69,8 @@ def test_attention(backend, name):
 
 
 @pytest.mark.parametrize("window", [None, 300])
-def test_attention_over_a_long_sequence(backend, window):
+def test_attention_over_a_long_sequence(backend, window, monkeypatch):
+    monkeypatch.setattr(stateful, "_SCORES", 1 << 17)  # PyTorch then takes the queries in parts.
     sinks = torch.tensor([-3.0, 9.0])
     op, segment, sequences = attention(2, 1, 16, 16, [700], window=window, sinks=sinks)
     (result,) = run_steps(segment, op, sequences, [[255], [1], [1], [400], [41], [1], [1]])
@@ -118,7 +120,8 @@ def gated_delta(key_heads, heads, key_dim, value_dim, lengths=LENGTHS):
 
 
 @pytest.mark.parametrize("sizes", [(1, 2, 128, 128), (2, 6, 19, 85), (2, 2, 8, 3)])
-def test_gated_delta(backend, sizes):
+def test_gated_delta(backend, sizes, monkeypatch):
+    monkeypatch.setattr(stateful, "_DELTA_CHUNK", 13)
     op, segment, sequences = gated_delta(*sizes)
     key_heads, heads, key_dim, value_dim = sizes
     for result, given in zip(run_steps(segment, op, sequences, SCHEDULE), sequences, strict=True):

@@ -12,6 +12,8 @@ from ..tensor import QuantizedTensor
 from .codec import dequantize, quantize
 
 _BLOCK = 32  # A quantized cache stores a vector's 8-bit codes, padded to blocks, then its scales.
+_SCORES = 1 << 25  # Attention takes so few queries at a time that it holds this many scores.
+_DELTA_CHUNK = 64
 
 
 def pool_entry(op: Stateful) -> tuple[tuple[int, ...], torch.dtype]:
@@ -62,24 +64,32 @@ def attention(op: Any, step: Step) -> Tensor:
     for rows, count, end in _batches(step):
         positions = step.positions[rows].view(count, -1)
         pages = table[step.sequences[rows].view(count, -1)[:, 0]]
-        first = 0
+        first = positions.new_zeros(())  # The column of each sequence's first page here.
         if end is not None:
-            first = max(end - positions.shape[1] + 1 - (op.window or end), 0) // PAGE
-            pages = pages[:, first : -(-end // PAGE)]
+            start = max(end - positions.shape[1] + 1 - (op.window or end), 0) // PAGE
+            first, pages = first + start, pages[:, start : -(-end // PAGE)]
+        elif op.window and (width := -(-op.window // PAGE) + 1) < pages.shape[1]:
+            first = ((positions + 1 - op.window) // PAGE).clamp(0, pages.shape[1] - width)
+            pages = pages.gather(1, first + torch.arange(width, device=pool.device))
         seen = torch.arange(pages.shape[1] * PAGE, device=pool.device) + first * PAGE
-        distance = positions[..., None] - seen
+        distance = positions[..., None] - seen.unsqueeze(-2)
         mask = (distance >= 0) & (distance < op.window) if op.window else distance >= 0
         # Unwritten positions may hold NaN, which a zero weight would not cancel.
-        stored = pool[pages.clamp(min=0)].flatten(1, 2).where(mask.any(1)[..., None, None], 0)
-        results.append(_attend(op, op.q[rows].view(*positions.shape, -1), stored, mask))
+        stored = (
+            pool[pages.clamp(min=0)].flatten(1, 2).masked_fill_(~mask.any(1)[..., None, None], 0)
+        )
+        parts = stored.split(_stored_widths(op), -1)
+        keys = _decode(op, parts[0], op.head_dim)
+        values = keys[..., : op.value_dim] if op.is_latent else _decode(op, parts[1], op.value_dim)
+        q = op.q[rows].view(*positions.shape, -1)
+        size = max(_SCORES // (q.shape[2] // op.head_dim * keys.shape[1]), 1)
+        for own, visible in zip(q.split(size, 1), mask.split(size, 1), strict=True):
+            results.append(_attend(op, own, keys, values, visible))
     return torch.cat(results)
 
 
-def _attend(op: Any, q: Tensor, stored: Tensor, mask: Tensor) -> Tensor:
-    """Takes q [S, T, width], `stored` [S, L, KV heads, width] and a mask [S, T, L]."""
-    parts = stored.split(_stored_widths(op), -1)
-    keys = _decode(op, parts[0], op.head_dim)
-    values = keys[..., : op.value_dim] if op.is_latent else _decode(op, parts[1], op.value_dim)
+def _attend(op: Any, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Takes q [S, T, width], keys and values [S, L, KV heads, width] and a mask [S, T, L]."""
     queries = q.unflatten(2, (op.kv_heads, -1, op.head_dim)) * op.scale
     scores = torch.einsum("sthgd,slhd->sthgl", queries, keys)
     scores.masked_fill_(~mask[:, :, None, None], -torch.inf)
@@ -117,16 +127,32 @@ def gated_delta(op: Any, step: Step) -> Tensor:
         x = x * x.square().sum(-1, keepdim=True).add_(1e-6).rsqrt_()
         return x.repeat_interleave(heads // x.shape[1], 1)
 
-    decay = (-op.a_log.float().exp() * functional.softplus(op.a + op.dt_bias)).exp()
+    log_decay = -op.a_log.float().exp() * functional.softplus(op.a + op.dt_bias)
     q, k, v = unit(op.q) * op.key_dim**-0.5, unit(op.k), op.v.unflatten(1, (heads, -1))
-    everything, results = (q, k, v, decay[..., None], op.b.sigmoid()[..., None]), []
+    everything, results = (q, k, v, log_decay[..., None], op.b.sigmoid()[..., None]), []
     for rows, count, _ in _batches(step):
         slots, state = _states(op, step, rows, count)
-        tokens = [part[rows].unflatten(0, (count, -1)).unbind(1) for part in everything]
-        for query, key, value, kept, beta in zip(*tokens, strict=True):
-            state *= kept[..., None]
-            delta = beta * (value - (key[:, :, None] @ state)[:, :, 0])
-            state.addcmul_(key[..., None], delta[:, :, None])
-            results.append((query[:, :, None] @ state).flatten(1))
+        by_head = [part[rows].unflatten(0, (count, -1)).transpose(1, 2) for part in everything]
+        for chunk in zip(*(part.split(_DELTA_CHUNK, 2) for part in by_head), strict=True):
+            results.append(_delta_chunk(state, *chunk).transpose(1, 2).flatten(2).flatten(0, 1))
         step.pools[op.pool][slots] = state
     return torch.cat(results)
+
+
+def _delta_chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> Tensor:
+    """Advances `state` [S, heads, key, value] in place over tokens [S, heads, T, width].
+
+    Each token's update depends linearly on the earlier ones, so one triangular solve gives all.
+    """
+    tokens, kept = q.shape[2], log_decay.cumsum(2).exp()
+    # This is the decay from token j to token i. Differences of one running sum would cancel.
+    between = log_decay.expand(-1, -1, -1, tokens).tril(-1).cumsum(2).exp().tril()
+    updates = beta * (v - kept * (k @ state))
+    if tokens > 1:
+        overlaps = beta * between * (k @ k.mT)
+        updates = torch.linalg.solve_triangular(overlaps, updates, upper=False, unitriangular=True)
+    y = kept * (q @ state) + (between * (q @ k.mT)) @ updates
+    state.mul_(kept[:, :, -1:]).add_((k * between[:, :, -1, :, None]).mT @ updates)
+    return y

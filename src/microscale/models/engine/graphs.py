@@ -54,7 +54,7 @@ class Graphs:
         if moves != self._moves:
             self._graphs, self._moves = {}, moves
         rows, given = len(step.positions), [step.token_ids, step.positions, *step.tables, *ropes]
-        size, widths = _bucket(rows), [_bucket(table.shape[1]) for table in step.tables]
+        size, widths = bucket(rows), [bucket(table.shape[1]) for table in step.tables]
         key = (size, records, *widths)
         if key not in self._graphs:
             ids, positions = step.positions.new_zeros(size), step.positions.new_zeros(size)
@@ -75,5 +75,5 @@ class Graphs:
         return logits, routing  # The next replay overwrites these.
 
 
-def _bucket(count: int) -> int:
+def bucket(count: int) -> int:
     return 1 << (count - 1).bit_length()

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...backends import backend_for
-from ...backends.primitives import PAGE, Call, Stateful, Step
+from ...backends.primitives import PAGE, Attention, Call, Stateful, Step
 from .eval_mode import eval_mode
 from .fallback import stack_routing
-from .graphs import Graphs
+from .graphs import Graphs, bucket
 from .options import default_budget
 from .prefixes import PrefixIndex, make_key, shortened
 from .program import Executor, Program
@@ -22,9 +22,9 @@ from .states import IDLE_BYTES, Match, States
 LONG_PROMPT = 64  # From this length on, a prompt is worth keeping for a later request.
 # A chat template may end a prompt with a few tokens that the next turn's history leaves out.
 _TEMPLATE_TAIL = 8
-# PyTorch's attention pads a batch of decoding sequences to the longest. Past this many positions
-# in all, it takes them one by one, which costs a GPU far more than a CPU.
-_PADDED_ON_CPU, _PADDED_ON_GPU = 1 << 14, 1 << 19
+# PyTorch's attention pads a batch of decoding sequences to the longest. Past this many keys and
+# values in a layer, it takes them one by one, which costs a GPU far more than a CPU.
+_PADDED_ON_CPU, _PADDED_ON_GPU = 1 << 24, 1 << 28
 
 
 @dataclass(slots=True)
@@ -56,7 +56,13 @@ class PagedRunner:
         self._is_recurrent = any(kind.is_recurrent for kind in program.kinds)
         self._has_windows = any(kind.window for kind in program.kinds)
         self._has_only_windows = all(kind.window for kind in program.kinds)
-        self._padded = _PADDED_ON_CPU if program.device.type == "cpu" else _PADDED_ON_GPU
+        widths = (
+            op.kv_heads * (op.head_dim + op.value_dim)
+            for _, op in program.instructions
+            if isinstance(op, Attention)
+        )
+        most = _PADDED_ON_CPU if program.device.type == "cpu" else _PADDED_ON_GPU
+        self._padded = most // max(widths, default=1)  # In positions.
         if not (
             self.has_graphs or any(isinstance(op, Stateful) for op in self.executor.in_pytorch)
         ):
@@ -291,7 +297,7 @@ class PagedRunner:
         if scored or len(ids) > len(batch):
             last = [first + count - 1 for first, count, _ in runs]
             logit_rows = torch.tensor(last + scored, device=device)
-        elif len(batch) * longest <= self._padded:
+        elif bucket(len(batch)) * bucket(longest) <= self._padded:
             step = step._replace(runs=None)
         with eval_mode(self._modules):
             if self.has_graphs and step.runs is None:

@@ -73,6 +73,8 @@ def test_a_zero_tensor_has_no_memory_to_read(backend):
     x, out = torch._efficientzerotensor(3, 32), torch.empty(3, 8)
     assert torch.equal(mx.linear(x, w, bias, out=out), bias.expand(3, 8))
     assert not mx.linear(x, w, torch._efficientzerotensor(8)).any()
+    assert not mx.linear(x[1], mx.prepare(w)).any()
+    assert not mx.linear(torch.zeros(32), mx.prepare(w), x[1, :8]).any()
     assert not mx.dequantize(mx.quantize(x, "mxfp4")).any()
     with pytest.raises(RuntimeError, match="immutable"):
         mx.linear(x, w, out=torch._efficientzerotensor(3, 8))

@@ -12,6 +12,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 
 from ..._core import linear_at
 from ...tensor import Storage
+from ...torch_private import is_zero_tensor
 
 _TENSORS = (Tensor, torch.nn.Parameter)
 _DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # As in csrc/core/formats.h.
@@ -28,11 +29,11 @@ def linear(
         for part in (x,) if bias is None else (x, bias):
             if type(part) not in _TENSORS or (part.requires_grad and is_grad_enabled()):
                 return None
-            if not (part.is_cpu and part.is_contiguous()) or part.is_neg():
+            if not (part.is_cpu and part.is_contiguous()) or part.is_neg() or is_zero_tensor(part):
                 return None
         x_dtype, activations = _DTYPES[x.dtype], _ACTIVATIONS[activation_format]
         dtype = x_dtype if out_dtype is None else _DTYPES[out_dtype]
-        # Empty tensors and autograd's zero tensors have no address, and sparse ones raise.
+        # Empty tensors have no address, and sparse ones raise.
         address, bias_address, bias_dtype = x.data_ptr(), 0, 0
         (outputs, columns), sizes = shape, [*x.shape]
         if sizes.pop() != columns or not (address and outputs and columns and codes.is_cpu):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import warnings
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from oracle import ALL, assert_identical, assert_same_bytes, exact_values
 
 import microscale as mx
+from microscale.models.modules import PackedWeight
 
 
 def uint8(*shape):
@@ -109,6 +111,7 @@ def test_pickles_that_hold_each_field_as_an_attribute():
         )
 
 
+@pytest.mark.filterwarnings("ignore:these MXFP6 weights")
 def test_pickles_of_mxfp6_in_its_first_prepared_layout():
     """The file stands for what users have saved with torch.save. Never write it again."""
     saved = torch.load(Path(__file__).with_name("pickled_mxfp6.pt"), weights_only=False)
@@ -117,3 +120,15 @@ def test_pickles_of_mxfp6_in_its_first_prepared_layout():
             assert torch.equal(same.codes, q.codes) and torch.equal(same.scales, q.scales)
             assert torch.equal(same[1][3:18].codes, q.codes[1, 3:18])
             assert torch.equal(mx.linear(torch.eye(40), same[1]), mx.dequantize(q[1]).T)
+
+
+def test_a_pickled_model_takes_the_present_layout_of_mxfp6():
+    saved = torch.load(Path(__file__).with_name("pickled_mxfp6.pt"), weights_only=False)
+    q, older = next(pair for pair in saved.values() if pair[0].format == "mxfp6_e2m3")
+    with pytest.warns(UserWarning, match="earlier layout"):
+        mx.linear(torch.eye(40), older[1])
+    weight = PackedWeight(q, torch.float32)
+    weight.tensor = older
+    revived = pickle.loads(pickle.dumps(weight))
+    with warnings.catch_warnings(action="error"):
+        assert torch.equal(mx.linear(torch.eye(40), revived.tensor[1]), mx.dequantize(q[1]).T)

@@ -40,6 +40,20 @@ class PackedWeight(TensorReads):
         self.dtype = dtype
         self._hold(tensor)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle may be in an earlier layout, and its bytes may not have been read yet.
+        super().__setstate__(state)
+        layout: Any = storage(self.tensor).layout if "tensor" in state else None
+        if hasattr(layout, "is_outdated") and layout.is_outdated(self.tensor):
+            vars(self)["_outdated"] = vars(self).pop("tensor")
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "tensor" and "_outdated" in vars(self):
+            self._hold(self._outdated)
+            vars(self).pop("_outdated", None)
+            return self.tensor
+        return super().__getattr__(name)
+
     def _hold(self, tensor: QuantizedTensor) -> None:
         self.tensor = prepare(tensor)
         self._register(self.tensor)

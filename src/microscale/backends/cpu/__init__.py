@@ -1,5 +1,7 @@
 """The native backend: threaded SIMD kernels in C++."""
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -10,7 +12,7 @@ from ..interface import Experts, Groups, Operand
 from ..primitives import Primitives
 from . import native, program
 from .native import ByteColumns, TensorArgument, argument, buffer
-from .panels import LAYOUTS, is_prepared, prepare
+from .panels import LAYOUTS, Panels, is_prepared, prepare
 
 __all__ = ["LAYOUTS", "prepare"]
 
@@ -110,5 +112,12 @@ def _activations(x: Operand) -> TensorArgument:
 
 
 def _weights(w: QuantizedTensor) -> TensorArgument:
-    w = w if is_prepared(w) else prepare(w)
+    if not is_prepared(w):
+        if isinstance(storage(w).layout, Panels):
+            warnings.warn(
+                "these MXFP6 weights are in an earlier layout, which each call converts; pass them "
+                "through mx.prepare, or export the program again",
+                stacklevel=1,
+            )
+        w = prepare(w)
     return storage(w).layout.argument(w)  # type: ignore[union-attr, no-any-return]

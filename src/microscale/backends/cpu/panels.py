@@ -42,6 +42,9 @@ class Panels:
         marks |= {"-moderate": self.moderate, "-recoded": self.recoded}
         return "cpu-panels" + "".join(mark for mark, applies in marks.items() if applies)
 
+    def is_outdated(self, tensor: QuantizedTensor) -> bool:
+        return not self.recoded and format_of(tensor).name == "mxfp6_e2m3"
+
     def argument(self, tensor: QuantizedTensor) -> native.TensorArgument:
         name = stored_format(tensor, self.byte_scales).name
         return native.argument(tensor, name, self.ordinary + self.moderate)
@@ -65,7 +68,7 @@ LAYOUTS = [Panels(*flags) for flags in itertools.product((True, False), repeat=4
 def is_prepared(q: QuantizedTensor) -> bool:
     """Whether the kernels can read `q` as it is."""
     layout = storage(q).layout
-    return isinstance(layout, Panels) and (layout.recoded or format_of(q).name != "mxfp6_e2m3")
+    return isinstance(layout, Panels) and not layout.is_outdated(q)
 
 
 def _unpack_older_e2m3(tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:

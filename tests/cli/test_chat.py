@@ -31,7 +31,7 @@ def folder(tmp_path):
 def test_each_turn_sees_those_before_it(command, folder, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("w10 w11\n\nw12\n/clear\nw12\n"))
     status, out, _ = command("run", folder, "--recipe", "mxfp4_moe", "--max-new-tokens", 4)
-    model = mx.load(folder, "mxfp4_moe")
+    model = mx.load(folder, "mxfp4_moe", activation_format="mxint8")
 
     def answer(ids):
         return mx.generate(model, [ids], 4).token_ids[0]

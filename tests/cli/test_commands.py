@@ -38,6 +38,7 @@ def test_run(command, folder):
         (["--recipe", "mxfp4_moe", "--activation-format", "mxfp8"], "mxfp8_e4m3", False),
         (["--recipe", "mxfp8_moe"], "exact", False),
         (["--recipe", "recipe.toml"], "mxfp4", False),
+        (["--recipe", "exact.toml"], "exact", False),
         ([], None, False),
     ],
 )
@@ -45,7 +46,8 @@ def test_run_rounds_activations_where_that_is_faster_and_says_so(
     command, folder, tmp_path, monkeypatch, options, in_use, is_default
 ):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "recipe.toml").write_text('experts = "mxfp4"\nactivation_format = "mxfp4"')
+    for name, format in (("recipe", "mxfp4"), ("exact", "none")):
+        (tmp_path / f"{name}.toml").write_text(f'experts = "mxfp4"\nactivation_format = "{format}"')
     status, _, err = command("run", folder, "w10", "--max-new-tokens", 2, *options)
     assert status == 0 and re.findall(r"(\w+) activations", err) == [in_use] * bool(in_use)
     assert ("--activation-format none keeps them exact" in err) == is_default

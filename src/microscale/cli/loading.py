@@ -9,6 +9,7 @@ import torch
 from .. import checkpoints
 from ..models.adapters import check_adapter, with_adapters
 from ..models.engine.options import check_cache_options, set_default_cache_format
+from ..models.recipe import asks_for_exact_activations
 from ..models.summary import decoder_lines, headline
 from ..verbs import open_to_load, prefers_mxint8
 from .progress import progress_bar
@@ -52,7 +53,9 @@ class Loader:
 
     def load(self, read: Callable[..., Any] = checkpoints.load_weights) -> tuple[Any, str]:
         """Returns the model, and lines that say how it runs."""
-        rounds = self.activation_format is None and prefers_mxint8(self.source, self.device)
+        is_open = self.activation_format is None
+        is_open &= not (self.recipe and asks_for_exact_activations(self.recipe))
+        rounds = is_open and prefers_mxint8(self.source, self.device)
         with progress_bar(f"Loading {self.name}") as progress:
             activations = "mxint8" if rounds else self._activations
             model = read(self.source, activations, self.device, progress=progress)

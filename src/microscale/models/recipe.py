@@ -69,6 +69,17 @@ def is_recipe_name(name: str) -> bool:
     return _from_name(name) is not None
 
 
+def asks_for_exact_activations(recipe: str) -> bool:
+    """Whether a valid recipe is a file that says "none", which a Recipe cannot tell from silence."""
+    if is_recipe_name(recipe):
+        return False
+    return str(_read_toml(Path(recipe)).get("activation_format")).lower() == "none"
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+
+
 def to_toml(recipe: Recipe) -> str:
     settings = {key: value for key, value in dataclasses.asdict(recipe).items() if value}
     overrides = {pattern: format or "none" for pattern, format in recipe.overrides.items()}
@@ -94,7 +105,7 @@ def _from_file(path: Path) -> Recipe:
             f"{', '.join(FORMAT_NAMES)}, each with or without _moe or _dense after it"
         )
     try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        settings = _read_toml(path)
         keys = [field.name for field in dataclasses.fields(Recipe)]
         if unknown := sorted(settings.keys() - keys):
             raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(keys)}")

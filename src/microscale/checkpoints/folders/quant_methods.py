@@ -43,8 +43,8 @@ def read_layout(folder: Folder, shards: Shards) -> Parts:
     _READERS[parts.method](parts)
     if parts.unfollowed:
         warnings.warn(
-            f"{parts.source} has {parts.unfollowed}, which microscale does not follow, so "
-            "activations stay exact; give an activation_format to round them",
+            f"{parts.source} has {parts.unfollowed}, which microscale does not follow; only "
+            "an activation_format rounds activations",
             stacklevel=1,
         )
         parts.left_out = "its settings for activations would be lost"

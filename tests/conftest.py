@@ -35,6 +35,7 @@ BUILD = Path(__file__).parent.parent / "build"
 # What `make test-variants` builds: the command that serves each, and the variant to select there.
 FOREIGN = {
     "amx-emulated": ([BUILD / "emulated/core_server"], "amx"),  # with VNNI and VBMI beneath it
+    "bf16-emulated": ([BUILD / "emulated/core_server"], "avx512_bf16"),
     "neon-qemu": (
         ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", BUILD / "arm/core_server"],
         "neon",
@@ -99,6 +100,8 @@ def backends(config):
 def pytest_generate_tests(metafunc):
     has_gemms = metafunc.definition.path.stem in GEMM_TESTS
     left_out = set() if has_gemms else ADDING_GEMMS - {native.core.available_isas()[-1]}
+    if metafunc.definition.path.stem != "test_products":  # Emulation is slow.
+        left_out = left_out | {"bf16-emulated"}
     for fixture, names in backends(metafunc.config).items():
         if fixture in metafunc.fixturenames:
             names = [name for name in names if name not in left_out]

@@ -58,7 +58,7 @@ def _same_parts(a: QuantizedTensor, b: QuantizedTensor) -> bool:
 
 
 def _codec(format: str, device: torch.device) -> Iterator[str]:
-    x = _normal(0, device, 2, 140, _K)
+    x = _normal(0, device, 2, 140, 2 * _K)
     x[1] *= torch.exp2(torch.arange(140, device=device) * 2.0 - 155)[:, None]
     x[0, 0], x[0, 1, 5], x[0, 139, 40] = 0, torch.nan, torch.inf
     for dtype in FLOAT_DTYPES:

@@ -113,6 +113,8 @@ def test_kimi_k2_5_has_its_settings_in_the_text_config(tmp_path):
     # A bfloat16 model is saved with the very bytes that it was published with.
     mx.save(mx.load(tmp_path / "published", dtype=torch.bfloat16), tmp_path / "saved")
     before, after = (load_file(tmp_path / f"{n}/model.safetensors") for n in ("published", "saved"))
+    # transformers calls the text's layers "blocks" as it saves, which the publisher does not.
+    before = {key.replace(".model.blocks.", ".model.layers."): x for key, x in before.items()}
     keys = [key for key in before if ".experts." in key]
     assert keys
     torch.testing.assert_close(

@@ -3,16 +3,16 @@ import json
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
+import peft
 import pytest
 import torch
-from tiny_models import add_tokenizer, sentencepiece_tokenizer, tiny, trained_tokenizer
+from chats import chat_tokenizer, speak, text_model
+from tiny_models import add_tokenizer, tiny
 
 import microscale as mx
-from microscale.cli.chat import Conversation
-from microscale.models.engine.requests import Token
-from microscale.models.engine.scheduler import Engine
-from microscale.models.sampling import Sampling
+from microscale.cli.chat import Conversation, Settings
 
 TEMPLATE = (
     "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} {% endfor %}w4"
@@ -84,15 +84,61 @@ def test_a_prompt_in_another_encoding_is_one_line(way, command, folder, monkeypa
     assert err.endswith("error: the prompt is not UTF-8 text; convert it, as with iconv\n")
 
 
-@pytest.mark.parametrize("build", [sentencepiece_tokenizer, trained_tokenizer])
-def test_the_streamed_text_is_the_whole_answer_decoded(build, capsys, monkeypatch):
-    tokenizer = build()
-    code = tokenizer.encode("def f():\n    if x:\n        return '日本語'\n\n  naïve")
-    for ids in (code, torch.randint(len(tokenizer) + 9, (2000,)).tolist()):
-        tokens = ((0, Token(0, 0, token, 0.0)) for token in ids)
-        monkeypatch.setattr(Engine, "stream", lambda *_, tokens=tokens: tokens)
-        Conversation(tiny("llama"), tokenizer, len(ids), Sampling()).answer("a")
-        assert capsys.readouterr().out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
+def test_a_system_message_and_stop_strings(command, folder):
+    model, options = mx.load(folder), ("--max-new-tokens", 6, "--system", "w20")
+    words = [f"w{i}" for i in mx.generate(model, [[4, 20, 3, 10, 4]], 6).token_ids[0]]
+    _, out, err = command("run", folder, "w10", *options)
+    assert out.split() == words and "cut off by --max-new-tokens 6" in err
+    stop = f"{words[2][1:]} {words[3]}"
+    _, out, err = command("run", folder, "w10", *options, "--stop", "none", "--stop", stop)
+    assert out == " ".join(words).split(stop)[0] + "\n" and "cut off" not in err
+
+
+def test_a_prompt_from_a_file_or_a_pipe(command, folder, monkeypatch):
+    def answer(*arguments):
+        return command("run", folder, *arguments, "--max-new-tokens", 4)[1:]
+
+    expected, file = answer("w10\n\nw11\nw12")[0], folder / "prompt.txt"
+    file.write_bytes("\ufeffw11\r\nw12\r\n".encode())
+    assert answer("w10", "--file", file)[0] == expected != answer("--file", file)[0]
+    piped(monkeypatch, b"w10\n\nw11\nw12\n")
+    assert answer("-")[0] == expected
+    for encoding in ("utf-16", "utf-16-le"):
+        file.write_text("w10", encoding)
+        assert "prompt.txt is not UTF-8 text" in answer("--file", file)[1]
+    piped(monkeypatch, b"\n")
+    assert "the prompt is empty" in answer("-")[1]
+
+
+def test_sampling_options_without_a_temperature_are_reported(command, folder):
+    arguments = ("run", folder, "w10", "--max-new-tokens", 1, "--top-p", 0.5, "--seed", 0)
+    assert "no notice of --top-p or --seed" in command(*arguments)[2]
+    assert "no notice" not in command(*arguments, "--temperature", 1)[2]
+
+
+def test_an_adapter(command, folder):
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
+    tuned = peft.get_peft_model(mx.load(folder), config)
+    tuned.save_pretrained(folder / "adapter")
+    expected = tuned.generate(torch.tensor([[3, 10, 4]]), max_new_tokens=4, do_sample=False)
+    arguments = ("run", folder, "w10", "--max-new-tokens", 4)
+    out = command(*arguments, "--adapter", folder / "adapter")[1]
+    assert out.split() == [f"w{i}" for i in expected[0, 3:]] != command(*arguments)[1].split()
+    assert "has no adapter_config.json" in command(*arguments, "--adapter", folder)[2]
+
+
+def test_reasoning_goes_to_standard_error(capsys, monkeypatch):
+    tokenizer = chat_tokenizer("gptoss")
+    text = "<|channel|>analysis<|message|>Be brief.<|end|>"
+    text += "<|start|>assistant<|channel|>final<|message|>Hello</s>"
+    speak(monkeypatch, tokenizer.encode(text))
+    model = text_model("llama", tokenizer)
+    Conversation(model, tokenizer, Settings(99)).answer("Hi")
+    assert tuple(capsys.readouterr()) == ("Hello\n", "Be brief.\n\n")
+
+
+def test_the_version(command):
+    assert command("--version")[:2] == (0, f"microscale {version('microscale')}\n")
 
 
 def test_ctrl_c_ends_it_cleanly(folder):

@@ -35,7 +35,7 @@ def test_run(command, folder):
     [
         (["--recipe", "mxfp6"], "mxint8", True),
         (["--recipe", "mxfp4_moe", "--activation-format", "none"], "exact", False),
-        (["--recipe", "mxfp4_moe", "--activation-format", "mxfp8"], "mxfp8_e4m3", False),
+        (["--recipe", "mxfp4_moe", "--activation-format", "mxfp8"], "mxfp8", False),
         (["--recipe", "mxfp8_moe"], "exact", False),
         (["--recipe", "recipe.toml"], "mxfp4", False),
         (["--recipe", "exact.toml"], "exact", False),

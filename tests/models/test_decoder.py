@@ -44,14 +44,14 @@ CASES = [(architecture, {}) for architecture in ARCHITECTURES] + [
 
 @pytest.mark.parametrize(("architecture", "changes"), CASES)
 def test_native_and_portable_layers(architecture, changes, monkeypatch):
-    monkeypatch.setattr(program, "_THIN", 0)  # PyTorch then takes even these small float matrices.
     model, expected = pair(architecture, **changes)
+    assert "decoder: lean, native" in mx.summary(model)
     assert_decodes_like(model, expected, step_tokens=29)
+    monkeypatch.setattr(program, "_THIN", 0)  # PyTorch then takes even these small float matrices.
     assert decoder_in_use(expected).startswith("lean, in PyTorch")
     assert_decodes_like(expected, expected, step_tokens=29)
     with mx.use_backend("reference"):
         assert_decodes_like(model, expected, PROMPTS[:2], steps=2)
-    assert "decoder: lean, native" in mx.summary(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -51,7 +51,9 @@ class _Entry(NamedTuple):
 def run(subject: Subject, stage: Stages) -> Iterator[Table]:
     cases, seconds = _cases(subject), 0 if subject.options.quick else 12
     subject.check_context(max((case.prompt + case.answer for case in cases.values()), default=0))
-    loaders = [functools.partial(_ours, subject, weights) for weights in subject.recipes]
+    loaders: list[Callable[[], _Entry]] = [
+        functools.partial(_ours, subject, weights) for weights in subject.recipes
+    ]
     sizes = [
         sum(stored.nbytes for stored in subject.checkpoint(weights).tensors.values())
         for weights in subject.recipes

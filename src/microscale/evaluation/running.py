@@ -93,10 +93,15 @@ def _open(models: Models) -> Iterator[tuple[Checkpoint, str | None]]:
 
 
 def _manager(tasks: Tasks) -> Any:
-    if tasks.include_path or not all(Path(name).is_file() for name in tasks.names):
-        manager = TaskManager(include_path=tasks.include_path)
-    else:  # Indexing lm-eval's own tasks takes several seconds.
-        manager = TaskManager(include_defaults=False)
+    """Indexes lm-eval's own tasks only if they may be needed, since that takes many seconds."""
+    manager = TaskManager(include_path=tasks.include_path, include_defaults=False)
+    entries = [manager.task_index.get(name) for name in tasks.names]
+    if all(Path(name).is_file() or entry for name, entry in zip(tasks.names, entries, strict=True)):
+        groups = [manager.task_index[name].cfg for name in manager.all_groups]
+        members = [member for group in groups for member in group.get("task", ())]
+        if all(isinstance(member, str) and member in manager.task_index for member in members):
+            return manager
+    manager = TaskManager(include_path=tasks.include_path)
     for name in tasks.names:
         if name not in manager.task_index and not Path(name).is_file():
             raise ValueError(f"{name!r} is neither a file nor a task that `lm-eval ls tasks` lists")

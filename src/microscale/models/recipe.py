@@ -70,7 +70,7 @@ def is_recipe_name(name: str) -> bool:
 
 
 def asks_for_exact_activations(recipe: str) -> bool:
-    """Whether a valid recipe is a file that says "none", which a Recipe cannot tell from silence."""
+    """Whether a valid recipe is a file that says "none". A Recipe holds None for silence too."""
     if is_recipe_name(recipe):
         return False
     return str(_read_toml(Path(recipe)).get("activation_format")).lower() == "none"

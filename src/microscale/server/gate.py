@@ -1,4 +1,4 @@
-"""What every request passes first: the API key, the limit on its size, and a watch on its client."""
+"""What every request passes first: the API key, the limit on size, and a watch on its client."""
 
 import contextlib
 import secrets

@@ -68,6 +68,8 @@ class Writer:
             if is_first and event.choice % self._n == 0:
                 self._cached += event.token.reused
             self._counts[event.choice] += self._jobs[event.choice].request.max_new_tokens > 0
+            if is_first and (opening := self._opening(event.choice)):
+                yield opening
             if choice := self._choice(event, is_first):
                 yield choice
 
@@ -79,6 +81,9 @@ class Writer:
             "total_tokens": prompt + sum(self._counts),
             "prompt_tokens_details": {"cached_tokens": self._cached},
         }
+
+    def _opening(self, index: int) -> Json | None:
+        return None
 
     def _choice(self, event: Event, is_first: bool) -> Json | None:
         raise NotImplementedError
@@ -94,9 +99,14 @@ class ChatWriter(Writer):
         super().__init__(model, jobs, body.n, vocabulary)
         self._has_logprobs, self._calls = body.logprobs, [0] * len(jobs)
 
+    def _opening(self, index: int) -> Json:
+        """This holds no token, since OpenAI's client counts a first chunk's logprobs twice."""
+        delta = {"role": "assistant", "content": ""}
+        return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
     def _choice(self, event: Event, is_first: bool) -> Json | None:
         index, piece = event.choice, event.piece
-        delta: Json = {"role": "assistant", "content": ""} if is_first else {}
+        delta: Json = {}
         if piece.text:
             delta["content"] = piece.text
         if piece.reasoning:  # Clients know it by either name.
@@ -131,7 +141,7 @@ class ChatWriter(Writer):
             message["reasoning_content"] = message["reasoning"] = reasoning
         if calls:
             message["tool_calls"] = [{k: v for k, v in c.items() if k != "index"} for c in calls]
-        return parts[-1] | {"message": message, "logprobs": _joined_logprobs(parts)}
+        return parts[-1] | {"message": message, "logprobs": _joined_logprobs(parts[1:])}
 
 
 class CompletionWriter(Writer):
@@ -146,7 +156,7 @@ class CompletionWriter(Writer):
 
     def _choice(self, event: Event, is_first: bool) -> Json | None:
         index, piece, job = event.choice, event.piece, self._jobs[event.choice]
-        text, reason, rows = piece.text, piece.finish_reason, []
+        text, reason, rows = piece.text, piece.finish_reason, list[Any]()
         if not job.request.max_new_tokens:
             text, reason = "", "length"
         if is_first and self._echoes:

@@ -120,4 +120,4 @@ def _weights(w: QuantizedTensor) -> TensorArgument:
                 stacklevel=1,
             )
         w = prepare(w)
-    return storage(w).layout.argument(w)  # type: ignore[union-attr, no-any-return]
+    return storage(w).layout.argument(w)  # type: ignore[union-attr]

@@ -77,12 +77,13 @@ class Engine:
         """Queues a request and returns its handle. One that could never run raises ValueError."""
         self._recover()
         check_count(request.max_new_tokens, 0 if request.scores_from else 1)
-        config, prompt = self._model.config, request.prompt
+        config, prompt, context = self._model.config, request.prompt, self._context
         targets = prompt[request.scores_from :] if request.scores_from else []
-        if not request.max_new_tokens:  # The last token is scored, but need not run.
+        if not request.max_new_tokens:  # The last token is scored, but needs no place to run in.
             check_prompts([prompt[-1:]], config)
             prompt, request = prompt[:-1] or prompt, request._replace(max_new_tokens=1)
-        (prompt,) = check_prompts([prompt], config)
+            context += 1
+        (prompt,) = check_prompts([prompt], config, context)
         if request.penalties:
             request.penalties.check(config.get_text_config().vocab_size)
         if request.records_experts and not self._records:
@@ -90,7 +91,7 @@ class Engine:
         seed = request.seed
         if seed is None:
             seed = draw_seeds(1)[0] if request.sampling.temperature else 0
-        longest = int(min(len(prompt) + request.max_new_tokens, self._context))
+        longest = int(min(len(prompt) + request.max_new_tokens, context))
         request = request._replace(prompt=prompt)
         sequence = Sequence(next(self._handles), request, seed % 2**64, list(prompt), longest)
         sequence.targets = targets
@@ -107,7 +108,7 @@ class Engine:
     def cancel(self, handle: int) -> Tensor | None:
         """Ends a request, unless it has ended. Returns the experts that it has recorded, if any."""
         sequence = self._live.get(handle)
-        experts = sequence and _experts(sequence)
+        experts = None if sequence is None else _experts(sequence)
         self._recover()
         self._was_interrupted = True
         self._outbox = [token for token in self._outbox if token.handle != handle]
@@ -330,8 +331,8 @@ def check_count(count: int, least: int, name: str = "max_new_tokens") -> None:
         raise ValueError(f"{name} is {count!r}, but must be an integer from {least} up")
 
 
-def check_prompts(prompt_ids: Any, config: Any) -> list[list[int]]:
-    vocabulary, context = config.get_text_config().vocab_size, context_length(config)
+def check_prompts(prompt_ids: Any, config: Any, context: float | None = None) -> list[list[int]]:
+    vocabulary, context = config.get_text_config().vocab_size, context or context_length(config)
     try:
         prompts = [[operator.index(token) for token in prompt] for prompt in prompt_ids]
     except TypeError:

@@ -52,7 +52,7 @@ class Answer:
         self._text = (
             None if tokenizer is None else Detokenizer(tokenizer, () if dialect else prompt)
         )
-        self._parser = dialect.parser(prompt, tools, is_guided) if dialect else None
+        self._parser: Any = dialect.parser(prompt, tools, is_guided) if dialect else None
         self._markers = dialect.markers if dialect and self._parser else {}
         self._call_text = ""  # That of the call that is open.
 

@@ -89,17 +89,18 @@ _HARMONY = _Reasoning(
 )
 # A harmony message names its recipient before its channel or after it.
 _HARMONY_END = r"<\|end\|>|<\|call\|>"
+_HARMONY_HEADER = r"(?:[^<]|<\|channel\|>|<\|constrain\|>)*<\|message\|>"
 _HARMONY_FIELDS: dict[str, Field] = {
     "reasoning_content": {
-        "open_pattern": r"<\|channel\|>analysis(?! to=functions\.)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>",
+        "open_pattern": r"<\|channel\|>analysis(?! to=functions\.)" + _HARMONY_HEADER,
         "close_pattern": _HARMONY_END,
     },
     "content": {
-        "open_pattern": r"<\|channel\|>(?:final|commentary)(?! to=)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>",
+        "open_pattern": r"<\|channel\|>(?:final|commentary)(?! to=functions\.)" + _HARMONY_HEADER,
         "close_pattern": _HARMONY_END,
     },
     "tool_calls": {
-        "open_pattern": r"(?:<\|channel\|>\w+)? to=(?:functions\.)?(?P<name>[^\s<]+)(?:[^<]|<\|channel\|>|<\|constrain\|>)*<\|message\|>",
+        "open_pattern": r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^\s<]+)" + _HARMONY_HEADER,
         "close_pattern": _HARMONY_END,
         "repeats": True,
         "transform": _NAMED,

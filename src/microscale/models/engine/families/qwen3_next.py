@@ -29,7 +29,7 @@ def delta_net(b: Builder, m: Any, x: Value) -> Value:
     values, heads = m.value_dim // groups, m.num_v_heads // groups
     convolved = 2 * m.head_k_dim + values
     places = (qkvz, 0, convolved), (qkvz, convolved, values), (ba, heads, heads), (ba, 0, heads)
-    qkv, z, decay, beta = (b.emit(p.Columns(*place, groups)) for place in places)
+    qkv, z, decay, beta = (b.emit(p.Columns(v, at, count, groups)) for v, at, count in places)
     taps = b.derived(_by_key_head, m.conv1d.weight, m.key_dim, groups)
     return qwen3_5.recur(b, m, qkv, z, decay, beta, taps, groups)
 

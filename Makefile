@@ -70,7 +70,8 @@ VERL := verl==0.9.1 tensordict==0.10.0 ray pyvers orjson codetiming msgpack prot
 # GCC 12 drops the stores that configure llama.cpp's AMX tiles, unless it gets these flags.
 LLAMA_FLAGS := $(shell grep -qs amx_int8 /proc/cpuinfo && echo -fno-tree-dse -fno-dse)
 test-peers: install test-publishers
-	CXXFLAGS="$(LLAMA_FLAGS)" "$(BIN)/python" -m pip install --quiet llama-cpp-python
+	CXXFLAGS="$(LLAMA_FLAGS)" CMAKE_ARGS=-DLLAVA_BUILD=OFF \
+		"$(BIN)/python" -m pip install --quiet llama-cpp-python
 	test -d build/verl || "$(BIN)/pip" install -q --no-deps -t build/verl $(VERL)
 	PYTHONPATH=build/verl "$(BIN)/pytest" -q tests/peers $(PUBLISHER_TESTS:%=--ignore=%)
 

@@ -1,6 +1,10 @@
 """Every use of a private name in PyTorch. tests/test_private_names.py fails when one moves."""
 
 import copy
+import functools
+import importlib
+import sys
+import types
 from typing import Any
 
 import torch
@@ -90,3 +94,39 @@ def saved_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [
         (n, t) for n, t in held if t is not None and n not in module._non_persistent_buffers_set
     ]
+
+
+def postpone_dynamo() -> None:
+    """Puts a stand-in in the compiler's place, in a process that will never compile.
+
+    Decorators import it only to mark functions for it. Any other use still imports the real one.
+    """
+    name, inner = "torch._dynamo", "torch._dynamo._trace_wrapped_higher_order_op"
+    if name in sys.modules:
+        return
+    stand_ins = {own: types.ModuleType(own) for own in (name, inner)}
+
+    def restore() -> None:
+        for own, stand_in in stand_ins.items():
+            if sys.modules.get(own) is stand_in:
+                del sys.modules[own]
+        if vars(torch).get("_dynamo") is stand_ins[name]:
+            del vars(torch)["_dynamo"]
+
+    def real(module: str, attribute: str) -> Any:
+        if attribute.startswith("__") and (module, attribute) != (name, "__path__"):
+            raise AttributeError(attribute)
+        restore()
+        return getattr(importlib.import_module(module), attribute)
+
+    def unmarked(function: Any = None, *_: Any, **__: Any) -> Any:
+        return unmarked if function is None else function
+
+    markers = ("allow_in_graph", "assume_constant_result", "disable")
+    vars(stand_ins[name]).update(dict.fromkeys(markers, unmarked))
+    vars(stand_ins[name])["__getattr__"] = functools.partial(real, name)
+    mode = "TransformGetItemToIndex"
+    vars(stand_ins[inner])[mode] = lambda: real(inner, mode)()
+    vars(stand_ins[inner])["__getattr__"] = functools.partial(real, inner)
+    sys.modules.update(stand_ins)
+    vars(torch)["_dynamo"] = stand_ins[name]

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from . import options
+from .startup import import_transformers_lightly
 from .text import clean_text, read_text
 
 
@@ -79,6 +80,8 @@ def run(
             "0.7, to sample",
             stacklevel=1,
         )
+    if device == "cpu" and not adapter and not expert_parallel:
+        import_transformers_lightly()
 
     import torch
 

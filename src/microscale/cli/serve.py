@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from . import options
+from .startup import import_transformers_lightly
 
 _GC_THRESHOLD = 20_000  # Commands hardly collect garbage at all, which a server cannot afford.
 
@@ -64,6 +65,8 @@ def serve(
             warnings.warn(
                 f"anyone who can reach {address} can use the model; set --api-key", stacklevel=1
             )
+        if device == "cpu" and not adapters:
+            import_transformers_lightly()
 
         from ..checkpoints import HubOptions
         from ..server.lifecycle import run_server

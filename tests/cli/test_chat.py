@@ -137,6 +137,21 @@ def test_reasoning_goes_to_standard_error(capsys, monkeypatch):
     assert tuple(capsys.readouterr()) == ("Hello\n", "Be brief.\n\n")
 
 
+def test_run_starts_without_the_compiler_but_can_still_import_it(command, folder):
+    arguments = ["run", str(folder), "w10", "--recipe", "mxfp4_moe", "--max-new-tokens", "4"]
+    program = f"""
+import sys
+from microscale import cli
+cli.app({arguments}, standalone_mode=False)
+slow = ("torch._dynamo.config", "torch.distributed.tensor", "scipy", "torchao")
+assert not any(map(sys.modules.get, slow))
+import torch
+assert torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(torch.ones(1)) == 2
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == command(*arguments)[:2], done.stderr
+
+
 def test_the_version(command):
     assert command("--version")[:2] == (0, f"microscale {version('microscale')}\n")
 

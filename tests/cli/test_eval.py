@@ -43,7 +43,9 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     tokenizer, words, draw = chat_tokenizer("smollm2"), SAMPLE_TEXT.split(), random.Random(0)
     torch.manual_seed(0)
-    text_model("granitemoe", tokenizer, max_position_embeddings=128).save_pretrained(tmp_path)
+    model = text_model("granitemoe", tokenizer, max_position_embeddings=128)
+    model.generation_config.repetition_penalty = 1.5
+    model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     rows = [
         {

@@ -162,7 +162,7 @@ class FailingEmbedding(torch.nn.Embedding):
 
 
 def test_a_nan_that_has_left_the_window_spoils_no_shared_prefix():
-    model = tiny("mistral", sliding_window=8)
+    model = tiny("mistral", sliding_window=8, max_position_embeddings=128)
     model.model.embed_tokens.weight.data[130] = torch.nan
     good = Request([*TEXT[:34], 7, 8], 2)
     bad = Request([*TEXT[:34], 130, *TEXT[100:160]], 1)

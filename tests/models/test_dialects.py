@@ -74,14 +74,39 @@ def test_a_tokenizers_own_response_template():
 
 
 def test_what_is_no_markup_stays_text():
-    tokenizer, broken = chat_tokenizer("qwen3"), '{"name": "f", "arguments": {"a'
-    assert read(tokenizer, [5], f"<tool_call>{broken}</tool_call>") == ("", broken, [])
+    tokenizer = chat_tokenizer("qwen3")
     assert read(tokenizer, [5], "Write <think>.") == ("", "Write <think>.", [])
     assert read(tokenizer, [5], "<tool_call>{}", tools=()) == ("", "<tool_call>{}", [])
     assert read(tokenizer, [5], "<think>a.b</think>c.d", stops=["."])[:2] == ("a.b", "c")
-    half = "<parameter=days>\n3\n</parameter>"
-    text = f"<tool_call>\n<function=get_weather>{half}"
-    assert read(chat_tokenizer("qwen3_coder"), [5], text, "length") == ("", half, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3", '<tool_call>{"name": "get_weather", "arguments": {"a</tool_call> More.'),
+        ("qwen3", '<tool_call>{"name": "get_weather", "parameters": {"days": 1}}</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "get_weather", "arguments": 5}</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "other", "arguments": {}}</tool_call>'),
+        ("qwen3", "Use the <tool_call> tag, and not <tool_call> twice."),
+        ("qwen3_coder", '<tool_call>\n<function=get_weather>{"days": 1}</function></tool_call>'),
+        ("qwen3_coder", "<tool_call>\n<function=get_weather><parameter=days>\n3\n</parameter>"),
+    ],
+)
+def test_a_malformed_call_stays_text(name, text):
+    assert read(chat_tokenizer(name), [5], text) == ("", text, [])
+
+
+def test_tagged_arguments_get_their_types():
+    properties = {"a": {"$ref": "#/$defs/A"}, "n": {"enum": [1, 3]}, "s": {"type": "string"}}
+    parameters = {"properties": properties | {"loop": {"$ref": "#/properties/loop"}}}
+    tool = {
+        "function": {"name": "f", "parameters": parameters | {"$defs": {"A": {"type": "object"}}}}
+    }
+    values = {"a": '{"x": 1}', "n": "3", "s": "3"}
+    tags = "".join(f"<parameter={key}>{value}</parameter>" for key, value in values.items())
+    text = f"<tool_call><function=f>{tags}</function></tool_call>"
+    calls = read(chat_tokenizer("qwen3_coder"), [5], text, tools=[tool])[2]
+    assert calls == [("f", {"a": {"x": 1}, "n": 3, "s": "3"})]
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen3", "qwen3_5_think", "gptoss", "gemma4"])

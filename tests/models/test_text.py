@@ -61,6 +61,9 @@ def test_a_model_without_a_tokenizer():
     [
         ("one string", {}, "put . . around"),
         (CHAT, {}, "put . . around"),
+        (CHAT[0], {}, "input_ids"),
+        ([[{"role": "user", "text": "a"}]], {}, "message 0 must be like"),
+        (["a"], {"top_logprobs": True}, "number of tokens"),
         ([""], {}, "prompt 0 is empty"),
         (["\ud800"], {}, "lone surrogate"),
         ([[{"content": "a"}]], {}, "message 0 must be like"),

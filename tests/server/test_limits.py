@@ -53,11 +53,12 @@ REFUSED = [
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
     ({"chat_template_kwargs": {"chat_template": True}}, "chat_template_kwargs"),
     ({"chat_template_kwargs": {"tools": True}}, "chat_template_kwargs"),
-    ({"chat_template_kwargs": {"unheard_of": True}}, "chat_template_kwargs"),
+    ({"chat_template_kwargs": {"endfor": True}}, "chat_template_kwargs"),
     (image({"url": "picture.png"}), "messages.0.content.0.type"),
     ({"messages": [{"role": "root", "content": "a"}]}, "messages.0.role"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
     ({"messages": [{"role": "user", "content": "日" * 700}]}, "messages"),
+    ({"messages": [{"role": "user"}]}, "messages"),
     ({"max_tokens": 2048}, "max_tokens"),
     ({"max_completion_tokens": 2}, "max_tokens"),
     ({"store": True}, "store"),
@@ -218,7 +219,7 @@ def test_two_thousand_requests_leave_nothing_behind(server):
 def test_schemathesis_finds_no_server_error(path):
     with tiny_server(limits=LIMITS._replace(tokens=256)) as server:
         (operation,) = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path].values()
-        statuses = set()
+        statuses, good = set(), CHAT if "chat" in path else {"prompt": "a", "max_tokens": 1}
 
         @hypothesis.given(
             hypothesis.strategies.one_of(
@@ -226,11 +227,13 @@ def test_schemathesis_finds_no_server_error(path):
             )
         )
         def call(case):
-            if isinstance(case.body, dict):
-                case.body.pop("model", None)  # Any name would end the request at once.
-            response = case.call()
-            statuses.add(response.status_code)
-            assert response.status_code < 500 and '"server_error"' not in response.text
+            # One bad field would hide the others, so each is also sent in a request that is good.
+            fields = case.body.items() if isinstance(case.body, dict) else ()
+            for body in (case.body, *(good | {name: value} for name, value in fields)):
+                case.body = body
+                response = case.call()
+                statuses.add(response.status_code)
+                assert response.status_code < 500 and '"server_error"' not in response.text
 
         call()
         assert 404 in statuses if "models" in path else {200, 400} <= statuses

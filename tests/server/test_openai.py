@@ -172,6 +172,21 @@ def test_reasoning_and_tool_calls(server, is_streamed, monkeypatch):
     assert again.usage.prompt_tokens == len(ids["input_ids"])
 
 
+def test_calls_stay_in_the_history_of_a_template_that_drops_them(monkeypatch):
+    """As Granite's does."""
+    tokenizer = chat_tokenizer.__wrapped__("smollm2")
+    tokenizer.chat_template = (
+        "{{ tools }}<|tool_call|>{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    written = '<tool_call>[{"name": "get_weather", "arguments": {"days": 1}}]'
+    speak(monkeypatch, tokenizer.encode(written + "</s>"))
+    with serving(packed(tokenizer), tokenizer) as server:
+        first = chat(server, False, tools=[WEATHER])
+        second = chat(server, False, [*CHAT, first.choices[0].message], tools=[WEATHER])
+    assert first.choices[0].message.tool_calls[0].function.arguments == '{"days": 1}'
+    assert second.usage.prompt_tokens - first.usage.prompt_tokens == len(tokenizer.encode(written))
+
+
 class Place(pydantic.BaseModel):
     city: str = pydantic.Field(max_length=6)
     is_near: bool
@@ -183,7 +198,11 @@ class Trip(pydantic.BaseModel):
 
 def test_json_schemas_and_forced_calls(server):
     completions, request = server.client.chat.completions, {"model": "tiny", "messages": CHAT}
-    request |= {"n": 4, "seed": 0, "reasoning_effort": "none"}
+    request |= {
+        "n": 4,
+        "seed": 0,
+        "extra_body": {"chat_template_kwargs": {"enable_thinking": False}},
+    }
     request["logit_bias"] = {server.tokenizer.convert_tokens_to_ids("<think>"): -100}
     parsed = completions.parse(**request, response_format=Trip)
     assert all(isinstance(choice.message.parsed, Trip) for choice in parsed.choices)
@@ -192,7 +211,9 @@ def test_json_schemas_and_forced_calls(server):
         ("required", (Trip, Place)),
         ({"type": "function", "function": {"name": "Trip"}}, Trip),
     ):
-        for found in completions.parse(**request, tools=tools, tool_choice=choice).choices:
+        for found in completions.parse(
+            **request, tools=tools, tool_choice=choice, stop=","
+        ).choices:
             (call,) = found.message.tool_calls
             assert found.finish_reason == "tool_calls"
             assert isinstance(call.function.parsed_arguments, kinds)

@@ -24,7 +24,7 @@ def read_text(path: Path | None) -> str:
     name = str(path or "standard input")
     try:
         if path is None:
-            text = sys.stdin.read(_LONGEST_FILE + 1)
+            text = sys.stdin.read(_LONGEST_FILE + 1) if sys.stdin else ""
         else:
             with path.open(encoding="utf-8-sig") as file:
                 text = file.read(_LONGEST_FILE + 1)

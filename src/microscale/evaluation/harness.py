@@ -24,6 +24,7 @@ from ..models.sampling import Sampling
 from ..models.text.answers import Answer
 from ..models.text.detokenizer import decode
 
+_INHERITED = ("repetition_penalty", "top_k", "top_p", "min_p")
 _QUEUE = 1024  # The engine gets this many requests at a time.
 
 
@@ -32,6 +33,9 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         super().__init__()
         self.tokenizer, self._name, self._stage = tokenizer, name, stage
         self._engine, self._stop_ids = Engine(model), frozenset(stop_tokens(model, None))
+        # transformers' generate, and so `hf`, takes these from the model unless a task gives them.
+        own = vars(model.generation_config)
+        self._defaults = {name: own[name] for name in _INHERITED if own.get(name) is not None}
         stated = resolve_max_length(model.config, tokenizer)
         self.max_length = int(min(stated, context_length(model.config)))
 
@@ -114,7 +118,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         return list(map(postprocess_generated_text, texts, stops, itertools.repeat(None)))
 
     def _generation(self, context: str, given: dict[str, Any]) -> tuple[Request, list[str]]:
-        options = dict(normalize_gen_kwargs(given))
+        options = self._defaults | normalize_gen_kwargs(given)
         options.pop("do_sample")
         stops, count = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
         if count >= self.max_length:

@@ -186,6 +186,8 @@ def stream(
     The model must not change until the last one.
     """
     with serve_peers_on_error(model):
+        if isinstance(prompt, list | tuple) and any(isinstance(x, str | list) for x in prompt):
+            raise TypeError("stream takes one prompt, not a list of them; generate takes several")
         call = _Call(
             model,
             [prompt],
@@ -221,9 +223,16 @@ class _Call:
     ) -> None:
         if isinstance(given, str) or is_chat(given):
             raise TypeError("prompt_ids must be a list of prompts; put [ ] around a single one")
+        if isinstance(given, Mapping):
+            raise TypeError(
+                "prompt_ids must be a list of prompts; give a tokenizer's ['input_ids'], or put a "
+                "message in [[ ]]"
+            )
         rows, stops, ends = list(given), check_stops(stop), stop_tokens(model, stop_token_ids)
         check_count(max_new_tokens, 0)
         check_count(options["top_logprobs"], 0, "top_logprobs")
+        if options["top_logprobs"] is True:
+            raise ValueError("top_logprobs is True, but must be a number of tokens, such as 5")
         self.has_text_prompts = any(isinstance(row, str) or is_chat(row) for row in rows)
         if tokenizer is None:
             is_needed = self.has_text_prompts or stops

@@ -5,9 +5,11 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import jinja2.meta
 
 from ..models.engine.requests import Request
 from ..models.engine.scheduler import draw_seeds
@@ -32,7 +34,7 @@ class Job:
     request: Request
     answer: Answer
     prompt_text: str | None = None
-    is_call: bool = False  # Its text is the JSON of a tool call.
+    forced: Collection[str] = ()  # If any, its text is the JSON of a call to one of these.
     ends_at_call: bool = False
 
 
@@ -64,6 +66,7 @@ class Planner:
         self._stop_ids, self._dialect = frozenset(stop_tokens(model, None)), Dialect(tokenizer)
         code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template_of(tokenizer), re.DOTALL))
         self._template_words = set(re.findall(r"\w+", code))
+        self._switches = _variables_of(template_of(tokenizer))
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
@@ -103,12 +106,13 @@ class Planner:
         most = self._answer_length(ids, "messages", getattr(body, name), name)
         guide = self._guide(body, self._dialect, ids)
         if forced:
+            body = body.model_copy(update={"stop": []})  # These apply to text, not to calls.
             with _blaming("tools"):
                 guide = self._grammars.for_call(forced, self._dialect, ids)
         shape = _Shape(most, body.top_logprobs, guide, False, self._dialect, tools)
         jobs = [self._job(body, ids, seed, shape) for seed in draw_seeds(body.n, body.seed)]
         for job in jobs:
-            job.is_call, job.ends_at_call = bool(forced), not body.parallel_tool_calls
+            job.forced, job.ends_at_call = forced.keys(), not body.parallel_tool_calls
         return jobs
 
     def _job(self, body: Body, ids: list[int], seed: int, shape: _Shape) -> Job:
@@ -193,7 +197,7 @@ class Planner:
         """A client may set the template's own switches, but no argument of transformers'."""
         taken = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
         for name in body.chat_template_kwargs:
-            if name not in self._template_words or name in taken or name.endswith("_token"):
+            if name not in self._switches or name in taken or name.endswith("_token"):
                 message = f"chat_template_kwargs has {name!r}, which is no switch of this template"
                 raise ApiError(message, "chat_template_kwargs")
         variables: dict[str, Any] = dict(body.chat_template_kwargs)
@@ -209,6 +213,8 @@ class Planner:
         fields = message.model_dump(
             include={"role", "content", "name", "tool_call_id"}, exclude_none=True
         )
+        if message.role != "assistant" and "content" not in message.model_fields_set:
+            raise ValueError(f"a message of the role {message.role} has no content")
         if message.role == "developer" and "developer" not in self._template_words:
             fields["role"] = "system"
         if reasoning := message.reasoning_content or message.reasoning:
@@ -226,8 +232,17 @@ class Planner:
             spelled = json.dumps([call["function"] for call in calls], ensure_ascii=False)
             parts = message.content
             said = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-            fields["content"] = said + spelled
+            fields["content"] = said + "<tool_call>" * self._dialect.has_tool_calls + spelled
         return fields
+
+
+def _variables_of(template: str) -> set[str]:
+    source = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)  # transformers' own tag
+    try:
+        parsed = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+        return jinja2.meta.find_undeclared_variables(parsed)
+    except jinja2.TemplateError:
+        return set()
 
 
 def _arguments(text: str) -> Any:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..models.engine.requests import NoTokenError, Token
 from ..models.engine.scheduler import Engine
-from ..models.text.answers import Piece, ToolCall, calls_in_json
+from ..models.text.answers import Piece
+from ..models.text.calls import ToolCall, calls_in, from_json
 from .errors import ApiError
 from .jobs import Job
 
@@ -130,10 +131,10 @@ class Worker:
         calls = job.answer.calls[known:]
         if calls and job.ends_at_call:
             calls, piece.finish_reason = calls[:1], "stop"
-        if job.is_call:
+        if job.forced:
             text, piece.text = ticket.texts.get(choice, "") + piece.text, ""
             ticket.texts[choice] = text
-            if piece.finish_reason and not (calls := calls_in_json(text)):
+            if piece.finish_reason and not (calls := calls_in(from_json(text), job.forced)):
                 piece.text = text
         if piece.finish_reason:
             self._end(ticket, token.handle)

@@ -1,20 +1,15 @@
 """Reads one request's tokens as an answer, its reasoning and its tool calls."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from ..engine.requests import Token
+from .calls import ToolCall, calls_in, last_call
 from .detokenizer import Detokenizer, StopStrings
 from .dialects import REASONING_FIELDS, Dialect
 
 FinishReason = Literal["stop", "length"]
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str  # JSON, as far as the model wrote that.
 
 
 @dataclass(slots=True)
@@ -54,7 +49,9 @@ class Answer:
         )
         self._parser: Any = dialect.parser(prompt, tools, is_guided) if dialect else None
         self._markers = dialect.markers if dialect and self._parser else {}
-        self._call_text = ""  # That of the call that is open.
+        self._names = {tool["function"]["name"] for tool in tools or ()}
+        self._call_field = dialect.call_field if dialect else None
+        self._parsed = self._call_text = ""  # All text so far, and that within the open call.
 
     def put(self, token: Token) -> Piece:
         piece = Piece(token.id, token.logprob, top_logprobs=token.top)
@@ -75,23 +72,22 @@ class Answer:
         if is_last := bool(token.finish) or is_stopped:
             text += held
         if self._parser is not None:
-            text, piece.reasoning = self._parse(text, is_last, piece.finish_reason == "length")
+            text, piece.reasoning = self._parse(text, is_last)
         piece.text = self._stops.put(text) + (self._stops.end() if is_last else "")
         if self._stops.is_found:
             piece.finish_reason = "stop"
         return piece
 
-    def _parse(self, text: str, is_last: bool, is_cut: bool) -> tuple[str, str]:
-        """Returns the answer and the reasoning in `text`. A call that is malformed stays text."""
-        answer = reasoning = ""
+    def _parse(self, text: str, is_last: bool) -> tuple[str, str]:
+        """Returns the answer and the reasoning in `text`."""
+        answer, reasoning, self._parsed = "", "", self._parsed + text
         try:
             events = self._parser.feed(text)
-            closed = len(events)
             events += self._parser.finalize()[1] if is_last else []
         except (ValueError, KeyError, RecursionError):
             self._parser, self._markers = None, {}
             return self._call_text + text, ""
-        for index, event in enumerate(events):
+        for event in events:
             if event["type"] == "region_chunk":
                 if event["field"] in REASONING_FIELDS:
                     reasoning += event["text"]
@@ -100,31 +96,14 @@ class Answer:
                 else:
                     answer += event["text"]
             elif event["type"] == "region_close" and event["field"] == "tool_calls":
-                # A call that the limit cut off might parse, with arguments missing.
-                calls = [] if is_cut and index >= closed else _calls_in(event["value"])
-                self.calls += calls
-                answer += "" if calls else self._call_text
-                self._call_text = ""
+                answer += self._close_call(event["value"])
         return answer, reasoning
 
-
-def calls_in_json(text: str) -> list[ToolCall]:
-    try:
-        return _calls_in(json.loads(text))
-    except (ValueError, RecursionError):
-        return []
-
-
-def _calls_in(value: Any) -> list[ToolCall]:
-    """Returns the calls in one parsed value or a list of them, or none if any is malformed."""
-    calls = []
-    for item in value if isinstance(value, list) else [value]:
-        call = item.get("function", item) if isinstance(item, dict) else None
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            return []
-        arguments = call.get("arguments", {})
-        text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
-        calls.append(ToolCall(call["name"], text))
-    return calls
+    def _close_call(self, value: Any) -> str:
+        """Adds to `calls`, or returns the markup as text."""
+        markup, is_whole, self._call_text = self._call_text, True, ""
+        if self._call_field:
+            markup, is_whole = last_call(self._call_field, self._parsed, markup)
+        calls = calls_in(value, self._names) if is_whole else []
+        self.calls += calls
+        return "" if calls else markup

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .calls import with_plain_types
 from .detokenizer import decode
 from .prompts import template_of
 
@@ -128,9 +129,21 @@ class Dialect:
         }
 
     @property
+    def call_field(self) -> Field | None:
+        """How calls are found, unless the tokenizer's own template does that."""
+        ours = self._calls.field if self._calls else None
+        return (
+            None
+            if self._own
+            else _HARMONY_FIELDS["tool_calls"]
+            if self.reasoning is _HARMONY
+            else ours
+        )
+
+    @property
     def has_tool_calls(self) -> bool:
         fields = self._own["fields"] if self._own else ()
-        return "tool_calls" in fields or self.reasoning is _HARMONY or self._calls is not None
+        return "tool_calls" in fields or self.call_field is not None
 
     def is_reasoning_after(self, prompt: Sequence[int]) -> bool:
         """Whether the chat template has opened the reasoning already."""
@@ -142,6 +155,7 @@ class Dialect:
 
         A guided answer is JSON, in whose strings nothing is markup.
         """
+        tools = tools and with_plain_types(tools)
         if self._own and not is_guided:
             prefix = decode(self._tokenizer, prompt, False)
             return self._tokenizer.get_response_parser(prefix=prefix, tools=tools)

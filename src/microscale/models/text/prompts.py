@@ -59,13 +59,13 @@ def encode_chat(tokenizer: Any, messages: Chat, **variables: Any) -> list[int]:
     if not tokenizer.chat_template:
         raise ValueError("the model has no chat template; give it plain text, not messages")
     for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        is_formed = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not is_formed or (message.get("content") is None and not message.get("tool_calls")):
             raise TypeError(f"message {index} must be like {{'role': 'user', 'content': 'Hi'}}")
-        content = message.get("content")
-        if isinstance(content, str):
-            _check_unicode(content)
-        elif any(not isinstance(part, Mapping) or "text" not in part for part in content or ()):
+        parts = () if isinstance(content := message.get("content"), str) else content or ()
+        if any(not isinstance(part, Mapping) or "text" not in part for part in parts):
             raise ValueError(f"message {index} holds more than text; use the model's generate()")
+        _check_unicode(_joined(content))
     plain = [{**message, "content": _joined(message.get("content"))} for message in messages]
     try:
         encoded = tokenizer.apply_chat_template(

@@ -19,7 +19,7 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
 .PHONY: install demo test test-models models-table test-peers test-publishers test-variants \
-	test-triton gpu-check lint strict-build dist format clean
+	test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized dist format clean
 
 install: .venv/installed
 
@@ -77,13 +77,18 @@ test-peers: install test-publishers
 
 # The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
 # under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
-test-variants: strict-build
+# Most of each build is one file, so they run side by side.
+build-emulated:
 	$(call build,emulated,core_server,-DMICROSCALE_EMULATE_AVX512=ON \
 		"-DMICROSCALE_ISAS=avx512bw;avx512;avx512_vbmi;avx512_bf16;amx" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
+build-arm:
 	$(call build,arm,core_server,-DMICROSCALE_ISAS=neon -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
+build-sanitized:
 	$(call build,sanitized,core_server,-DMICROSCALE_ISAS=avx2 \
 		"-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
+test-variants: strict-build
+	$(MAKE) -j3 build-sanitized build-arm build-emulated
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --on foreign
 
 # The GPU kernels without a GPU, on the newest Triton and the oldest that we support: in its

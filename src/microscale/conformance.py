@@ -58,9 +58,10 @@ def _same_parts(a: QuantizedTensor, b: QuantizedTensor) -> bool:
 
 
 def _codec(format: str, device: torch.device) -> Iterator[str]:
-    x = _normal(0, device, 2, 140, 2 * _K)
+    x = _normal(0, device, 2, 140, _K)
     x[1] *= torch.exp2(torch.arange(140, device=device) * 2.0 - 155)[:, None]
     x[0, 0], x[0, 1, 5], x[0, 139, 40] = 0, torch.nan, torch.inf
+    x = x.view(2, 70, -1)  # Some encoders take a faster path in rows of 512 values or more.
     for dtype in FLOAT_DTYPES:
         for rule in FORMATS[format].rules:
             q = quantize(x.to(dtype), format, rule)

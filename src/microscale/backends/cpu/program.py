@@ -14,7 +14,7 @@ from . import native
 from .native import Field, PageTable, ProgramCall, ProgramSource, Record, TensorArgument, buffer
 from .panels import is_prepared
 
-_NO_TENSOR = TensorArgument("", 0, 0, 0, None, None, None, False)
+_NO_TENSOR = TensorArgument("", 0, 0, 0, None, None, None, 0)
 _MAX_TAPS, _CACHE_BLOCK, _LANES = 8, 32, 16  # As in csrc/core/kernels.h.
 _THIN, _VOCABULARY = 512, 30_000
 

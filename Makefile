@@ -1,6 +1,8 @@
 # Every target does its own set-up. `make PYTHON=python3.12 ...` picks the interpreter.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# `make lint` compiles with warnings as errors. With WERROR=ON the install has done that already.
+WERROR ?=
 
 BIN := $(CURDIR)/.venv/bin
 SYSTEM_PATH := $(PATH)
@@ -9,6 +11,8 @@ export PATH := $(BIN):$(PATH)
 CORE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE_SOURCES) $(shell find tests/native -name '*.h' -o -name '*.cpp')
 
+BUILD_PACKAGES = import tomllib; \
+	print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'], 'cmake', 'ninja')
 DEV_PACKAGES = import tomllib; \
 	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
 	print(*(p for name in ('plot', 'compressed-tensors', 'trl', 'eval', 'dev') for p in extras[name] if '[' not in p))
@@ -19,17 +23,21 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
 .PHONY: install demo test test-models models-table test-peers test-publishers test-variants \
-	test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized dist format clean
+	test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized llama-cpp \
+	dist format clean
 
 install: .venv/installed
 
-# Python files are used where they lie; a change to the C++ or to a format installs again.
+# Python files are used where they lie. A change to the C++ or to a format installs again, which
+# compiles only what changed, since build/local and the build's tools are kept.
 .venv/product: pyproject.toml CMakeLists.txt $(CORE_SOURCES) src/microscale/formats.py \
 		csrc/generate_formats.py
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/python" -m pip install --quiet "$(TORCH)"
+	"$(BIN)/python" -m pip install --quiet "$(TORCH)" $$("$(BIN)/python" -c "$(BUILD_PACKAGES)")
 	@echo "Compiling the kernels, which takes a few minutes."
-	"$(BIN)/python" -m pip install --quiet "$(TORCH)" --editable .
+	"$(BIN)/python" -m pip install --quiet "$(TORCH)" --editable . --no-build-isolation \
+		--config-settings=build-dir=build/local \
+		$(if $(WERROR),--config-settings=cmake.define.MICROSCALE_WERROR=$(WERROR))
 	touch $@
 
 # The tools for tests and lint, without compiling the kernels a second time.
@@ -63,15 +71,19 @@ test-publishers: install
 	PYTHONPATH=build/publishers TORCH_EXTENSIONS_DIR=build/publishers/extensions HF_HUB_OFFLINE=1 \
 		OMP_NUM_THREADS=1 "$(BIN)/pytest" -q $(PUBLISHER_TESTS)
 
-# Our GGUF files in the real llama.cpp, which takes about ten minutes to compile, once; and our
-# plug-in in the real verl, which pins an older transformers and so comes without its own list.
+# llama.cpp for this processor, without the parts that Python does not load. GCC 12 drops the stores
+# that configure its AMX tiles, unless it gets these flags.
+LLAMA_FLAGS := $(shell grep -qs amx_int8 /proc/cpuinfo && echo -fno-tree-dse -fno-dse)
+llama-cpp: install
+	CXXFLAGS="$(LLAMA_FLAGS)" \
+		CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/tests/peers/llama_cpp.cmake" \
+		"$(BIN)/python" -m pip install --quiet llama-cpp-python
+
+# Our GGUF files in the real llama.cpp; and our plug-in in the real verl, which pins an older
+# transformers and so comes without its own list.
 VERL := verl==0.9.1 tensordict==0.10.0 ray pyvers orjson codetiming msgpack protobuf zipp \
 	hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 importlib_metadata
-# GCC 12 drops the stores that configure llama.cpp's AMX tiles, unless it gets these flags.
-LLAMA_FLAGS := $(shell grep -qs amx_int8 /proc/cpuinfo && echo -fno-tree-dse -fno-dse)
-test-peers: install test-publishers
-	CXXFLAGS="$(LLAMA_FLAGS)" CMAKE_ARGS=-DLLAVA_BUILD=OFF \
-		"$(BIN)/python" -m pip install --quiet llama-cpp-python
+test-peers: install test-publishers llama-cpp
 	test -d build/verl || "$(BIN)/pip" install -q --no-deps -t build/verl $(VERL)
 	PYTHONPATH=build/verl "$(BIN)/pytest" -q tests/peers $(PUBLISHER_TESTS:%=--ignore=%)
 
@@ -108,8 +120,7 @@ gpu-check:
 		"$(or $(OUT),build)/gpu-check.json"
 
 strict-build: install
-	$(call build,strict,_core core_server,-DSKBUILD=ON "-DPython_EXECUTABLE=$(BIN)/python" \
-		"-Dnanobind_DIR=$$("$(BIN)/python" -m nanobind --cmake_dir)")
+	$(call build,local,_core core_server)
 
 lint: strict-build
 	"$(BIN)/ruff" check .

@@ -41,7 +41,7 @@ FOREIGN = {
         "neon",
     ),
     "sanitized": ([BUILD / "sanitized/core_server"], "avx2"),
-    "no-avx-qemu": (["qemu-x86_64", "-cpu", "Nehalem", BUILD / "strict/core_server"], "scalar"),
+    "no-avx-qemu": (["qemu-x86_64", "-cpu", "Nehalem", BUILD / "local/core_server"], "scalar"),
 }
 
 # These variants add only GEMMs to another, so unless one is the default it runs only their tests.

@@ -62,7 +62,7 @@ struct Dot {
   }
 
   static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {
-    const auto w = int8x16_t(kSigned ? weights ^ 128 : weights);
+    const auto w = int8x16_t(weights);
     return Reg<int32_t>(vdotq_s32(int32x4_t(sums), w, int8x16_t(broadcast_bytes(four))));
   }
 

@@ -13,7 +13,7 @@ struct Dot {
   // int4's.
   static constexpr bool kNarrow = kOffset <= 16;
   // With 8-bit weights even two products would saturate. Moving the activation's sign over to
-  // the weight bounds them by 2 * 128 * 127, and needs no offset.
+  // the weight bounds them by 2 * 128 * 127. `add` then takes signed weights, with no offset.
   static constexpr bool kSigned = kOffset == 128;
 
   static int32_t start(int32_t first, int32_t second) {
@@ -23,8 +23,8 @@ struct Dot {
 
   static Reg<int32_t> add(Reg<int32_t> sums, Reg<uint8_t> weights, const void* four) {
     const auto x = Reg<uint8_t>(broadcast_bytes(four));
-    const Reg<uint16_t> pairs = kSigned ? multiply_pairs(absolute(x), with_sign(weights ^ 128, x))
-                                        : multiply_pairs(weights, x);
+    const Reg<uint16_t> pairs =
+        kSigned ? multiply_pairs(absolute(x), with_sign(weights, x)) : multiply_pairs(weights, x);
     return kNarrow ? Reg<int32_t>(Reg<uint16_t>(sums) + pairs) : sums + add_pairs(pairs);
   }
 

@@ -77,7 +77,7 @@ inline void store_float16(Reg<float> v, uint16_t* to) {
 // Integer dot products of up to 32 weights per lane, four at a time. A weight w arrives as the
 // unsigned byte w + kOffset, with |w| < kOffset, or w = -8 for int4. All lanes share four int8
 // activations. Between `start` and `finish`, the accumulator's representation is up to the
-// instruction set.
+// instruction set. A Dot whose kSigned is true gets w itself, as a signed byte.
 template <int kOffset>
 struct Dot {
   // Returns the initial accumulator, from the activations' sums at k % 4 < 2 and at k % 4 >= 2.

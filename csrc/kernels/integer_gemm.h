@@ -30,6 +30,15 @@ MICROSCALE_KERNEL void set_starts(IntegerChunk& chunk) {
   }
 }
 
+// Calls use(quad, weights) for the span at k, with the bytes that Dot takes. The compiler cancels
+// the removal of the offset against its addition, so signed int8 weights cost no instruction.
+template <int kFormat, class Use>
+inline void dot_weights(const Panel<kFormat>& panel, uint64_t k, Use use) {
+  using Multiplier = Dot<Panel<kFormat>::kOffset>;
+  constexpr bool kIsSigned = requires { requires Multiplier::kSigned; };
+  panel.integers(k, [&](int quad, U8 bytes) { use(quad, kIsSigned ? bytes ^ 128 : bytes); });
+}
+
 // The inner loop of the MXFP4 GEMM and the other integer GEMMs. Computes the dot products of 16
 // weight rows with kRows activation rows over one span (16 or 32 k that share their scales).
 // quads(use) must call use(quad, weights) for each quad, or group of four k, in the span.
@@ -65,8 +74,8 @@ MICROSCALE_KERNEL void integer_stream_mainloop(const GemmTask& task) {
   const auto span = [integers = task.integers](const auto& panel, uint64_t k, int, float* sums) {
     const IntegerChunk* x = integers + k / kChunk * kRows;
     I32 dots[kRows];
-    span_dots<Panel<kFormat>::kOffset>([&](auto each) { panel.integers(k, each); }, x, k % kChunk,
-                                       dots);
+    span_dots<Panel<kFormat>::kOffset>([&](auto each) { dot_weights(panel, k, each); }, x,
+                                       k % kChunk, dots);
     const F32 scale = panel.scale(k);
     unroll<kRows>([&](int r) {
       add_span(convert<float>(dots[r]), scale, x[r], k % kChunk, sums + r * kLanes);
@@ -117,7 +126,7 @@ void integer_gemm(const GemmTask& task) {
       task,
       [&](const auto& panel, uint64_t k) {
         U8* quads = decoded.quad + k % kChunk / 4;
-        panel.integers(k, [&](int quad, U8 weights) { store(quads + quad, weights); });
+        dot_weights(panel, k, [&](int quad, U8 weights) { store(quads + quad, weights); });
         store(decoded.scale + k % kChunk / kStep, panel.scale(k));
       },
       [&](int64_t chunk, int count, float* sums, Prefetcher prefetcher, auto rows) {
@@ -171,7 +180,7 @@ MICROSCALE_KERNEL inline bool split_digits(const float* values, float factor, In
 template <int kCount, int kFormat>
 inline F32 digit_dots(const Panel<kFormat>& panel, uint64_t k, const IntegerChunk* x) {
   I32 dots[kCount];
-  span_dots<Panel<kFormat>::kOffset>([&](auto each) { panel.integers(k, each); }, x, k % kChunk,
+  span_dots<Panel<kFormat>::kOffset>([&](auto each) { dot_weights(panel, k, each); }, x, k % kChunk,
                                      dots);
   // The top two digits' dot products total under 32 * 128 * 2^15, so they fit one int32.
   const F32 top =

@@ -97,8 +97,11 @@ template <int kOffset, int kSpan, int kRows>
 MICROSCALE_KERNEL void integer_tile_mainloop(const DecodedIntegers& weights, int count,
                                              const IntegerChunk* x, float* sums,
                                              Prefetcher prefetcher) {
+  // AVX2's 16 registers cannot hold the totals as well as the dots. Adding to them in L1 is a few
+  // percent faster than the compiler's spills.
+  constexpr bool kHoldsTotals = kRegisterBytes != 32;
   F32 totals[kRows];
-  unroll<kRows>([&](int r) { totals[r] = load<float>(sums + r * kLanes); });
+  if (kHoldsTotals) unroll<kRows>([&](int r) { totals[r] = load<float>(sums + r * kLanes); });
   for (uint64_t at = 0; at < uint64_t(count); at += kSpan) {
     unroll<kSpan / kPrefetchInterval<kOffset>>([&](int) { prefetcher.next(); });
     const auto quads = [&](auto each) {
@@ -108,10 +111,16 @@ MICROSCALE_KERNEL void integer_tile_mainloop(const DecodedIntegers& weights, int
     span_dots<kOffset>(quads, x, at, dots);
     const F32 scale = load<float>(&weights.scale[at / kStep]);
     unroll<kRows>([&](int r) {
-      totals[r] = pin(add_span(convert<float>(dots[r]), scale, x[r], at, totals[r]));
+      const F32 dot = convert<float>(dots[r]);
+      if constexpr (kHoldsTotals) {
+        totals[r] = pin(add_span(dot, scale, x[r], at, totals[r]));
+      } else {
+        add_span(dot, scale, x[r], at, sums + r * kLanes);
+      }
     });
+    if (!kHoldsTotals) compiler_barrier();
   }
-  unroll<kRows>([&](int r) { store(sums + r * kLanes, totals[r]); });
+  if (kHoldsTotals) unroll<kRows>([&](int r) { store(sums + r * kLanes, totals[r]); });
 }
 
 template <int kFormat>

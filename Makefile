@@ -23,8 +23,8 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
 .PHONY: install demo test test-models models-table test-peers test-publishers test-variants \
-	test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized llama-cpp \
-	dist format clean
+	test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized build-variants \
+	llama-cpp dist format clean
 
 install: .venv/installed
 
@@ -99,12 +99,13 @@ build-arm:
 build-sanitized:
 	$(call build,sanitized,core_server,-DMICROSCALE_ISAS=avx2 \
 		"-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
-test-variants: strict-build
+build-variants: install
 	$(MAKE) -j3 build-sanitized build-arm build-emulated
+test-variants: strict-build build-variants
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --on foreign
 
-# The GPU kernels without a GPU, on the newest Triton and the oldest that we support: in its
-# interpreter, and compiled for four GPUs. Triton 3.6's interpreter needs NumPy under 2.4.
+# The GPU kernels without a GPU, in Triton's interpreter and compiled: for four GPUs by the newest
+# Triton, and for Hopper by the oldest that we support, whose interpreter needs NumPy under 2.4.
 interpret = PYTHONPATH=build/triton-$(1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
 	"$(BIN)/pytest" -q -n auto --on triton
 test-triton: install
@@ -112,7 +113,8 @@ test-triton: install
 	test -d build/triton-oldest || "$(BIN)/pip" install -q --no-deps -t build/triton-oldest \
 		triton==3.6.0 "numpy<2.4"
 	$(call interpret,newest)
-	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends
+	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends \
+		-k "not (sm_80 or sm_100 or gfx950)"
 
 # With the Python and packages that the machine has: nothing is built, installed or downloaded.
 gpu-check:

@@ -4,7 +4,8 @@ import copy
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from ..ops.codec import amax_of, quantize_with_amax
 from ..tensor import QuantizedTensor, format_of, unprepared
 from .lora import LoraMerger, NamedTensors, unwrapped
 from .targets import CODE_DTYPES, SUFFIXES, decode
-from .training import warn_of_ties
+from .training import dithered, warn_of_ties
 
 
 class Update(NamedTuple):
@@ -34,11 +35,39 @@ class Update(NamedTuple):
     values: AnyTensor  # May alias a buffer that the trainer reuses for its next tensor.
 
 
-class WeightLoader:
-    """Checks a trainer's tensors against a meta-device model, and quantizes them by a recipe."""
+@dataclass
+class Received:
+    """What has come so far of one set of weights. It lets the set arrive in several calls."""
 
-    def __init__(self, skeleton: Any, recipe: Recipe) -> None:
+    seen: dict[str, set[Location]] = field(default_factory=dict)
+    # Codes and scales that are not joined yet, by key and then by suffix.
+    parts: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    # Matrices that wait for the others of their NVFP4 scale group.
+    waiting: dict[frozenset[str], list[Update]] = field(default_factory=dict)
+    # Each group's amax is kept in case a tied copy comes later.
+    amaxes: dict[frozenset[str], Tensor | None] = field(default_factory=dict)
+    matrices: dict[tuple[str, int], dict[int, Update]] = field(default_factory=dict)
+    experts: dict[str, dict[int, AnyTensor]] = field(default_factory=dict)
+
+    def check_nothing_waits(self) -> None:
+        for key in self.parts:
+            raise ValueError(f"the weights lack the codes or the scales of {key}")
+        for key, _, _ in itertools.chain(*self.waiting.values()):
+            raise ValueError(
+                f"{key} shares its global scale with a matrix that the weights lack; "
+                "send a layer's matrices in one call"
+            )
+
+
+class WeightLoader:
+    """Checks a trainer's tensors against a meta-device model, and quantizes them by a recipe.
+
+    With `dither`, float32 weights are `dithered` on their way to the quantizer.
+    """
+
+    def __init__(self, skeleton: Any, recipe: Recipe, dither: bool = False) -> None:
         self.skeleton, self.recipe, self.naming = skeleton, recipe, KeyMap(skeleton)
+        self._dither = dither
         self.plan = make_plan(skeleton, recipe)
         self.formats = {name: get_format(f) for weight, f in self.plan for name in weight.names}
         self.scale_groups = scale_groups(self.plan)
@@ -59,31 +88,39 @@ class WeightLoader:
         `buffers` fills in for buffers that were not sent. Unless `partial`, raises if a weight is
         missing.
         """
-        seen: dict[str, set[Location]] = {}
-        parts: dict[str, dict[str, Tensor]] = {}  # Codes and scales not yet joined, by key.
+        received = Received()
+        seen = received.seen
         # The buffers that the trainer did not send. This runs last, when `seen` is complete.
         spare = ((k, v) for k, v in unwrapped(buffers) if k in self.params and k not in seen)
         merger = LoraMerger(peft_config, self._is_transposed)
-        for key, values in itertools.chain(merger.merged(unwrapped(named_tensors)), spare):
+        merged = merger.merged(unwrapped(named_tensors))
+        yield from self.located(itertools.chain(merged, spare), received)
+        received.check_nothing_waits()
+        if not partial:
+            merger.check_complete()
+            self.check_complete(seen)
+
+    def located(
+        self, named: Iterable[tuple[str, AnyTensor]], received: Received
+    ) -> Iterator[Update]:
+        """Validates tensors without wrappers or adapters, and joins codes to their scales."""
+        for key, values in named:
             if (found := self._locate(key)) is None:
                 continue
             key, suffix, location = found
             if suffix or self._is_codes(location, values):
-                if (joined := self._join(parts, key, suffix, location, values)) is None:
+                if (joined := self._join(received.parts, key, suffix, location, values)) is None:
                     continue
                 values = joined
             self._check(key, location, values)
-            others = seen.setdefault(location.name, set())
+            others = received.seen.setdefault(location.name, set())
             has_stack = Location(location.name) in others
             if location in others or has_stack or (others and location.expert is None):
                 raise ValueError(f"{key} comes twice in the weights")
             others.add(location)
+            if self._dither and location.name in self.formats and isinstance(values, Tensor):
+                values = dithered(values, self.first_names[location.name])
             yield Update(key, location, values)
-        for key in parts:
-            raise ValueError(f"the weights lack the codes or the scales of {key}")
-        if not partial:
-            merger.check_complete()
-            self._check_complete(seen)
 
     def quantized(
         self,
@@ -174,7 +211,7 @@ class WeightLoader:
             return packed[1] // location.matrices, packed[2]
         return packed if is_packed else tuple(self.params[location.name].shape)
 
-    def _check_complete(self, seen: dict[str, set[Location]]) -> None:
+    def check_complete(self, seen: dict[str, set[Location]]) -> None:
         arrived = {self.first_names[name] for name in seen}
         absent = [name for name in dict.fromkeys(self.first_names.values()) if name not in arrived]
         # A policy that is only the text model has no towers to send.
@@ -220,12 +257,18 @@ def same_values(one: AnyTensor, other: AnyTensor) -> bool:
 
 
 def complete_tensors(
-    loader: WeightLoader, updates: Iterator[Update], device: torch.device
+    loader: WeightLoader,
+    updates: Iterator[Update],
+    device: torch.device,
+    received: Received | None = None,
 ) -> Iterator[tuple[str, AnyTensor]]:
-    """Yields whole state dict entries: quantized by the recipe, and with experts stacked."""
-    matrices: dict[tuple[str, int], dict[int, Update]] = {}
-    experts: dict[str, dict[int, AnyTensor]] = {}
-    for update in quantize_scale_groups(loader, updates, device):
+    """Yields whole state dict entries: quantized by the recipe, and with experts stacked.
+
+    An entry that `updates` leaves unfinished stays in `received`, for a later call.
+    """
+    state = received or Received()
+    matrices, experts = state.matrices, state.experts
+    for update in quantize_scale_groups(loader, updates, device, received):
         name, expert, matrix, count = update.location
         if expert is None:
             yield name, _finished(loader, update, device)
@@ -251,14 +294,18 @@ def _stacked(loader: WeightLoader, name: str, experts: dict[int, AnyTensor]) -> 
 
 
 def quantize_scale_groups(
-    loader: WeightLoader, updates: Iterator[Update], device: torch.device | None = None
+    loader: WeightLoader,
+    updates: Iterator[Update],
+    device: torch.device | None = None,
+    received: Received | None = None,
 ) -> Iterator[Update]:
     """Quantizes matrices that share an NVFP4 global scale once their entire group has arrived.
 
-    Other tensors pass through. A matrix that arrives quantized keeps its own global scale.
+    Other tensors pass through. A matrix that arrives quantized keeps its own global scale. An
+    unfinished group is an error, unless it can stay in `received`.
     """
-    waiting: dict[frozenset[str], list[Update]] = {}
-    amaxes: dict[frozenset[str], Tensor | None] = {}  # Kept in case a tied copy comes later.
+    state = received or Received()
+    waiting, amaxes = state.waiting, state.amaxes
     for update in updates:
         group = loader.scale_groups.get(loader.first_names[update.location.name])
         if group is None:
@@ -279,11 +326,8 @@ def quantize_scale_groups(
                 key, location, values, loader.recipe.scale_rule, amaxes[group]
             )
             yield Update(key, location, values)
-    for key, _, _ in itertools.chain(*waiting.values()):
-        raise ValueError(
-            f"{key} shares its global scale with a matrix that the weights lack; "
-            "send a layer's matrices in one call"
-        )
+    if received is None:
+        state.check_nothing_waits()
 
 
 def _finished(loader: WeightLoader, update: Update, device: torch.device) -> AnyTensor:

@@ -1,7 +1,9 @@
 """Trainer-side helpers: straight-through quantization, and dithering of bfloat16 checkpoints."""
 
 import contextlib
+import functools
 import warnings
+import zlib
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from ..torch_private import forward_hooks, registered_parameter
 
 _HALF_ULP = 1 << 15  # Half a bfloat16 ULP, counted in float32 ULPs.
 _SAMPLE = 4096
+_NOISE_PERIOD = 65_537  # A prime, so that the rows of a matrix do not repeat one another's noise.
 
 
 def straight_through(model: nn.Module, recipe: RecipeLike) -> contextlib.ExitStack:
@@ -115,6 +118,28 @@ def dither(model: nn.Module) -> None:
             generator = torch.Generator(values.device).manual_seed(index)
             noise = torch.empty_like(bits).random_(1 - _HALF_ULP, _HALF_ULP, generator=generator)
             bits += noise * ((values != 0) & values.isfinite())
+
+
+def dithered(values: Tensor, name: str) -> Tensor:
+    """Returns a float32 weight plus noise like `dither`'s, for a sampler that cannot call that.
+
+    The noise depends only on the name and the position. So in every update and every process,
+    the sampler gets the weights that a dithered trainer would hold.
+    """
+    if values.dtype != torch.float32:
+        return values
+    noise = _noise(values.device).roll(zlib.crc32(name.encode()) % _NOISE_PERIOD)
+    bits = noise.repeat(-(-values.numel() // _NOISE_PERIOD))[: values.numel()].view(values.shape)
+    # Noise on the bits of a zero, a subnormal or an infinity could make a NaN.
+    bits *= (values.abs() >= torch.finfo(torch.float32).tiny) & values.isfinite()
+    return bits.add_(values.view(torch.int32)).view(torch.float32)
+
+
+@functools.cache
+def _noise(device: torch.device) -> Tensor:
+    noise = torch.empty(_NOISE_PERIOD, dtype=torch.int32, device="cpu")
+    generator = torch.Generator("cpu").manual_seed(0)
+    return noise.random_(1 - _HALF_ULP, _HALF_ULP, generator=generator).to(device)
 
 
 def warn_of_ties(name: str, values: Tensor) -> None:

@@ -2,8 +2,37 @@
 
 from typing import Any
 
+import verl
+from transformers import PreTrainedConfig
+from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+
+def check_version() -> None:
+    """Call this when a rollout is asked for, since verl swallows the errors of an import."""
+    if not verl.__version__.startswith("0.9."):
+        raise RuntimeError(
+            f"verl is {verl.__version__}, but microscale's rollout needs 0.9.x; install verl 0.9.1"
+        )
+
+
+def wants_dither(config: Any, model_config: Any) -> bool:
+    """Reads `engine_kwargs.microscale.dither`, which is on by default for a bfloat16 checkpoint."""
+    settings = dict((config.engine_kwargs or {}).get("microscale") or {})
+    dither = settings.pop("dither", None)
+    if settings or not isinstance(dither, bool | None):
+        raise ValueError(
+            f"engine_kwargs.microscale is {config.engine_kwargs['microscale']}, but takes only "
+            "dither=True or dither=False"
+        )
+    if dither is not None:
+        return dither
+    # verl's own `hf_config` may have taken the dtype that the trainer loaded the model in.
+    path = omega_conf_to_dataclass(model_config).local_hf_config_path
+    stored, _ = PreTrainedConfig.get_config_dict(path)
+    own = (stored, stored.get("text_config") or {})
+    return any(part.get(key) == "bfloat16" for part in own for key in ("dtype", "torch_dtype"))
 
 
 def set_server(replica: Any, handle: Any, address: str) -> None:
@@ -11,6 +40,7 @@ def set_server(replica: Any, handle: Any, address: str) -> None:
 
 
 def _replica() -> type:
+    check_version()
     from .server import Replica
 
     return Replica

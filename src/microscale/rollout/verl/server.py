@@ -5,6 +5,7 @@ import random
 from typing import Any, NamedTuple
 
 import ray
+from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 from ...models.engine.scheduler import check_prompts
@@ -144,9 +145,9 @@ class Replica(RolloutReplica):  # type: ignore[misc]
         if self.is_reward_model or self.is_teacher_model:
             raise ValueError("microscale samples from the policy, not a reward or teacher model")
         server = ray.remote(Server).options(num_cpus=0, max_concurrency=self.max_concurrency)
-        handle = server.remote(
-            self.config, self.model_config.hf_config, self.workers, self.replica_rank
-        )
+        # verl hands a replica the model's settings as they were composed, with nothing loaded.
+        hf_config = omega_conf_to_dataclass(self.model_config).hf_config
+        handle = server.remote(self.config, hf_config, self.workers, self.replica_rank)
         self.servers = [handle]
         # verl's load balancer uses the address only as a key. Nothing listens on a port.
         address = f"microscale-{self.rollout_mode.value}-{self.replica_rank}{self.name_suffix}"

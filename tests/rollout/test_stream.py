@@ -3,7 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
-from tiny_models import blocky, tiny
+from tiny_models import assert_same_weights, blocky, tiny
 
 import microscale as mx
 from microscale import rollout
@@ -97,15 +97,27 @@ def test_block_fp8_and_nvfp4(tmp_path):
         assert stream[one + "_global_scale"] == stream[other + "_global_scale"]
 
 
-def test_ascend_pads_scales_to_pairs_and_describes_every_tensor():
+def test_ascend_gets_one_scale_for_each_block_and_a_description_of_every_tensor():
     model = tiny("qwen3_moe")
     stream = sent(model, "mxfp8", "ascend")
-    assert stream[UP].shape == (40, 96) and stream[UP + "_scale"].shape == (40, 4)
-    assert stream[UP + "_scale"][:, :3].all() and not stream[UP + "_scale"][:, 3].any()
+    assert stream[UP].shape == (40, 96) and stream[UP + "_scale"].shape == (40, 3)
     description = rollout.ascend_description(model.config)
     for name, tensor in stream.items():
         assert description[name] == ("FLOAT" if tensor.dtype == torch.float32 else "W8A8_MXFP8")
     assert rollout.ascend_description(blocky("qwen3_moe").config, "mxfp4")[UP] == "W4A8_MXFP"
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_an_engine_takes_ascends_scales_padded_or_not(padding):
+    model = blocky("llama", hidden_size=96)
+    stream = sent(model, "mxfp8", "ascend")
+    odd = [name for name in stream if name.endswith("_scale") and stream[name].shape[1] == 3]
+    stream |= {name: torch.nn.functional.pad(stream[name], (0, padding)) for name in odd}
+    engine = rollout.Engine(blocky("llama", hidden_size=96))
+    engine.update_weights(stream)
+    floor = mx.Recipe(experts=None, linear="mxfp8", scale_rule="floor")
+    assert odd
+    assert_same_weights(engine.model, mx.quantize_model(model, floor))
 
 
 def test_tensors_are_read_only_as_they_are_asked_for():

@@ -17,7 +17,6 @@ class EngineLayout(NamedTuple):
     codes: str
     scales: str
     scale_rule: str | None = None  # The engine's own scale rule, if it is not our default.
-    pads_scales: bool = False  # If True, each row's scales are zero-padded to an even count.
     any_width: bool = False  # If False, the width must be a multiple of the block size.
     label: str = ""  # The format's name in vllm-ascend's quant_model_description.json.
 
@@ -32,7 +31,7 @@ TARGETS = {
     "vllm": _VLLM,
     "sglang": _VLLM | {"mxfp8_e4m3": EngineLayout("", "_scale_inv")},
     "ascend": {
-        "mxfp8_e4m3": EngineLayout("", "_scale", "floor", True, True, "W8A8_MXFP8"),
+        "mxfp8_e4m3": EngineLayout("", "_scale", "floor", True, "W8A8_MXFP8"),
         "mxfp4": EngineLayout("", "_scale", "floor", label="W4A8_MXFP"),
     },
 }
@@ -43,9 +42,6 @@ CODE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 
 def encode(key: str, q: QuantizedTensor, layout: EngineLayout) -> list[tuple[str, Tensor]]:
     parts = to_parts(key, unprepared(q), layout.codes, layout.scales)
-    if layout.pads_scales:
-        scales = parts[key + layout.scales]
-        parts[key + layout.scales] = torch.nn.functional.pad(scales, (0, scales.shape[1] % 2))
     return [(name, part.contiguous()) for name, part in parts.items()]
 
 
@@ -65,7 +61,7 @@ def decode(
             f"but the recipe has {format.name}"
         )
     blocks = format.blocks(shape[-1])
-    if scales.shape[-1:] == (blocks + blocks % 2,):
+    if scales.shape[-1:] == (blocks + blocks % 2,):  # A sender may pad rows to an even length.
         scales = scales[..., :blocks]
     scales = scales if format.scale == "float32" else scales.view(torch.uint8)
     global_scale = 1 / parts[_GLOBAL] if _GLOBAL in parts else None

@@ -76,6 +76,7 @@ def generate(
     logit_bias: Mapping[int, float] | None = None,
     top_logprobs: int = 0,
     prompt_logprobs: bool = False,
+    logprobs_mode: str | None = None,
     routed_experts: bool = False,
     kv_cache_format: str | None = None,
     kv_cache_bytes: int | None = None,
@@ -87,7 +88,7 @@ def generate(
         prompt_ids: A list of prompts. Each is a string, a list of chat messages or token ids.
         max_new_tokens: The most tokens to add. A full context ends a sequence, with a warning.
         temperature: 0 is greedy. Log-probabilities use this temperature, or 1 when greedy, and
-            none of the other options.
+            none of the other options, unless `logprobs_mode` says otherwise.
         stop_token_ids: None means the model's own, and [] means none.
         stop: Strings that end an answer.
         tokenizer: Replaces the one that came with the model.
@@ -103,6 +104,8 @@ def generate(
         logit_bias: {token id: a number to add to its logit}.
         top_logprobs: Also returns this many of the likeliest tokens at each step.
         prompt_logprobs: Also returns those of the prompt's tokens, at temperature 1.
+        logprobs_mode: As in vLLM, "raw_logprobs" are taken before every option, and
+            "processed_logprobs" after them all. It cannot be combined with `top_logprobs`.
         routed_experts: Also returns the experts that were chosen, if the model has any.
         kv_cache_format: "mxint8" or "mxfp8" quantizes the KV cache, and "none" does not. None
             takes what the model was loaded with.
@@ -114,7 +117,7 @@ def generate(
             model,
             prompt_ids if attention_mask is None else _unpadded(prompt_ids, attention_mask),
             max_new_tokens,
-            Sampling(temperature, top_k, top_p, min_p),
+            Sampling(temperature, top_k, top_p, min_p, logprobs_mode),
             stop_token_ids,
             stop,
             tokenizer,
@@ -233,6 +236,8 @@ class _Call:
         check_count(options["top_logprobs"], 0, "top_logprobs")
         if options["top_logprobs"] is True:
             raise ValueError("top_logprobs is True, but must be a number of tokens, such as 5")
+        if options["top_logprobs"] and sampling.logprobs_mode:
+            raise ValueError("top_logprobs cannot follow logprobs_mode; leave one of them out")
         self.has_text_prompts = any(isinstance(row, str) or is_chat(row) for row in rows)
         if tokenizer is None:
             is_needed = self.has_text_prompts or stops

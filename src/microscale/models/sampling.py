@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 # top_p is usually reached within this many tokens, which avoids sorting the whole vocabulary.
 _TOP_P_CANDIDATES = 1024
 _GROUP = 128
+RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
+    logprobs_mode: str | None = None  # One of vLLM's, or None for after the temperature alone.
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -31,23 +33,37 @@ class Sampling:
             raise ValueError(f"top_p is {self.top_p}, but must be above 0 and at most 1")
         if not 0 <= self.min_p <= 1:
             raise ValueError(f"min_p is {self.min_p}, but must be from 0 to 1")
+        if self.logprobs_mode not in (None, RAW, PROCESSED):
+            raise ValueError(
+                f"logprobs_mode is {self.logprobs_mode!r}, but must be {RAW!r} or {PROCESSED!r}"
+            )
 
     def __call__(
         self, logits: Tensor, draws: Tensor | None, adjusted: Tensor | None = None
     ) -> tuple[list[int], list[float]]:
         """Returns ids and log-probabilities for logits [B, V], given uniform `draws` [B].
 
-        `adjusted` logits, after penalties, decide the ids but not their log-probabilities. A row
-        with a NaN gets a NaN log-probability. No row's result depends on the others.
+        `adjusted` logits, after penalties, decide the ids, but only "processed_logprobs" reflect
+        them. A row with a NaN gets a NaN log-probability. No row's result depends on the others.
         """
-        all_logprobs = self.logprobs(logits)
+        is_processed = self.logprobs_mode == PROCESSED
         deciding = logits if adjusted is None else adjusted
+        reported = deciding if is_processed else logits
+        all_logprobs = self.logprobs(reported)
+        kept = None
         if draws is None or self.top_k == 1:
             ids = _argmax(deciding)
         else:
-            probs = (all_logprobs if adjusted is None else self.logprobs(adjusted)).exp()
-            ids = self._draw(deciding, probs, draws)
-        return ids.flatten().tolist(), all_logprobs.gather(-1, ids).flatten().tolist()
+            probs = (all_logprobs if reported is deciding else self.logprobs(deciding)).exp()
+            ids, kept = self._draw(deciding, probs, draws)
+        if self.logprobs_mode == RAW:
+            all_logprobs = logits.log_softmax(-1)
+        logprobs = all_logprobs.gather(-1, ids)
+        if is_processed and kept is not None:
+            logprobs = (logprobs - kept.log()).clamp_(max=0)
+        elif is_processed and draws is not None and self.top_k == 1:
+            logprobs = logprobs - logprobs  # The token is certain, but a NaN must stay.
+        return ids.flatten().tolist(), logprobs.flatten().tolist()
 
     def logprobs(self, logits: Tensor) -> Tensor:
         if self.temperature not in (0, 1):
@@ -57,23 +73,27 @@ class Sampling:
             logits = (logits - logits.amax(-1, keepdim=True)) / divisor
         return logits.log_softmax(-1)
 
-    def _draw(self, logits: Tensor, probs: Tensor, draws: Tensor) -> Tensor:
+    def _draw(self, logits: Tensor, probs: Tensor, draws: Tensor) -> tuple[Tensor, Tensor | None]:
         """Draws among the top_k tokens, and of those the fewest with top_p of their probability.
 
+        Also returns the probability of all that could be drawn, or None if any token could.
         Tokens are ranked by logit, since a high temperature rounds their probabilities into ties.
         """
         if self.top_k is None and self.top_p == 1:
-            return _pick(self._above_min_p(probs), draws)
+            probs = self._above_min_p(probs)
+            return _pick(probs, draws), _total(probs) if self.min_p else None
         ids = logits.topk(min(self.top_k or _TOP_P_CANDIDATES, logits.shape[-1])).indices
         top = probs.gather(-1, ids)
         enough = self.top_p * _total(top if self.top_k else probs)
         is_short = (_total(top) < enough)[:, 0]
-        chosen = ids.gather(-1, _pick(self._nucleus(top, enough), draws))
+        top = self._nucleus(top, enough)
+        chosen, kept = ids.gather(-1, _pick(top, draws)), _total(top)
         if self.top_k is None and is_short.any():
             ids = logits[is_short].argsort(descending=True)
             top = self._nucleus(probs[is_short].gather(-1, ids), enough[is_short])
             chosen[is_short] = ids.gather(-1, _pick(top, draws[is_short]))
-        return chosen
+            kept[is_short] = _total(top)
+        return chosen, kept
 
     def _nucleus(self, top: Tensor, enough: Tensor) -> Tensor:
         if self.top_p < 1:  # the likeliest token always stays

@@ -3,6 +3,7 @@ import copy
 import gc
 import re
 import threading
+import weakref
 
 import peft
 import pytest
@@ -17,10 +18,13 @@ from tiny_models import (
     tiny,
     twin,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import microscale as mx
 from microscale import rollout
 from microscale.formats import FORMATS
+from microscale.models.engine import reuse
 from microscale.models.modules import PackedWeight
 
 pytestmark = pytest.mark.filterwarnings("error:.*dither")
@@ -304,6 +308,93 @@ def test_routed_experts_and_the_hardware_line(capsys):
 def test_a_device_that_is_not_there_is_refused(device):
     with pytest.raises((ValueError, RuntimeError), match=device.partition(":")[0]):
         rollout.Engine(tiny("llama"), device=device)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "llama"])
+def test_released_weights_are_freed_and_come_back(architecture):
+    policy, recipe = tiny(architecture), "mxfp4_moe" if architecture == "gpt_oss" else "nvfp4"
+    engine = rollout.Engine(policy, recipe)
+    engine.generate([[5, 6, 7]], 2)
+    tensors = (*engine.model.parameters(), *engine.model.buffers())
+    memory = [(StorageWeakRef(t.untyped_storage()), t.nbytes) for t in tensors]
+    del tensors
+    engine.release()
+    kept = sum(size for storage, size in memory if not storage.expired())
+    assert kept < 1000 and sum(size for _, size in memory) > 50_000  # RoPE's frequencies stay.
+    with pytest.raises(RuntimeError, match="released"):
+        engine.generate([[5]])
+    for _ in range(2):  # The second update overwrites what the first allocated.
+        engine.update_weights(through_one_buffer(stepped(policy).named_parameters()))
+        assert_is_fresh(engine, policy, recipe)
+
+
+def test_releasing_the_kv_cache_keeps_the_weights():
+    policy = tiny("llama", max_position_embeddings=1024)
+    engine = rollout.Engine(policy)
+    engine.generate([[5] * 600], 1)
+    kept = weakref.ref(reuse._kept[engine.model][1])
+    engine.release(weights=False)
+    gc.collect()
+    assert kept() is None
+    assert_is_fresh(engine, policy, "mxfp8")
+
+
+def test_dither_keeps_a_tiny_update_from_moving_the_ties():
+    policy = blocky("llama").bfloat16().float()
+    nudged = {name: weight * (1 + 1e-5) for name, weight in policy.named_parameters()}
+
+    def moved(**options):
+        engine, seen = rollout.Engine(policy, **options), []
+        for weights in (policy.named_parameters(), nudged):
+            engine.update_weights(weights)
+            seen.append(mx.dequantize(engine.model.get_submodule(Q).tensor))
+        return (seen[0] != seen[1]).float().mean()
+
+    with pytest.warns(match="dither"):
+        assert moved() > 0.02
+    assert moved(dither=True) < 0.002
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.0, "top_k": 3},
+        {"temperature": 0.7},
+        {"temperature": 0.7, "top_k": 1},
+        {"temperature": 1.5, "top_k": 9, "top_p": 0.6},
+        {"temperature": 0.7, "min_p": 0.2},
+        {"temperature": 5.0, "top_p": 0.9},  # This keeps over a thousand tokens.
+        {"temperature": 0.7, "top_p": 0.3, "logit_bias": {9: 5.0}},
+    ],
+    ids=str,
+)
+def test_logprobs_modes_against_transformers_warpers(options):
+    engine = rollout.Engine(blocky("llama", vocab_size=2000))
+    warpers = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
+    plain = engine.generate([[5, 6]], 6, stop_token_ids=[], seed=0, **options)
+    ids = torch.tensor([[5, 6, *plain.token_ids[0]]])
+    raw = engine.model(ids).logits[0, 1:-1].double()
+    processed = raw.clone()
+    processed[:, 9] += options.get("logit_bias", {9: 0})[9]
+    if options["temperature"]:
+        processed /= options["temperature"]
+        for name in [name for name in warpers if name in options]:
+            processed = warpers[name](options[name])(None, processed)
+    for mode, scores in (("raw_logprobs", raw), ("processed_logprobs", processed)):
+        out = engine.generate([[5, 6]], 6, stop_token_ids=[], seed=0, logprobs_mode=mode, **options)
+        expected = scores.log_softmax(-1).gather(1, ids[0, 2:, None]).flatten()
+        assert out.token_ids == plain.token_ids
+        assert out.logprobs[0] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_logprobs_modes_that_are_refused():
+    engine = rollout.Engine(tiny("llama"))
+    for options in (
+        {"logprobs_mode": "raw_logits"},
+        {"logprobs_mode": "raw_logprobs", "top_logprobs": 2},
+    ):
+        with pytest.raises(ValueError, match="logprobs_mode"):
+            engine.generate([[5]], **options)
 
 
 def test_dtensors_of_fsdp2(on_ranks):

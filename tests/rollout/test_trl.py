@@ -7,21 +7,23 @@ import peft
 import pytest
 import torch
 import trl
+from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from datasets import Dataset
-from tiny_models import assert_same_weights, blocky, trained_tokenizer
+from tiny_models import assert_same_weights, blocky, logits, trained_tokenizer
 from trl import GRPOConfig
 
+import microscale as mx
 from microscale import rollout
 from microscale.rollout.trl import GRPOTrainer
 
 
-def trainer(folder, architecture="llama", settings=None, **options):
+def trainer(folder, architecture="llama", settings=None, packed=None, **options):
     torch.manual_seed(0)
     defaults = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 5}
     defaults |= {"max_steps": 3, "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no"}
     config = GRPOConfig(folder, use_cpu=True, bf16=False, **defaults | (settings or {}))
     return GRPOTrainer(
-        blocky(architecture),
+        mx.quantize_model(blocky(architecture), packed) if packed else blocky(architecture),
         lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids],
         config,
         Dataset.from_dict({"prompt": ["def a", "return", "if not", "12345"] * 2}),
@@ -81,6 +83,36 @@ def test_adapters_reach_the_sampler(tmp_path):
     run.train()
     with pytest.raises(AssertionError):
         assert_same_weights(run.engine.model, start)
+
+
+def test_adapters_over_packed_weights_sample_as_they_train(tmp_path):
+    options = {"packed": "mxfp4", "peft_config": peft.LoraConfig(r=2, target_modules=["v_proj"])}
+    with pytest.raises(ValueError, match="the recipe that the policy was loaded with"):
+        trainer(tmp_path, **options)
+    run = trainer(tmp_path, "qwen3_moe", {"learning_rate": 0.05}, quantization="mxfp4", **options)
+    run.train()
+    assert len(logged(run, "rollout/k3_kl")) == 3 and max(logged(run, "rollout/k3_kl")) < 1e-9
+    with run.model.disable_adapter():
+        assert (logits(run.engine.model) - logits(run.model.eval())).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("sharding", ["FSDP1", "ZeRO-3"])
+def test_flat_shards_are_refused(sharding, tmp_path, monkeypatch):
+    """accelerate sets these plug-ins only on accelerators, so they are added afterwards."""
+    construct = trl.GRPOTrainer.__init__
+
+    def sharded(self, *arguments, **options):
+        construct(self, *arguments, **options)
+        if sharding == "FSDP1":
+            name, plugin = "fsdp_plugin", FullyShardedDataParallelPlugin(fsdp_version=1)
+        else:
+            name, plugin = "deepspeed_plugin", DeepSpeedPlugin(zero_stage=3)
+        held = property(lambda state: plugin)
+        monkeypatch.setattr(type(self.accelerator.state), name, held, raising=False)
+
+    monkeypatch.setattr(trl.GRPOTrainer, "__init__", sharded)
+    with pytest.raises(ValueError, match=f"cannot gather {sharding}"):
+        trainer(tmp_path)
 
 
 def test_a_setting_that_the_sampler_would_ignore_is_refused(tmp_path):

@@ -23,10 +23,12 @@ def check_adapter(source: str, is_shared: bool, **hub: Any) -> None:
         raise ValueError(f"cannot read the adapter {source}: {error}") from error
     if config.peft_type != "LORA":
         raise ValueError(f"{source} is not a LoRA adapter; merge it into its model first")
-    if is_shared and (
-        config.bias != "none" or str(config.init_lora_weights).startswith(_REWRITING)
-    ):
+    if is_shared and (config.bias != "none" or rewrites_weights(config)):
         raise ValueError(f"{source} changes the model's own weights; merge it, and serve that")
+
+
+def rewrites_weights(config: Any) -> bool:
+    return str(config.init_lora_weights).startswith(_REWRITING)
 
 
 def with_adapters(model: Any, sources: Sequence[str], **hub: Any) -> Any:

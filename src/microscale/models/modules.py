@@ -67,6 +67,17 @@ class PackedWeight(TensorReads):
         """Writes new values of the same format and shape into the existing memory."""
         self._hold(backend_for(self.device, tensor).prepare(tensor.to(self.device), self.tensor))
 
+    def replace(self, tensor: QuantizedTensor) -> None:
+        """Holds another tensor, and leaves the memory of the last one as it is."""
+        self._hold(tensor)
+
+    def free(self) -> None:
+        """Drops the values. Reading the weight raises until `replace` gives it new ones."""
+        for name in ("tensor", "stack"):
+            vars(self).pop(name, None)
+        for name in ("stored_codes", "stored_scales"):
+            self.register_buffer(name, None, persistent=False)
+
     def extra_repr(self) -> str:
         return self._label()
 

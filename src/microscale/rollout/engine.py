@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,18 +19,31 @@ from ..checkpoints.checkpoint import AnyTensor, Checkpoint, LazyTensor, Record, 
 from ..checkpoints.hub import HubOptions
 from ..checkpoints.skeleton import skeleton_like
 from ..checkpoints.transforms import quantized, with_new_skeleton
+from ..formats import get_format
 from ..models.engine.options import bind_with_cache, check_cache_options, set_default_cache_format
 from ..models.engine.reuse import forget_prefixes
 from ..models.generation import Generation, Prompt, generate
-from ..models.layers import owner_of, to_moe_order
-from ..models.modules import PackedExperts, PackedWeight
-from ..models.packing import check_finite, embedding_weight
+from ..models.modules import PackedWeight
+from ..models.packing import embedding_weight
 from ..models.plan import describe_origin
 from ..models.recipe import Recipe, RecipeLike
 from ..models.special_tokens import inherit_special_tokens
 from ..tensor import QuantizedTensor
-from .loader import WeightLoader, complete_tensors, copy_of, same_values
-from .lora import NamedTensors
+from .loader import Received, WeightLoader, complete_tensors, copy_of, same_values
+from .lora import NamedTensors, unwrapped
+from .unmerged import (
+    Adapted,
+    Pairs,
+    adapter_configs,
+    frozen_packed_weights,
+    is_of_adapter,
+    peek,
+    trained_base_weights,
+    without_adapters,
+)
+from .weights import Weights, other_recipe, untied
+
+_MIXTURE = "the engine holds a mixture of weights, since an update"
 
 
 class Engine:
@@ -41,11 +54,13 @@ class Engine:
 
     Args:
         name_or_model: What `microscale.load` takes, or the policy itself, which is not changed.
+            If it is LoRA over packed weights, the engine shares those and keeps LoRA unmerged.
         recipe: A Recipe, a TOML file of one, or a name.
         device: Defaults to the policy's device, or the CPU if a name is given.
         dtype: The dtype of activations and unquantized weights. Defaults to the policy's.
         activation_format: Overrides the recipe's activation format.
         requantize: Lets the recipe change weights that are quantized in another format.
+        dither: Adds `rollout.dither`'s kind of noise to float32 weights as updates quantize them.
         kv_cache_format, kv_cache_bytes: The KV cache's format and budget, as in `generate`.
         revision, token, cache_dir: For the Hub, as in `load`.
     """
@@ -60,6 +75,7 @@ class Engine:
         *,
         activation_format: str | None = None,
         requantize: bool = False,
+        dither: bool = False,
         kv_cache_format: str | None = None,
         kv_cache_bytes: int | None = None,
         revision: str | None = None,
@@ -77,13 +93,17 @@ class Engine:
         self.hardware = _describe_hardware(self._device)
         self._policy = weakref.ref(policy) if policy else lambda: None
 
+        self._dither, self._has_merged = dither, False
+
+        shared = frozen_packed_weights(policy)
         if policy is None:
             hub = HubOptions(revision, token, cache_dir)
             opened = open_checkpoint(name_or_model, dtype, hub=hub, recipe=checked)  # type: ignore[arg-type]
-            source = self._from_checkpoint(opened, checked, requantize)
+            source = self._from_checkpoint(opened, checked, requantize, {})
         elif any(isinstance(module, PackedWeight) for module in policy.modules()):
-            opened = with_new_skeleton(checkpoint_of(policy), dtype)
-            source = self._from_checkpoint(opened, checked, requantize)
+            base = without_adapters(policy) if shared else policy
+            opened = with_new_skeleton(checkpoint_of(base), dtype)
+            source = self._from_checkpoint(opened, checked, requantize, shared)
         else:
             source = self._from_policy(policy, checked, dtype)
         self._model = load_weights(source, None, self._device).requires_grad_(False)
@@ -94,39 +114,53 @@ class Engine:
             bind_with_cache(self._model, None, kv_cache_bytes)  # Refuse it now, if at all.
         self._kv_cache_bytes = kv_cache_bytes
         self._version, self._lock = 0, threading.RLock()
-        self._fault: str | None = None
+        self._weights = Weights(self._model, self._loader, self._device)
+        self._adapted: Adapted | None = None
+        self._fault: str | None = None  # Why the engine cannot sample.
+        self._owed: set[str] = set()  # The weights that were freed, or left by a failed update.
+        if shared:
+            self.update_weights(policy.named_parameters())
+            self._version = 0
         print(f"microscale rollout: {self.hardware}", file=sys.stderr)
 
-    def _from_checkpoint(self, source: Checkpoint, recipe: Recipe, requantize: bool) -> Checkpoint:
+    def _from_checkpoint(
+        self,
+        source: Checkpoint,
+        recipe: Recipe,
+        requantize: bool,
+        shared: Mapping[str, QuantizedTensor],
+    ) -> Checkpoint:
         # A tower that is stored packed stays so, although recipes leave towers alone.
         towers = [name for name, weight in source.packable.items() if weight.in_tower]
         kept = {n: source.tensors[n].format for n in towers if source.tensors[n].is_packed}
         recipe = dataclasses.replace(recipe, overrides={**kept, **recipe.overrides})
-        self._loader = WeightLoader(
-            with_new_skeleton(source, source.skeleton.dtype).skeleton, recipe
-        )
+        skeleton = with_new_skeleton(source, source.skeleton.dtype).skeleton
+        self._loader = WeightLoader(skeleton, recipe, self._dither)
         tensors = {}
         for name, stored in source.tensors.items():
+            if name in shared and self._loader.formats.get(name) != get_format(stored.format):
+                raise other_recipe(name, shared[name])
             if stored.is_packed and name not in self._loader.formats:
                 raise ValueError(
                     f"{name} is {stored.format} already, but the recipe leaves it out; give it a "
                     "format too, by Recipe's experts, linear, embeddings or overrides"
                 )
-            # Copy packed weights, since updates overwrite them in place and must spare the source.
-            read = functools.partial(lambda read: copy_of(read()), stored.read)
-            tensors[name] = dataclasses.replace(stored, read=read) if stored.is_packed else stored
+            if stored.is_packed:
+                read = functools.partial(_read_packed, stored, shared.get(name))
+                stored = dataclasses.replace(stored, read=read)
+            tensors[name] = stored
         source = dataclasses.replace(source, tensors=tensors)
         return quantized(source, recipe, self._device, requantize)
 
     def _from_policy(self, policy: Any, recipe: Recipe, dtype: torch.dtype | None) -> Checkpoint:
         name = policy.config.name_or_path or "the policy"
         skeletons = [skeleton_like(policy, name, dtype or policy.dtype) for _ in "ab"]
-        loader = self._loader = WeightLoader(skeletons[0], recipe)
+        loader = self._loader = WeightLoader(skeletons[0], recipe, self._dither)
         found: dict[str, AnyTensor] = {}
-        for key, values in self._receive(policy.named_parameters(), None):
+        for key, values in self._merged(unwrapped(policy.named_parameters()), policy):
             first = found.setdefault(loader.first_names[key], values)
             if first is not values and not same_values(first, values):
-                raise _untied(key, loader)
+                raise untied(key, loader)
         tensors = {}
         for key, values in found.items():
             read = functools.partial(found.pop, key)  # Popping frees each tensor once it is loaded.
@@ -144,38 +178,58 @@ class Engine:
         """The quantized transformers model. `update_weights` changes it in place."""
         with self._lock:
             if self._fault is not None:
-                raise RuntimeError(
-                    f"the engine holds a mixture of weights, since an update {self._fault}; "
-                    "call update_weights with all of them"
-                )
-            return self._model
+                raise RuntimeError(f"{self._fault}; call update_weights with all of them")
+            return self._model if self._adapted is None else self._adapted.model
 
     def update_weights(self, named_tensors: NamedTensors, *, peft_config: Any = None) -> int:
-        """Replaces every weight, and returns the new `version`.
+        """Replaces every weight, or only LoRA adapters, and returns the new `version`.
 
-        After an error, the engine refuses to sample until a complete update succeeds.
+        Adapters that come with float weights are merged into them. They stay unmerged if they
+        come alone, or if the policy's weights are packed. After an error, the engine refuses to
+        sample until a complete update succeeds.
 
         Args:
             named_tensors: (name, tensor) pairs, such as `policy.named_parameters()`. Experts may
                 be stacked or separate. Tensors may be DTensors, QuantizedTensors, or the output
                 of `quantize_weights`.
-            peft_config: Says which LoRA adapters among the tensors to merge: the policy (its active
+            peft_config: Says which LoRA adapters among the tensors count: the policy (its active
                 adapters), a LoraConfig, or {adapter name: LoraConfig}. Defaults to the policy that
                 the engine was made from, which also supplies any buffers that the tensors lack.
         """
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            self._fault, written = "has not finished", set[str]()
-            forget_prefixes(self._model)
+            self.release(weights=False)
+            self._fault = f"{_MIXTURE} has not finished"
+            peft_config = self._policy() if peft_config is None else peft_config
+            policy = peft_config if isinstance(peft_config, nn.Module) else self._policy()
             try:
-                for name, values in self._receive(named_tensors, peft_config):
-                    self._write(name, values, self._loader.first_names[name] in written)
-                    written.add(self._loader.first_names[name])
-                    del values  # Free this tensor before the next one is made.
+                pairs, are_adapters = peek(unwrapped(named_tensors))
+                shared = frozen_packed_weights(policy)
+                if are_adapters or shared:
+                    self._update_adapters(pairs, peft_config, policy, shared)
+                else:
+                    self._adapted, self._has_merged = None, False
+                    self._owed |= self._weights.replaceable
+                    self._write(self._merged(pairs, peft_config))
             except Exception as error:
-                self._fault = f"failed ({error})"
+                self._fault = f"{_MIXTURE} failed ({error})"
                 raise
+            self._owed.clear()
             self._fault, self._version = None, self._version + 1
             return self._version
+
+    def release(self, weights: bool = True) -> None:
+        """Frees the KV cache that is kept between calls, and by default the weights too.
+
+        Without its weights, the engine refuses to sample until `update_weights` brings them all.
+        """
+        with self._lock, torch.inference_mode(False):
+            forget_prefixes(self._model)
+            if self._adapted is not None:
+                forget_prefixes(self._adapted.model)
+            if weights:
+                self._fault, self._adapted = "the engine has released its weights", None
+                self._owed |= self._weights.replaceable
+                self._weights.free()
 
     def generate(
         self,
@@ -211,29 +265,66 @@ class Engine:
     def __repr__(self) -> str:
         return f"Engine({type(self._model).__name__}, version {self._version}, {self.hardware})"
 
-    def _receive(
-        self, named_tensors: NamedTensors, peft_config: Any
-    ) -> Iterator[tuple[str, AnyTensor]]:
-        policy = self._policy()
-        buffers = () if policy is None else policy.named_buffers()
-        peft_config = policy if peft_config is None else peft_config
-        updates = self._loader.updates(named_tensors, peft_config, buffers=buffers)
+    def _merged(self, pairs: Pairs, peft_config: Any) -> Pairs:
+        """Yields every entry of the model, quantized after any adapters are merged into it."""
+
+        def noted() -> Pairs:
+            for name, values in pairs:
+                self._has_merged |= is_of_adapter(name)
+                yield name, values
+
+        updates = self._loader.updates(noted(), peft_config, buffers=self._policy_buffers())
         return complete_tensors(self._loader, updates, self._device)
 
-    def _write(self, name: str, values: AnyTensor, is_tied_copy: bool) -> None:
-        module, attribute = owner_of(self._model, name)
-        held = getattr(module, attribute)
-        if is_tied_copy:
-            if not same_values(held.tensor if isinstance(held, PackedWeight) else held, values):
-                raise _untied(name, self._loader)
-        elif isinstance(values, QuantizedTensor):
-            held.overwrite(values)
-        else:
-            if isinstance(module, PackedExperts):
-                values = to_moe_order(values, *owner_of(self._loader.skeleton, name))
-            held.copy_(values)
-            if held.dtype == torch.float16 != values.dtype:  # Casting to float16 may overflow.
-                check_finite(f"{name}, as float16,", held)
+    def _update_adapters(
+        self, pairs: Pairs, peft_config: Any, policy: Any, shared: Mapping[str, QuantizedTensor]
+    ) -> None:
+        if self._has_merged:
+            raise ValueError(
+                "the engine's weights have adapters merged into them, so these would count twice; "
+                "send every weight, or make the engine from the model without adapters"
+            )
+        if self._owed and not shared:
+            raise ValueError(f"the weights are adapters alone, but lack {min(self._owed)}")
+        for name, packed in shared.items():
+            self._weights.share(name, packed)
+            self._owed.discard(self._loader.first_names[name])
+        configs = adapter_configs(peft_config)
+        if self._adapted is None or self._adapted.configs != configs:
+            self._adapted = Adapted(self._model, configs)
+        received, owed = Received(), set(self._owed)
+        pairs = self._weights.in_own_order(self._adapted.take(pairs), shared)
+        others = self._loader.located(pairs, received)
+        written = self._write(complete_tensors(self._loader, others, self._device, received))
+        received.check_nothing_waits()
+        # A weight that is trained beside the adapters would otherwise go stale unnoticed.
+        needed = received.seen.keys() | trained_base_weights(policy)
+        owed |= {self._loader.first_names.get(name, name) for name in needed}
+        if missing := owed - written:
+            raise ValueError(f"the weights lack {min(missing)}")
+        for name, values in unwrapped(self._policy_buffers()):
+            if name in self._loader.params and name not in written:
+                self._weights.write(name, values, False)
+
+    def _policy_buffers(self) -> NamedTensors:
+        policy = self._policy()
+        return () if policy is None else policy.named_buffers()
+
+    def _write(self, entries: Pairs) -> set[str]:
+        """Returns the names that were written. Each is owed until the update has succeeded."""
+        written: set[str] = set()
+        for name, values in entries:
+            first = self._loader.first_names[name]
+            self._owed.add(first)
+            self._weights.write(name, values, first in written)
+            written.add(first)
+            del values  # Free this tensor before the next one is made.
+        return written
+
+
+def _read_packed(stored: LazyTensor, shared: QuantizedTensor | None) -> AnyTensor:
+    """Copies a weight that is not shared, since updates overwrite it and must spare the source."""
+    return copy_of(stored.read()) if shared is None else shared
 
 
 def _find_model(name_or_model: Any) -> Any:
@@ -248,15 +339,6 @@ def _find_model(name_or_model: Any) -> Any:
     raise TypeError(
         f"name_or_model is a {type(name_or_model).__name__}, but must be a name, a path or a "
         "transformers causal language model"
-    )
-
-
-def _untied(name: str, loader: WeightLoader) -> ValueError:
-    first = loader.first_names[name]
-    tied = [other for other in loader.first_names if loader.first_names[other] == first]
-    return ValueError(
-        f"the configuration ties {' to '.join(tied)}, but they differ; "
-        "set tie_word_embeddings to False to train them apart"
     )
 
 

@@ -27,7 +27,7 @@ _FACTOR = re.compile(
     r"(?P<module>.+?)(?P<wraps>(\.base_layer)*)\.lora_(?P<side>[AB])(\.(?P<adapter>[^.]+))?\.weight"
 )
 _SAVED = re.compile(r"(?P<module>.+)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
-_MERGED = object()  # Used in place of the config of an adapter that is already merged.
+MERGED = object()  # Used in place of the config of an adapter that is already merged.
 # With any of these settings, an adapter does more than add B @ A to its weight.
 _VARIANTS = (
     "use_dora",
@@ -59,10 +59,14 @@ def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, AnyTensor]]:
             raise TypeError(f"{name} is a {type(values).__name__}, but must be a tensor")
         if values.device.type == "meta":
             raise ValueError(f"{name} is on the meta device, so it has no values")
-        yield _WRAPPERS.sub("", name), values
+        yield plain_name(name), values
 
 
-def _active_adapters(model: Any) -> dict[str, Any] | None:
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def active_adapters(model: Any) -> dict[str, Any] | None:
     """Returns the config of each active adapter by name, or None if the model has no adapters."""
     if not getattr(model, "peft_config", None):
         return None
@@ -70,7 +74,7 @@ def _active_adapters(model: Any) -> dict[str, Any] | None:
     for layer in model.modules():
         if hasattr(type(layer), "merged") and not layer.disable_adapters:
             for name in layer.active_adapters:
-                active[name] = _MERGED if layer.merged else model.peft_config[name]
+                active[name] = MERGED if layer.merged else model.peft_config[name]
                 if name in getattr(layer, "scaling", ()) and not layer.merged:
                     alpha, rank = layer.lora_alpha[name], layer.r[name]
                     if layer.scaling[name] not in (alpha / rank, alpha / math.sqrt(rank)):
@@ -93,7 +97,7 @@ class LoraMerger:
 
     def __init__(self, peft_config: Any, is_transposed: Callable[[str], bool]) -> None:
         is_model = isinstance(peft_config, torch.nn.Module)
-        self._given: Any = _active_adapters(peft_config) if is_model else peft_config
+        self._given: Any = active_adapters(peft_config) if is_model else peft_config
         self._is_transposed, self._met = is_transposed, set[str]()
         self._only: str | None = None  # The adapter that a single LoraConfig is taken to describe.
         self._waiting: dict[str, _Wrapped] = {}
@@ -166,7 +170,7 @@ class LoraMerger:
         self, module: str, bases: dict[str, Tensor], adapter: str, a: Tensor, b: Tensor
     ) -> None:
         config = self._config(f"{module}.lora_A.{adapter}.weight", adapter)
-        if config is None or config is _MERGED:
+        if config is None or config is MERGED:
             return
         for attribute, base in bases.items():
             stack = base if base.ndim == 3 else base[None]
@@ -200,11 +204,16 @@ class LoraMerger:
             config, self._only = self._given, adapter
         else:
             raise ValueError(f"{name} is of a second adapter; pass peft_config={{name: config}}")
-        if config not in (None, _MERGED) and not hasattr(config, "lora_alpha"):
-            raise TypeError(f"peft_config holds a {type(config).__name__}, not a LoraConfig")
-        if variants := [setting for setting in _VARIANTS if getattr(config, setting, None)]:
-            raise ValueError(f"{name} is of an adapter with {variants[0]}; merge it first")
+        if config not in (None, MERGED):
+            check_plain(name, config)
         return config
+
+
+def check_plain(name: str, config: Any) -> None:
+    if not hasattr(config, "lora_alpha"):
+        raise TypeError(f"peft_config holds a {type(config).__name__}, not a LoraConfig")
+    if variants := [setting for setting in _VARIANTS if getattr(config, setting, None)]:
+        raise ValueError(f"{name} is of an adapter with {variants[0]}; merge it first")
 
 
 def _alpha(config: Any, key: str) -> float:

@@ -14,6 +14,7 @@ from ..models.recipe import RecipeLike, to_recipe
 from . import training
 from .engine import Engine
 from .metrics import mismatch
+from .unmerged import frozen_packed_weights
 
 __all__ = ["GRPOTrainer"]
 
@@ -38,7 +39,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     Args:
         quantization: The sampler's recipe. None leaves sampling to TRL.
         straight_through: Trains with weights fake-quantized by the sampler's recipe.
-        dither: Applies `rollout.dither` to the policy, if the sampler is quantized.
+        dither: Applies `rollout.dither` to the policy, if the sampler quantizes what it trains.
     """
 
     def __init__(
@@ -62,7 +63,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             return
         if self.rollout_func is not None:
             raise ValueError("rollout_func would do the sampling; set quantization=None")
-        if dither:
+        _check_sharding(self.accelerator.state)
+        if dither and not frozen_packed_weights(self.model):
             training.dither(self.model)
         dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
         self.engine = Engine(self.model, recipe, self.accelerator.device, dtype)
@@ -157,6 +159,21 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _record(self, **metrics: float) -> None:
         for name, value in metrics.items():
             self._current[f"rollout/{name}"].append(value)
+
+
+def _check_sharding(state: Any) -> None:
+    """FSDP1 and ZeRO-3 give each rank flat pieces of parameters, which cannot be quantized."""
+    fsdp, deepspeed = (getattr(state, f"{name}_plugin", None) for name in ("fsdp", "deepspeed"))
+    if fsdp is not None and fsdp.fsdp_version != 2:
+        raise ValueError(
+            "the quantized sampler cannot gather FSDP1's weights; set fsdp_version to 2, or "
+            "quantization=None"
+        )
+    if deepspeed is not None and deepspeed.zero_stage == 3:
+        raise ValueError(
+            "the quantized sampler cannot gather ZeRO-3's weights; use stage 2 or FSDP2, or set "
+            "quantization=None"
+        )
 
 
 def _check_settings(config: Any) -> None:

@@ -31,6 +31,10 @@ def derive(function: Callable[..., Any], sources: Sequence[Any]) -> Any:
     return result
 
 
+def forget_derived(source: Any) -> None:
+    _cache.pop(source, None)
+
+
 def expanded_bytes(model: torch.nn.Module) -> int:
     """The memory that bindings hold in float copies of packed weights, and to see those change."""
     packed = (module for module in model.modules() if isinstance(module, PackedWeight))

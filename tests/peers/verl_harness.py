@@ -19,6 +19,7 @@ import inspect
 import itertools
 import multiprocessing
 import os
+import sys
 import tempfile
 import threading
 import traceback
@@ -105,6 +106,8 @@ def start(config):
 
     def on_workers(function):
         """Returns function(worker) of each ActorRolloutRefWorker."""
+        # Another process could not import a test's module, so its functions go by value.
+        cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
         calls = (h.__ray_call__.remote(lambda w: function(w.worker_dict[ROLE])) for h in handles)
         return ray.get(list(calls))
 

@@ -33,6 +33,9 @@ def mismatch(
     by_token, by_sequence = (train - rollout)[valid], (train - rollout).sum(1)
     ratios = by_token.clamp(-_BOUND, _BOUND).exp()
     weights, gaps = ratios.clamp(max=threshold), -by_sequence / lengths
+    all_ratios = (train - rollout).clamp(-_BOUND, _BOUND).exp() * valid
+    mean_ratios = all_ratios.sum(1) / lengths
+    mean_weights = all_ratios.clamp(max=threshold).sum(1) / lengths
 
     metrics = {
         "kl": -by_token.mean(),
@@ -51,6 +54,13 @@ def mismatch(
         "rollout_is_ratio_fraction_high": (ratios > threshold).double().mean(),
         "rollout_is_ratio_fraction_low": (ratios < 1 / threshold).double().mean(),
         "rollout_is_eff_sample_size": weights.mean().square() / weights.square().mean(),
+        "rollout_is_seq_mean": mean_weights.mean(),
+        "rollout_is_seq_max": mean_weights.max(),
+        "rollout_is_seq_min": mean_weights.min(),
+        "rollout_is_seq_std": mean_weights.std(correction=min(1, len(mean_weights) - 1)),
+        "rollout_is_seq_max_deviation": (mean_weights - 1).abs().max(),
+        "rollout_is_seq_fraction_high": (mean_ratios > threshold).double().mean(),
+        "rollout_is_seq_fraction_low": (mean_ratios < 1 / threshold).double().mean(),
     }
     for side, logprobs in (("training", train), ("rollout", rollout)):
         nll = -logprobs.sum(1) / lengths

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import ray
 from verl.utils.config import omega_conf_to_dataclass
-from verl.workers.rollout.replica import RolloutReplica, TokenOutput
+from verl.workers.rollout.replica import RolloutMode, RolloutReplica, TokenOutput
 
 from ...models.engine.scheduler import check_prompts
 from ...models.generation import Generation
 from ...models.sampling import Sampling
 from . import set_server
-from .adapter import sample
+from .adapter import free, sample
 
 _BATCHING_SECONDS = 0.02  # A batch starts once no request has arrived for this long.
 
@@ -35,7 +35,15 @@ class _Request(NamedTuple):
 class Server:
     """A Ray actor that batches requests, and splits each batch among the `workers` that sample."""
 
-    def __init__(self, config: Any, hf_config: Any, workers: list[Any], replica_rank: int) -> None:
+    def __init__(
+        self,
+        config: Any,
+        hf_config: Any,
+        workers: list[Any],
+        replica_rank: int,
+        is_hybrid: bool = False,
+    ) -> None:
+        self._is_hybrid = is_hybrid  # If True, the workers also train, and need the memory back.
         self._config, self._hf_config, self._workers = config, hf_config, workers
         # Seed each batch here, since workers with equal seeds would repeat each other's samples.
         self._seeds = random.Random(f"{config.seed} {replica_rank}")
@@ -61,21 +69,34 @@ class Server:
         while self._waiting:
             for request in self._waiting.popitem()[1]:
                 _answer(request, _aborted())
-        await self.sleep()
+        await self._drain()
 
     async def resume_generation(self) -> None:
         self._is_paused = self._rejects = False
         self._serve_soon()
 
     async def sleep(self) -> None:
+        """Frees the workers' memory. A trainer that shares it sends the weights before sampling."""
+        if self._config.free_cache_engine:
+            await self._drain()
+            await self._free(weights=self._is_hybrid)
+
+    async def clear_kv_cache(self) -> None:
+        await self._free(weights=False)
+
+    release_kv_cache = clear_kv_cache
+
+    async def _do_nothing(self, **options: Any) -> None:
+        """Does nothing: memory is allocated on demand, and the workers have their own profiler."""
+
+    wake_up = resume_kv_cache = start_profile = stop_profile = _do_nothing
+
+    async def _drain(self) -> None:
         if self._serving is not None:
             await asyncio.shield(self._serving)
 
-    async def _do_nothing(self, **options: Any) -> None:
-        """Does nothing: no KV cache outlives a batch, and the workers have their own profiler."""
-
-    wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = _do_nothing
-    start_profile = stop_profile = _do_nothing
+    async def _free(self, weights: bool) -> None:
+        await asyncio.gather(*(w.__ray_call__.remote(free, weights) for w in self._workers))
 
     def _read(self, prompt_ids: Any, params: dict[str, Any]) -> tuple[_Settings, _Request]:
         """Parses and validates a request on arrival, so a bad one cannot fail a whole batch."""
@@ -89,7 +110,10 @@ class Server:
             most = min(most, config.max_model_len - len(prompt))
         top_k = params.pop("top_k", -1)
         sampling = Sampling(
-            params.pop("temperature", 1.0), top_k if top_k > 0 else None, params.pop("top_p", 1.0)
+            params.pop("temperature", 1.0),
+            top_k if top_k > 0 else None,
+            params.pop("top_p", 1.0),
+            logprobs_mode=config.logprobs_mode,
         )
         stops = tuple(params.pop("stop_token_ids", None) or ())
         settings = _Settings(sampling, stops, not params.pop("ignore_eos", config.ignore_eos))
@@ -114,8 +138,11 @@ class Server:
                 await asyncio.sleep(_BATCHING_SECONDS)
                 continue
             settings = next(iter(self._waiting))
+            requests, most = self._waiting.pop(settings), self._config.max_num_seqs
+            if requests[most:]:
+                self._waiting[settings], seen = requests[most:], count - most
             # Sorting sends equal prompts to the same worker, which prefills them once.
-            requests = sorted(self._waiting.pop(settings), key=lambda request: request.prompt)
+            requests = sorted(requests[:most], key=lambda request: request.prompt)
             size = -(-len(requests) // len(self._workers))
             batches = [requests[first : first + size] for first in range(0, len(requests), size)]
             pairs = zip(self._workers, batches, strict=False)
@@ -147,7 +174,8 @@ class Replica(RolloutReplica):  # type: ignore[misc]
         server = ray.remote(Server).options(num_cpus=0, max_concurrency=self.max_concurrency)
         # verl hands a replica the model's settings as they were composed, with nothing loaded.
         hf_config = omega_conf_to_dataclass(self.model_config).hf_config
-        handle = server.remote(self.config, hf_config, self.workers, self.replica_rank)
+        is_hybrid = self.rollout_mode is RolloutMode.HYBRID
+        handle = server.remote(self.config, hf_config, self.workers, self.replica_rank, is_hybrid)
         self.servers = [handle]
         # verl's load balancer uses the address only as a key. Nothing listens on a port.
         address = f"microscale-{self.rollout_mode.value}-{self.replica_rank}{self.name_suffix}"

@@ -23,7 +23,7 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
 .PHONY: install demo test test-models models-table test-peers test-publishers test-variants \
-	test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized build-variants \
+	test-vllm test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized build-variants \
 	llama-cpp dist format clean
 
 install: .venv/installed
@@ -82,10 +82,35 @@ llama-cpp: install
 # Our GGUF files in the real llama.cpp; and our plug-in in the real verl, which pins an older
 # transformers and so comes without its own list.
 VERL := verl==0.9.1 tensordict==0.10.0 ray pyvers orjson codetiming msgpack protobuf zipp \
-	hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 importlib_metadata
-test-peers: install test-publishers llama-cpp
-	test -d build/verl || "$(BIN)/pip" install -q --no-deps -t build/verl $(VERL)
+	hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 importlib_metadata cachetools
+build/verl/cachetools: | install
+	"$(BIN)/pip" install -q --upgrade --no-deps -t build/verl $(VERL)
+test-peers: install test-publishers llama-cpp build/verl/cachetools
 	PYTHONPATH=build/verl "$(BIN)/pytest" -q tests/peers $(PUBLISHER_TESTS:%=--ignore=%)
+
+# vLLM pins other releases of our own dependencies, so it gets an environment over .venv. Its list
+# of requirements ends with the GPU's, from torch on. xgrammar would bring Triton.
+VLLM_PYTHON := build/vllm/bin/python
+VLLM_PACKAGES = import importlib.metadata as m, itertools as i; \
+	common = i.takewhile(lambda p: not p.startswith('torch=='), m.requires('vllm')); \
+	print(*(p for p in common if not p.startswith('xgrammar')), sep='\n')
+site_packages = $$($(1) -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+build/vllm/installed: | install
+	"$(BIN)/python" -m venv --clear --without-pip build/vllm
+	echo "import site; site.addsitedir('$(call site_packages,"$(BIN)/python")')" \
+		>"$(call site_packages,$(VLLM_PYTHON))/base.pth"
+	$(VLLM_PYTHON) -m pip install -q --no-compile --no-deps vllm==0.36.0 xgrammar==0.2.9 \
+		apache-tvm-ffi==0.1.16
+	$(VLLM_PYTHON) -c "$(VLLM_PACKAGES)" >build/vllm/requirements.txt
+	$(VLLM_PYTHON) -m pip install -q --no-compile --no-warn-conflicts -r build/vllm/requirements.txt
+	touch $@
+
+# The plug-in and our folders in the real vLLM, and verl sampling through it. Where the system
+# allows it, this runs with no network but loopback.
+ISOLATED = $(shell unshare --map-root-user --net true 2>/dev/null && echo unshare --map-root-user --net)
+test-vllm: build/vllm/installed build/verl/cachetools build/triton-newest
+	PYTHONPATH=tests:tests/in_vllm:tests/in_vllm/platform:build/verl PYTHONDONTWRITEBYTECODE= \
+		OMP_NUM_THREADS=1 $(ISOLATED) $(VLLM_PYTHON) -m pytest -q -n 2 tests/in_vllm
 
 # The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
 # under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
@@ -108,8 +133,9 @@ test-variants: strict-build build-variants
 # Triton, and for Hopper by the oldest that we support, whose interpreter needs NumPy under 2.4.
 interpret = PYTHONPATH=build/triton-$(1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
 	"$(BIN)/pytest" -q -n auto --on triton
-test-triton: install
-	test -d build/triton-newest || "$(BIN)/pip" install -q --no-deps -t build/triton-newest triton
+build/triton-newest: | install
+	"$(BIN)/pip" install -q --no-deps -t $@ triton
+test-triton: install build/triton-newest
 	test -d build/triton-oldest || "$(BIN)/pip" install -q --no-deps -t build/triton-oldest \
 		triton==3.6.0 "numpy<2.4"
 	$(call interpret,newest)

@@ -44,6 +44,15 @@ def without_subclass_dispatch() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def wrapper_tensor(kind: type[Tensor], shape: Any, dtype: torch.dtype) -> Any:
+    """Makes an instance without storage of a subclass that has `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="meta")
+
+
+def is_in_place(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
 def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 

@@ -1,4 +1,7 @@
-"""Registers verl's `rollout.name=microscale`. Only this module uses verl's private names."""
+"""Registers verl's `rollout.name=microscale`, and lets `rollout.name=vllm` take a recipe.
+
+Only this module and vllm.py use verl's private names.
+"""
 
 from typing import Any
 
@@ -7,6 +10,9 @@ from transformers import PreTrainedConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+_VERLS_QUANTIZATIONS = (None, "fp8", "torchao", "ascend")
+_load_vllm_replica = RolloutReplicaRegistry._registry["vllm"]
 
 
 def check_version() -> None:
@@ -46,5 +52,21 @@ def _replica() -> type:
     return Replica
 
 
+def _vllm_replica() -> type:
+    class Replica(_load_vllm_replica()):  # type: ignore[misc]
+        """verl's own replica, which differs only for a `quantization` that verl would refuse."""
+
+        async def launch_servers(self) -> None:
+            uses_qat = (getattr(self.config, "qat", None) or {}).get("enable")
+            if self.config.quantization not in _VERLS_QUANTIZATIONS and not uses_qat:
+                from .vllm import use_plug_in
+
+                use_plug_in(self)
+            await super().launch_servers()
+
+    return Replica
+
+
 _ROLLOUT_REGISTRY["microscale", "async"] = f"{__name__}.adapter.Adapter"
 RolloutReplicaRegistry.register("microscale", _replica)
+RolloutReplicaRegistry.register("vllm", _vllm_replica)

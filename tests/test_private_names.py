@@ -45,6 +45,8 @@ def test_tensors():
     x, y = torch.ones(4), torch.zeros(4)
     assert torch_private.is_zero_tensor(torch._efficientzerotensor(4))
     assert not torch_private.is_zero_tensor(y)
+    assert torch_private.is_in_place(torch.ops.aten.mul_.Tensor)
+    assert not torch_private.is_in_place(torch.ops.aten.mul.Tensor)
     assert torch_private.is_alias(x[1:], x) and not torch_private.is_alias(y, x)
     torch_private.copy_all([y], [x])
     assert y.tolist() == [1] * 4
@@ -94,6 +96,15 @@ def test_configurations():
     transformers_private.reset_loading_state(config, eager_experts=True)
     with torch.no_grad():  # the default implementation has no float64
         type(tiny("mixtral"))(config).double()(torch.tensor([[1, 2]]))
+
+
+def test_registered_configurations(monkeypatch):
+    mapping = transformers.CONFIG_MAPPING
+    for key in ("llama", "new"):
+        monkeypatch.setitem(mapping._extra_content, key, int)
+    with transformers_private.with_stock_configs(mapping):
+        assert (mapping["llama"], mapping["new"]) == (transformers.LlamaConfig, int)
+    assert mapping["llama"] is int
 
 
 def test_models():

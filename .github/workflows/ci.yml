@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, lint, test-models, test-peers, test-triton, test-variants]
+        target: [test, lint, test-models, test-peers, test-vllm, test-triton, test-variants]
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # the small build of torch
     steps:

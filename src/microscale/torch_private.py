@@ -46,7 +46,7 @@ def without_subclass_dispatch() -> Any:
 
 def wrapper_tensor(kind: type[Tensor], shape: Any, dtype: torch.dtype) -> Any:
     """Makes an instance without storage of a subclass that has `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="meta")
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def is_in_place(op: Any) -> bool:

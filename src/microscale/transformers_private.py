@@ -4,8 +4,10 @@ tests/test_private_names.py fails when a required name moves. `_commit_hash` and
 optional: only some releases of transformers set them on a config, so either may be absent.
 """
 
+import contextlib
 import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 NAME_KEY = "_name_or_path"  # `config.to_dict()` has `name_or_path` under this key.
@@ -14,6 +16,17 @@ NAME_KEY = "_name_or_path"  # `config.to_dict()` has `name_or_path` under this k
 def commit_hash(config: Any) -> str | None:
     """Returns the Hub commit that this configuration was loaded from, if transformers kept it."""
     return getattr(config, "_commit_hash", None)
+
+
+@contextlib.contextmanager
+def with_stock_configs(config_mapping: Any) -> Iterator[None]:
+    """Hides the classes that have been registered over transformers' own, in its CONFIG_MAPPING."""
+    registered = config_mapping._extra_content
+    hidden = {key: registered.pop(key) for key in registered.keys() & config_mapping._mapping}
+    try:
+        yield
+    finally:
+        registered.update(hidden)
 
 
 def attention_implementation(config: Any) -> str | None:

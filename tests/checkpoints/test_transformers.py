@@ -270,6 +270,8 @@ def test_sglang_gets_the_keys_that_it_loads_or_an_error(tmp_path, command, archi
         assert ("linear_fp8_config" in settings_of(tmp_path / target)) != is_read
         verdicts = json.loads(command("inspect", tmp_path / target, "--json")[1])["engines"]
         assert (verdicts["SGLang"]["reads"], verdicts["vLLM"]["reads"]) == (is_read, not is_plain)
+        assert ("0.36 has loaded" in verdicts["vLLM"]["note"]) != is_plain
+        assert verdicts["vLLM with our plug-in"]["reads"]
         assert_same_weights(mx.load(tmp_path / target), model)
 
 

@@ -74,6 +74,7 @@ def test_the_default_recipe_and_rounded_activations(tmp_path):
         ({"recipes": "mxfp4"}, {}, "takes the names recipe"),
         ({"recipe": "mxfp6"}, {}, "quantized already"),
         ({}, {"load_format": "pt"}, "needs a --load-format of"),
+        ({}, {"cpu_offload_gb": 1}, "does not offload weights"),
     ],
 )
 def test_mistakes(settings, options, message, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..formats import get_format
 from ..models.fusion import fused_with, shares_format_with
+from ..models.layers import find_gate, owner_of
 from ..models.towers import tower_names, whole_skeleton
 from .checkpoint import Checkpoint
 from .folders.conversions import Reverter
@@ -18,6 +19,7 @@ from .folders.naming import KeyMap
 from .gguf.architectures import ARCHITECTURES
 from .gguf.blocks import FORK_TYPES, TensorType
 
+VLLM_VERSION = "0.36"
 # SGLang's MXFP4 experts register `w13_weight` and `w2_weight`, and most of its loaders silently
 # skip `weight_packed`. Only its GraniteMoE block registers the packed names. The loaders of the
 # DeepSeek, GLM and Qwen3.5 models below accept both names.
@@ -35,6 +37,10 @@ class Verdict(NamedTuple):
     reads: bool | None  # Whether the engine reads the checkpoint correctly. None means unknown.
     note: str = ""  # Completes a sentence that starts with the engine's name.
     is_risky: bool = False  # True if some release of the engine silently computes wrong values.
+
+
+_SGLANG_SHOULD = Verdict(True, "should, by the sources of 1.0.1; it has never been run")
+_NO_GPU = "no GPU kernel has been run"
 
 
 def _formats(source: Checkpoint, kind: str) -> set[str | None]:
@@ -133,7 +139,7 @@ def folder_verdicts(
     `has_plain_keys` means that MXFP4 experts are stored as `weight`, not `weight_packed`.
     `has_fp8_blocks` means that any FP8 experts have scales by block, as those that we write do.
     """
-    vllm = sglang = Verdict(True, "should, by its sources")
+    vllm, sglang = Verdict(True, f"should, by the sources of {VLLM_VERSION}"), _SGLANG_SHOULD
     if method in ("microscale", "mlx"):
         vllm = sglang = Verdict(False, "does not know this layout")
     elif method == "compressed-tensors" and _splits_a_fused_group(source):
@@ -145,8 +151,29 @@ def folder_verdicts(
         if has_plain_keys:
             note = "needs MXFP4 experts under other keys: convert with --target vllm"
             vllm = Verdict(False, note)
+        elif _was_run_in_vllm(source):
+            note = f"{VLLM_VERSION} has loaded and decoded such folders on a CPU; {_NO_GPU}"
+            vllm = Verdict(True, note)
     stock = _stock_transformers(method, source, has_plain_keys, has_fp8_blocks)
     return {"transformers": stock, "vLLM": vllm, "SGLang": sglang}
+
+
+def _was_run_in_vllm(source: Checkpoint) -> bool:
+    """Whether tests/in_vllm/test_stock.py covers these formats, and they are microscale's bytes."""
+    experts = {None, "mxfp4", "mxfp8_e4m3", "nvfp4"}
+    has_formats = _formats(source, "experts") <= experts
+    has_formats &= _formats(source, "linear") <= experts | {"mxint8"}
+    return has_formats and bool(source.record.origin) and not source.record.activation_format
+
+
+def vllm_plug_in(source: Checkpoint) -> Verdict:
+    """Returns whether `vllm serve --quantization microscale` runs a folder that `load` opens."""
+    for name, weight in source.packable.items():
+        module, _ = owner_of(source.skeleton, name)
+        if weight.kind == "experts" and source.tensors[name].is_packed and not find_gate(module):
+            return Verdict(False, f"has no fused kernel for {type(module).__name__}")
+    note = f"has run in vLLM {VLLM_VERSION} on a CPU, and needs it to know the model; {_NO_GPU}"
+    return Verdict(True, note)
 
 
 def _sglang(source: Checkpoint, has_plain_keys: bool) -> Verdict:
@@ -166,7 +193,7 @@ def _sglang(source: Checkpoint, has_plain_keys: bool) -> Verdict:
         return Verdict(None, "may run FP8 blocks only with --activation-format fp8_g128")
     if formats & {"mxint8", "int8_g32"}:
         return Verdict(None, "may lack a kernel for int8 in groups of 32")
-    return Verdict(True, "should, by its sources")
+    return _SGLANG_SHOULD
 
 
 def sglang_needs_plain_keys(source: Checkpoint) -> bool:

@@ -103,4 +103,4 @@ def _other_engines(
     for engine in guarded:
         note = verdicts[engine].note if verdicts[engine].reads is False else "may misread it"
         verdicts[engine] = Verdict(False, f"{note}; config.json makes it raise an error")
-    return verdicts
+    return verdicts | {"vLLM with our plug-in": engines.vllm_plug_in(source)}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 
 from ..checkpoints import Checkpoint, HubOptions, open_checkpoint, parameters_of, quantized
 from ..checkpoints.checkpoint import LazyTensor
@@ -18,6 +19,7 @@ from ..formats import FORMATS, Format, get_activation_format
 from ..models.layers import find_gate, find_layers, owner_of
 from ..models.recipe import Recipe, to_recipe
 from ..numerics.gates import Gate
+from ..transformers_private import with_stock_configs
 from .config import NAME
 
 _DEFAULT_RECIPE = "mxfp8"
@@ -120,6 +122,8 @@ class Source:
             )
         return gate
 
+    # vLLM has config classes of its own for some types, from which transformers builds no model.
+    @with_stock_configs(CONFIG_MAPPING)
     def _open(self, recipe: Recipe | None, needs_values: bool) -> Checkpoint:
         model, cache = self._config.model_config, self._config.load_config.download_dir
         is_local = Path(model.model).exists()

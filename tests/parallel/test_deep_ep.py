@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import oracle
@@ -381,5 +382,16 @@ def test_what_one_rank_is_refused_raises_everywhere(on_ranks):
         assert mask.tolist() == [0, 0]
         with pytest.raises(NotImplementedError, match="cannot be masked"):
             buffer.low_latency_update_mask_buffer(1, True)
+
+    on_ranks(2, run)
+
+
+def test_the_manuals_example(on_ranks):
+    page = (Path(__file__).parents[2] / "docs/deep-ep.md").read_text(encoding="utf-8")
+
+    def run(rank):
+        exec(page.split("```python")[1].split("```")[0], names := {})
+        expected = 2 * names["x"] * names["weights"].sum(1, True)
+        torch.testing.assert_close(names["y"].float(), expected, rtol=2**-7, atol=0)
 
     on_ranks(2, run)

@@ -63,6 +63,16 @@ def test_tensors():
         assert type(x.as_subclass(Sub) + 1) is torch.Tensor
 
 
+def test_version_counters():
+    x = torch.ones(4)
+    witness = torch_private.version_witness(x[1:])
+    x.add_(1)
+    assert not torch_private.is_alias(witness, x)
+    assert torch_private.shares_version(x.view(torch.int32), witness)
+    assert not torch_private.shares_version(x.data, witness)
+    assert torch_private.version_of(x) == torch_private.version_of(witness) == 1
+
+
 def test_modules():
     original, other, calls = nn.BatchNorm1d(2), nn.Identity(), []
     handle = original.register_forward_pre_hook(hook := lambda *_: calls.append(1))

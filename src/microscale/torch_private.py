@@ -39,6 +39,28 @@ def is_alias(one: Tensor, other: Tensor) -> bool:
     return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
+def version_of(tensor: Tensor) -> int:
+    """The count of in-place writes, which views and `detach()` share, but `.data` does not."""
+    return tensor._version
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """Returns an empty tensor that shares the version counter of `tensor`, but not its memory."""
+    with torch.inference_mode(False):
+        witness = tensor.detach()
+        witness.data = witness.new_empty(0)
+    return witness
+
+
+def shares_version(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have the same version counter. It moves the second's, and back again."""
+    before = one._version
+    torch._C._increment_version((other,))
+    is_shared = one._version != before
+    torch._C._autograd._unsafe_set_version_counter((other,), (other._version - 1,))
+    return is_shared
+
+
 def without_subclass_dispatch() -> Any:
     """A context in which tensor subclasses' `__torch_function__` is not called."""
     return torch._C.DisableTorchFunctionSubclass()

@@ -142,8 +142,8 @@ def test_two_batches_overlap(on_ranks):
 def test_fixed_capacity(on_ranks, as_on_a_gpu):
     def run(rank):
         ep, agreements = ExpertParallel(EXPERTS, "mxfp8", capacity=33), []
-        agree, is_host = ep._dispatcher.comm.handshake, dispatcher._is_host
-        ep._dispatcher.comm.handshake = lambda *arguments: agreements.append(1) or agree(*arguments)
+        agree, is_host = ep._dispatcher.comm.exchange, dispatcher._is_host
+        ep._dispatcher.comm.exchange = lambda *arguments: agreements.append(1) or agree(*arguments)
         dispatcher._is_host = lambda device: not as_on_a_gpu
         for turn in range(3):
             x, ids, weights = inputs(rank, [TOKENS[rank], 4, 2][turn])
@@ -192,7 +192,7 @@ def dispatch(experts=EXPERTS, format=None, capacity=None, x=None, ids=None):
         ),
     ],
 )
-def test_one_ranks_mistake_raises_everywhere_before_any_payload(on_ranks, usual, odd, message):
+def test_one_ranks_mistake_raises_everywhere_and_delivers_nothing(on_ranks, usual, odd, message):
     def run(rank):
         with pytest.raises((ValueError, TypeError), match=message):
             dispatch(**usual | (odd if rank == 1 else {}))

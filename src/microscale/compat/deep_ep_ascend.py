@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..arguments import INDEX_DTYPES, check_rank, check_tensor
-from ..parallel.communicator import Call, Pending
+from ..parallel.communicator import Pending
 from ..parallel.dispatcher import Routed, check_weights
+from ..parallel.handshake import Call
 from . import deep_ep
 from .deep_ep import Config, EventOverlap, _by_expert, _by_rank, _payloads
 from .deep_ep._endpoint import Handle, Hook, make_handle, state_of
@@ -118,8 +119,8 @@ class Buffer(deep_ep.Buffer):
         """Sums each token's rows with the weights given to `dispatch`, and not with these."""
         call = self._endpoint.begin("combine", previous_event)
         with call.deferring_errors():
-            _, ids, weights = _routing_of(handle)
-            weights = torch.ones_like(ids, dtype=torch.float32) if weights is None else weights
+            _, ids, given = _routing_of(handle)
+            weights = torch.ones_like(ids, dtype=torch.float32) if given is None else given
             biases = _by_rank.checked_biases(bias, len(ids), x)
         self._endpoint.raise_if_failed(call)
         _, pending = _by_expert.start_combine(self._endpoint, call, x, ids, weights, handle, None)

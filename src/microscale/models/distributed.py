@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ..parallel.communicator import Call, is_raised_on_all_ranks
+from ..parallel.communicator import is_raised_on_all_ranks
 from ..parallel.dispatcher import TokenDispatcher
+from ..parallel.handshake import Call
 from .mixins import copy_as, overriding
 from .modules import GroupedExperts, PackedExperts
 
@@ -91,7 +92,8 @@ class DistributedExperts(PackedExperts):
         return self._call(x, ids, ids.float(), is_idle=True) is not None
 
     def _call(self, x: Tensor, ids: Tensor, weights: Tensor, is_idle: bool) -> Tensor | None:
-        call, shared, sums = Call("a layer of experts", is_idle), self._shared, None
+        call = Call("a layer of experts", is_idle, is_blocking=True)
+        shared, sums = self._shared, None
         call.settings |= {"model": f"model {shared.number}", "layer": self._name[-100:]}
         run = functools.partial(self.run, out_dtype=torch.float32)
         shared.lock.enter_layer()

@@ -1,7 +1,9 @@
-"""The all-to-all exchange between ranks, with a timeout, and the handshake that precedes it.
+"""The all-to-all exchange between ranks, with a timeout, and the handshake that guards it.
 
-gloo aborts on a message that is too long, and leaves stale bytes under one that is too short. So
-before a payload, the ranks exchange their settings, row counts and errors in a handshake.
+gloo aborts on a message that is too long, and leaves stale bytes under one that is too short. So a
+call starts with a handshake, in which the ranks exchange their settings, row counts and errors.
+Over gloo, a payload that fits in the receiver's slot travels inline, in the handshake's own
+all-to-all. Any other takes a second one.
 """
 
 import contextlib
@@ -17,40 +19,39 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..tensor import materialized
 from ..torch_private import device_types
-from .messages import BufferPool
+from .handshake import HEADER_BYTES, Call, Header, read_headers, was_in_a_handshake, write_headers
+from .messages import BufferPool, Message
+from .slots import Inbox, Outbox, header_rows
 
 Result = TypeVar("Result")
 Other = TypeVar("Other")
 
-_HEADER_BYTES = 504
-_MAX_ERROR_LENGTH = 240
+# The slots of all ranks together. Beside a larger payload, a second all-to-all costs little.
+_INBOX_BYTES = 8 << 20
 
 
 class ExchangeError(RuntimeError, OSError):
     """A rank has died or stalled. The process group cannot be used again."""
 
 
-class Call:
-    """One collective call's settings and first error, which the handshake sends to all ranks."""
+@dataclasses.dataclass(frozen=True)
+class Payload:
+    """What a call sends: the rows `order` of `message`, of which counts[r] are for rank r."""
 
-    def __init__(self, name: str, is_idle: bool = False) -> None:
-        self.name, self.is_idle = name, is_idle  # idle: this rank has no tokens of its own
-        self.settings: dict[str, Any] = {"call": name}  # must be equal on all ranks
-        self.varying: dict[str, Any] = {}  # must be equal on all ranks, but may change per call
-        self.error: Exception | None = None
+    phase: str
+    message: Message
+    order: Tensor
+    counts: list[int]
 
-    @contextlib.contextmanager
-    def deferring_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # raising now would leave the other ranks waiting
-            self.error = self.error or error
+    def pack(self) -> Tensor:
+        return self.message.pack(self.order)
 
 
 @dataclasses.dataclass
@@ -67,7 +68,7 @@ _GROUP_STATES: weakref.WeakKeyDictionary[Any, _GroupState] = weakref.WeakKeyDict
 
 def is_raised_on_all_ranks(error: Exception) -> bool:
     """Returns whether the other ranks raise too, and so are not left waiting for this rank."""
-    return isinstance(error, ExchangeError) or hasattr(error, "_is_on_every_rank")
+    return isinstance(error, ExchangeError) or was_in_a_handshake(error)
 
 
 class Pending(Generic[Result]):
@@ -117,6 +118,14 @@ class Communicator:
         kinds = device_types(self._group)
         return torch.empty(0, device="cpu" if "cpu" in kinds or not kinds else kinds[0]).device
 
+    @functools.cached_property
+    def _slot_bytes(self) -> int:
+        """The longest message of a handshake. Only gloo's sockets accept a shorter one."""
+        is_gloo = self.device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(self._group)
+        if not is_gloo or os.environ.get("GLOO_DEVICE_TRANSPORT") == "IBVERBS":
+            return HEADER_BYTES
+        return HEADER_BYTES + _INBOX_BYTES // self.world_size
+
     def next_number(self) -> int:
         """Returns the group's next sequence number, which is the same on every rank."""
         self._state.calls += 1
@@ -161,34 +170,57 @@ class Communicator:
             received = self.all_to_all(name, rows[:, None], sent, sizes).wait().cpu()
         return [json.loads(part.numpy().tobytes()) for part in received.split(sizes)]
 
-    def handshake(
-        self, call: Call, counts: list[int] | None = None, overlap: Callable[[], Any] = lambda: None
-    ) -> list[int]:
+    def handshake(self, call: Call, counts: list[int] | None = None) -> list[int]:
         """Sends counts[r] to rank r, and returns the count that each rank sent here.
 
-        Calls `overlap` while waiting. If any rank has an error or different settings, all raise.
+        If any rank has an error or different settings, all raise.
         """
-        header, error = call.settings | call.varying, call.error
-        if error is not None:
-            header = {"error": str(error).encode("ascii", "replace")[:_MAX_ERROR_LENGTH].decode()}
-        text = json.dumps(header).encode().ljust(_HEADER_BYTES)
-        send_counts = counts if counts and error is None else [0] * self.world_size
-        rows = [count.to_bytes(8, "little", signed=True) + text for count in send_counts]
-        sent = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).to(self.device)
-        received = torch.empty_like(sent)
-        phase = f"agreeing on the sizes for {call.name}"
-        pending = self._start(phase, received, sent, [], [])
-        if error is None:
-            overlap()
-        pending.wait()
+        outbox = Outbox.of_headers(self.rank, self.world_size)
+        _, pending = self._start_handshake(call, counts or [0] * self.world_size, outbox)
+        return [header.rows for header in pending.wait()]
 
-        data, size = received.cpu().numpy().tobytes(), 8 + _HEADER_BYTES
-        rows = [data[first : first + size] for first in range(0, len(data), size)]
-        if error is not None or any(row[8:] != text for row in rows):
-            error = error or ValueError(_disagreement([json.loads(row[8:]) for row in rows]))
-            vars(error)["_is_on_every_rank"] = True
-            raise error
-        return [int.from_bytes(row[:8], "little", signed=True) for row in rows]
+    def exchange(
+        self, call: Call, payload: Payload | None
+    ) -> tuple[list[int], Pending[Tensor] | None]:
+        """Runs the handshake, and starts sending `payload`, which is None only after an error.
+
+        Returns the number of rows from each rank, and those rows unless every rank is idle.
+        """
+        if payload is None or call.error is not None:
+            return self.handshake(call), None  # raises on every rank
+        counts, width = payload.counts, payload.message.width
+        fits = width > 0 and (header_rows(width) + max(counts)) * width < self._slot_bytes
+        if call.is_blocking and fits and payload.order.is_cpu:
+            outbox = Outbox.of_payload(self.rank, payload.message, payload.order, counts)
+        else:
+            outbox = Outbox.of_headers(self.rank, self.world_size)
+        inbox, pending = self._start_handshake(call, counts, outbox)
+        rows = None if outbox.inline else payload.pack()  # while the headers are in flight
+        headers = pending.wait()
+
+        received = [header.rows for header in headers]
+        if all(header.is_idle for header in headers):
+            return received, None
+        if all(header.is_inline for header in headers):
+            self.bytes_sent += (sum(counts) - counts[self.rank]) * width
+            arrived = inbox.rows(received, width, outbox.inline[self.rank])
+            return received, Pending(lambda: arrived)
+        if rows is None:  # another rank needs the second all-to-all, so all send their rows in it
+            rows = torch.from_numpy(np.concatenate(outbox.inline)).view(-1, width)
+        return received, self.all_to_all(payload.phase, rows, counts, received)
+
+    def _start_handshake(
+        self, call: Call, counts: list[int], outbox: Outbox
+    ) -> tuple[Inbox, Pending[list[Header]]]:
+        rank, device = self.rank, self.device
+        headers = write_headers(call, counts, is_inline=bool(outbox.inline))
+        outbox.write(headers)
+        own_bytes = len(outbox.inline[rank]) if outbox.inline else 0
+        inbox = Inbox(rank, self.world_size, self._slot_bytes, own_bytes, self.buffers, device)
+        sent = torch.from_numpy(outbox.data).to(device)
+        phase = f"agreeing on the sizes for {call.name}"
+        pending = self._start(phase, inbox.data, sent, inbox.sizes, outbox.sizes)
+        return inbox, pending._then(lambda _: read_headers(call, inbox.headers(headers[rank])))
 
     def all_to_all(
         self, phase: str, rows: Tensor, sent: list[int], received: list[int]
@@ -227,23 +259,6 @@ class Communicator:
                 raise ExchangeError(state.failure) from error
 
         return Pending(finish)
-
-
-def _disagreement(headers: list[dict[str, Any]]) -> str:
-    for rank, header in enumerate(headers):
-        if "error" in header:
-            return f"on rank {rank}: {header['error']}"
-    keys = [key for header in headers for key in header]
-    key, rank = next(
-        (k, r)
-        for k in keys
-        for r, header in enumerate(headers)
-        if header.get(k) != headers[0].get(k)
-    )
-    return (
-        f"the ranks disagree on the {key}: rank 0 has {headers[0].get(key)}, "
-        f"and rank {rank} has {headers[rank].get(key)}"
-    )
 
 
 @contextlib.contextmanager

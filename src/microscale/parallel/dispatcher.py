@@ -19,12 +19,12 @@ from ..arguments import (
 from ..formats import Format
 from ..ops.codec import quantize
 from ..tensor import QuantizedTensor, format_of, from_storage, storage, unprepared
-from .communicator import Call, Communicator, Pending
+from .communicator import Communicator, Payload, Pending
+from .handshake import Call
 from .messages import Message, as_bytes
-from .partition import ExpertPartition, Route, padded_slots, send, send_back, weighted_sum
+from .partition import ExpertPartition, Route, padded_slots, send_back, weighted_sum
 
 _NO_GRADIENT = "{} requires a gradient, but none crosses ranks; use torch.no_grad()"
-_IDLE = -1  # the row count sent by a rank that only runs its experts on other ranks' tokens
 
 
 @dataclass(frozen=True)
@@ -103,16 +103,19 @@ class TokenDispatcher:
     def combine(
         self, call: Call, outputs: Tensor, routed: Routed, weights: Tensor
     ) -> Pending[Tensor]:
+        payload = None
         with call.deferring_errors():
             self._check_results(outputs, routed, weights)
+            route = routed._route
             call.settings["width of the outputs"] = outputs.shape[-1]
             call.settings["dtype"] = str(outputs.dtype)
-            call.varying["dispatch to combine"] = routed._route.number
-        with self.comm.exclusive(call):
-            self._handshake(call, getattr(outputs, "device", None))
-            route = routed._route
+            call.varying["dispatch to combine"] = route.number
             message = Message([self._padded(weights.float(), 0)], self.comm.buffers)
-            weights = message.part(send(self.comm, "sending weights", message, route).wait(), 0)
+            payload = Payload("sending weights", message, route.order, route.sent)
+        with self.comm.exclusive(call):
+            _, arriving = self._exchange(call, payload)
+            assert arriving is not None
+            weights = message.part(arriving.wait(), 0)
             sums = weighted_sum(outputs.flatten(0, -2), routed._slots, weights, self.comm.can_sync)
             return self._send_back(sums.to(outputs.dtype), route, outputs.dtype)
 
@@ -158,7 +161,7 @@ class TokenDispatcher:
         self, call: Call, parts: Sequence[Tensor], ids: Tensor
     ) -> tuple[Message, Route, Pending[Tensor] | None]:
         """Starts sending `parts` and `ids` as one message, unless every rank is idle."""
-        comm, experts, counts = self.comm, self.partition.experts, None
+        comm, experts, payload = self.comm, self.partition.experts, None
         with call.deferring_errors():
             check_tensor("expert_ids", ids, INDEX_DTYPES)
             check_rank("expert_ids", ids.shape, ["tokens", "k"])
@@ -171,51 +174,36 @@ class TokenDispatcher:
                 raise ValueError(f"x has {tokens} tokens, over the capacity of {self.capacity}")
             else:  # with a capacity, every row goes to every rank, used or not
                 order = torch.arange(self.capacity, device=ids.device).repeat(comm.world_size)
-                counts, ids = [self.capacity] * comm.world_size, ids.long().clamp(-2, experts)
-            padded = [*(self._padded(part, 0) for part in parts), self._padded(ids.int(), -1)]
-            message = Message(padded, comm.buffers)
+                counts = [self.capacity] * comm.world_size
+                ids = self._padded(ids.long().clamp(-2, experts), -1)
+                parts = [self._padded(part, 0) for part in parts]
+            message = Message([*parts, ids.int()], comm.buffers)
             call.settings |= {"number of experts": experts, "capacity": self.capacity}
             call.settings |= {"k": top_k, "parts of a token": message.describe()}
-        send_counts = [_IDLE] * comm.world_size if call.is_idle else counts
-        rows: list[Tensor] = []  # the send buffer is packed while the handshake is in flight
-        recv_counts = self._handshake(
-            call,
-            getattr(ids, "device", None),
-            send_counts,
-            lambda: rows.append(message.pack(order)),
-        )
-        assert counts is not None
-        route = Route(
-            tokens, order, counts, [max(count, 0) for count in recv_counts], comm.next_number()
-        )
-        if all(count == _IDLE for count in recv_counts):
-            return message, route, None
-        phase = f"sending the tokens of {call.name}"
-        return message, route, comm.all_to_all(phase, rows[0], counts, route.received)
+            payload = Payload(f"sending the tokens of {call.name}", message, order, counts)
+        received, arriving = self._exchange(call, payload)
+        return message, Route(tokens, order, counts, received, comm.next_number()), arriving
 
-    def _handshake(
-        self,
-        call: Call,
-        device: torch.device | None,
-        counts: list[int] | None = None,
-        overlap: Callable[[], object] = lambda: None,
-    ) -> list[int]:
-        """Runs the handshake, and returns the number of rows to receive from each rank.
+    def _exchange(
+        self, call: Call, payload: Payload | None
+    ) -> tuple[list[int], Pending[Tensor] | None]:
+        """Runs `Communicator.exchange`.
 
-        On a GPU with a capacity, repeat calls skip it to avoid a host sync, so an error in one of
-        those calls is raised only on its own rank.
+        On a GPU with a capacity, repeat calls skip its handshake to avoid a host sync, so an error
+        in one of those calls is raised only on its own rank.
         """
         if call.name not in self.agreed:
-            recv_counts = self.comm.handshake(call, counts, overlap)
-            if self.capacity is not None and device is not None and not _is_host(device):
+            result = self.comm.exchange(call, payload)
+            if self.capacity is not None and payload and not _is_host(payload.order.device):
                 self.agreed[call.name], self.comm.can_sync = call.settings, False
-            return recv_counts
+            return result
         if call.error is not None:
             raise call.error
         if call.settings != self.agreed[call.name]:
             raise ValueError(f"with a capacity, {call.name} keeps to {self.agreed[call.name]}")
-        overlap()
-        return counts or []
+        assert payload is not None
+        counts = payload.counts
+        return counts, self.comm.all_to_all(payload.phase, payload.pack(), counts, counts)
 
     def _send_back(self, sums: Tensor, route: Route, dtype: torch.dtype) -> Pending[Tensor]:
         padded = dataclasses.replace(route, tokens=self.capacity or route.tokens)

@@ -11,15 +11,16 @@ from ..numerics.gates import get_gate
 from ..ops.checks import output_dtype
 from ..ops.experts import moe
 from ..tensor import QuantizedTensor
-from .communicator import Call, Communicator, Pending
+from .communicator import Communicator, Pending
 from .dispatcher import Routed, TokenDispatcher, encode
+from .handshake import Call
 
 
 class ExpertParallel:
     """Exchanges tokens by all-to-all between ranks that each hold a shard of the experts.
 
     Every rank must make the same calls in the same order. An error on one rank raises on all of
-    them before any token moves.
+    them before any token is delivered.
 
     Args:
         num_experts: The total, split into contiguous ranges; the first ranks take any remainder.
@@ -54,7 +55,7 @@ class ExpertParallel:
 
     def dispatch(self, x: Tensor | QuantizedTensor, expert_ids: Tensor) -> Routed:
         """Sends x [T, H] to the experts in `expert_ids` [T, k]. An id of -1 is skipped."""
-        return self.start_dispatch(x, expert_ids).wait()
+        return self._dispatch(Call("dispatch", is_blocking=True), x, expert_ids).wait()
 
     def combine(self, outputs: Tensor, routed: Routed, expert_weights: Tensor) -> Tensor:
         """Returns [T, N]: each token's rows of `outputs`, summed with `expert_weights` [T, k]."""
@@ -62,7 +63,9 @@ class ExpertParallel:
 
     def start_dispatch(self, x: Tensor | QuantizedTensor, expert_ids: Tensor) -> Pending[Routed]:
         """Starts `dispatch` and returns after the handshake. `.wait()` gives the result."""
-        call = Call("dispatch")
+        return self._dispatch(Call("dispatch"), x, expert_ids)
+
+    def _dispatch(self, call: Call, x: Any, expert_ids: Tensor) -> Pending[Routed]:
         with call.deferring_errors():
             parts, rebuild = encode(x, self._dispatcher.format, call)
         if call.error:
@@ -73,7 +76,8 @@ class ExpertParallel:
         self, outputs: Tensor, routed: Routed, expert_weights: Tensor
     ) -> Pending[Tensor]:
         """Starts `combine` and returns after the handshake. `.wait()` gives the result."""
-        return self._dispatcher.combine(Call("combine"), outputs, routed, expert_weights)
+        call = Call("combine", is_blocking=True)  # the routing weights are needed at once
+        return self._dispatcher.combine(call, outputs, routed, expert_weights)
 
     def moe(
         self,
@@ -94,7 +98,7 @@ class ExpertParallel:
         def run(tokens: Any, ids: Tensor, weights: Tensor) -> Tensor:
             return moe(tokens, gate_up, down, ids, weights, out_dtype=torch.float32, **options)
 
-        call = Call("moe")
+        call = Call("moe", is_blocking=True)
         with call.deferring_errors():
             for name, stack in (("gate_up", gate_up), ("down", down)):
                 if not isinstance(stack, QuantizedTensor) or len(stack) != len(self.local_experts):

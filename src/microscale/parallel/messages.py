@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends import backend_for
+from ..backends import CPU, backend_for
 from ..display import dtype_name
 from ..tensor import materialized
 
@@ -24,20 +24,34 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._idle: list[np.ndarray] = []
+        self._lent: dict[int, weakref.ref[np.ndarray]] = {}  # by the id of the buffer
         self._lock = threading.Lock()
 
     def bytes(self, shape: Sequence[int], device: torch.device) -> Tensor:
         size = math.prod(shape)
-        if device.type != "cpu" or size < _MIN_POOLED_BYTES:
+        if device != CPU or size == 0:  # PyTorch cannot view NumPy's empty arrays as other dtypes
             return torch.empty(tuple(shape), dtype=torch.uint8, device=device)
+        return torch.from_numpy(self.array(size).reshape(shape))
+
+    def array(self, size: int) -> np.ndarray:
+        """Lends a buffer until the array, and every view and tensor of it, is gone."""
+        if size < _MIN_POOLED_BYTES:
+            return np.empty(size, np.uint8)
         with self._lock:
-            fits = [(len(b), i) for i, b in enumerate(self._idle) if size <= len(b) <= 4 * size]
+            sizes = [*map(len, self._idle)]
+            best = min([fit for fit in sizes if size <= fit <= 4 * size], default=0)
             # A new buffer has an eighth to spare, since the next call's traffic will differ.
-            block = self._idle.pop(min(fits)[1]) if fits else np.empty(size + size // 8, np.uint8)
+            block = self._idle.pop(sizes.index(best)) if best else np.empty(size * 9 // 8, np.uint8)
             del self._idle[:-_MAX_IDLE_BUFFERS]
-        lent = block[:size].reshape(shape)  # the tensor and its views keep this array alive
-        weakref.finalize(lent, self._idle.append, block)
-        return torch.from_numpy(lent)
+        # Views of a slice would keep `block` alive instead, so the loan goes through a memoryview.
+        lent, idle, loans = np.asarray(block.data[:size]), self._idle, self._lent
+
+        def take_back(_: object) -> None:
+            del loans[id(block)]
+            idle.append(block)
+
+        loans[id(block)] = weakref.ref(lent, take_back)
+        return lent
 
 
 def as_bytes(part: Tensor) -> Tensor:
@@ -69,7 +83,8 @@ class Message:
             rows[:, self._spans[-1].stop :] = 0
         gather = backend_for(rows.device).gather_rows
         for part, span in zip(self._parts, self._spans, strict=True):
-            gather(part, slice(0, span.stop - span.start), tokens, rows, span.start)
+            if len(part):  # otherwise the only rows are those that stand in for headers
+                gather(part, slice(0, span.stop - span.start), tokens, rows, span.start)
         self._parts = []  # a message in flight must not keep the caller's tensors alive
         return rows
 
@@ -95,8 +110,12 @@ class Message:
         """Copies part `index` of row r to each output row slots[r, j]. Row `count` is discarded."""
         span = self._spans[index]
         out = self._output(count + 1, span, rows, out)
-        for column in slots.unbind(1):
-            out.index_copy_(0, column, rows[:, span])
+        if rows.is_cpu:  # NumPy copies whole rows, and only those that are kept
+            is_kept = slots.numpy() < count
+            out.numpy()[slots.numpy()[is_kept]] = rows.numpy()[is_kept.nonzero()[0], span]
+        else:
+            for column in slots.unbind(1):
+                out.index_copy_(0, column, rows[:, span])
         return _viewed(out[:count], self._dtypes[index])
 
     def _output(self, count: int, span: slice, rows: Tensor, out: Tensor | None) -> Tensor:

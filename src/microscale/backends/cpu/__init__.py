@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -74,33 +75,30 @@ def moe(
     native.core.moe(_activations(x), format, layer, top_k, *buffers, torch.get_num_threads())
 
 
+# A dispatch starts from a cold cache, where NumPy allocates and slices faster than PyTorch.
 def find_route(ids: Tensor, first_experts: Tensor) -> tuple[Tensor, list[int]]:
     (tokens, top_k), ranks = ids.shape, first_experts.shape[0] - 1
-    order, counts = (
-        first_experts.new_empty(tokens * min(top_k, ranks)),
-        first_experts.new_empty(ranks),
-    )
-    native.core.find_route(buffer(ids.long()), top_k, *map(buffer, (first_experts, order, counts)))
+    order, counts = np.empty(tokens * min(top_k, ranks), np.int64), np.empty(ranks, np.int64)
+    outputs = order.__dlpack__(), counts.__dlpack__()
+    native.core.find_route(buffer(ids.long()), top_k, to_dlpack(first_experts), *outputs)
     sent = counts.tolist()
-    return order[: sum(sent)], sent
+    return torch.from_numpy(order[: sum(sent)]), sent
 
 
 def gather_rows(source: Tensor, span: slice, source_rows: Tensor, out: Tensor, first: int) -> None:
     nbytes, threads = span.stop - span.start, torch.get_num_threads()
     source_columns = ByteColumns(buffer(source), source.shape[0], span.start)
-    out_columns = ByteColumns(buffer(out), out.shape[0], first)
+    out_columns = ByteColumns(to_dlpack(out), out.shape[0], first)
     native.core.gather_rows(source_columns, buffer(source_rows), out_columns, nbytes, threads)
 
 
 def sort_choices(rows: Tensor, span: slice, experts: range) -> tuple[Tensor, ...]:
     count, top_k = rows.shape[0], (span.stop - span.start) // torch.int32.itemsize
-    shapes = [(count * top_k,), (count, top_k), (len(experts),), (len(experts),)]
-    source_rows, positions, counts, ends = outputs = [
-        rows.new_empty(s, dtype=torch.int64) for s in shapes
-    ]
+    shapes = count * top_k, (count, top_k), len(experts), len(experts)
+    source_rows, *others = outputs = [np.empty(shape, np.int64) for shape in shapes]
     ids = ByteColumns(buffer(rows), count, span.start)
-    native.core.sort_choices(ids, top_k, experts.start, *map(buffer, outputs))
-    return source_rows[: ends.tolist()[-1] if experts else 0], positions, counts, ends
+    native.core.sort_choices(ids, top_k, experts.start, *map(np.ndarray.__dlpack__, outputs))
+    return tuple(map(torch.from_numpy, (source_rows[: others[-1][-1] if experts else 0], *others)))
 
 
 PRIMITIVES: Primitives = program

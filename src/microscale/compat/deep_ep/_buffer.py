@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel.communicator import Call
 from ...parallel.dispatcher import Routed
+from ...parallel.handshake import Call
 from . import _by_expert, _by_rank, _payloads
 from ._endpoint import Endpoint, Handle, Hook, make_handle, state_of
 from .utils import EventHandle, EventOverlap

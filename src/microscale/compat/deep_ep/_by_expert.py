@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ...arguments import INDEX_DTYPES, check_device, check_rank, check_shape, check_tensor
-from ...parallel.communicator import Call, Pending
+from ...parallel.communicator import Pending
 from ...parallel.dispatcher import Routed, TokenDispatcher, check_floats, check_weights
+from ...parallel.handshake import Call
 from ._endpoint import Endpoint, state_of
 
 

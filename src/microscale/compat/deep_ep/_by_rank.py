@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...arguments import INDEX_DTYPES, check_device, check_rank, check_shape, check_tensor
 from ...numerics.expert_ids import find_order
-from ...parallel.communicator import Call, Communicator, Pending
+from ...parallel.communicator import Communicator, Pending
+from ...parallel.handshake import Call
 from ...parallel.messages import Message
 from ...parallel.partition import ExpertPartition, Route, send, send_back
 from ._endpoint import Endpoint, Handle, make_handle, state_of

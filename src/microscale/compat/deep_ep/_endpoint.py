@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...parallel.communicator import Call, Communicator, Pending
+from ...parallel.communicator import Communicator, Pending
 from ...parallel.dispatcher import TokenDispatcher
+from ...parallel.handshake import Call
 from .utils import EventOverlap
 
 Hook = Callable[[], None] | None

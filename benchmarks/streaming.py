@@ -17,7 +17,7 @@ from microscale.bench.measure import copies_for, normal
 ROUNDS = 60
 HINTS = ("non-temporal", "L2", "L1")
 PAIRS = (("mxfp4", "mxint8"), ("mxfp4", None), ("mxfp6", "mxint8"), ("mxint8", "mxint8"))
-CHOICES = list(itertools.product(range(len(HINTS)), (2, 4, 8), (512, 1024, 2048)))
+CHOICES = list(itertools.product(range(len(HINTS)), (1, 2, 4, 8), (512, 1024, 2048)))
 
 
 def speeds(format: str, activation_format: str | None) -> list[float]:

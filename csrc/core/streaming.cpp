@@ -9,6 +9,10 @@ namespace {
 Streaming for_this_processor() {
 #ifdef __x86_64__
   __builtin_cpu_init();
+  // Zen 5, the first of AMD's with this instruction, is up to three quarters faster with one stream
+  // than with two, and minds neither the hint nor the distance.
+  if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect"))
+    return {Hint::kNonTemporal, 1, 2048};
   // Zen 3 is a fifth faster with four streams than with one, and Zen 4 is faster with two.
   if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"))
     return {Hint::kNonTemporal, 2, 2048};

@@ -49,7 +49,7 @@ def write_headers(call: Call, counts: Sequence[int], is_inline: bool) -> list[by
     if call.error is not None:
         line = " ".join(str(call.error).split())[:_MAX_ERROR_LENGTH]
         content = {"error": "".join(c if " " <= c <= "~" else "?" for c in line)}
-    text = json.dumps(content).encode().ljust(HEADER_BYTES - _NUMBERS.size)
+    text = json.dumps(content, default=str).encode().ljust(HEADER_BYTES - _NUMBERS.size)
     if len(text) > HEADER_BYTES - _NUMBERS.size:
         call.error = ValueError(f"the settings of {call.name} are too long for its handshake")
         return write_headers(call, counts, False)

@@ -23,7 +23,8 @@ class BufferPool:
     """Reuses CPU buffers, since page faults in a new one can take longer than the all-to-all."""
 
     def __init__(self) -> None:
-        self._idle: list[np.ndarray] = []
+        # These are not arrays, or views of a loan would keep the buffer alive and not the loan.
+        self._idle: list[memoryview] = []
         self._lent: dict[int, weakref.ref[np.ndarray]] = {}  # by the id of the buffer
         self._lock = threading.Lock()
 
@@ -37,14 +38,8 @@ class BufferPool:
         """Lends a buffer until the array, and every view and tensor of it, is gone."""
         if size < _MIN_POOLED_BYTES:
             return np.empty(size, np.uint8)
-        with self._lock:
-            sizes = [*map(len, self._idle)]
-            best = min([fit for fit in sizes if size <= fit <= 4 * size], default=0)
-            # A new buffer has an eighth to spare, since the next call's traffic will differ.
-            block = self._idle.pop(sizes.index(best)) if best else np.empty(size * 9 // 8, np.uint8)
-            del self._idle[:-_MAX_IDLE_BUFFERS]
-        # Views of a slice would keep `block` alive instead, so the loan goes through a memoryview.
-        lent, idle, loans = np.asarray(block.data[:size]), self._idle, self._lent
+        block = self._take(size)
+        lent, idle, loans = np.frombuffer(block, np.uint8, size), self._idle, self._lent
 
         def take_back(_: object) -> None:
             del loans[id(block)]
@@ -52,6 +47,15 @@ class BufferPool:
 
         loans[id(block)] = weakref.ref(lent, take_back)
         return lent
+
+    def _take(self, size: int) -> memoryview:
+        with self._lock:
+            del self._idle[:-_MAX_IDLE_BUFFERS]
+            for index in range(len(self._idle) - 1, -1, -1):  # the latest may still be in cache
+                if size <= len(self._idle[index]) <= 2 * size:
+                    return self._idle.pop(index)
+        # A new buffer has an eighth to spare, since the next call's traffic will differ.
+        return np.empty(size + size // 8, np.uint8).data
 
 
 def as_bytes(part: Tensor) -> Tensor:
@@ -67,14 +71,14 @@ class Message:
     def __init__(self, parts: Sequence[Tensor], buffers: BufferPool) -> None:
         self._buffers, self._dtypes = buffers, [part.dtype for part in parts]
         self._parts = [as_bytes(part) for part in parts]
-        ends = list(itertools.accumulate(part.shape[1] for part in self._parts))
-        self._spans = [slice(*pair) for pair in itertools.pairwise([0, *ends])]
+        ends = [*itertools.accumulate([part.shape[1] for part in self._parts])]
+        self._spans = [*map(slice, [0, *ends], ends)]
         self.width = -(-ends[-1] // _ALIGNMENT) * _ALIGNMENT
 
     def describe(self) -> str:
         """Returns the dtype and width of each part, which all ranks must agree on."""
         parts = zip(self._dtypes, self._spans, strict=True)
-        return " ".join(f"{dtype_name(dtype)}:{span.stop - span.start}" for dtype, span in parts)
+        return " ".join([f"{dtype_name(dtype)}:{span.stop - span.start}" for dtype, span in parts])
 
     def pack(self, tokens: Tensor) -> Tensor:
         """Builds the send buffer, with a row for each token index in `tokens`."""
@@ -83,7 +87,7 @@ class Message:
             rows[:, self._spans[-1].stop :] = 0
         gather = backend_for(rows.device).gather_rows
         for part, span in zip(self._parts, self._spans, strict=True):
-            if len(part):  # otherwise the only rows are those that stand in for headers
+            if part.shape[0]:  # otherwise the only rows are those that stand in for headers
                 gather(part, slice(0, span.stop - span.start), tokens, rows, span.start)
         self._parts = []  # a message in flight must not keep the caller's tensors alive
         return rows

@@ -65,6 +65,12 @@ def test_steps_of_training(policy, tmp_path):
         server.__ray_call__.remote(lambda actor: actor.engine.shutdown()).future.result()
 
 
+def test_adapters_alone_are_refused_before_vllm_starts(policy, tmp_path):
+    lora = ["model.lora_rank=8", "model.target_modules=[q_proj]"]
+    with pytest.raises(ValueError, match=r"lora\.merge=True"):
+        start(compose(tmp_path, *SETTINGS, "rollout.quantization=mxfp8", *lora))
+
+
 def test_an_unknown_recipe_is_refused_before_vllm_starts(policy, tmp_path):
     with pytest.raises(ValueError, match="'mxfp9' is neither"):
         start(compose(tmp_path, *SETTINGS, "rollout.quantization=mxfp9"))

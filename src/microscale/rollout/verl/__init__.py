@@ -11,6 +11,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
+MERGE_REMEDY = "set actor_rollout_ref.model.lora.merge=True, so that verl sends whole weights"
 _VERLS_QUANTIZATIONS = (None, "fp8", "torchao", "ascend")
 _load_vllm_replica = RolloutReplicaRegistry._registry["vllm"]
 
@@ -39,6 +40,12 @@ def wants_dither(config: Any, model_config: Any) -> bool:
     stored, _ = PreTrainedConfig.get_config_dict(path)
     own = (stored, stored.get("text_config") or {})
     return any(part.get(key) == "bfloat16" for part in own for key in ("dtype", "torch_dtype"))
+
+
+def gets_adapters(model_config: Any) -> bool:
+    """Returns whether verl sends a rollout LoRA adapters alone."""
+    has_adapters = model_config.lora_rank or model_config.lora.get("rank")
+    return bool(has_adapters) and not model_config.lora.get("merge", False)
 
 
 def set_server(replica: Any, handle: Any, address: str) -> None:

@@ -13,10 +13,8 @@ from ...models.generation import Generation, stop_tokens
 from ...models.sampling import PROCESSED, RAW
 from ..engine import Engine
 from ..unmerged import base_name
-from . import check_version, wants_dither
+from . import MERGE_REMEDY, check_version, gets_adapters, wants_dither
 from .patches import shed_patches
-
-_MERGE = "set actor_rollout_ref.model.lora.merge=True, so that verl sends whole weights"
 
 
 class Adapter(BaseRollout):  # type: ignore[misc]
@@ -41,7 +39,7 @@ class Adapter(BaseRollout):  # type: ignore[misc]
         dither = wants_dither(config, self.model_config)
         self.engine = Engine(path, config.quantization, get_device_name(), dtype, dither=dither)
         self.global_steps: int | None = None
-        self._gets_adapters = self.lacks_adapters = _gets_adapters(self.model_config)
+        self._gets_adapters = self.lacks_adapters = gets_adapters(self.model_config)
         Adapter.in_this_process = self
 
     async def resume(self, tags: list[str]) -> None:
@@ -114,11 +112,6 @@ def _awaited(weights: AsyncIterable[Any], loop: asyncio.AbstractEventLoop) -> It
     return iter(lambda: asyncio.run_coroutine_threadsafe(following(), loop).result(), None)
 
 
-def _gets_adapters(model_config: Any) -> bool:
-    has_adapters = model_config.lora_rank or model_config.lora.get("rank")
-    return bool(has_adapters) and not model_config.lora.get("merge", False)
-
-
 def _check_settings(config: Any, model_config: Any) -> None:
     if config.quantization is None:
         raise ValueError("set actor_rollout_ref.rollout.quantization to a recipe, such as mxfp8")
@@ -126,10 +119,14 @@ def _check_settings(config: Any, model_config: Any) -> None:
         raise ValueError(
             f"logprobs_mode is {config.logprobs_mode}, but must be {PROCESSED} or {RAW}"
         )
-    if _gets_adapters(model_config):
+    if gets_adapters(model_config):
         if not model_config.lora_rank:
-            raise ValueError(f"model.lora.rank gives Megatron's adapters, not peft's; {_MERGE}")
+            raise ValueError(
+                f"model.lora.rank gives Megatron's adapters, not peft's; {MERGE_REMEDY}"
+            )
         if (backend := config.checkpoint_engine.backend) != "naive":
-            raise ValueError(f"the {backend} checkpoint engine sends no LoRA adapters; {_MERGE}")
+            raise ValueError(
+                f"the {backend} checkpoint engine sends no LoRA adapters; {MERGE_REMEDY}"
+            )
     if config.full_determinism:
         raise ValueError("full_determinism is set, but batches here depend on when requests come")

@@ -10,7 +10,7 @@ import ray
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 
 from ...models.recipe import to_recipe
-from . import check_version, wants_dither
+from . import MERGE_REMEDY, check_version, gets_adapters, wants_dither
 
 _PLUG_IN = "microscale"
 
@@ -38,5 +38,11 @@ def use_plug_in(replica: Any) -> None:
         raise ValueError(
             f"quantization={config.quantization} needs whole tensors, which the delta_sharded "
             "checkpoint engine does not send; use another"
+        )
+    if gets_adapters(replica.model_config):
+        # verl calls WeightsMapper.get_unstacked_mapper, which that release of vLLM lacks.
+        raise ValueError(
+            "verl 0.9 cannot send LoRA adapters to the release of vLLM that "
+            f"quantization={config.quantization} needs; {MERGE_REMEDY}"
         )
     replica.server_class = ray.remote(Server)

@@ -318,11 +318,15 @@ def test_released_weights_are_freed_and_come_back(architecture):
     tensors = (*engine.model.parameters(), *engine.model.buffers())
     memory = [(StorageWeakRef(t.untyped_storage()), t.nbytes) for t in tensors]
     del tensors
+    model = engine.model
     engine.release()
     kept = sum(size for storage, size in memory if not storage.expired())
     assert kept < 1000 and sum(size for _, size in memory) > 50_000  # RoPE's frequencies stay.
     with pytest.raises(RuntimeError, match="released"):
         engine.generate([[5]])
+    for use in (lambda: model(torch.tensor([[5]])), lambda: mx.generate(model, [[5]], 1)):
+        with pytest.raises(RuntimeError, match="released"):
+            use()
     for _ in range(2):  # The second update overwrites what the first allocated.
         engine.update_weights(through_one_buffer(stepped(policy).named_parameters()))
         assert_is_fresh(engine, policy, recipe)

@@ -127,6 +127,68 @@ def test_an_engine_from_a_folder_takes_adapters_alone_and_then_whole_weights(tmp
     assert_samples_as(engine, mx.quantize_model(other, "mxfp4"))
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bias": "all"},
+        {"bias": "lora_only"},
+        {"modules_to_save": ["lm_head", "norm"]},
+        {"target_modules": ["lm_head", "embed_tokens"]},
+    ],
+)
+def test_a_plain_engine_needs_and_takes_what_peft_saves_with_adapters(settings):
+    base = mx.quantize_model(blocky("qwen2", tie_word_embeddings=False), "mxfp8")
+    engine, policy = rollout.Engine(base, "mxfp8"), train(adapted(base, **settings))
+    config = policy.peft_config["default"]
+    if "target_modules" not in settings:
+        with pytest.raises(ValueError, match=r"lack .*(bias|modules_to_save)"):
+            engine.update_weights(factors(policy), peft_config=config)
+    engine.update_weights(peft.get_peft_model_state_dict(policy), peft_config=config)
+    assert_samples_as(engine, policy)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_state_dicts_that_hold_packed_weights():
+    def made():
+        base = mx.quantize_model(blocky("llama", tie_word_embeddings=False), "nvfp4_dense")
+        return adapted(base, target_modules=["lm_head", "embed_tokens", "q_proj"])
+
+    policy = made()
+    engine = rollout.Engine(policy, "nvfp4_dense")
+    for send in (peft.get_peft_model_state_dict, peft.PeftModel.state_dict):
+        engine.update_weights(send(train(policy)))
+        assert_samples_as(engine, policy)
+    assert addresses(engine.model) == addresses(policy)
+    with pytest.raises(ValueError, match="is not the policy's"):
+        engine.update_weights(made().state_dict())
+    plain = rollout.Engine(blocky("llama", tie_word_embeddings=False), "nvfp4_dense")
+    state = peft.get_peft_model_state_dict(policy)
+    with pytest.raises(ValueError, match="pass peft_config=policy"):
+        plain.update_weights(state, peft_config=policy.peft_config["default"])
+
+
+def test_every_weight_replaces_a_packed_policy_and_its_adapters():
+    policy, other = train(packed_policy("gpt_oss")), blocky("gpt_oss")
+    for name, parameter in other.named_parameters():
+        if name.endswith("_proj_bias"):  # A packed policy has these in another order.
+            torch.nn.init.normal_(parameter, std=0.3)
+    engine, expected = rollout.Engine(policy, "mxfp4"), logits(policy)
+    engine.update_weights(other.named_parameters())
+    assert_samples_as(engine, mx.quantize_model(other, "mxfp4"))
+    assert torch.equal(logits(policy), expected)
+    with pytest.raises(ValueError, match="lack"):  # The norms are still the other model's.
+        engine.update_weights(factors(policy))
+    engine.update_weights(policy.named_parameters())
+    engine.update_weights(factors(train(policy)))
+    assert_samples_as(engine, policy)
+
+
+def test_trainable_tokens_over_packed_weights_are_refused():
+    with pytest.raises(ValueError, match=r"trainable_token_indices.*modules_to_save"):
+        rollout.Engine(packed_policy(trainable_token_indices=[5]), "mxfp4")
+
+
 def test_shared_weights_are_never_overwritten_or_freed():
     base, other = blocky("llama"), blocky("llama")
     engine = rollout.Engine(base, "mxfp4")

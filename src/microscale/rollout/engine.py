@@ -35,11 +35,14 @@ from .unmerged import (
     Adapted,
     Pairs,
     adapter_configs,
+    base_name,
     frozen_packed_weights,
     is_of_adapter,
     peek,
+    peek_over_packed,
     trained_base_weights,
     without_adapters,
+    without_packed,
 )
 from .weights import Weights, other_recipe, untied
 
@@ -94,6 +97,7 @@ class Engine:
         self._policy = weakref.ref(policy) if policy else lambda: None
 
         self._dither, self._has_merged = dither, False
+        self._was_replaced = False  # Whether the weights are from an update of all of them.
 
         shared = frozen_packed_weights(policy)
         if policy is None:
@@ -202,12 +206,16 @@ class Engine:
             peft_config = self._policy() if peft_config is None else peft_config
             policy = peft_config if isinstance(peft_config, nn.Module) else self._policy()
             try:
-                pairs, are_adapters = peek(unwrapped(named_tensors))
-                shared = frozen_packed_weights(policy)
-                if are_adapters or shared:
+                pairs = unwrapped(named_tensors)
+                if shared := frozen_packed_weights(policy):
+                    replaces = functools.partial(self._replaces, shared)
+                    pairs, are_adapters = peek_over_packed(pairs, policy, replaces)
+                else:
+                    pairs, are_adapters = peek(pairs, peft_config)
+                if are_adapters:
                     self._update_adapters(pairs, peft_config, policy, shared)
                 else:
-                    self._adapted, self._has_merged = None, False
+                    self._adapted, self._has_merged, self._was_replaced = None, False, True
                     self._owed |= self._weights.replaceable
                     self._write(self._merged(pairs, peft_config))
             except Exception as error:
@@ -286,6 +294,8 @@ class Engine:
             )
         if self._owed and not shared:
             raise ValueError(f"the weights are adapters alone, but lack {min(self._owed)}")
+        if shared and self._was_replaced:  # The floats must be the same model's as the rest.
+            self._owed |= self._weights.replaceable
         for name, packed in shared.items():
             self._weights.share(name, packed)
             self._owed.discard(self._loader.first_names[name])
@@ -293,18 +303,27 @@ class Engine:
         if self._adapted is None or self._adapted.configs != configs:
             self._adapted = Adapted(self._model, configs)
         received, owed = Received(), set(self._owed)
-        pairs = self._weights.in_own_order(self._adapted.take(pairs), shared)
-        others = self._loader.located(pairs, received)
+        pairs = without_packed(self._adapted.take(pairs), shared)
+        others = self._loader.located(self._weights.in_own_order(pairs, shared), received)
         written = self._write(complete_tensors(self._loader, others, self._device, received))
         received.check_nothing_waits()
+        if replaced := written & shared.keys():
+            raise ValueError(
+                f"the weights hold {min(replaced)}, which the policy keeps packed beneath its "
+                "adapters; pass the policy that they are from as peft_config"
+            )
         # A weight that is trained beside the adapters would otherwise go stale unnoticed.
-        needed = received.seen.keys() | trained_base_weights(policy)
+        needed = received.seen.keys() | trained_base_weights(policy) | self._adapted.trained
         owed |= {self._loader.first_names.get(name, name) for name in needed}
         if missing := owed - written:
             raise ValueError(f"the weights lack {min(missing)}")
         for name, values in unwrapped(self._policy_buffers()):
             if name in self._loader.params and name not in written:
                 self._weights.write(name, values, False)
+        self._was_replaced &= not shared
+
+    def _replaces(self, shared: Mapping[str, QuantizedTensor], key: str) -> bool:
+        return self._loader.entry_of(base_name(key)) in shared
 
     def _policy_buffers(self) -> NamedTensors:
         policy = self._policy()

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -114,13 +114,25 @@ class WeightLoader:
                 values = joined
             self._check(key, location, values)
             others = received.seen.setdefault(location.name, set())
-            has_stack = Location(location.name) in others
-            if location in others or has_stack or (others and location.expert is None):
+            if _overlaps(location, others):
                 raise ValueError(f"{key} comes twice in the weights")
             others.add(location)
             if self._dither and location.name in self.formats and isinstance(values, Tensor):
                 values = dithered(values, self.first_names[location.name])
             yield Update(key, location, values)
+
+    def entry_of(self, key: str) -> str | None:
+        """Returns the state dict entry that a trainer's tensor is a part of, if there is one."""
+        found = self._search(key)
+        return found[2].name if found else None
+
+    def has_come(self, key: str, received: Received) -> bool:
+        """Returns whether a tensor of this name would repeat anything that has been received."""
+        if (found := self._search(key)) is None:
+            return False
+        key, suffix, location = found
+        seen = received.seen.get(location.name, set())
+        return suffix in received.parts.get(key, ()) or _overlaps(location, seen)
 
     def quantized(
         self,
@@ -142,12 +154,17 @@ class WeightLoader:
         check_scales(key, q)
         return q
 
-    def _locate(self, key: str) -> tuple[str, str, Location] | None:
-        """Returns the key, its suffix and its place, or None for a tower that the model lacks."""
+    def _search(self, key: str) -> tuple[str, str, Location] | None:
         for suffix in ("", *SUFFIXES):
             stem = key.removesuffix(suffix)
             if (not suffix or stem != key) and (location := self._find(stem)):
                 return stem, suffix, location
+        return None
+
+    def _locate(self, key: str) -> tuple[str, str, Location] | None:
+        """Returns the key, its suffix and its place, or None for a tower that the model lacks."""
+        if found := self._search(key):
+            return found
         # A policy with towers attached has the config of its text model alone.
         if in_tower(key, self._absent_towers):
             warnings.warn(
@@ -211,16 +228,26 @@ class WeightLoader:
             return packed[1] // location.matrices, packed[2]
         return packed if is_packed else tuple(self.params[location.name].shape)
 
-    def check_complete(self, seen: dict[str, set[Location]]) -> None:
-        arrived = {self.first_names[name] for name in seen}
-        absent = [name for name in dict.fromkeys(self.first_names.values()) if name not in arrived]
-        # A policy that is only the text model has no towers to send.
-        towers = tower_names(self.skeleton) if whole_skeleton(self.skeleton) else []
+    @functools.cached_property
+    def _optional_towers(self) -> list[str]:
+        """A policy that is only the text model has no towers to send."""
+        return tower_names(self.skeleton) if whole_skeleton(self.skeleton) else []
+
+    def needed_from_any_policy(self) -> set[str]:
+        """Returns the first names of the entries without which no update is complete."""
+        names = (name for name, param in self.params.items() if isinstance(param, nn.Parameter))
+        return {self.first_names[n] for n in names if not in_tower(n, self._optional_towers)}
+
+    def check_complete(self, seen: dict[str, set[Location]], spared: Container[str] = ()) -> None:
+        """Raises if a weight is missing, unless its first name is among the `spared`."""
+        arrived, towers = {self.first_names[name] for name in seen}, self._optional_towers
+        names = dict.fromkeys(self.first_names.values())
+        absent = [name for name in names if name not in arrived and name not in spared]
         if not any(in_tower(name, towers) for name in arrived):
             absent = [name for name in absent if not in_tower(name, towers)]
         missing = [name for name in absent if isinstance(self.params[name], nn.Parameter)]
         for name, places in seen.items():
-            if Location(name) not in places:
+            if Location(name) not in places and name not in spared:
                 missing += [
                     key
                     for expert, keys in enumerate(self.naming.expert_keys(name, always=True) or ())
@@ -246,6 +273,11 @@ class WeightLoader:
     @property
     def _kind(self) -> str:
         return type(self.skeleton).__name__
+
+
+def _overlaps(location: Location, others: set[Location]) -> bool:
+    has_stack = Location(location.name) in others
+    return location in others or has_stack or (bool(others) and location.expert is None)
 
 
 def same_values(one: AnyTensor, other: AnyTensor) -> bool:

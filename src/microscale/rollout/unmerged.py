@@ -1,6 +1,8 @@
 """LoRA adapters that stay apart from a sampler's weights, as they do in the policy."""
 
+import collections
 import copy
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,9 +16,9 @@ from ..models.adapters import rewrites_weights
 from ..models.mixins import copy_as
 from ..models.modules import PackedWeight
 from ..models.packing import check_finite
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, unprepared
 from ..torch_private import children_of
-from .loader import copy_of
+from .loader import copy_of, same_values
 from .lora import MERGED, active_adapters, check_plain, plain_name
 
 Pairs = Iterator[tuple[str, AnyTensor]]
@@ -27,6 +29,8 @@ _ADAPTER = re.compile(
     r"(\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?P<rest>(\..+)?)"
 )
 _BASE_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
+# peft's own state dicts may hold biases, and hold the embeddings or the head if they are adapted.
+_SAVED_WITH_ADAPTERS = re.compile(r"\.bias$|\b(embed_tokens|lm_head)\.base_layer\.")
 
 
 def is_of_adapter(name: str) -> bool:
@@ -38,14 +42,71 @@ def base_name(name: str) -> str:
     return _BASE_WRAPPERS.sub("", name)
 
 
-def peek(pairs: Pairs) -> tuple[Pairs, bool]:
-    """Returns the same pairs, and whether they are adapters and nothing else."""
-    held: list[tuple[str, AnyTensor]] = []
+def peek(pairs: Pairs, peft_config: Any) -> tuple[Pairs, bool]:
+    """Returns the same pairs, and whether they are adapters and what peft saves with them."""
+    configs = getattr(peft_config, "peft_config", peft_config)
+    configs = configs.values() if isinstance(configs, Mapping) else [configs]
+    modules = [name for c in configs for name in getattr(c, "modules_to_save", None) or ()]
+
+    def is_of_base(name: str, _: AnyTensor) -> bool:
+        is_copy = any(f"{module}." in name for module in modules)
+        return not (is_of_adapter(name) or is_copy or _SAVED_WITH_ADAPTERS.search(name))
+
+    pairs, names, found = _look_ahead(pairs, is_of_base)
+    return pairs, found is None and any(map(is_of_adapter, names))
+
+
+def peek_over_packed(
+    pairs: Pairs, policy: Any, replaces_packed: Callable[[str], bool]
+) -> tuple[Pairs, bool]:
+    """Returns the same pairs, and whether they go over the packed weights of a policy.
+
+    The alternative is another model's weights, which include those that the policy has packed.
+    """
+    own = {param.data_ptr() for param in policy.parameters()}
+
+    def settles(name: str, values: AnyTensor) -> bool:
+        is_own = isinstance(values, Tensor) and values.data_ptr() in own
+        return is_own or is_of_adapter(name) or is_packed_part(name) or replaces_packed(name)
+
+    pairs, _, found = _look_ahead(pairs, settles)
+    return pairs, found is None or not replaces_packed(found)
+
+
+def _look_ahead(
+    pairs: Pairs, is_wanted: Callable[[str, AnyTensor], bool]
+) -> tuple[Pairs, list[str], str | None]:
+    """Returns the same pairs, the names before the first one that is wanted, and its name."""
+    held, found = collections.deque[tuple[str, AnyTensor]](), None
     for name, values in pairs:
-        if not is_of_adapter(name):
-            return itertools.chain(held, iter([(name, values)]), pairs), False
+        if is_wanted(name, values):
+            found, pairs = name, itertools.chain([(name, values)], pairs)
+            break
         held.append((name, copy_of(values)))  # The sender may reuse its buffer.
-    return iter(held), bool(held)
+    freeing = (held.popleft() for _ in range(len(held)))
+    return itertools.chain(freeing, pairs), [name for name, _ in held], found
+
+
+def is_packed_part(name: str) -> bool:
+    """Returns whether a packed model's state dict would have this entry for a packed weight."""
+    return name.endswith((".codes", ".scales", ".global_scale", ".label"))
+
+
+def without_packed(pairs: Pairs, shared: Mapping[str, QuantizedTensor]) -> Pairs:
+    """Leaves out the packed weights of a policy's state dict, which the sampler shares."""
+    unpacked = functools.lru_cache(1)(lambda name: unprepared(shared[name]))
+    for name, values in pairs:
+        if not is_packed_part(name):
+            yield name, values
+            continue
+        weight, _, part = name.rpartition(".")
+        if weight not in shared:
+            raise ValueError(
+                f"{name} is part of a packed weight, which the sampler takes only from the "
+                "policy; pass peft_config=policy"
+            )
+        if part != "label" and not same_values(getattr(unpacked(weight), part), values):
+            raise ValueError(f"{name} is not the policy's; pass its own policy as peft_config")
 
 
 def frozen_packed_weights(policy: Any) -> dict[str, QuantizedTensor]:
@@ -63,8 +124,14 @@ def trained_base_weights(policy: Any) -> set[str]:
     return {base_name(name) for name in names if not is_of_adapter(name)}
 
 
-def without_adapters(policy: nn.Module) -> Any:
+def without_adapters(policy: Any) -> Any:
     """Returns the model that peft was given, which shares the policy's weights."""
+    for name, config in policy.peft_config.items():
+        if getattr(config, "trainable_token_indices", None):
+            raise ValueError(
+                f"the adapter {name} has trainable_token_indices, which a sampler cannot follow "
+                "over packed weights; train the whole embeddings with modules_to_save"
+            )
 
     def unwrap(module: nn.Module) -> nn.Module:
         while inner := children_of(module).keys() & {"base_layer", "original_module"}:
@@ -108,6 +175,7 @@ class Adapted:
 
         self.configs = copy.deepcopy(configs)
         self.model = _sharing_weights(base, lambda module: module)
+        self.trained: set[str] = set()  # The base's weights that these configs train too.
         names = [name or "default" for name in configs]
         for name, config in zip(names, copy.deepcopy(configs).values(), strict=True):
             if rewrites_weights(config):
@@ -115,9 +183,10 @@ class Adapted:
                     f"an adapter that began by {config.init_lora_weights} changed the weights "
                     "beneath it; send every weight of a float policy"
                 )
-            config.init_lora_weights = False
+            config.init_lora_weights = config.inference_mode = False
             with torch.random.fork_rng(devices=[]):  # The trainer's random state must not move.
                 inject_adapter_in_model(config, self.model, name)
+            self.trained |= trained_base_weights(self.model)
         if len(names) > 1:
             set_adapter(self.model, names)
         self.model.eval().requires_grad_(False)

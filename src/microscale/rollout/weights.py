@@ -1,5 +1,6 @@
 """The weights of an Engine's model: overwritten in place, freed, or shared with a policy."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch import nn
 from ..checkpoints.checkpoint import AnyTensor
 from ..models.engine.derived import forget_derived
 from ..models.layers import from_moe_order, owner_of, to_moe_order
+from ..models.mixins import overriding, own_class
 from ..models.modules import PackedExperts, PackedWeight
 from ..models.packing import check_finite
 from ..models.towers import in_tower, tower_names
 from ..tensor import QuantizedTensor, format_of
-from .loader import WeightLoader, copy_of, same_values
+from .loader import WeightLoader, same_values
 
 
 class Weights:
@@ -42,11 +44,11 @@ class Weights:
                 values = to_moe_order(values, *owner_of(self._loader.skeleton, name))
             if first in self._unowned:
                 held.data = held.new_empty(values.shape)
+            check_fits(name, values, held.dtype)
             held.copy_(values)
-            if held.dtype == torch.float16 != values.dtype:  # Casting to float16 may overflow.
-                check_finite(f"{name}, as float16,", held)
         elif first in self._unowned:
-            held.replace(copy_of(values.to(self._device)))  # The sender may reuse its buffer.
+            # The sender may reuse its buffer.
+            _replace(held, copy.deepcopy(values.to(self._device)))
         else:
             held.overwrite(values)
         self._unowned.discard(first)
@@ -56,7 +58,7 @@ class Weights:
         if self._loader.formats.get(name) != format_of(values):
             raise other_recipe(name, values)
         self._unowned.add(self._loader.first_names[name])
-        getattr(*owner_of(self._model, name)).replace(values.to(self._device))
+        _replace(getattr(*owner_of(self._model, name)), values.to(self._device))
 
     def in_own_order(
         self, pairs: Iterable[tuple[str, AnyTensor]], packed: Iterable[str]
@@ -78,8 +80,33 @@ class Weights:
             forget_derived(held)
             if isinstance(held, PackedWeight):
                 held.free()
+                held.__class__ = overriding(held, _Freed)
             else:
                 held.data = held.new_zeros(()).expand(held.shape)  # peft reads the shape.
+
+
+class _Freed(nn.Module):
+    """A mixin for a freed PackedWeight, which a caller may still reach through the model."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("tensor", "stack"):
+            raise RuntimeError(
+                "this model's engine has released its weights; call its update_weights with all "
+                "of them"
+            )
+        return super().__getattr__(name)
+
+
+def _replace(held: PackedWeight, values: QuantizedTensor) -> None:
+    held.__class__ = own_class(held)
+    held.replace(values)
+
+
+def check_fits(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
+    """Raises if casting finite values to `dtype` would overflow, as only float16 can."""
+    # A scalar may be a bound that is infinite on purpose.
+    if dtype == torch.float16 != values.dtype and (values.ndim or values.isfinite()):
+        check_finite(f"{name}, as float16,", values.to(dtype))
 
 
 def untied(name: str, loader: WeightLoader) -> ValueError:

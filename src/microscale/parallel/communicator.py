@@ -60,6 +60,8 @@ class _GroupState:
 
     calls: int = 0
     failure: str | None = None  # ends the group's use: a late rank could mismatch messages
+    # If gloo's thread freed the failed collective's tensors as Python exits, it would abort.
+    failed_work: Any = None
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
 
@@ -253,6 +255,7 @@ class Communicator:
             except RuntimeError as error:
                 is_late = time.monotonic() - start >= 0.9 * self.timeout
                 cause = f"no answer in {self.timeout:g} s" if is_late else "a rank is gone"
+                state.failed_work = work
                 state.failure = (
                     f"rank {self.rank} failed while {phase}: {cause}; make a new process group"
                 )

@@ -75,6 +75,7 @@ def test_the_default_recipe_and_rounded_activations(tmp_path):
         ({"recipe": "mxfp6"}, {}, "quantized already"),
         ({}, {"load_format": "pt"}, "needs a --load-format of"),
         ({}, {"cpu_offload_gb": 1}, "does not offload weights"),
+        ({}, {"enable_lora": True}, "take no adapter.*--lora-target-modules"),
     ],
 )
 def test_mistakes(settings, options, message, tmp_path):

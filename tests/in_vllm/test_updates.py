@@ -1,5 +1,9 @@
 """Weight updates in real vLLM, against `rollout.Engine` after the same updates."""
 
+import copy
+import itertools
+import re
+
 import peft
 import pytest
 import torch
@@ -8,6 +12,7 @@ from tiny_models import blocky
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
 import microscale as mx
 from microscale import rollout
@@ -18,6 +23,14 @@ MIXED = mx.Recipe("mxfp6", "mxint8", "mxint8", overrides={"*.k_proj": None, "*.v
 
 def reload(llm, weights):
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+
+
+def reload_folder(llm, folder):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+
+
+def without(weights, part):
+    return {name: values for name, values in dict(weights).items() if part not in name}
 
 
 def memory(llm):
@@ -73,6 +86,15 @@ def test_updates_in_place(architecture, recipe, mode, sent, tmp_path, monkeypatc
             assert_samples_as(llm, engine)
         assert before and addresses(llm) == before
 
+        for policy in policies:  # Some trainers call nothing but this.
+            vllm_model(llm).load_weights(policy.named_parameters())
+            engine.update_weights(policy.named_parameters())
+            assert_agrees(llm, engine.model)
+        if architecture == "gpt_oss":
+            for part in ("sinks", "router.weight", "k_proj.bias", "gate_up_proj_bias", "norm"):
+                with pytest.raises(ValueError, match=f"lack .*{part}"):
+                    reload(llm, without(policy.state_dict(), part))
+
 
 def test_buckets_mistakes_and_new_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")  # vLLM checks less in this mode.
@@ -95,8 +117,103 @@ def test_buckets_mistakes_and_new_folders(tmp_path, monkeypatch):
         finish_reload(model, llm.model_config, torch.device("cpu"))
         assert_agrees(llm, mx.quantize_model(second, "nvfp4"))
 
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "third")})
+        reload_folder(llm, tmp_path / "third")
         assert_agrees(llm, mx.quantize_model(third, "nvfp4"))
+
+        for message, changes in [
+            ("has shape", {"moe_intermediate_size": 128}),
+            ("has shape", {"moe_intermediate_size": 32}),
+            ("has shape", {"num_attention_heads": 8, "num_key_value_heads": 4}),
+            ("has no place", {"num_hidden_layers": 3}),
+            ("lacks model.layers.1", {"num_hidden_layers": 1}),
+        ]:
+            blocky("qwen3_moe", head_dim=32, **changes).save_pretrained(tmp_path / "other")
+            with pytest.raises(ValueError, match=f"{message}.*restart vLLM"):
+                reload_folder(llm, tmp_path / "other")
+        mx.save(mx.quantize_model(first, "mxfp8"), tmp_path / "mxfp8")
+        with pytest.raises(ValueError, match="restart it to change formats"):
+            reload_folder(llm, tmp_path / "mxfp8")
+        assert_agrees(llm, third)  # Nothing has been written.
+
+
+@pytest.mark.parametrize(("mode", "embeddings"), [("direct", None), ("layerwise", "mxint8")])
+def test_a_whole_update_mends_any_that_failed(mode, embeddings, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    # vLLM fuses packed gate and up matrices, and float q, k and v matrices with their biases.
+    recipe = mx.Recipe(None, "nvfp4", embeddings, overrides={"*.self_attn.[qkv]_proj": None})
+    policies = [blocky("qwen2", head_dim=32, tie_word_embeddings=True) for _ in "ab"]
+    old, new = (policy.state_dict() for policy in policies)
+    policies[1].save_pretrained(tmp_path / "new")
+    before, after = (mx.quantize_model(copy.deepcopy(policy), recipe) for policy in policies)
+    mx.save(before, tmp_path / "old")
+    some = {name: values for name, values in old.items() if re.search("[qo]_proj|gate_", name)}
+    with started(tmp_path / "old") as llm:
+        model = vllm_model(llm)
+
+        def refused(weights, message):
+            with pytest.raises((ValueError, RuntimeError), match=message):
+                reload(llm, weights)
+
+        def abandoned():
+            start_reload(model)
+            model.load_weights(some)
+
+        def in_buckets():
+            start_reload(model)
+            for name, values in new.items():
+                model.load_weights([(name, buffer := values.clone())])
+                buffer.fill_(torch.nan)
+            finish_reload(model, llm.model_config, torch.device("cpu"))
+
+        failures = [
+            lambda: refused(without(old, "model.norm"), r"model\.norm\.weight"),
+            lambda: refused(without(old, "v_proj.bias"), r"lack .*v_proj\.bias"),
+            lambda: refused(some | {"unknown": torch.zeros(1)}, "no place"),
+            lambda: refused(old | {"lm_head.weight": old["lm_head.weight"].flip(0)}, "they differ"),
+            abandoned,
+            lambda: model.load_weights(some),
+        ]
+        repairs = [
+            lambda: reload(llm, iter(new.items())),
+            lambda: reload_folder(llm, tmp_path / "new"),
+            lambda: model.load_weights(new),
+            in_buckets,
+        ]
+        for fail, repair in itertools.product(failures, repairs):
+            reload(llm, old)
+            fail()
+            repair()
+            assert_agrees(llm, after)
+        refused([], "lack|did not load")
+
+        # verl calls only `load_weights` and the hooks, so vLLM checks nothing.
+        model.load_weights(without(old, "model.norm"))
+        with pytest.warns(UserWarning, match=r"mixture .* lacks model\.norm\.weight"):
+            error_against(llm, before)
+        with pytest.raises(ValueError, match=r"lack model\.norm\.weight"):
+            process_weights_after_loading(model, llm.model_config, torch.device("cpu"))
+        model.load_weights(without(old, "embed_tokens"))
+        process_weights_after_loading(model, llm.model_config, torch.device("cpu"))
+        assert_agrees(llm, before)
+
+
+def test_dummy_weights_in_float16(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    policy = blocky("glm4_moe", head_dim=32)  # Its routing bias is a buffer.
+    policy.save_pretrained(tmp_path)
+    weights = policy.state_dict()
+    with started(tmp_path, load_format="dummy", dtype="float16") as llm:
+        with pytest.raises(ValueError, match=r"lack .*mlp\.gate\.weight"):
+            reload(llm, without(weights, "mlp.gate.weight"))
+        huge = {"model.norm.weight": weights["model.norm.weight"] * 1e6}
+        with pytest.raises(ValueError, match=r"model\.norm\.weight, as float16"):
+            reload(llm, weights | huge)
+        with (
+            pytest.warns(UserWarning, match="lack buffers"),
+            pytest.raises(ValueError, match=r"e_score_correction_bias.*only dummy values"),
+        ):
+            reload(llm, policy.named_parameters())
+        reload(llm, weights)
 
 
 def test_vllms_own_lora_over_packed_weights(tmp_path):

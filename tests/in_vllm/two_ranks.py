@@ -40,3 +40,19 @@ def on_this_rank(rank, root, ports):
     message = "cut the 96 columns .* into parts of 48, but mxfp4 has blocks of 32.*expert-parallel"
     with pytest.raises(ValueError, match=message), joined(root / "odd", TENSOR):
         pass
+
+
+class Stage:
+    """Extends the worker of each of two pipeline stages."""
+
+    def reload_own_weights(self, folder):
+        weights, rank = mx.load(folder).state_dict(), self.rank
+
+        def reload(*left_out):
+            own = {k: v for k, v in weights.items() if not any(part in k for part in left_out)}
+            self.reload_weights(weights_iterator=own)
+
+        others = [["layers.1.", "model.norm", "lm_head"], ["layers.0."]][rank]
+        with pytest.raises(RuntimeError, match=rf"layers\.{rank}\.input_layernorm"):
+            reload(*others, "input_layernorm")
+        reload(*others)

@@ -78,9 +78,15 @@ class Config(QuantizationConfig):  # type: ignore[misc]
             )
         if isinstance(layer, LinearBase):
             return LinearMethod()
-        return (
-            ExpertsMethod(layer.moe_config) if layer_index(prefix) in self.expert_layers else None
-        )
+        if layer_index(prefix) not in self.expert_layers:
+            return None
+        if layer.moe_config.is_lora_enabled:
+            raise ValueError(
+                f"--enable-lora would adapt {prefix}, but packed experts take no adapter; name "
+                "only linear layers, as in --lora-target-modules qkv_proj o_proj, or use a recipe "
+                "without experts"
+            )
+        return ExpertsMethod(layer.moe_config)
 
 
 def _register_loaders() -> None:

@@ -59,7 +59,7 @@ class _Packs:
             return model
         with torch.device("cpu"), torch.no_grad():  # vLLM has made the model's device the default.
             self._packing = packing = pack_layers(model, source, self._like)
-        Receiver(model, source, packing, self._like.device)
+        Receiver(model, model_config, source, packing, self._like)
         setattr(model, _SOURCE, source)
         if vllm_config.load_config.load_format == "dummy":
             for shard in {shard for own in packing.shards.values() for shard in own}:

@@ -98,10 +98,7 @@ class Shard:
         if isinstance(values, Tensor) and format is None:
             return [values.narrow(-1, first, width)]
         if isinstance(values, Tensor) or not format or format_of(values).by_rows() != format:
-            raise ValueError(
-                f"{name} is {format_name(values)}, but vLLM started with it in "
-                f"{format.name if format else 'floats'}; restart it to change formats"
-            )
+            raise other_format(name, format_name(values), format)
         q = by_rows(unprepared(values))
         codes = q.codes.narrow(-1, format.codes_shape((first,))[0], format.codes_shape((width,))[0])
         scales = q.scales.narrow(-1, format.blocks(first), format.blocks(width))
@@ -125,3 +122,10 @@ class Shard:
                 "with, which CUDA graphs would not see; keep to one scale_rule"
             )
         self._weight = from_storage(*new)
+
+
+def other_format(name: str, found: str, held: Format | None) -> ValueError:
+    return ValueError(
+        f"{name} is {found}, but vLLM started with it in {held.name if held else 'floats'}; "
+        "restart it to change formats"
+    )

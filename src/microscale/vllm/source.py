@@ -10,17 +10,20 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING
 
+from ..arguments import check_shape
 from ..checkpoints import Checkpoint, HubOptions, open_checkpoint, parameters_of, quantized
 from ..checkpoints.checkpoint import LazyTensor
 from ..checkpoints.folders.conversions import Reverter
 from ..checkpoints.folders.files import Folder
 from ..checkpoints.skeleton import build_skeleton
+from ..display import listed
 from ..formats import FORMATS, Format, get_activation_format
 from ..models.layers import find_gate, find_layers, owner_of
 from ..models.recipe import Recipe, to_recipe
 from ..numerics.gates import Gate
 from ..transformers_private import with_stock_configs
 from .config import NAME
+from .shards import other_format
 
 _DEFAULT_RECIPE = "mxfp8"
 
@@ -91,20 +94,24 @@ class Source:
 
     def reopened(self) -> Checkpoint:
         """Opens the checkpoint again, since vLLM may have been told of a new one."""
-        return self._quantized(self._open(None, needs_values=True), self.recipe)
+        stored = self._open(None, needs_values=True)
+        self._check_same_model(stored)
+        self._check_same_formats(stored)
+        return self._quantized(stored, self.recipe)
 
     def published(self, name: str, values: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yields a state dict entry as a float checkpoint has it, which is what vLLM loads best."""
         # If a checkpoint stores a tied head as well, vLLM unties it and expects both.
         is_untied = self._config.model_config.word_embeddings_untied_by_checkpoint
-        for own in self._tied_names[name] if is_untied else [name]:
+        for own in self.tied_names[name] if is_untied else [name]:
             if self._naming.reverts(own):
                 yield from self._naming.revert(own, values).items()
             else:
                 yield from self._naming.matrices(own, values)
 
     @functools.cached_property
-    def _tied_names(self) -> dict[str, list[str]]:
+    def tied_names(self) -> dict[str, list[str]]:
+        """All the names of each state dict entry, by its first."""
         return {first: names for first, (_, names) in parameters_of(self.skeleton).items()}
 
     @functools.cached_property
@@ -112,6 +119,27 @@ class Source:
         tensors = self.checkpoint.tensors
         floats = {name: dataclasses.replace(t, format="float32") for name, t in tensors.items()}
         return Reverter(self.skeleton, floats)
+
+    def _check_same_model(self, stored: Checkpoint) -> None:
+        """vLLM's loaders and our shards take the rows that they want, and would crop the rest."""
+        ours, theirs = parameters_of(self.skeleton), parameters_of(stored.skeleton)
+        remedy = "restart vLLM to change models"
+        if extra := theirs.keys() - ours.keys():
+            raise ValueError(
+                f"{stored.name} holds {listed(extra)}, for which the running model has no place; "
+                f"{remedy}"
+            )
+        if missing := ours.keys() - theirs.keys():
+            raise ValueError(f"{stored.name} lacks {listed(missing)}; {remedy}")
+        for name, (param, _) in theirs.items():
+            check_shape(name, param.shape, ours[name][0].shape, f"in the running model; {remedy}")
+
+    def _check_same_formats(self, stored: Checkpoint) -> None:
+        for name in (weight.names[0] for weight in self.layers.weights):
+            tensor, ours = stored.tensors[name], self.formats.get(name)
+            theirs = tensor.format if tensor.is_packed else ours and tensor.expanded_from
+            if theirs and not (ours and (self.settings.requantize or theirs == ours.name)):
+                raise other_format(name, theirs, ours)
 
     def _gate(self, name: str) -> Gate:
         module, _ = owner_of(self.skeleton, name)

@@ -63,14 +63,13 @@ def test_tensors():
         assert type(x.as_subclass(Sub) + 1) is torch.Tensor
 
 
-def test_version_counters():
+def test_copy_on_write():
     x = torch.ones(4)
-    witness = torch_private.version_witness(x[1:])
-    x.add_(1)
-    assert not torch_private.is_alias(witness, x)
-    assert torch_private.shares_version(x.view(torch.int32), witness)
-    assert not torch_private.shares_version(x.data, witness)
-    assert torch_private.version_of(x) == torch_private.version_of(witness) == 1
+    address = x[1:].data_ptr()
+    assert torch_private.make_copy_on_write(x)
+    assert torch_private.address_of(x[1:]) == address and torch_private.is_copy_on_write(x)
+    x.data.add_(1)
+    assert not torch_private.is_copy_on_write(x) and x[1:].data_ptr() == address
 
 
 def test_modules():

@@ -39,26 +39,23 @@ def is_alias(one: Tensor, other: Tensor) -> bool:
     return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
-def version_of(tensor: Tensor) -> int:
-    """The count of in-place writes, which views and `detach()` share, but `.data` does not."""
-    return tensor._version
+def address_of(tensor: Tensor) -> int:
+    """The address of the first element. Unlike `data_ptr`, this leaves copy-on-write in place."""
+    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return start + int(tensor.storage_offset()) * tensor.element_size()
 
 
-def version_witness(tensor: Tensor) -> Tensor:
-    """Returns an empty tensor that shares the version counter of `tensor`, but not its memory."""
-    with torch.inference_mode(False):
-        witness = tensor.detach()
-        witness.data = witness.new_empty(0)
-    return witness
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
-def shares_version(one: Tensor, other: Tensor) -> bool:
-    """Whether two tensors have the same version counter. It moves the second's, and back again."""
-    before = one._version
-    torch._C._increment_version((other,))
-    is_shared = one._version != before
-    torch._C._autograd._unsafe_set_version_counter((other,), (other._version - 1,))
-    return is_shared
+def make_copy_on_write(tensor: Tensor) -> bool:
+    """Flags the storage, if PyTorch allocated it. With no other owner, a write copies nothing."""
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
 
 
 def without_subclass_dispatch() -> Any:

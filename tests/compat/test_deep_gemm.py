@@ -195,12 +195,12 @@ def test_groups_in_any_order(either_path, groups):
         assert_product(d[row, None], values(a)[row, None], values(b)[group] * (group >= 0))
 
 
-@pytest.mark.parametrize("last", [(64,), (None,), (True, 64), (True, None)])
+@pytest.mark.parametrize("last", [(64,), (None,), (True, 64), (False,), (False, 64), (64, False)])
 def test_both_orders_of_the_last_arguments(last):
     a, b, d = activations(128), WEIGHT_CASTS["fp4_g32"](varied(1, N)), torch.ones(128, N)
     options = None, None, None, "nk", False, True, *last
     dg.m_grouped_fp8_fp4_gemm_nt_contiguous(a, b, d, torch.tensor([2]), *options)
-    assert d[:2].all() and not d[2:].any()
+    assert d[:2].all() and (d[2:] == (False in last)).all()
 
 
 @pytest.mark.parametrize("cast", [dg.per_token_cast_to_fp8, dg.per_token_cast_to_fp4])

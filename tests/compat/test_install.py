@@ -34,7 +34,10 @@ def test_the_documented_example():
 def test_the_layout():
     compat.install()
     compat.install(layout="ascend")
+    compat.install()
     assert importlib.import_module("deep_ep").__name__ == "microscale.compat.deep_ep_ascend"
+    assert importlib.import_module("deep_ep.buffer").Buffer._LAYOUT == "ascend"
+    assert importlib.import_module("deep_ep.utils").EventOverlap
     with pytest.raises(ValueError, match="'deepep' or 'ascend'"):
         compat.install(layout="other")
 

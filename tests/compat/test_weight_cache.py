@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import microscale as mx
 from microscale import compat
-from microscale.compat import _weight_cache, mslk
+from microscale.compat import _watch, _weight_cache, mslk
 from microscale.compat import deep_gemm as dg
 
 N, K = 512, 1024  # Both the codes and the scales are too large to be compared whole.
@@ -51,7 +51,7 @@ def prepared(monkeypatch):
 @pytest.fixture
 def unsampled(monkeypatch):
     """Leaves the other checks to stand alone."""
-    monkeypatch.setattr(_weight_cache, "_sampler", lambda *_: bytes)
+    monkeypatch.setattr(_watch, "_sampler", lambda *_: bytes)
 
 
 def test_views_made_on_each_call_share_an_entry(prepared):
@@ -90,6 +90,11 @@ WRITES = {
     "another dtype": lambda b: b[0].view(torch.uint8)[3, 5].add_(1),
     "detached": lambda b: b[1].detach()[3].mul_(2),
     "in inference mode": torch.inference_mode()(lambda b: b[1][3].mul_(2)),
+    "through .data": lambda b: b[0].data[3, 5].add_(1),
+    "another dtype, in inference mode": torch.inference_mode()(
+        lambda b: b[0].view(torch.uint8)[3, 5].add_(1)
+    ),
+    "through NumPy": lambda b: b[1].numpy()[3].__imul__(2),
     "out=": write_with_our_kernel,
     "new data": lambda b: setattr(b[0], "data", b[0].flip(0)),
 }
@@ -97,7 +102,7 @@ WRITES = {
 
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("passed", [lambda t: t, lambda t: t[:], lambda t: t.data])
-def test_writes_that_pytorch_counts(unsampled, write, passed):
+def test_the_smallest_write(unsampled, write, passed):
     b = weights()
     before = gemm([passed(part) for part in b])
     WRITES[write](b)
@@ -105,37 +110,54 @@ def test_writes_that_pytorch_counts(unsampled, write, passed):
     assert not torch.equal(gemm(b), before)
 
 
-@pytest.mark.parametrize("part", [0, 1])
-@pytest.mark.parametrize(
-    "index", [slice(None), slice(200, 264), (slice(None), slice(-8, None))], ids=str
-)
-def test_a_shard_written_through_data(part, index):
-    b, other = weights(), weights()
-    gemm(b)
-    b[part].data[index] = other[part][index]
-    assert_current(b)
+def test_a_repeated_call_reads_the_weights_only_after_a_pointer_was_taken(prepared, monkeypatch):
+    codes, scales = weights(2)
+    hashes, digest = [], _watch.xxhash.xxh3_128_digest
+    monkeypatch.setattr(_watch.xxhash, "xxh3_128_digest", lambda m: hashes.append(1) or digest(m))
+    for turn, expected in enumerate([4, 4, 6, 6]):
+        if turn == 2:
+            codes.data_ptr()
+        for group in range(2):
+            gemm((codes[group], scales[group]))
+        assert (len(hashes), len(prepared)) == (expected, 2)
 
 
-def test_one_expert_of_many_written_through_data():
-    (codes, scales), d = weights(40), torch.empty(2, 1, N)
-    for result in d:
-        dg.m_grouped_fp8_gemm_nt_contiguous(A, (codes, scales), result, torch.tensor([33]))
-        codes.data[33, 100:164] = 0
-    assert d[0, 0, 100:164].any() and not d[1, 0, 100:164].any()
+def test_one_view_does_not_hide_a_write_from_another(unsampled):
+    codes, scales = weights(3)
+    for _ in range(3):
+        for group in range(3):
+            gemm((codes[group], scales[group]))
+        codes.data[1:, 3, 5] += 1
+        results = [gemm((codes[group], scales[group])) for group in range(3)]
+        with mx.use_backend("reference"):
+            assert all(torch.equal(results[g], gemm((codes[g], scales[g]))) for g in range(3))
 
 
-def test_small_tensors_are_compared_whole():
-    b = [part[:64] for part in weights()]
-    gemm(b)
-    b[0].numpy()[-1, -1] ^= 1
-    assert_current(b)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_memory_that_numpy_shares(unsampled, when):
+    codes, scales = weights()
+    if when == "after":
+        gemm((codes, scales))
+    array = codes.numpy()
+    for _ in range(3):
+        before = gemm((codes, scales))
+        array[3, 5] += 1
+        assert gemm((codes, scales))[3] != before[3]
 
 
-def test_clearing_covers_what_cannot_be_seen(unsampled):
-    gemm(b := weights())
-    b[0].data[3, 5] += 1
-    compat.clear_weight_cache()
-    assert_current(b)
+def test_a_pointer_that_was_taken_earlier():
+    codes, scales = weights()
+    alias = torch.from_dlpack(codes.__dlpack__())
+    before = gemm((codes, scales))
+    alias[200:232] = 0
+    assert before[200:232].any() and not gemm((codes, scales))[200:232].any()
+
+
+def test_weights_can_be_resized_once_they_are_out_of_the_cache():
+    for release in (lambda b: compat.clear_weight_cache(), list.pop):
+        gemm(b := list(weights()))
+        release(b)
+        assert b[0].resize_(2 * N, K).fill_(1).all()
 
 
 def test_a_reused_address(unsampled):
@@ -157,17 +179,13 @@ def test_an_entry_goes_with_its_tensors(prepared, part):
     assert prepared[0]() is None
 
 
-def test_inference_tensors_are_kept_only_on_request(unsampled, prepared):
+def test_inference_tensors(unsampled, prepared):
     with torch.inference_mode():
         b = weights()
         for _ in range(2):
             b[0][3, 5] += 1
-            with pytest.warns(match="inference mode"):
-                assert_current(b)
-        assert not prepared
-        compat.set_weight_cache(inference_tensors=True)
-        assert_current(b), assert_current(b)
-        assert len(prepared) == 1
+            assert_current(b), assert_current(b)
+    assert len(prepared) == 2
 
 
 def test_the_limit(prepared):

@@ -22,13 +22,20 @@ _MSLK_SCHEMAS = {
 }
 
 
-def install(layout: str, force: bool) -> list[str]:
+def install(layout: str | None, force: bool) -> list[str]:
+    if layout is None:
+        present = getattr(sys.modules.get("deep_ep"), "__name__", "")
+        layout = "ascend" if present == f"{__package__}.{_DEEP_EP['ascend']}" else "deepep"
     if layout not in _DEEP_EP:
         raise ValueError(f"layout is {layout!r}, but must be {' or '.join(map(repr, _DEEP_EP))}")
     installed = []
     for name, own in (("deep_gemm", "deep_gemm"), ("deep_ep", _DEEP_EP[layout])):
         if force or not _is_real(name):
             _alias(name, importlib.import_module(f".{own}", __package__))
+            if name == "deep_ep":  # Both projects' callers import from these too.
+                sys.modules["deep_ep.buffer"] = sys.modules[name]
+                utils = importlib.import_module(".deep_ep.utils", __package__)
+                sys.modules["deep_ep.utils"] = utils
             installed.append(name)
     is_real = _is_real("mslk") or any(hasattr(torch.ops.mslk, name) for name in _MSLK_SCHEMAS)
     if force or not is_real or _register_mslk.cache_info().currsize:

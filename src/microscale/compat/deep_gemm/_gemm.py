@@ -95,8 +95,8 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
             quantized_rows(left, rows), weights(right), offsets, out_dtype=d.dtype
         )
 
-    # DeepGEMM has the last two arguments the other way round, so this one may be its hint, or None.
-    zero_padding = ensure_zero_padding is not False
+    # DeepGEMM has the last two arguments the other way round, so either may be the flag.
+    zero_padding = ensure_zero_padding is not False and expected_m_for_psum_layout is not False
     run_contiguous(gemm, left.shape, right.shape, d, grouped_layout, use_psum_layout, zero_padding)
 
 

@@ -4,13 +4,14 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import microscale as mx
-from microscale.parallel import ExpertParallel
+from microscale.parallel import ExpertParallel, communicator
 from microscale.parallel.communicator import Communicator, Payload
 from microscale.parallel.handshake import HEADER_BYTES, Call
 from microscale.parallel.messages import BufferPool, Message
@@ -107,7 +108,7 @@ def test_a_view_keeps_its_buffer_on_loan():
 
 CUT_CABLE = """
 import os, subprocess, torch, torch.distributed as dist
-from microscale.parallel import ExpertParallel
+from microscale.parallel import ExpertParallel, communicator
 
 dist.init_process_group("gloo")
 rank, ep = dist.get_rank(), ExpertParallel(2, timeout=2.0)
@@ -139,3 +140,35 @@ def test_between_two_network_namespaces_until_the_cable_is_cut():
         assert f"rank {rank} failed while agreeing on the sizes for dispatch: no answer in 2 s" in (
             done.stdout
         )
+
+
+def test_a_wait_on_a_gpu_polls_and_aborts_the_group_before_its_watchdog_would(on_ranks):
+    def run(rank):
+        ep, x, ids = ExpertParallel(2, timeout=1.0), torch.randn(3, 32), torch.ones(3, 1).long()
+        dist.barrier()
+        with mock.patch.object(communicator, "_is_queued_on_a_gpu", lambda out: True):
+            assert torch.equal(ep.dispatch(x, ids).tokens, x.repeat(2 * rank, 1))
+            stalled = mock.Mock()
+            stalled.all_to_all_single().is_completed.return_value = False
+            ep._dispatcher.comm._group = stalled
+            with pytest.raises(RuntimeError, match="no answer in 1 s"):
+                ep.dispatch(x, ids)
+        stalled.abort.assert_called_once()
+        stalled.all_to_all_single().wait.assert_not_called()
+
+    on_ranks(2, run)
+
+
+def test_the_handshake_follows_the_tensors_device(on_ranks):
+    """The meta device stands in for a GPU, on a group that cannot send from the CPU."""
+
+    def run(rank):
+        ep, other = ExpertParallel(2), Communicator(None)
+        ep._dispatcher.comm._device_types = other._device_types = ["cuda", "meta"]
+        ep._dispatcher.comm.exchange = lambda *_: 1 / 0
+        with pytest.raises(ZeroDivisionError):  # The tokens are wrong, but the ids have a device.
+            ep.dispatch("text", torch.zeros(3, 1, device="meta").long())
+        other.follow(torch.ones(1))
+        assert other.device.type == "meta" and Communicator(None).device.type == "cpu"
+
+    on_ranks(1, run)

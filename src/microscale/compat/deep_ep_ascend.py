@@ -76,7 +76,7 @@ class Buffer(deep_ep.Buffer):
         quant_mode: str | None = None,
     ) -> tuple[Any, None, None, list[int], Handle, EventOverlap]:
         """Sends x [T, H] to its experts. As in the port, the rows are never aligned or padded."""
-        call = self._endpoint.begin("dispatch", previous_event)
+        call = self._endpoint.begin("dispatch", x, previous_event)
         with call.deferring_errors():
             is_cumulative = _counts_are_cumulative()
             if handle is not None:
@@ -117,7 +117,7 @@ class Buffer(deep_ep.Buffer):
         combine_send_cost_stats: Tensor | None = None,
     ) -> tuple[Tensor, None, EventOverlap]:
         """Sums each token's rows with the weights given to `dispatch`, and not with these."""
-        call = self._endpoint.begin("combine", previous_event)
+        call = self._endpoint.begin("combine", x, previous_event)
         with call.deferring_errors():
             _, ids, given = _routing_of(handle)
             weights = torch.ones_like(ids, dtype=torch.float32) if given is None else given
@@ -144,7 +144,8 @@ class Buffer(deep_ep.Buffer):
         quant_mode: str | None = None,
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook]:
         """Sends x [T, H] to its experts. The weights apply in the combine, so none are sent."""
-        most, call, parts = num_max_dispatch_tokens_per_rank, Call("low_latency_dispatch"), [x]
+        most, parts = num_max_dispatch_tokens_per_rank, [x]
+        call = self._endpoint.begin("low_latency_dispatch", x)
         with call.deferring_errors():
             is_cumulative = _counts_are_cumulative()
             _by_expert.check_tokens(x, most, call)

@@ -13,6 +13,7 @@ import functools
 import json
 import math
 import os
+import sys
 import threading
 import time
 import weakref
@@ -24,6 +25,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..backends import CPU
 from ..tensor import materialized
 from ..torch_private import device_types
 from .handshake import HEADER_BYTES, Call, Header, read_headers, was_in_a_handshake, write_headers
@@ -35,6 +37,7 @@ Other = TypeVar("Other")
 
 # The slots of all ranks together. Beside a larger payload, a second all-to-all costs little.
 _INBOX_BYTES = 8 << 20
+_SPIN_SECONDS = 0.02  # After this long, a millisecond's sleep adds little to a wait.
 
 
 class ExchangeError(RuntimeError, OSError):
@@ -62,6 +65,7 @@ class _GroupState:
     failure: str | None = None  # ends the group's use: a late rank could mismatch messages
     # If gloo's thread freed the failed collective's tensors as Python exits, it would abort.
     failed_work: Any = None
+    gpu: torch.device | None = None  # where the last call's tensors were, if not on the CPU
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
 
@@ -115,16 +119,32 @@ class Communicator:
         self._state = _GROUP_STATES.setdefault(self._group, _GroupState())
 
     @functools.cached_property
+    def _device_types(self) -> list[str]:
+        return device_types(self._group) or ["cpu"]
+
+    def follow(self, *places: object) -> None:
+        """Notes the device of a call's first tensor, since callers need not set the current GPU."""
+        for place in places:
+            device = place if isinstance(place, torch.device) else getattr(place, "device", None)
+            if isinstance(device, torch.device):
+                if device != CPU and device.type in self._device_types:
+                    self._state.gpu = device
+                return
+
+    @property
     def device(self) -> torch.device:
-        """A device that the process group can send from; the CPU if its backend allows."""
-        kinds = device_types(self._group)
-        return torch.empty(0, device="cpu" if "cpu" in kinds or not kinds else kinds[0]).device
+        """The handshake's device: the CPU if the group can send from it, and else the tensors'."""
+        if "cpu" in self._device_types:
+            return CPU
+        known = self._state.gpu or getattr(self._group, "bound_device_id", None)
+        return torch.empty(0, device=known or self._device_types[0]).device
 
     @functools.cached_property
     def _slot_bytes(self) -> int:
-        """The longest message of a handshake. Only gloo's sockets accept a shorter one."""
-        is_gloo = self.device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(self._group)
-        if not is_gloo or os.environ.get("GLOO_DEVICE_TRANSPORT") == "IBVERBS":
+        """The longest message of a handshake. Only gloo's TCP transport accepts a shorter one."""
+        is_gloo = self.device == CPU and "cpu:gloo" in dist.get_backend_config(self._group)
+        transport = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")  # the default only on Linux
+        if not is_gloo or sys.platform != "linux" or transport != "TCP":
             return HEADER_BYTES
         return HEADER_BYTES + _INBOX_BYTES // self.world_size
 
@@ -159,7 +179,9 @@ class Communicator:
         with call.deferring_errors():
             yield
         with self.exclusive(call):
-            dist.barrier(self._group)  # waits under the process group's own, longer timeout
+            # This waits under the process group's own, longer timeout.
+            index = self.device.index
+            dist.barrier(self._group, device_ids=None if index is None else [index])
             self.handshake(call)
 
     def gather(self, name: str, value: Any) -> list[Any]:
@@ -251,6 +273,8 @@ class Communicator:
 
         def finish() -> None:
             try:
+                if host_waits and _is_queued_on_a_gpu(out):
+                    self._poll(work, start + self.timeout)
                 work.wait(timeout) if host_waits else work.wait()
             except RuntimeError as error:
                 is_late = time.monotonic() - start >= 0.9 * self.timeout
@@ -262,6 +286,21 @@ class Communicator:
                 raise ExchangeError(state.failure) from error
 
         return Pending(finish)
+
+    def _poll(self, work: Any, deadline: float) -> None:
+        """Waits for a collective on a GPU. NCCL's own timed wait sleeps a millisecond at a time."""
+        patience = time.monotonic() + _SPIN_SECONDS
+        while not work.is_completed():
+            now = time.monotonic()
+            if now > deadline:
+                # Otherwise the kernel would block its stream, until the watchdog ends the process.
+                self._group.abort()
+                raise RuntimeError("the collective timed out")
+            time.sleep(0.001 if now > patience else 0)
+
+
+def _is_queued_on_a_gpu(out: Tensor) -> bool:
+    return out.is_cuda
 
 
 @contextlib.contextmanager

@@ -104,6 +104,7 @@ class TokenDispatcher:
         self, call: Call, outputs: Tensor, routed: Routed, weights: Tensor
     ) -> Pending[Tensor]:
         payload = None
+        self.comm.follow(outputs, weights)
         with call.deferring_errors():
             self._check_results(outputs, routed, weights)
             route = routed._route
@@ -162,6 +163,7 @@ class TokenDispatcher:
     ) -> tuple[Message, Route, Pending[Tensor] | None]:
         """Starts sending `parts` and `ids` as one message, unless every rank is idle."""
         comm, experts, payload = self.comm, self.partition.experts, None
+        comm.follow(*parts, ids)
         with call.deferring_errors():
             check_tensor("expert_ids", ids, INDEX_DTYPES)
             check_rank("expert_ids", ids.shape, ["tokens", "k"])

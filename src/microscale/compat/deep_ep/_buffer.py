@@ -144,7 +144,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """Counts tokens per rank and per expert. `dispatch` reports any id that is out of range."""
-        self._endpoint.begin("get_dispatch_layout", previous_event)
+        self._endpoint.begin("get_dispatch_layout", topk_idx, previous_event)
         partition = self._endpoint.dispatcher(num_experts).partition
         per_rank, per_expert, is_token_in_rank = _by_rank.count_tokens(partition, topk_idx)
         return per_rank, None, per_expert, is_token_in_rank, EventOverlap()
@@ -167,7 +167,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Tensor | None, Tensor | None, list[int] | None, Any, EventOverlap]:
         """Sends x [T, H] to its experts' ranks. It blocks, since it returns counts on the host."""
-        call = self._endpoint.begin("dispatch", previous_event)
+        call = self._endpoint.begin("dispatch", x, previous_event)
         if handle is not None:
             received = _by_rank.dispatch_again(self._endpoint.comm, call, x, handle)
             return received, None, None, None, None, EventOverlap()
@@ -187,7 +187,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Returns each token's rows to its source rank and sums them, without routing weights."""
-        call, comm = self._endpoint.begin("combine", previous_event), self._endpoint.comm
+        call, comm = self._endpoint.begin("combine", x, previous_event), self._endpoint.comm
         result, weights, pending = _by_rank.combine(comm, call, x, handle, topk_weights, bias)
         return result, weights, self._endpoint.end(pending, async_finish)[0]
 
@@ -213,7 +213,7 @@ class Buffer:
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook]:
         """Sends x [T, H] to its experts, which receive [local experts, ranks * capacity, H]."""
         most, parts = num_max_dispatch_tokens_per_rank, [x]
-        call = self._endpoint.begin("low_latency_dispatch")
+        call = self._endpoint.begin("low_latency_dispatch", x)
         with call.deferring_errors():
             _by_expert.check_tokens(x, most, call)
             if use_mxfp4 or quant_mode:
@@ -279,7 +279,7 @@ class Buffer:
         **overlap_options: Any,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Returns [T, H]: each token's rows of x, summed with `topk_weights`."""
-        call = self._endpoint.begin("combine")
+        call = self._endpoint.begin("combine", x)
         with call.deferring_errors():
             if unknown := sorted(overlap_options.keys() - _OVERLAP_OPTIONS):
                 raise TypeError(f"low_latency_combine has no argument {unknown[0]!r}")

@@ -46,13 +46,14 @@ class Endpoint:
             self.dispatchers[key] = TokenDispatcher(comm, experts, None, capacity)
         return self.dispatchers[key]
 
-    def begin(self, name: str, previous_event: Any = None) -> Call:
+    def begin(self, name: str, x: Any, previous_event: Any = None) -> Call:
         """Starts a call. DeepEP queues its calls on one stream, so earlier ones finish first."""
         earlier, self._in_flight = self._in_flight, None
         if earlier is not None:
             earlier.wait()
         if isinstance(previous_event, EventOverlap):
             previous_event.current_stream_wait()
+        self.comm.follow(*x if isinstance(x, tuple) else [x])
         return Call(name)
 
     def end(

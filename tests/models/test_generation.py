@@ -86,17 +86,17 @@ def test_any_iterable_of_prompts_and_a_set_of_stop_tokens():
 def test_the_sampled_distribution(top_k, top_p, kept):
     probabilities = torch.tensor([0.1, 0.4, 0.0, 0.05, 0.3, 0.15])
     draws = torch.arange(2000, dtype=torch.float64) / 2000  # evenly spread, from the very edge
-    ids, logprobs = Sampling(0.5, top_k, top_p)(probabilities.log().expand(2000, -1) / 2, draws)
+    ids, logprobs, *_ = Sampling(0.5, top_k, top_p)(probabilities.log().expand(2000, -1) / 2, draws)
     expected = probabilities * (probabilities >= probabilities.topk(kept).values[-1])
-    shares = torch.tensor(ids).bincount(minlength=6) / 2000
+    shares = ids.bincount(minlength=6) / 2000
     torch.testing.assert_close(shares, expected / expected.sum(), rtol=0, atol=1e-3)
     assert not shares[expected == 0].any()
-    torch.testing.assert_close(torch.tensor(logprobs), probabilities.log()[ids])
+    torch.testing.assert_close(logprobs, probabilities.log()[ids])
 
 
 def test_top_p_reaches_far_into_a_flat_distribution():
     logits = -1e-6 * torch.arange(5000.0)
-    ids, _ = Sampling(1.0, None, 0.9)(logits[None], torch.zeros(1, dtype=torch.float64))
+    ids = Sampling(1.0, None, 0.9)(logits[None], torch.zeros(1, dtype=torch.float64)).ids
     assert abs(ids[0] - 4499) < 5
 
 
@@ -107,7 +107,8 @@ def test_top_p_reaches_far_into_a_flat_distribution():
 def test_extreme_settings_keep_the_likeliest_tokens(temperature, top_k, top_p, kept):
     logits = torch.randn(2000).index_fill(0, torch.tensor([7]), -torch.inf)
     draws = torch.arange(30, dtype=torch.float64) / 30
-    ids, logprobs = Sampling(temperature, top_k, top_p)(logits.expand(30, -1), draws)
+    samples = Sampling(temperature, top_k, top_p)(logits.expand(30, -1), draws)
+    ids, logprobs = samples.ids.tolist(), samples.logprobs.tolist()
     likeliest = set(logits.topk(kept).indices.tolist())
     assert set(ids) == likeliest if temperature > 1 else set(ids) <= likeliest
     expected = (logits.double() / temperature).log_softmax(-1)[ids]

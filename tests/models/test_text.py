@@ -186,8 +186,8 @@ def test_min_p_draws_as_transformers_does(top_k, top_p):
     for warper in (*warpers, transformers.MinPLogitsWarper(0.2)):
         expected = warper(None, expected)
     draws = (torch.arange(count, dtype=torch.float64) + 0.5) / count
-    ids, _ = Sampling(1.3, top_k, top_p, 0.2)(logits.expand(count, -1), draws)
-    shares = torch.bincount(torch.tensor(ids), minlength=300) / count
+    ids = Sampling(1.3, top_k, top_p, 0.2)(logits.expand(count, -1), draws).ids
+    shares = torch.bincount(ids, minlength=300) / count
     torch.testing.assert_close(shares, expected[0].softmax(0), rtol=0, atol=2 / count)
 
 

@@ -1,17 +1,38 @@
 """Sampling from logits: greedy, or with temperature, top-k, top-p and min-p."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .transfers import fetch
+
 # top_p is usually reached within this many tokens, which avoids sorting the whole vocabulary.
+# A GPU sorts it all, since finding the rows that need more would take a read-back.
 _TOP_P_CANDIDATES = 1024
 _GROUP = 128
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+
+
+class Samples(NamedTuple):
+    """The choices for B rows, still on the device of their logits."""
+
+    ids: Tensor  # [B]
+    logprobs: Tensor  # [B]
+    are_stuck: Tensor | None  # [B]: whether the adjustments left no token. None if there are none.
+    tops: dict[int, tuple[Tensor, Tensor]]  # By row, its likeliest log-probabilities and their ids.
+
+
+class Choice(NamedTuple):
+    id: int
+    logprob: float
+    is_stuck: bool
+    top: dict[int, float] | None
 
 
 @dataclass(frozen=True)
@@ -39,12 +60,17 @@ class Sampling:
             )
 
     def __call__(
-        self, logits: Tensor, draws: Tensor | None, adjusted: Tensor | None = None
-    ) -> tuple[list[int], list[float]]:
-        """Returns ids and log-probabilities for logits [B, V], given uniform `draws` [B].
+        self,
+        logits: Tensor,
+        draws: Tensor | None,
+        adjusted: Tensor | None = None,
+        top_counts: Sequence[int] = (),
+    ) -> Samples:
+        """Chooses a token for each row of logits [B, V], given uniform `draws` [B].
 
         `adjusted` logits, after penalties, decide the ids, but only "processed_logprobs" reflect
         them. A row with a NaN gets a NaN log-probability. No row's result depends on the others.
+        `top_counts` says how many of each row's likeliest tokens to report.
         """
         is_processed = self.logprobs_mode == PROCESSED
         deciding = logits if adjusted is None else adjusted
@@ -63,7 +89,13 @@ class Sampling:
             logprobs = (logprobs - kept.log()).clamp_(max=0)
         elif is_processed and draws is not None and self.top_k == 1:
             logprobs = logprobs - logprobs  # The token is certain, but a NaN must stay.
-        return ids.flatten().tolist(), logprobs.flatten().tolist()
+        tops: dict[int, tuple[Tensor, Tensor]] = {
+            row: self.logprobs(logits[row : row + 1])[0].topk(min(count, logits.shape[-1]))
+            for row, count in enumerate(top_counts)
+            if count
+        }
+        are_stuck = None if adjusted is None else adjusted.amax(-1) == -math.inf
+        return Samples(ids.flatten(), logprobs.flatten(), are_stuck, tops)
 
     def logprobs(self, logits: Tensor) -> Tensor:
         if self.temperature not in (0, 1):
@@ -82,13 +114,16 @@ class Sampling:
         if self.top_k is None and self.top_p == 1:
             probs = self._above_min_p(probs)
             return _pick(probs, draws), _total(probs) if self.min_p else None
-        ids = logits.topk(min(self.top_k or _TOP_P_CANDIDATES, logits.shape[-1])).indices
+        if self.top_k is None and not logits.is_cpu:
+            ids = logits.argsort(descending=True)
+        else:
+            ids = logits.topk(min(self.top_k or _TOP_P_CANDIDATES, logits.shape[-1])).indices
         top = probs.gather(-1, ids)
         enough = self.top_p * _total(top if self.top_k else probs)
         is_short = (_total(top) < enough)[:, 0]
         top = self._nucleus(top, enough)
         chosen, kept = ids.gather(-1, _pick(top, draws)), _total(top)
-        if self.top_k is None and is_short.any():
+        if self.top_k is None and logits.is_cpu and is_short.any():
             ids = logits[is_short].argsort(descending=True)
             top = self._nucleus(probs[is_short].gather(-1, ids), enough[is_short])
             chosen[is_short] = ids.gather(-1, _pick(top, draws[is_short]))
@@ -104,6 +139,28 @@ class Sampling:
         if self.min_p:
             probs.masked_fill_(probs < self.min_p * probs.amax(-1, keepdim=True), 0)
         return probs
+
+
+def read_choices(batches: Sequence[Samples]) -> Iterator[Choice]:
+    """Yields the rows of every batch in order, after one copy from their device."""
+    parts = []
+    for batch in batches:
+        parts += [
+            batch.ids,
+            batch.logprobs,
+            *([] if batch.are_stuck is None else [batch.are_stuck]),
+        ]
+        parts += [part for top in batch.tops.values() for part in top]
+    lists = (part.tolist() for part in fetch(parts))
+    for batch in batches:
+        ids, logprobs = next(lists), next(lists)
+        are_stuck = [False] * len(ids) if batch.are_stuck is None else next(lists)
+        for row, fields in enumerate(zip(ids, logprobs, are_stuck, strict=True)):
+            top = None
+            if row in batch.tops:
+                values, tokens = next(lists), next(lists)
+                top = dict(zip(tokens, values, strict=True))
+            yield Choice._make((*fields, top))
 
 
 def likeliest(logprobs: Tensor, count: int) -> list[dict[int, float]]:
@@ -142,7 +199,9 @@ def _pick(probs: Tensor, draws: Tensor) -> Tensor:
     # Picking a group of tokens and then one within it avoids a cumsum over the vocabulary.
     groups = _groups(probs)
     group, fraction = _locate(groups.sum(-1), 1 - draws[:, None])
-    place, _ = _locate(groups[torch.arange(len(groups)), group[:, 0]], fraction)
+    place, _ = _locate(
+        groups[torch.arange(len(groups), device=probs.device), group[:, 0]], fraction
+    )
     return (place + group * _GROUP).clamp_(max=probs.shape[-1] - 1)
 
 

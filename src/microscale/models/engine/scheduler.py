@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..distributed import serve_other_ranks, serve_peers_on_error
-from ..sampling import Sampling, likeliest, uniform_draws
+from ..sampling import Sampling, likeliest, read_choices, uniform_draws
 from .fallback import TransformersRunner
 from .options import bind_with_cache
 from .requests import (
@@ -216,6 +216,7 @@ class Engine:
         for pair in output.ready:
             groups.setdefault(pair[0].request.sampling, []).append(pair)
         size = max(_SAMPLED_LOGITS // logits.shape[1], 1) if logits.is_cpu else MAX_SEQUENCES
+        batches, order = [], list[tuple[Sequence, Exception | None]]()
         for sampling, group in groups.items():
             for first in range(0, len(group), size):
                 sequences, rows = map(list, zip(*group[first : first + size], strict=True))
@@ -225,13 +226,14 @@ class Engine:
                     seeds, places = [s.seed for s in sequences], [s.done for s in sequences]
                     draws = uniform_draws(seeds, places).to(logits.device)
                 adjusted, errors = _adjusted(own, sequences)
-                ids, logprobs = sampling(own, draws, adjusted)
-                for row, sequence in enumerate(sequences):
-                    token = Token(sequence.handle, len(sequence.tokens), ids[row], logprobs[row])
-                    if count := sequence.request.top_logprobs:
-                        (top,) = likeliest(sampling.logprobs(own[row : row + 1]), count)
-                        token = token._replace(top=top)
-                    self._emit(sequence, token, errors.get(row))
+                counts = [sequence.request.top_logprobs for sequence in sequences]
+                batches.append(sampling(own, draws, adjusted, counts))
+                order += [(sequence, errors.get(row)) for row, sequence in enumerate(sequences)]
+        for (sequence, error), choice in zip(order, read_choices(batches), strict=True):
+            if choice.is_stuck and error is None:
+                error = NoTokenError("logit_bias or the schema leaves no token to choose")
+            place = sequence.handle, len(sequence.tokens)
+            self._emit(sequence, Token(*place, choice.id, choice.logprob, top=choice.top), error)
 
     def _emit(self, sequence: Sequence, token: Token, error: Exception | None) -> None:
         request, is_first = sequence.request, token.position == len(sequence.request.prompt)
@@ -296,8 +298,6 @@ def _adjusted(
             if request.guide is not None:
                 allowed = request.guide.allowed(sequence.tokens[prompt:]).to(logits.device)
                 adjusted[row].masked_fill_(~allowed, -math.inf)
-            if adjusted[row].max() == -math.inf:
-                raise NoTokenError("logit_bias or the schema leaves no token to choose")
         except ValueError as error:
             errors[row] = error
     return adjusted, errors

@@ -15,9 +15,11 @@ from .checkpoints import (
     HubOptions,
     check_options,
     checkpoint_of,
+    layers_to_offload,
     load_expert_parallel,
     load_weights,
     no_stages,
+    offloads_experts,
     open_checkpoint,
     without_activation_format,
 )
@@ -45,6 +47,7 @@ def load(
     calibration: Text | None = None,
     requantize: bool = False,
     kv_cache_format: str | None = None,
+    experts_device: torch.device | str | None = None,
     expert_parallel: Any = None,
     mxfp6_proposal: bool = False,
     revision: str | None = None,
@@ -69,6 +72,8 @@ def load(
         requantize: Lets the recipe change weights that are quantized in another format, such as
             FP8. They are then rounded a second time.
         kv_cache_format: "mxint8" or "mxfp8": the default of `generate` for this model.
+        experts_device: "cpu" keeps the routed experts, which must be packed, in host memory and
+            runs them there. Quantizing and calibrating then run on the CPU too.
         expert_parallel: A process group, each of whose ranks then holds a shard of the experts.
         mxfp6_proposal: Reads GGUF type ids 40 and 41 as MXFP6, as a closed llama.cpp proposal did.
         revision: The branch, tag or commit on the Hub; None takes the main branch.
@@ -78,9 +83,13 @@ def load(
     # A rank that cannot open its checkpoint must not leave the others waiting.
     comm = None if expert_parallel is None else Communicator(expert_parallel)
     with comm.raise_on_all_ranks() if comm else contextlib.nullcontext():
+        if comm is not None:
+            comm.follow(torch.device(device))
         if expert_parallel is not None and (method == "gptq" or calibration is not None):
             raise ValueError("every rank would calibrate; quantize and save the model first")
         check_cache_options(kv_cache_format)
+        if expert_parallel is not None:
+            refuse_offload_across_ranks(device, experts_device)
         source, activation_format = open_to_load(
             name_or_path,
             recipe,
@@ -92,13 +101,25 @@ def load(
             requantize=requantize,
             mxfp6_proposal=mxfp6_proposal,
             hub=HubOptions(revision, token, cache_dir),
+            experts_device=experts_device,
         )
     if expert_parallel is not None:
         model = load_expert_parallel(source, activation_format, device, expert_parallel)
     else:
-        model = load_weights(source, activation_format, device)
+        model = load_weights(source, activation_format, device, experts_device=experts_device)
     set_default_cache_format(model, kv_cache_format)
     return model
+
+
+def refuse_offload_across_ranks(
+    device: torch.device | str, experts_device: torch.device | str | None
+) -> None:
+    check_options(None, None, device, None)
+    if offloads_experts(device, experts_device):
+        raise ValueError(
+            "expert parallelism runs each rank's experts on its own device; leave out "
+            "--experts-device (experts_device), or run one process"
+        )
 
 
 def open_to_load(
@@ -114,31 +135,38 @@ def open_to_load(
     mxfp6_proposal: bool,
     hub: HubOptions,
     advises: bool = False,
+    experts_device: torch.device | str | None = None,
 ) -> tuple[Checkpoint, str | None]:
     """Checks `load`'s arguments, and returns the checkpoint and activation format to load."""
     is_exact = activation_format == "none"
     activation_format = None if is_exact else activation_format
     checked = check_options(recipe, activation_format, device, dtype)
     check_method(method, checked, calibration)
+    offloads = offloads_experts(device, experts_device)
     if requantize and checked is None:
         raise ValueError("requantizing needs a recipe to name the new formats; give one as well")
     source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
     if checked is not None:
         if advises:
             advise(source, checked)
+        # Even one layer's experts may not fit the GPU.
+        where = "cpu" if offloads else device
         source = quantize_by_method(
-            source, checked, method, calibration, None, device, no_stages, requantize
+            source, checked, method, calibration, None, where, no_stages, requantize
         )
+    if offloads:
+        layers_to_offload(source)
     return without_activation_format(source) if is_exact else source, activation_format
 
 
-def prefers_mxint8(source: Checkpoint, device: torch.device | str) -> bool:
+def prefers_mxint8(source: Checkpoint, device: torch.device | str, kind: str | None = None) -> bool:
     """Whether mxint8 activations would be faster, in a checkpoint that has chosen no others.
 
     They are on a CPU, if all packed weights have the integer GEMM. With any other weights they
-    would keep prefill off the bfloat16 GEMM.
+    would keep prefill off the bfloat16 GEMM. With a `kind`, only those weights count.
     """
-    stored = [tensor for name, tensor in source.tensors.items() if name in source.packable]
+    names = {name for name, weight in source.packable.items() if kind in (None, weight.kind)}
+    stored = [tensor for name, tensor in source.tensors.items() if name in names]
     elements = {FORMATS[tensor.format].element for tensor in stored if tensor.is_packed}
     is_open = torch.device(device).type == "cpu" and source.record.activation_format is None
     return is_open and bool(elements) and elements <= {E2M1, E2M3, INT4, INT8}

@@ -18,7 +18,9 @@ from ..checkpoints import (
     check_options,
     checkpoint_of,
     is_gguf_file,
+    layers_to_offload,
     no_stages,
+    offloads_experts,
     open_checkpoint,
     quantized,
 )
@@ -103,10 +105,14 @@ def run_comparison(
     tokenizer: Any = None,
     stage: Stages = no_stages,
     kv_cache_format: str | None = None,
+    experts_device: str | None = None,
 ) -> list[Comparison]:
     if isinstance(candidates, str | os.PathLike | Recipe | nn.Module):
         candidates = [candidates]
     check_options(None, activation_format, device, None)
+    # With experts on the host, only a candidate's other layers go to the device.
+    offloads, devices = offloads_experts(device, experts_device), (device, experts_device)
+    device = "cpu" if offloads else device
     cache = check_cache_options(kv_cache_format)
     texts.check_text(text, max_tokens)
     recipes = [as_recipe(candidate) for candidate in candidates]
@@ -117,6 +123,8 @@ def run_comparison(
         quantized(source, recipe, device, requantize) if recipe else _saved(candidate, source, hub)
         for candidate, recipe in zip(candidates, recipes, strict=True)
     ]
+    for checkpoint in sources if offloads else ():
+        layers_to_offload(checkpoint)
     if text is None:
         warnings.warn("no text is given, so it is sampled from the original model", stacklevel=3)
         tokens = max_tokens or _SAMPLED_TOKENS
@@ -127,7 +135,7 @@ def run_comparison(
         windows = texts.windows(source, text, max_tokens)
 
     with Reference(source, windows, count, device, stage("The original")) as reference:
-        settings = (reference, source if layers else None, activation_format, cache, device, stage)
+        settings = (reference, source if layers else None, activation_format, cache, devices, stage)
         return [
             _measure(_name(candidate), checkpoint, *settings)
             for candidate, checkpoint in zip(candidates, sources, strict=True)
@@ -179,14 +187,14 @@ def _measure(
     source: Checkpoint | None,
     activation_format: str | None,
     cache: str | None,
-    device: torch.device | str,
+    devices: tuple[torch.device | str, str | None],
     stage: Stages,
 ) -> Comparison:
     """Loads one candidate and measures it. Given the `source`, also measures each weight."""
     text = without_towers(checkpoint)
     is_packed = any(stored.is_packed for stored in text.tensors.values())
     is_expanded = any(stored.expanded_from for stored in text.tensors.values())
-    loaded = load_float32(checkpoint, activation_format if is_packed else None, device)
+    loaded = load_float32(checkpoint, activation_format if is_packed else None, *devices)
     # Expanded weights show neither the size nor the speed that their own engine would give them.
     nbytes = _stored_bytes(text) if is_expanded else _bytes_in_memory(text, loaded)
     return Comparison(

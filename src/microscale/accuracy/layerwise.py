@@ -278,14 +278,17 @@ def without_towers(source: Checkpoint) -> Checkpoint:
 
 
 def load_float32(
-    source: Checkpoint, activation_format: str | None, device: torch.device | str
+    source: Checkpoint,
+    activation_format: str | None,
+    device: torch.device | str,
+    experts_device: torch.device | str | None = None,
 ) -> Any:
     """Loads the whole text model to compute in float32, and leaves `source` usable."""
     text = with_new_skeleton(without_towers(source), torch.float32)
     towers = {
         n: found for n, found in parameters_of(text.skeleton).items() if n not in text.tensors
     }
-    model = load_weights(text, activation_format, device)
+    model = load_weights(text, activation_format, device, experts_device=experts_device)
     for slot, names in towers.values():  # A model takes its device from its first parameter.
         assign(model, names, slot, _stand_in(slot, device))
     return model

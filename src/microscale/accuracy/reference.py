@@ -118,9 +118,11 @@ class Reference:
         divergences, losses, original_losses, agreements, changes = [], [], [], [], []
         device = embedding_weight(model).device
         for window in range(self._count):
-            kept = {k: v.to(device) for k, v in load(self._path(window).read_bytes()).items()}
+            kept = load(self._path(window).read_bytes())
+            hidden = kept.pop("hidden").to(self._runner.device)  # The model's may be another.
+            kept = {key: values.to(device) for key, values in kept.items()}
             ids = kept.pop("ids")
-            expected = self._runner.logits(kept.pop("hidden")[None], ids[None])[0].log_softmax(-1)
+            expected = self._runner.logits(hidden[None], ids[None])[0].to(device).log_softmax(-1)
             with recording_routing(None if kv_cache_format else model) as choices:
                 if kv_cache_format:
                     (found,) = window_logits(model, [ids], kv_cache_format)

@@ -13,6 +13,7 @@ from .loading import (
     open_checkpoint,
     without_activation_format,
 )
+from .placement import layers_to_offload, offloads_experts
 from .saving import SizeEstimator, checkpoint_of, write
 from .skeleton import parameters_of
 from .target import check_target, refuse_lossy_overwrite
@@ -43,10 +44,12 @@ __all__ = [
     "dequantized",
     "inspect",
     "is_gguf_file",
+    "layers_to_offload",
     "load_expert_parallel",
     "load_weights",
     "no_progress",
     "no_stages",
+    "offloads_experts",
     "open_checkpoint",
     "parameters_of",
     "plan_for",

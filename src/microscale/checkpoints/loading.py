@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..arguments import FLOAT_DTYPES, check_dtype
 from ..formats import get_activation_format
 from ..models import token_tables
+from ..models.host_experts import keep_on_host
 from ..models.layers import owner_of
 from ..models.packing import Packer
 from ..models.plan import make_plan
@@ -32,6 +33,7 @@ from .gguf.tokenizer import GgufVocabulary
 from .gguf.writing import check_tokenizer, check_writable
 from .hub import HubOptions, OnlyGgufError, Repository
 from .output import is_gguf
+from .placement import layers_to_offload, offloads_experts
 from .skeleton import TRANSFORMERS_LOCK, parameter_dtype, parameters_of
 from .transforms import dequantize_parameter
 
@@ -135,8 +137,11 @@ def load_weights(
     activation_format: str | None,
     device: torch.device | str,
     progress: Progress = no_progress,
+    experts_device: torch.device | str | None = None,
 ) -> Any:
     """Fills the checkpoint's meta-device model with weights, in place, and returns that model."""
+    offloaded = layers_to_offload(source) if offloads_experts(device, experts_device) else []
+    on_host = tuple(f"{layer}." for layer in offloaded)
     stays_packed = _find_packed(source)
     if activation_format is not None and not stays_packed:
         raise ValueError("activation_format applies to packed weights; give a recipe as well")
@@ -152,17 +157,18 @@ def load_weights(
     def place(name: str, values: AnyTensor) -> None:
         param, names = params[name]
         dtype = parameter_dtype(model, name, param)
+        where = "cpu" if name.startswith(on_host) else device
         if isinstance(values, Tensor):
-            assign(model, names, param, values.to(device, dtype, copy=True).contiguous())
+            assign(model, names, param, values.to(where, dtype, copy=True).contiguous())
         elif name in stays_packed:
-            packer.add(source.packable[name], values.to(device))
+            packer.add(source.packable[name], values.to(where))
         else:
-            assign(
-                model, names, param, dequantize_parameter(source, name, values, dtype).to(device)
-            )
+            assign(model, names, param, dequantize_parameter(source, name, values, dtype).to(where))
 
     source.each(progress, place)
     packer.install(source.record.origin)
+    for layer in offloaded:
+        keep_on_host(model.get_submodule(layer))
     vars(model)[LOADED_WITH] = source.vocabulary, source.carried
     remember_stop_tokens(model, source.vocabulary)
     return model.eval()

@@ -33,6 +33,7 @@ def compare(
     kv_cache_format: options.KvCacheFormat = None,
     requantize: options.Requantize = False,
     device: options.Device = "cpu",
+    experts_device: options.ExpertsDevice = None,
     revision: options.Revision = None,
     token: options.Token = None,
     cache_dir: options.CacheDir = None,
@@ -50,7 +51,7 @@ def compare(
     settings = (text, max_tokens, layers, device, activation_format, requantize, hub)
     with progress_stages() as stages:
         results = run_comparison(
-            model, candidates, *settings, stage=stages, kv_cache_format=kv_cache_format
+            model, candidates, *settings, None, stages, kv_cache_format, experts_device
         )
     if as_json:
         print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))

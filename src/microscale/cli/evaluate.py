@@ -41,6 +41,7 @@ def evaluate(
     kv_cache_format: options.KvCacheFormat = None,
     requantize: options.Requantize = False,
     device: options.Device = "cpu",
+    experts_device: options.ExpertsDevice = None,
     revision: options.Revision = None,
     token: options.Token = None,
     cache_dir: options.CacheDir = None,
@@ -58,9 +59,10 @@ def evaluate(
 
     quiet_libraries()
     hub = HubOptions(revision, token, cache_dir)
+    formats = (activation_format, kv_cache_format, requantize)
     with progress_stages() as stages, contextlib.redirect_stdout(sys.stderr):
         scores = run_tasks(
-            Models(models, activation_format, kv_cache_format, requantize, device, hub),
+            Models(models, *formats, device, hub, experts_device),
             Tasks(names, include_path, limit, num_fewshot, apply_chat_template),
             stages,
         )

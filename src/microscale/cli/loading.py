@@ -1,6 +1,7 @@
 """How `run` and `serve` load a model."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,14 +10,13 @@ import torch
 from .. import checkpoints
 from ..models.adapters import check_adapter, with_adapters
 from ..models.engine.options import check_cache_options, set_default_cache_format
+from ..models.host_experts import host_experts
 from ..models.recipe import asks_for_exact_activations
 from ..models.summary import decoder_lines, headline
 from ..verbs import open_to_load, prefers_mxint8
 from .progress import progress_bar
 
-_ROUNDS_BY_DEFAULT = (
-    "Activations are rounded to mxint8, which is faster; --activation-format none keeps them exact."
-)
+_ROUNDED = "are rounded to mxint8, which is faster; --activation-format none keeps them exact."
 
 
 @dataclasses.dataclass
@@ -33,6 +33,7 @@ class Loader:
     hub: checkpoints.HubOptions
     adapters: Sequence[str] = ()
     serves_base: bool = False
+    experts_device: str | None = None
 
     def __post_init__(self) -> None:
         check_cache_options(self.kv_cache_format)
@@ -48,6 +49,7 @@ class Loader:
             mxfp6_proposal=self.mxfp6_proposal,
             hub=self.hub,
             advises=True,
+            experts_device=self.experts_device,
         )
         self.tokenizer = self.source.tokenizer()
 
@@ -56,11 +58,20 @@ class Loader:
         is_open = self.activation_format is None
         is_open &= not (self.recipe and asks_for_exact_activations(self.recipe))
         rounds = is_open and prefers_mxint8(self.source, self.device)
+        offloads = checkpoints.offloads_experts(self.device, self.experts_device)
+        if offloads:
+            read = functools.partial(read, experts_device=self.experts_device)
         with progress_bar(f"Loading {self.name}") as progress:
             activations = "mxint8" if rounds else self._activations
             model = read(self.source, activations, self.device, progress=progress)
+        note = f"\nActivations {_ROUNDED}" * rounds
+        # On a GPU, rounding them would only add a launch to each linear layer.
+        if offloads and is_open and prefers_mxint8(self.source, "cpu", "experts"):
+            note = f"\nThe experts' activations {_ROUNDED}"
+            for layer in host_experts(model):
+                layer.activation_format = "mxint8"
         set_default_cache_format(model, self.kv_cache_format)
         if self.adapters:
             model = with_adapters(model, self.adapters, **self._adapter_hub)
         facts = "; ".join([headline(model), *decoder_lines(model)])
-        return model, facts + f"\n{_ROUNDS_BY_DEFAULT}" * rounds
+        return model, facts + note

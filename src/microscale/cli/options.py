@@ -29,6 +29,9 @@ Requantize = Annotated[
     typer.Option("--requantize", help="Round weights that are quantized already a second time."),
 ]
 Device = Annotated[str, typer.Option(help="Where to run: cpu or cuda.")]
+ExpertsDevice = Annotated[
+    str | None, typer.Option(help="cpu keeps the experts in host memory, and runs them there.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 Output = Annotated[
     str, typer.Option("--output", "-o", help="A folder, or a file whose name ends in .gguf.")

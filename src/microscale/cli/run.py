@@ -55,6 +55,7 @@ def run(
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
     device: options.Device = "cpu",
+    experts_device: options.ExpertsDevice = None,
     expert_parallel: Annotated[
         bool, typer.Option("--expert-parallel", help="Under torchrun, share the experts out.")
     ] = False,
@@ -92,6 +93,7 @@ def run(
     from ..models.sampling import Sampling
     from ..models.text.detokenizer import check_stops
     from ..parallel.communicator import process_group
+    from ..verbs import refuse_offload_across_ranks
     from .chat import Conversation, Settings, chat, encode, opening
     from .loading import Loader
     from .progress import quiet_libraries
@@ -103,13 +105,16 @@ def run(
         where: torch.device | str = device
         read = checkpoints.load_weights
         if expert_parallel:
-            checkpoints.check_options(None, None, device, None)
+            refuse_offload_across_ranks(device, experts_device)
             where = stack.enter_context(process_group(device))
             world = torch.distributed.group.WORLD
             read = functools.partial(checkpoints.load_expert_parallel, group=world)
         hub = checkpoints.HubOptions(revision, token, cache_dir)
         formats = (recipe, requantize, activation_format, kv_cache_format)
-        loader = Loader(model, *formats, where, mxfp6_proposal, hub, [adapter] if adapter else [])
+        adapters = [adapter] if adapter else []
+        loader = Loader(
+            model, *formats, where, mxfp6_proposal, hub, adapters, experts_device=experts_device
+        )
         if prompt is not None:
             messages = [*opening(system), {"role": "user", "content": prompt}]
             check_prompts([encode(loader.tokenizer, messages)], loader.source.skeleton.config)

@@ -47,6 +47,7 @@ def serve(
     activation_format: options.FastActivationFormat = None,
     kv_cache_format: options.KvCacheFormat = None,
     device: options.Device = "cpu",
+    experts_device: options.ExpertsDevice = None,
     mxfp6_proposal: options.Proposal = False,
     revision: options.Revision = None,
     token: options.Token = None,
@@ -77,7 +78,9 @@ def serve(
         quiet_libraries()
         hub = HubOptions(revision, token, cache_dir)
         formats = (recipe, requantize, activation_format, kv_cache_format)
-        loader = Loader(model, *formats, device, mxfp6_proposal, hub, [*adapters.values()], True)
+        loader = Loader(
+            model, *formats, device, mxfp6_proposal, hub, [*adapters.values()], True, experts_device
+        )
         tokens = token_limit(loader.source.skeleton.config, max_tokens)
         loaded, facts = loader.load()
         limits = Limits(tokens, max_queue, body, cache)

@@ -10,7 +10,15 @@ import lm_eval
 from lm_eval.tasks import TaskManager
 
 from ..accuracy.comparison import as_recipe
-from ..checkpoints import Checkpoint, HubOptions, Stages, check_options, load_weights
+from ..checkpoints import (
+    Checkpoint,
+    HubOptions,
+    Stages,
+    check_options,
+    layers_to_offload,
+    load_weights,
+    offloads_experts,
+)
 from ..models.engine.options import check_cache_options, set_default_cache_format
 from ..verbs import open_to_load
 from .harness import EngineModel
@@ -26,6 +34,7 @@ class Models(NamedTuple):
     requantize: bool
     device: str
     hub: HubOptions
+    experts_device: str | None = None
 
 
 class Tasks(NamedTuple):
@@ -41,11 +50,12 @@ def run_tasks(models: Models, tasks: Tasks, stage: Stages) -> list[Score]:
     manager = _manager(tasks)
     runs = []
     for name in models.names:
-        source, activation_format = sources.pop(0)
+        source, activation_format, device = sources.pop(0)
         loaded = _load_tasks(manager, tasks.names)  # A task keeps its last model's answers.
         if tasks.apply_chat_template and not source.tokenizer().chat_template:
             raise ValueError(f"{name} has no chat template; leave --apply-chat-template out")
-        model = load_weights(source, activation_format, models.device, stage(f"Loading {name}"))
+        progress = stage(f"Loading {name}")
+        model = load_weights(source, activation_format, device, progress, models.experts_device)
         if any(stored.is_packed for stored in source.tensors.values()) or len(models.names) == 1:
             set_default_cache_format(model, models.kv_cache_format)
         results = lm_eval.simple_evaluate(
@@ -63,11 +73,15 @@ def run_tasks(models: Models, tasks: Tasks, stage: Stages) -> list[Score]:
     return side_by_side(runs, loaded["tasks"], loaded["groups"])
 
 
-def _open(models: Models) -> Iterator[tuple[Checkpoint, str | None]]:
-    """Opens every model first, so that a mistake in the last does not waste the others' time."""
+def _open(models: Models) -> Iterator[tuple[Checkpoint, str | None, str]]:
+    """Opens every model first, so that a mistake in the last does not waste the others' time.
+
+    It yields each with its activation format and its device.
+    """
     first, wanted = models.names[0], models.activation_format
     check_options(None, None if wanted == "none" else wanted, models.device, None)
     check_cache_options(models.kv_cache_format)
+    offloads = offloads_experts(models.device, models.experts_device)
     recipes = [None, *map(as_recipe, models.names[1:])]
     if models.requantize and not any(recipes):
         raise ValueError("requantizing needs a recipe to name the new formats; give one as well")
@@ -77,7 +91,7 @@ def _open(models: Models) -> Iterator[tuple[Checkpoint, str | None]]:
         source, format = open_to_load(
             first if is_first else name,
             recipe,
-            models.device,
+            "cpu" if offloads else models.device,
             activation_format=wanted,
             requantize=models.requantize and recipe is not None,
             mxfp6_proposal=False,
@@ -85,7 +99,11 @@ def _open(models: Models) -> Iterator[tuple[Checkpoint, str | None]]:
         )
         is_packed = any(stored.is_packed for stored in source.tensors.values())
         any_packed |= is_packed
-        yield source, format if is_packed else None
+        # An original that the others are measured against has no packed experts to offload.
+        is_on_host = offloads and not is_packed and len(models.names) > 1
+        if offloads and not is_on_host:
+            layers_to_offload(source)
+        yield source, format if is_packed else None, "cpu" if is_on_host else models.device
     if wanted not in (None, "none") and not any_packed:
         raise ValueError("--activation-format applies to packed weights; give a recipe as well")
     if models.kv_cache_format and not any_packed and len(models.names) > 1:

@@ -12,8 +12,9 @@ from ..tensor import storage
 from .engine.derived import expanded_bytes
 from .engine.options import default_cache_format
 from .generation import decoder_in_use
+from .host_experts import host_experts
 from .modules import GroupedExperts, PackedEmbedding, PackedExperts, PackedLinear, PackedWeight
-from .packing import origin_of
+from .packing import embedding_weight, origin_of
 from .towers import in_tower, output_head, tower_names
 
 
@@ -59,7 +60,15 @@ def headline(model: nn.Module) -> str:
     packed = sum(stored.numel for stored in inventory if not stored.kind.startswith("unpacked"))
     share = math.floor(1000 * packed / total) / 10  # rounded down, so that 100% means all
     size = size_text(sum(stored.nbytes for stored in inventory))
-    return f"{size}, {share:.1f}% of weights packed; kernels: {_kernels(model)}"
+    return f"{size}, {share:.1f}% of weights packed; {_placement(model)}kernels: {_kernels(model)}"
+
+
+def _placement(model: nn.Module) -> str:
+    if not (layers := host_experts(model)):
+        return ""
+    size = size_text(sum(stored.nbytes for layer in layers for stored in _inventory(layer)))
+    device = embedding_weight(model).device if hasattr(model, "get_input_embeddings") else None
+    return f"experts on the CPU ({size}){f', the rest on {device}' if device else ''}; "
 
 
 def _inventory(model: nn.Module) -> Iterator[_Stored]:

@@ -23,6 +23,7 @@ from ..formats import get_format
 from ..models.engine.options import bind_with_cache, check_cache_options, set_default_cache_format
 from ..models.engine.reuse import forget_prefixes
 from ..models.generation import Generation, Prompt, generate
+from ..models.host_experts import host_experts
 from ..models.modules import PackedWeight
 from ..models.packing import embedding_weight
 from ..models.plan import describe_origin
@@ -93,6 +94,11 @@ class Engine:
         if checked is None:
             raise TypeError("recipe is None, but an Engine needs one, such as 'mxfp8'")
         self._device = torch.empty(0, device=device).device
+        if policy and self._device.type != "cpu" and host_experts(policy):
+            raise ValueError(
+                f"an Engine would put the policy's experts on {self._device}, although they were "
+                "loaded with experts_device='cpu'; use microscale.generate, or pass device='cpu'"
+            )
         self.hardware = _describe_hardware(self._device)
         self._policy = weakref.ref(policy) if policy else lambda: None
 

@@ -18,8 +18,10 @@ from ...tensor import QuantizedTensor
 from ...torch_private import children_of, saved_tensors
 from ..distributed import DistributedExperts
 from ..experts import is_experts
+from ..host_experts import HostExperts
 from ..mixins import own_class
 from ..modules import PackedExperts, PackedWeight
+from ..transfers import round_trip
 from .derived import derive
 from .patches import Code, code_of
 from .program import Program, StateKind
@@ -243,7 +245,8 @@ class Builder:
                     )
                 else:
                     run = functools.partial(module.run, out_dtype=torch.float32)
-                    reason = "its experts are grouped matmuls"
+                    is_host = isinstance(module, HostExperts)
+                    reason = f"its experts are {'on the CPU' if is_host else 'grouped matmuls'}"
             elif is_stock and is_experts(module):
                 reason = "it is not packed"
             weight_dtype = dtype if run is module else torch.float32
@@ -252,6 +255,10 @@ class Builder:
                 ids, weights = routes.chunk(2, -1)
                 return run(rows.to(dtype), ids.long(), weights.to(weight_dtype).contiguous())
 
+            if is_stock and isinstance(module, HostExperts) and self.device.type != "cpu":
+                # The casts run on the host, where they cost less than a launch each.
+                remote = functools.partial(round_trip, forward)
+                return self.call(module, reason, remote, x.width, x, routing)
             return self.call(module, reason, forward, x.width, x, routing)
 
     def input(self, width: int) -> Value:

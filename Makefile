@@ -142,10 +142,11 @@ test-triton: install build/triton-newest
 	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends \
 		-k "not (sm_80 or sm_100 or gfx950)"
 
-# With the Python and packages that the machine has: nothing is built, installed or downloaded.
+# With the Python and packages that the machine has: nothing is installed or downloaded.
+# ONLY="moe model" picks parts.
 gpu-check:
 	PATH="$(SYSTEM_PATH)" PYTHONPATH="src:$$PYTHONPATH" $(PYTHON) -m microscale.bench.gpu_check \
-		"$(or $(OUT),build)/gpu-check.json"
+		"$(or $(OUT),build)/gpu-check.json" $(if $(ONLY),--only $(ONLY))
 
 strict-build: install
 	$(call build,local,_core core_server)

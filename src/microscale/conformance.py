@@ -33,12 +33,13 @@ class Case(NamedTuple):
     faults: Callable[[], Iterator[str]]
 
 
-def cases(device: torch.device) -> list[Case]:
-    checks = (_codec, _linear, _aligned, _grouped, _moe)
+def cases(device: torch.device, thorough: bool = True) -> list[Case]:
+    """Lists the cases. If not `thorough`, they are a sample that a GPU compiles few kernels for."""
+    sample = {_aligned: ["mxfp4", "mxfp8_e4m3"], _grouped: ["mxfp4"], _moe: ["mxfp4"]}
     return [
-        Case(check.__name__.lstrip("_"), format, partial(check, format, device))
-        for check in checks
-        for format in FORMATS
+        Case(check.__name__.lstrip("_"), format, partial(check, format, device, thorough))
+        for check in (_codec, _linear, _aligned, _grouped, _moe)
+        for format in (FORMATS if thorough else sample.get(check, FORMATS))
     ]
 
 
@@ -57,13 +58,13 @@ def _same_parts(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     return all(_same(getattr(a, p), getattr(b, p)) for p in ("codes", "scales", "global_scale"))
 
 
-def _codec(format: str, device: torch.device) -> Iterator[str]:
+def _codec(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     x = _normal(0, device, 2, 140, _K)
     x[1] *= torch.exp2(torch.arange(140, device=device) * 2.0 - 155)[:, None]
     x[0, 0], x[0, 1, 5], x[0, 139, 40] = 0, torch.nan, torch.inf
     x = x.view(2, 70, -1)  # Some encoders take a faster path in rows of 512 values or more.
-    for dtype in FLOAT_DTYPES:
-        for rule in FORMATS[format].rules:
+    for dtype in FLOAT_DTYPES if thorough else [torch.bfloat16]:
+        for rule in FORMATS[format].rules if thorough else [FORMATS[format].default_rule]:
             q = quantize(x.to(dtype), format, rule)
             with use_backend("reference"):
                 expected = quantize(x.to(dtype), format, rule)
@@ -94,8 +95,13 @@ def _sum_tolerance(x: Tensor, w: QuantizedTensor, format: str | None = None) -> 
     return (x.shape[-1] * 2.0**-24 + in_fp8 * 2.0**-11) * (x.float().abs() @ largest.T)
 
 
-def _linear(format: str, device: torch.device) -> Iterator[str]:
+def _linear(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     w, bias = prepare(quantize(_normal(1, device, _N, _K), format)), _normal(2, device, _N)
+    if not thorough:
+        x = _normal(13, device, 13, _K).bfloat16()
+        if not _agrees(partial(linear, x, w, bias), _sum_tolerance(x, w)):
+            yield f"13 rows of {x.dtype}"
+        return
     for rows in (1, 2, 3, 4, 5, 13, 27):
         x = _normal(rows, device, rows, _K).to(FLOAT_DTYPES[rows % 3])
         # Every activation format runs at 1 and 13 rows; other counts run only None and mxint8.
@@ -109,13 +115,13 @@ def _linear(format: str, device: torch.device) -> Iterator[str]:
                 yield f"{rows} rows of {name}"
 
 
-def _aligned(format: str, device: torch.device) -> Iterator[str]:
+def _aligned(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     """Checks tile-aligned N and K, with K long enough for split-K, and M larger than one tile."""
     rule = "rceil" if format == "fp4_g32" else None  # This exercises backends/byte_scales.py.
     stack = quantize(_normal(1, device, 2, 64, 1024), format, rule)
     prepared, counts = prepare(stack), torch.tensor([2, 63], device=device)
     x = _normal(2, device, 130, 1024).bfloat16()
-    for name in (None, "mxfp8_e4m3", "fp8_g128"):
+    for name in (None, "mxfp8_e4m3", "fp8_g128") if thorough or format == "mxfp4" else [None]:
         operand = x if name is None else quantize(x, name)
         tolerance = _sum_tolerance(x, stack, name)
         matmuls = {
@@ -129,12 +135,12 @@ def _aligned(format: str, device: torch.device) -> Iterator[str]:
                 yield f"{case}, with activations in {name or x.dtype}"
 
 
-def _grouped(format: str, device: torch.device) -> Iterator[str]:
+def _grouped(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     counts = torch.tensor([1, 31, 0, 33], device=device)
     w = prepare(quantize(_normal(3, device, 4, _N, _K), format))
     x = _normal(4, device, 4, 33, _K).bfloat16()
     flat = x.flatten(0, 1)
-    for name in (None, "mxint8", "mxfp8_e4m3", "fp8_g128"):
+    for name in (None, "mxint8", "mxfp8_e4m3", "fp8_g128") if thorough else (None, "fp8_g128"):
         contiguous = partial(grouped_linear, flat, w, counts.cumsum(0), activation_format=name)
         if not _agrees(contiguous, _sum_tolerance(flat, w, name)):
             yield f"grouped_linear with activation_format={name}"
@@ -153,7 +159,7 @@ def _layer(format: str, device: torch.device, tokens: int, gate: str) -> Callabl
     return partial(moe, x, gate_up, down, ids - 1, weights, gate=gate)
 
 
-def _moe(format: str, device: torch.device) -> Iterator[str]:
+def _moe(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     biases = _normal(7, device, _EXPERTS, 2 * _INNER), _normal(8, device, _EXPERTS, _N)
     for tokens in (1, 19):
         layer = _layer(format, device, tokens, "silu")
@@ -162,8 +168,9 @@ def _moe(format: str, device: torch.device) -> Iterator[str]:
         # An activation near a rounding tie may go either way, moving an output by up to 5e-3.
         if not _agrees(partial(layer, activation_format="mxint8"), 5e-3):
             yield f"{tokens} tokens with activation_format=mxint8"
-    for gate in GATES if format == "mxfp4" else ():  # A gate's code is the same for every format.
+    gates = GATES if thorough else ["clamped_swiglu"]
+    for gate in gates if format == "mxfp4" else ():  # A gate's code is the same for every format.
         limit = 1.5 if Gate(gate).has_limit else None  # About half of the values pass it.
-        for tokens in (1, 19):
+        for tokens in (1, 19) if thorough else [1]:
             if not _agrees(partial(_layer(format, device, tokens, gate), gate_limit=limit), 1e-5):
                 yield f"{tokens} tokens with the gate {gate}"

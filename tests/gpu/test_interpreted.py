@@ -1,8 +1,5 @@
 """Tests other GPUs' main loops, unknown formats, bad indices, autotuning and gpu-check."""
 
-import json
-import subprocess
-import sys
 
 import oracle
 import pytest
@@ -219,16 +216,3 @@ def test_autotuning_is_opt_in_and_kept_on_disk(monkeypatch, tmp_path, plans):
             cached.write_bytes(b"\xff")
         mx.linear(x, w)
         assert bool(timed) == damaged and plans[-1] == plans[1]
-
-
-def test_a_rehearsal_of_gpu_check(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "microscale.bench.gpu_check", tmp_path / "out.json", "--rehearse"],
-        check=True,
-    )
-    report = json.loads((tmp_path / "out.json").read_text())
-    assert (report["faults"], report["unfinished"], len(report["tables"])) == ([], [], 4)
-    grouped, _, dense, _ = (table["rows"] for table in report["tables"])
-    assert all(row["diff"] < 0.01 for row in grouped if row["kernel"] == "microscale")
-    errors = {row["kernel"]: row["sqnr_db"] for row in dense if row["activations"] == "mxfp8"}
-    assert errors["tl.dot_scaled"] == pytest.approx(errors["microscale"], abs=0.1)

@@ -13,19 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends import use_backend
+from ..backends.gpus import gpu_target
 from ..backends.interface import Operand
 from ..backends.triton.matmul import matmul_with_dot_scaled
+from ..compat.deep_gemm import calc_diff
 from ..formats import FORMATS
 from ..ops.codec import dequantize, prepare, quantize
 from ..ops.experts import moe
 from ..ops.matmul import linear
+from ..tensor import QuantizedTensor
 from ..torch_private import scaled_grouped_mm
 from .matmul import CAPACITY, FP8, GROUP_COUNTS, ROW_COUNTS, RULES, SHAPES, GroupedCase, repeated
 from .measure import copies_for, normal, sqnr
 from .report import Table
 
 # Maps a row's labels to the weights' bytes, the seconds and the error.
-_Results = dict[tuple[str, str, str], tuple[int, float, float | None]]
+_Results = dict[tuple[str, str, str], tuple[int, float, float]]
+# The weights are exact in `moe`'s check, so only bfloat16's rounding or E4M3's is left.
+_MOE_LEAST_DB = {None: 42, "fp8_g128": 21}
 
 
 class _Timer:
@@ -86,7 +92,7 @@ class _Timer:
         return {"microseconds": seconds * 1e6, **rates}
 
 
-def _codec(device: torch.device, quick: bool) -> Iterator[Table]:
+def time_codec(device: torch.device, quick: bool) -> Iterator[Table]:
     timer = _Timer(device, quick)
     x = timer.normal(*((8, 256) if quick else (16384, 8192)))
     title = f"Codecs on bfloat16 {list(x.shape)}; a copy moves {timer.copy_rate / 1e9:.0f} GB/s"
@@ -102,7 +108,7 @@ def _codec(device: torch.device, quick: bool) -> Iterator[Table]:
     yield table
 
 
-def _linear(device: torch.device, quick: bool) -> Iterator[Table]:
+def time_linear(device: torch.device, quick: bool) -> Iterator[Table]:
     timer, size = _Timer(device, quick), 128 if quick else 8192
     table = Table(f"linear at N = K = {size}; activations are quantized beforehand")
     matrix = timer.normal(size, size)
@@ -115,7 +121,8 @@ def _linear(device: torch.device, quick: bool) -> Iterator[Table]:
         x_mxfp8, exact = quantize(x, "mxfp8"), x.float() @ matrix.float().T
         out = x.new_empty(rows, size)
         bf16 = timer.seconds(partial(torch.nn.functional.linear, x), dense)
-        results: _Results = {("PyTorch", "bf16", "bf16"): (matrix.nbytes, bf16, None)}
+        error = sqnr(exact, torch.nn.functional.linear(x, matrix))
+        results: _Results = {("PyTorch", "bf16", "bf16"): (matrix.nbytes, bf16, error)}
         pairs: list[tuple[str, Operand]] = [("mxfp4", x_mxfp8), *((name, x) for name in packed)]
         for name, operand in pairs:
             seconds, w = timer.seconds(partial(linear, operand), packed[name]), packed[name][0]
@@ -139,7 +146,7 @@ def _linear(device: torch.device, quick: bool) -> Iterator[Table]:
     yield table
 
 
-def _grouped(device: torch.device, quick: bool) -> Iterator[Table]:
+def time_grouped(device: torch.device, quick: bool) -> Iterator[Table]:
     timer = _Timer(device, quick)
     for n, k in ((64, 128),) if quick else SHAPES:
         table = Table(
@@ -173,7 +180,8 @@ def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> No
             ("bf16", partial(_torch_bf16, x, offsets), bf16),
         ):
             if took := timer.baseline(table, f"PyTorch's grouped {name} GEMM", call, copies):
-                results["PyTorch", name, "contiguous"] = copies[0].nbytes, took, None
+                diff = calc_diff(case.exact, call(copies[0]))
+                results["PyTorch", name, "contiguous"] = copies[0].nbytes, took, diff
 
         fastest = min(s for (_, name, _), (_, s, _) in results.items() if name in (FP8, "fp8"))
         for (kernel, name, mode), (nbytes, seconds, error) in results.items():
@@ -183,6 +191,8 @@ def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> No
 
 
 def _torch_fp8(x: Tensor, scales: tuple[Tensor, Tensor], offsets: Tensor, w: Tensor) -> Tensor:
+    if x.is_cuda and gpu_target(x.device).name == "sm_103":
+        raise RuntimeError("it is reported to trap on sm_103, which would end every later timing")
     return scaled_grouped_mm(x, w.mT, *scales, offs=offsets, out_dtype=torch.bfloat16)
 
 
@@ -190,27 +200,47 @@ def _torch_bf16(x: Tensor, offsets: Tensor, w: Tensor) -> Tensor:
     return torch.nn.functional.grouped_mm(x, w.mT, offs=offsets)
 
 
-def _moe(device: torch.device, quick: bool) -> Iterator[Table]:
+def time_moe(device: torch.device, quick: bool) -> Iterator[Table]:
     timer = _Timer(device, quick)
     experts, top_k, hidden, inner = (4, 2, 64, 32) if quick else (128, 8, 2048, 768)
     table = Table(f"moe: {top_k} of {experts} experts, H = {hidden}, F = {inner}; rows are tokens")
-    shapes = ((2 * inner, hidden), (hidden, inner))
+    generator = torch.Generator(device).manual_seed(0)
     gate_up, down = (
-        repeated(quantize(timer.normal(*shape) / 32, "mxfp4"), experts) for shape in shapes
+        prepare(quantize(torch.randn(shape, generator=generator, device=device) / 32, "mxfp4"))
+        for shape in ((experts, 2 * inner, hidden), (experts, hidden, inner))
     )
     for tokens in (1,) if quick else (1, 16, 256):
         x = timer.normal(tokens, hidden, seed=1)
         weights, ids = timer.normal(tokens, experts, seed=2).float().softmax(-1).topk(top_k)
+        exact = _float64_moe(x, gate_up, down, ids, weights)
         # Each call gets different experts, so that their weights are not in L2.
         routes = [(ids + shift) % experts for shift in range(0, experts, top_k)]
-        for activations in (None, "fp8_g128"):
+        for activations, least_db in _MOE_LEAST_DB.items():
             layer = partial(
                 moe, x, gate_up, down, expert_weights=weights, activation_format=activations
             )
             nbytes = (gate_up.nbytes + down.nbytes) * len(ids.unique()) // experts
-            speed = timer.speed(nbytes, timer.seconds(layer, routes))
-            table.add(weights="mxfp4", activations=activations or "bf16", rows=tokens, **speed)
+            table.add(
+                weights="mxfp4",
+                activations=activations or "bf16",
+                rows=tokens,
+                sqnr_db=sqnr(exact, layer(ids)),
+                least_db=least_db,
+                **timer.speed(nbytes, timer.seconds(layer, routes)),
+            )
     yield table
 
 
-BENCHMARKS = {"grouped": _grouped, "codec": _codec, "linear": _linear, "moe": _moe}
+def _float64_moe(
+    x: Tensor, gate_up: QuantizedTensor, down: QuantizedTensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    total = torch.zeros_like(x, dtype=torch.float64)
+    with use_backend("reference"):
+        for expert in ids.unique().tolist():
+            gate, up = (x.double() @ dequantize(gate_up[expert]).double().T).chunk(2, dim=1)
+            outputs = (gate * gate.sigmoid() * up) @ dequantize(down[expert]).double().T
+            total += outputs * (weights * (ids == expert)).sum(1, keepdim=True)
+    return total
+
+
+BENCHMARKS = {"grouped": time_grouped, "codec": time_codec, "linear": time_linear, "moe": time_moe}

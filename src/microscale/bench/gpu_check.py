@@ -1,107 +1,137 @@
-"""`make gpu-check`: runs the conformance cases and benchmarks on a GPU, and writes a JSON file.
+"""`make gpu-check`: checks and times what models run on a GPU, and writes JSON as it goes.
 
-It needs only torch, numpy and triton, and neither the compiled core nor an installation.
+It runs from a checkout that has not been installed. Each part has a process of its own.
 """
 
 import argparse
-import multiprocessing
+import importlib
 import os
 import sys
 import time
-import traceback
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..backends import kernel_device, use_backend
+from ..backends import CPU, kernel_device, use_backend
 from ..conformance import cases
+from .core_build import CoreBuild, use_built_core
+from .isolation import Ended, Job, run_isolated
 from .report import Table, to_json
 
-# A conformance case that is unfinished after _CASES_SECONDS counts as a fault. No benchmark table
-# starts after _SECONDS, so that the whole check ends within eight minutes.
-_CASES_SECONDS, _SECONDS = 240, 400
+# Each part's module and function, most valuable first. It yields tables, and faults as text.
+_PARTS = {
+    "moe": ("gpu", "time_moe"),
+    "model": ("gpu_models", "time_model"),
+    "conformance": ("gpu_check", "check_case"),
+    "experts-on-cpu": ("gpu_models", "time_experts_on_cpu"),
+    "nccl": ("gpu_models", "time_one_rank"),
+    "grouped": ("gpu", "time_grouped"),
+    "host": ("host", "time_host"),
+    "codec": ("gpu", "time_codec"),
+    "linear": ("gpu", "time_linear"),
+}
+_NEED_THE_CORE = ("experts-on-cpu", "host")
+_PART_SECONDS, _MAX_WORKERS = 240, 16
+# Unless a row names its own limit, it must be about as good as MXFP4: 19 dB, or a diff of 0.007.
+_LEAST_DB, _MOST_DIFF = 17, 0.01
 
 
-def _faults(index: int, device: torch.device) -> list[str]:
-    case = cases(device)[index]
-    try:
+def check_case(device: torch.device, quick: bool, index: int) -> Iterator[str]:
+    torch.set_num_threads(1)
+    yield from cases(device, thorough=not quick)[index].faults()
+
+
+def _run_part(name: str, device: torch.device, quick: bool, *arguments: Any) -> Iterator[Any]:
+    module, function = _PARTS[name]
+    if name in _NEED_THE_CORE:
+        use_built_core()
+    part = getattr(importlib.import_module(f".{module}", __package__), function)
+    if device == CPU and name not in _NEED_THE_CORE:  # a rehearsal, in Triton's interpreter
         with use_backend("triton"):
-            found = list(case.faults())
-    except Exception:  # A kernel that fails to compile is one fault, and the check goes on.
-        found = [traceback.format_exc()]
-    return [f"{case.operation}, {case.format}: {fault}" for fault in found]
+            yield from part(device, quick, *arguments)
+    else:
+        yield from part(device, quick, *arguments)
 
 
-def _check(device: torch.device, indices: range) -> list[str]:
-    """Runs the cases in several processes, because nearly all of the time goes to compiling."""
-    workers, faults = min(os.cpu_count() or 1, 16, len(indices)), []
-    deadline = time.monotonic() + _CASES_SECONDS
-    with multiprocessing.get_context("spawn").Pool(workers, torch.set_num_threads, (1,)) as pool:
-        pending = {index: pool.apply_async(_faults, (index, device)) for index in indices}
-        for index, result in pending.items():
-            try:
-                faults += result.get(max(deadline - time.monotonic(), 0))
-            except multiprocessing.TimeoutError:
-                case = cases(device)[index]
-                faults.append(f"{case.operation}, {case.format}: crashed, or ran out of time")
-    return faults
-
-
-def _wrong_rows(table: Table) -> list[str]:
-    """Lists table rows clearly less accurate than MXFP4 (SQNR about 19 dB, calc_diff 0.007)."""
+def _jobs(name: str, device: torch.device, quick: bool) -> list[Job]:
+    run = partial(_run_part, name, device, quick)
+    if name != "conformance":
+        return [Job(name, run, _PART_SECONDS)]
+    every = list(enumerate(cases(device, thorough=not quick)))
     return [
-        f"{table.title}: {row}"
-        for row in table.rows
-        if not (row.get("sqnr_db", 99) > 17 and row.get("diff", 0) < 0.01)
+        Job(f"{case.operation} in {case.format}", partial(run, index), _PART_SECONDS)
+        for index, case in (every[:1] if quick else every)
     ]
 
 
-def main() -> int:
+def wrong_rows(table: Table) -> list[str]:
+    """Lists the rows, baselines included, whose result is inaccurate or was not checked."""
+
+    def is_right(row: dict[str, Any]) -> bool:
+        if "diff" in row:
+            return bool(row["diff"] < _MOST_DIFF)
+        return bool(row.get("sqnr_db", 0) > row.get("least_db", _LEAST_DB))
+
+    return [f"{table.title}: {row}" for row in table.rows if not is_right(row)]
+
+
+def _parse() -> tuple[argparse.Namespace, torch.device]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
+    parser.add_argument("--only", nargs="+", choices=list(_PARTS), default=list(_PARTS))
+    parser.add_argument("--seconds", type=float, default=540, help="when to stop")
     parser.add_argument(
         "--rehearse", action="store_true", help="a few tiny cases, for TRITON_INTERPRET=1"
     )
-    options, start = parser.parse_args(), time.monotonic()
+    options = parser.parse_args()
     try:
-        device = torch.device("cpu") if options.rehearse else kernel_device("cuda")
+        return options, CPU if options.rehearse else kernel_device("cuda")
     except ValueError:
         parser.exit(1, "gpu-check needs triton, and a GPU of sm_80 or later that torch can see\n")
-    from .gpu import BENCHMARKS
 
-    count = len(cases(device))
-    indices = range(count - 1 if options.rehearse else 0, count)
-    faults = _check(device, indices)
-    print(f"{len(indices)} cases, {len(faults)} faults", flush=True)
 
-    tables: list[Table] = []
-    unfinished = list(BENCHMARKS)
-    progress = {"cases": len(indices), "faults": faults, "unfinished": unfinished}
+def main() -> int:
+    start, (options, device) = time.monotonic(), _parse()
+    deadline, tables, faults = start + options.seconds, list[Table](), list[str]()
+    parts = {name: _jobs(name, device, options.rehearse) for name in options.only}
+    unfinished = [job.name for jobs in parts.values() for job in jobs]
 
     def save() -> None:
-        seconds = round(time.monotonic() - start)
-        report = to_json(tables, device, **progress, seconds=seconds)
+        progress = {"faults": faults, "unfinished": unfinished}
+        with use_backend("triton"):
+            report = to_json(tables, device, **progress, seconds=round(time.monotonic() - start))
         options.output.parent.mkdir(parents=True, exist_ok=True)
-        options.output.write_text(report, encoding="utf-8")
+        draft = options.output.with_suffix(".partial")  # A kill must not leave half a report.
+        draft.write_text(report, encoding="utf-8")
+        draft.replace(options.output)
 
-    with use_backend("triton"):
-        save()
-        for name, benchmark in BENCHMARKS.items():
-            try:
-                for table in benchmark(device, options.rehearse):
-                    tables.append(table)
-                    faults.extend(_wrong_rows(table))
-                    save()
-                    print(f"{time.monotonic() - start:.0f} s: {table.title}", flush=True)
-                    if time.monotonic() - start > _SECONDS:
-                        print(f"Out of time before the end of {', '.join(unfinished)}")
-                        return 1
-                unfinished.remove(name)
-            except Exception:  # Record the failure, and still run the other benchmarks.
-                faults.append(f"{name}: {traceback.format_exc()}")
-        save()
+    save()
+    with CoreBuild(is_needed=any(name in parts for name in _NEED_THE_CORE)) as core:
+        for name, jobs in parts.items():
+            if name in _NEED_THE_CORE and (failure := core.wait(deadline)):
+                faults.append(f"{name}: {failure}")
+                continue
+            # Only the conformance cases run side by side. They are not timed, and mostly compile.
+            workers = min(os.cpu_count() or 1, _MAX_WORKERS)
+            for job, result in run_isolated(jobs, workers, deadline):
+                if isinstance(result, Table):
+                    tables.append(result)
+                    faults += wrong_rows(result)
+                elif isinstance(result, Ended):
+                    unfinished.remove(job.name)
+                    faults += [f"{job.name}: {result.failure}"] * bool(result.failure)
+                else:
+                    faults.append(f"{job.name}: {result}")
+                save()
+            print(f"{time.monotonic() - start:.0f} s: {name}, {len(faults)} faults", flush=True)
+    save()
     print(*faults, f"{len(faults)} faults in all; see {options.output}", sep="\n")
-    return int(bool(faults))
+    if unfinished:
+        print(f"Not finished: {', '.join(unfinished)}")
+    return int(bool(faults or unfinished))
 
 
 if __name__ == "__main__":

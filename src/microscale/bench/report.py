@@ -26,6 +26,7 @@ _COLUMNS = {
     "activations": ("activations", ""),
     "mode": ("mode", ""),
     "groups": ("groups", "d"),
+    "threads": ("threads", "d"),
     "rows": ("rows", "d"),
     "n": ("n", "d"),
     "k": ("k", "d"),

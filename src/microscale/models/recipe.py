@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from ..formats import FORMAT_NAMES, get_activation_format, get_format
 
 KINDS = ("experts", "linear", "embeddings")
@@ -83,6 +81,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def to_toml(recipe: Recipe) -> str:
     settings = {key: value for key, value in dataclasses.asdict(recipe).items() if value}
     overrides = {pattern: format or "none" for pattern, format in recipe.overrides.items()}
+    import tomli_w  # Imported here, so that `make gpu-check` can pack a model without it.
+
     return tomli_w.dumps(settings | ({"overrides": overrides} if overrides else {}))
 
 

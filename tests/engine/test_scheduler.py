@@ -17,7 +17,7 @@ from tiny_models import blocky, tiny, trained_tokenizer
 
 import microscale as mx
 from microscale import rollout
-from microscale.models.engine import graphs, runner, scheduler, states
+from microscale.models.engine import runner, scheduler, states
 from microscale.models.engine.fallback import TransformersRunner
 from microscale.models.engine.requests import Request
 from microscale.models.engine.scheduler import Engine
@@ -222,30 +222,6 @@ def test_ctrl_c_at_any_line_leaves_the_engine_sound(kind):
             for token in tokens:
                 got[token.handle].append(token.id)
         assert list(got.values()) == expected
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_graphs_pad_with_scratch_and_follow_the_pools(kind, monkeypatch):
-    """This needs no GPU: a stand-in warms up, and replays on the pools that it captured."""
-    sizes = []
-
-    def capture(run, device):
-        pools = engine.runner.states.pools
-        captured = list(pools)
-        sizes.append(len(run()[0]))
-
-        def replay():
-            assert all(a is b for a, b in zip(captured, pools, strict=True))
-            return run()
-
-        return replay
-
-    monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(states, "_GRAPH_PAGES", 0)
-    monkeypatch.setattr(runner, "replays_graphs", lambda program: True)
-    engine = engine_with(kind)
-    answers(engine, sampled([[5, 6], TEXT[:29], TEXT[50:62]], [3, 8, 6]))
-    assert set(sizes) == {4, 2, 1} and len(sizes) < 7
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from .eval_mode import eval_mode
 from .options import default_budget
 from .requests import MAX_SEQUENCES, STEP_TOKENS, Admission, Output, Sequence
 from .rope import static_rope_length
+from .sdpa import without_cudnn
 
 _MAX_COHORTS = 4  # Each costs a forward pass in every step.
 _MAX_PADDING = 1024  # Prompts share a cohort if they differ by at most this, or by half.
@@ -233,7 +234,11 @@ class TransformersRunner:
         # Mamba multiplies its inputs by the mask, which would broadcast over the earlier tokens.
         mask = cohort.mask[:, -ids.shape[1] :] if self._is_recurrent else cohort.mask
         recorded = self._model if records else None
-        with eval_mode(self._modules), recording_routing(recorded) as choices:
+        with (
+            eval_mode(self._modules),
+            without_cudnn(self._device),
+            recording_routing(recorded) as choices,
+        ):
             output = self._model(
                 input_ids=ids.clamp(min=0), attention_mask=mask, position_ids=positions, **options
             )
@@ -243,7 +248,8 @@ class TransformersRunner:
         passes = itertools.chain(*itertools.zip_longest(*choices))
         experts = stack_routing([x.view(*ids.shape, -1) for x in passes if x is not None])
         if experts is not None:
-            is_token = (ids >= 0).cpu().numpy()
+            is_decoding = cohort.prompts is None  # Then no live row is padding.
+            is_token = np.ones(ids.shape, bool) if is_decoding else (ids >= 0).cpu().numpy()
             for sequence, row in cohort.rows.items():
                 if sequence.request.records_experts:
                     sequence.experts.append(experts[row, is_token[row]])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...backends import backend_for
 from ...backends.primitives import (
+    Call,
     Instruction,
     Primitives,
     Segment,
@@ -59,6 +60,14 @@ class _Run(NamedTuple):
     live: set[Value]  # The values that are still needed after it.
 
 
+class Stage(NamedTuple):
+    """A stretch that one CUDA graph can hold, or else one `call` that none can."""
+
+    runs: list[_Run]
+    call: Call | None
+    result: Value  # That of its last operation.
+
+
 class Executor:
     """Runs each stretch of operations on the device's own primitives, or else in PyTorch."""
 
@@ -82,7 +91,13 @@ class Executor:
         routers = [i for i, (value, _) in enumerate(instructions) if value in program.routings]
         cuts = [max(found, default=-1) + 1 for found in (stateful, stateful + routers)]
         changes = [i for i in range(1, len(owners)) if owners[i] is not owners[i - 1]]
-        edges = sorted({0, *cuts, *changes, len(instructions)})
+        calls = {
+            i: op
+            for i, (_, op) in enumerate(instructions)
+            if isinstance(op, Call) and not op.fits_cuda_graphs
+        }
+        stages = sorted({0, *calls, *(i + 1 for i in calls), len(instructions)})
+        edges = sorted({*stages, *cuts, *changes})
         self._cuts = [edges.index(cut) for cut in cuts]
 
         self._runs: list[_Run] = []
@@ -96,6 +111,22 @@ class Executor:
                 0, _Run(owners[first].compile(part, inputs, outputs), inputs, outputs, live)
             )
             live = (live - made) | set(inputs)
+        at = {edge: index for index, edge in enumerate(edges)}
+        self.stages = [
+            Stage(self._runs[at[first] : at[end]], calls.get(first), instructions[end - 1][0])
+            for first, end in itertools.pairwise(stages)
+        ]
+
+    @staticmethod
+    def advance(
+        runs: Sequence[_Run], step: Step, values: dict[Value, Tensor]
+    ) -> dict[Value, Tensor]:
+        """Returns the values that are still needed after these runs, and leaves `values` alone."""
+        for run in runs:
+            results = run.segment(step, [values[value] for value in run.inputs])
+            values = {value: rows for value, rows in values.items() if value in run.live}
+            values.update(zip(run.outputs, results, strict=True))
+        return values
 
     def __call__(
         self,
@@ -105,17 +136,15 @@ class Executor:
         records_routing: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns the output at `logit_rows` (or all rows), and each router's ids [rows, k]."""
-        program = self.program
-        values = dict(zip(program.inputs, inputs, strict=True))
+        program, cut = self.program, self._cuts[records_routing]
+        values = self.advance(
+            self._runs[:cut], step, dict(zip(program.inputs, inputs, strict=True))
+        )
         routings: list[Tensor] = []
-        for index, run in enumerate(self._runs):
-            if index == self._cuts[records_routing]:
-                if records_routing:
-                    routings = [values[v][:, : v.width // 2].long() for v in program.routings]
-                if logit_rows is not None:
-                    values = {value: rows[logit_rows] for value, rows in values.items()}
-                    step = step._replace(token_ids=step.token_ids[logit_rows])
-            results = run.segment(step, [values[value] for value in run.inputs])
-            values.update(zip(run.outputs, results, strict=True))
-            values = {value: rows for value, rows in values.items() if value in run.live}
-        return values[program.output], routings
+        if cut < len(self._runs):
+            if records_routing:
+                routings = [values[v][:, : v.width // 2].long() for v in program.routings]
+            if logit_rows is not None:
+                values = {value: rows[logit_rows] for value, rows in values.items()}
+                step = step._replace(token_ids=step.token_ids[logit_rows])
+        return self.advance(self._runs[cut:], step, values)[program.output], routings

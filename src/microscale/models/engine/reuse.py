@@ -1,4 +1,7 @@
-"""Keeps prefixes between calls of `generate`, for as long as the model provably stays the same."""
+"""Keeps prefixes and CUDA graphs between calls of `generate`.
+
+Prefixes last while the model's values provably stay the same, and graphs while its addresses do.
+"""
 
 import contextlib
 import itertools
@@ -6,7 +9,7 @@ import math
 import weakref
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from torch import Tensor
 from ...backends import backend_for
 from ...backends.primitives import PAGE, Call, Linear, Moe
 from ...tensor import QuantizedTensor, storage
+from .graphs import Graphs, addresses
 from .prefixes import make_key
 from .requests import Request, Runner
 from .runner import LONG_PROMPT, PagedRunner
@@ -23,9 +27,18 @@ from .states import IDLE_BYTES, States
 # _MACS_PER_BYTE multiply-adds of the longest prompt. That costs about a twentieth of its prefill.
 _FREE_BYTES, _MACS_PER_BYTE = 4 << 20, 4096
 _SAMPLED_BYTES = 256
+_GRAPH_SHARE = 1 / 8  # Shrinking the pools drops the graphs, so this part of the budget may stay.
+
+
+class _Kept(NamedTuple):
+    fingerprint: list[Any] | None
+    states: States
+    addresses: list[Any] | None
+    graphs: Graphs
+
 
 # These live beside their keys, so that no pickle or copy holds them, and die with them.
-_kept: weakref.WeakKeyDictionary[Any, tuple[list[Any], States]] = weakref.WeakKeyDictionary()
+_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
 _serials: weakref.WeakKeyDictionary[QuantizedTensor, int] = weakref.WeakKeyDictionary()
 _counter = itertools.count()
 
@@ -47,27 +60,36 @@ def reusing_prefixes(
     is_wanted = longest >= LONG_PROMPT and (not is_seeded or _is_batch_invariant(runner))
     fingerprint = _fingerprint(runner, longest) if is_wanted else None
     runner.expects_more = fingerprint is not None
-    if fingerprint is None:
+    places = addresses(runner.executor) if runner.has_graphs else None
+    if fingerprint is None and places is None:
         yield
         return
-    kept = _kept.pop(model, None)  # Popping keeps other threads from using the same states.
-    if kept is not None and kept[0] == fingerprint:
-        runner.use(kept[1])
+    # Popping keeps other threads from using the same states.
+    if (kept := _kept.pop(model, None)) is not None:
+        has_same_values = fingerprint is not None and kept.fingerprint == fingerprint
+        has_same_places = places is not None and kept.addresses == places
+        if not has_same_values:
+            kept.states.keep_only(())
+        if has_same_values or has_same_places:
+            runner.use(kept.states, kept.graphs if has_same_places else None)
     del kept
     yield
     # The fingerprint covers only the RoPE frequencies of short sequences.
-    regime = runner.program.rope_regime(1)
-    runner.states.keep_only(tuple(make_key(regime, records, []) for records in (False, True)))
+    regime, states = runner.program.rope_regime(1), runner.states
+    starts = tuple(make_key(regime, records, []) for records in (False, True))
+    states.keep_only(starts if fingerprint else ())
     with torch.inference_mode():
-        runner.states.shrink(IDLE_BYTES)
-    _kept[model] = fingerprint, runner.states
+        states.shrink(max(IDLE_BYTES, int(states.budget * _GRAPH_SHARE) if places else 0))
+    runner.graphs.follow(states.moves)
+    _kept[model] = _Kept(fingerprint, states, places, runner.graphs)
 
 
 def _is_batch_invariant(runner: PagedRunner) -> bool:
     matmuls = [op for _, op in runner.program.instructions if isinstance(op, Linear | Moe)]
     packed = [op for op in matmuls if isinstance(op, Moe) or not isinstance(op.weight, Tensor)]
     is_mxint8 = bool(packed) and all(op.activation_format == "mxint8" for op in packed)
-    return is_mxint8 and not runner.executor.in_pytorch
+    # A GPU's kernels choose their tiles and splits by the size of the batch.
+    return is_mxint8 and runner.program.device.type == "cpu" and not runner.executor.in_pytorch
 
 
 def _fingerprint(runner: PagedRunner, tokens: int) -> list[Any] | None:

@@ -1,5 +1,6 @@
 """Runs a Program over paged states, and decides which prefixes to save and to wait for."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,12 +37,7 @@ class _Place:
 
 
 def replays_graphs(program: Program) -> bool:
-    calls = [op for _, op in program.instructions if isinstance(op, Call)]
-    return (
-        program.device.type == "cuda"
-        and all(call.fits_cuda_graphs for call in calls)
-        and backend_for(program.device).FITS_CUDA_GRAPHS
-    )
+    return program.device.type == "cuda" and backend_for(program.device).FITS_CUDA_GRAPHS
 
 
 class PagedRunner:
@@ -62,10 +58,11 @@ class PagedRunner:
             if isinstance(op, Attention)
         )
         most = _PADDED_ON_CPU if program.device.type == "cpu" else _PADDED_ON_GPU
-        self._padded = most // max(widths, default=1)  # In positions.
-        if not (
-            self.has_graphs or any(isinstance(op, Stateful) for op in self.executor.in_pytorch)
-        ):
+        self._padded: float = most // max(widths, default=1)  # In positions.
+        stateful = {type(op) for op in self.executor.in_pytorch if isinstance(op, Stateful)}
+        if Attention not in stateful and (self.has_graphs or program.device.type != "cpu"):
+            self._padded = math.inf
+        elif not stateful:
             self._padded = 0
         self._is_in_forward = False
         self.recover()
@@ -74,9 +71,12 @@ class PagedRunner:
         """Lets prefixes that no sequence uses fill the whole budget."""
         self._idle_bytes = self.states.idle_bytes = self._budget
 
-    def use(self, states: States) -> None:
-        """Takes over states without open sequences, which this same model has computed."""
-        self.states, self._graphs = states, Graphs()
+    def use(self, states: States, graphs: Graphs | None = None) -> None:
+        """Takes over states without open sequences, whose prefixes this same model has computed.
+
+        `graphs` were captured on those states, and on weights at the present addresses.
+        """
+        self.states, self.graphs = states, graphs or Graphs()
         states.budget, states.is_hard = self._budget, self._is_hard
         states.idle_bytes = self._idle_bytes
         with torch.inference_mode():
@@ -301,9 +301,8 @@ class PagedRunner:
             step = step._replace(runs=None)
         with eval_mode(self._modules):
             if self.has_graphs and step.runs is None:
-                logits, routing = self._graphs(
-                    self.executor, step, ropes, records, self.states.moves
-                )
+                self.graphs.follow(self.states.moves)
+                logits, routing = self.graphs(self.executor, step, ropes, records)
             else:
                 logits, routing = self.executor(step, ropes, logit_rows, records)
         return logits, stack_routing(routing)

@@ -21,7 +21,8 @@ from .program import Pool, StateKind
 IDLE_BYTES = 256 << 20  # Pools do not grow while saved prefixes alone hold more than this.
 _MAX_PREFIXES = 2048
 _GROWTH = 1.125
-_GRAPH_PAGES = 256  # Growth invalidates CUDA graphs, so under them it adds at least this many.
+# Growth invalidates CUDA graphs, so under them a pool doubles, and gains at least this many pages.
+_GRAPH_PAGES = 256
 
 
 @dataclass(slots=True)
@@ -261,9 +262,11 @@ class States:
         if room < 0:
             return False
         needed = len(pages.references) + missing
-        least = _GRAPH_PAGES if self._scratch and not pages.kind.is_recurrent else 0
+        more = int(needed * (_GROWTH - 1))
+        if self._scratch:
+            more = needed if pages.kind.is_recurrent else max(needed, _GRAPH_PAGES)
         # Half of the room is left for the other kinds.
-        self._resize(pages, needed + min(max(int(needed * (_GROWTH - 1)), least), room // 2))
+        self._resize(pages, needed + min(more, room // 2))
         return True
 
     def _idle(self) -> int:

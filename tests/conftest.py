@@ -109,6 +109,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "simulated":  # test_simulated_device.py gives it its own process.
+        return True
     return (collection_path.name == "gpu" and config.getoption("on") != "triton") or None
 
 

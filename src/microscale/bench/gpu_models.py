@@ -98,7 +98,8 @@ def time_one_rank(device: torch.device, quick: bool) -> Iterator[Table]:
     """With one rank nothing crosses a link, so this shows the cost of the calls themselves."""
     backend = dist.get_default_backend_for_device(device)
     os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=0, world_size=1)
     tokens, experts, hidden = (2, 2, 32) if quick else (16, 8, 1024)
     stacks = [normal(experts, n * hidden, hidden, seed=n).to(device) / 32 for n in (2, 1)]
     gate_up, down = (prepare(quantize(stack, "mxfp4")) for stack in stacks)

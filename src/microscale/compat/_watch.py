@@ -42,8 +42,9 @@ class Watch:
             on_free()
 
         self._storage = weakref.ref(tensor.untyped_storage(), forget)
-        self._earlier, self._epoch = _epoch(tensor), None
-        self._digest = xxhash.xxh3_128_digest(_memory(tensor))
+        self._earlier = _epoch(tensor)
+        self._epoch: object | None = None
+        self._digest = xxhash.xxh3_128_digest(_memory(tensor).data)
 
     def arm(self, tensor: Tensor) -> None:
         """Sets the flag. Our own reads since `__init__` or `matches` may have cleared it."""
@@ -62,7 +63,7 @@ class Watch:
         # The sample is for pointers that were taken before the flag was set.
         if self._earlier and self._earlier is self._epoch and self._read() == self._sample:
             return True
-        if xxhash.xxh3_128_digest(_memory(tensor)) != self._digest:
+        if xxhash.xxh3_128_digest(_memory(tensor).data) != self._digest:
             return False
         self.arm(tensor)
         return True
@@ -77,7 +78,8 @@ def _memory(tensor: Tensor) -> np.ndarray:
     """Returns the bytes from the first element to the last, without keeping them alive."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     size = (sum((length - 1) * stride for length, stride in steps) + 1) * tensor.element_size()
-    return np.frombuffer((ctypes.c_char * size).from_address(address_of(tensor)), np.uint8)
+    memory = (ctypes.c_char * size).from_address(address_of(tensor))
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def _sampler(memory: np.ndarray) -> Callable[[], bytes]:

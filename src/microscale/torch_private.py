@@ -116,6 +116,11 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Returns the module's own table of parameters, in the order of `named_parameters`."""
+    return module._parameters
+
+
 def saved_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     """Returns the module's own parameters and persistent buffers."""
     held = [*module._parameters.items(), *module._buffers.items()]

@@ -10,6 +10,7 @@ import weakref
 import peft
 import pytest
 import torch
+from adapted_models import IDS, adapted, assert_generates_as
 from safetensors.torch import load_file, save_file
 from tiny_models import assert_same_logits, logits, tiny, twin
 
@@ -18,7 +19,6 @@ from microscale.models.engine.binding import bind
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
-IDS = torch.arange(3, 25).view(2, 11)
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
@@ -83,7 +83,6 @@ def test_a_second_adapter_gets_its_own_head():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"target_parameters": EXPERTS},
         {"target_parameters": ["mlp.gate.weight", "v_proj.weight"]},
         {"modules_to_save": ["experts"]},
         {"modules_to_save": ["mlp"]},
@@ -101,13 +100,11 @@ def test_unpacked_experts_take_adapters_beside_packed_layers():
     assert_same_logits(*(trained(m, lora(target_parameters=EXPERTS)) for m in (model, floats)))
 
 
-@pytest.mark.parametrize("names_them", [True, False])
-def test_an_adapters_expert_tensors_are_not_skipped(tmp_path, names_them):
+def test_an_adapters_expert_tensors_are_not_skipped(tmp_path):
     packed, floats = pair()
     trained(floats, lora(target_parameters=EXPERTS)).save_pretrained(tmp_path)
-    if not names_them:
-        file = tmp_path / "adapter_config.json"
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"target_parameters": None}))
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"target_parameters": None}))
     with pytest.raises(ValueError, match=r"experts.*cannot take one"):
         peft.PeftModel.from_pretrained(packed, tmp_path)
     with pytest.raises(ValueError, match=r"experts.*cannot take one"):
@@ -119,7 +116,7 @@ def test_an_adapters_expert_tensors_are_not_skipped(tmp_path, names_them):
 def test_an_adapter_that_names_experts_but_has_no_tensors_for_them(tmp_path, is_trainable):
     """Users have such adapters, from "all-linear" over packed experts."""
     packed = pair()[0]
-    tuned = trained(copy.deepcopy(packed), lora(target_modules="all-linear"))
+    tuned = trained(copy.deepcopy(packed), lora(target_modules=["q_proj", "gate"]))
     tuned.save_pretrained(tmp_path)
     file, names = tmp_path / "adapter_config.json", ["gate_up_proj", "down_proj"]
     settings = json.loads(file.read_text())
@@ -133,11 +130,10 @@ def test_an_adapter_that_names_experts_but_has_no_tensors_for_them(tmp_path, is_
     assert_same_logits(packed, tuned)
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj", "down_proj"]])
-def test_broad_targets_train_the_rest_and_say_so(tmp_path, targets):
-    packed = pair()[0]
-    with pytest.warns(UserWarning, match="these get no adapter"):
-        tuned = trained(packed, lora(target_modules=targets))
+def test_broad_targets_with_dropout_train_the_rest_and_say_so(tmp_path):
+    packed, targets = pair()[0], ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    with pytest.warns(UserWarning, match="these get no adapter.*lora_dropout"):
+        tuned = trained(packed, lora(target_modules=targets, lora_dropout=0.1)).eval()
     tuned.save_pretrained(tmp_path)
     for base in pair():
         assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path), tuned)
@@ -167,28 +163,6 @@ def test_an_adapter_whose_saved_modules_are_packed(tmp_path, saved):
     file = tmp_path / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": [saved]}))
     assert_same_logits(peft.PeftModel.from_pretrained(pair()[0], tmp_path), tuned)
-
-
-@torch.no_grad()
-def assert_generates_as(model, other):
-    out = mx.generate(model, IDS, 2, stop_token_ids=[])
-    ids = torch.cat([IDS, torch.tensor(out.token_ids)], 1)
-    best = other(ids[:, :-1]).logits[:, -2:].log_softmax(-1).max(-1)
-    assert out.token_ids == best.indices.tolist()
-    torch.testing.assert_close(torch.tensor(out.logprobs), best.values, rtol=0, atol=3e-4)
-
-
-def adapted(model, *configs):
-    """Adapters with random weights, all active, which are the same for a model and its twin."""
-    tuned = peft.get_peft_model(model, copy.deepcopy(configs[0]), "0")
-    for index, config in enumerate(configs[1:], 1):
-        tuned.add_adapter(str(index), copy.deepcopy(config))
-    tuned.base_model.set_adapter(list(map(str, range(len(configs)))))
-    generator = torch.Generator().manual_seed(2)
-    for name, values in tuned.named_parameters():
-        if "lora_" in name or "modules_to_save" in name:
-            values.data.copy_(0.2 * torch.randn(values.shape, generator=generator))
-    return tuned.eval()
 
 
 @pytest.mark.parametrize(

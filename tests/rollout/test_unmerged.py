@@ -90,7 +90,6 @@ def test_float32_adapters_over_a_bfloat16_model_with_quantized_activations(tmp_p
     assert torch.equal(logits(rollout.Engine(policy, "mxfp4").model), logits(policy))
 
 
-@pytest.mark.filterwarnings("ignore:the adapter's targets also name packed weights")
 @pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe"])
 def test_every_parameter_of_a_packed_moe_after_a_release(architecture):
     """gpt-oss's packed experts reorder their biases, and peft adapts Qwen's router by its shape."""

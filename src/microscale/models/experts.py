@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..numerics.gates import Gate, apply_gate
 from ..transformers_private import experts_activation, experts_output_norm
 from .mixins import overriding, own_class
 
@@ -46,10 +47,10 @@ class DbrxBlock(nn.Module):
 class SortedRows(nn.Module):
     """Takes rows that are sorted by expert, and each expert's count, as JetMoE passes them."""
 
-    def __call__(self, x: Tensor, counts: list[int]) -> Any:
+    def __call__(self, x: Tensor, counts: list[int], **options: Any) -> Any:
         ids = torch.tensor(counts, device=x.device)
         ids = torch.repeat_interleave(ids, output_size=len(x))[:, None]
-        return super().__call__(x, ids, torch.ones_like(ids, dtype=x.dtype))
+        return super().__call__(x, ids, torch.ones_like(ids, dtype=x.dtype), **options)
 
 
 class Layout(NamedTuple):
@@ -87,6 +88,23 @@ _LAYOUTS = {
 }
 
 
+class Source(NamedTuple):
+    """What packed experts remember of the module that they replaced, so that its adapters fit."""
+
+    layout: Layout
+    shapes: dict[str, torch.Size]  # The module's own parameters, in their order.
+    is_transposed: bool  # The module's attribute of that name, which peft reads.
+
+    def is_reordered(self, attribute: str) -> bool:
+        """Whether `to_moe_order` rearranges this parameter."""
+        return attribute in self.layout.transposed or _is_interleaved(self.layout, attribute)
+
+
+def source_of(experts: nn.Module) -> Source:
+    shapes = {name: values.shape for name, values in experts.named_parameters(recurse=False)}
+    return Source(layout_of(experts), shapes, getattr(experts, "is_transposed", False))
+
+
 def _find_layout(module: Any) -> Layout | None:
     if not (hasattr(module, "is_concatenated") and hasattr(module, "is_transposed")):
         return _LAYOUTS.get(own_class(module).__name__)
@@ -114,6 +132,11 @@ def expert_weights(experts: nn.Module) -> tuple[str, ...]:
     return layout_of(experts).weights
 
 
+def stack_names(gate: Gate) -> tuple[str, str]:
+    """Returns the attributes that hold the stacks of experts that `moe` runs."""
+    return EXPERT_WEIGHTS if gate.is_gated else UNGATED_WEIGHTS
+
+
 def to_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
     """Rearranges an experts module's weight or bias for `moe`: [E, N, K], with gate rows first.
 
@@ -124,7 +147,7 @@ def to_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
     if layout.merged_by and attribute in layout.weights:
         values = values.unflatten(0, (getattr(experts, layout.merged_by), -1))
     values = values.mT if attribute in layout.transposed else values
-    return _regrouped(values, (-1, 2)) if _is_interleaved(layout, attribute) else values
+    return gate_first(values) if _is_interleaved(layout, attribute) else values
 
 
 def from_moe_order(values: Tensor, experts: nn.Module, attribute: str) -> Tensor:
@@ -149,6 +172,11 @@ def moe_shape(module: nn.Module, attribute: str) -> tuple[int, ...]:
 
 def _is_interleaved(layout: Layout, attribute: str) -> bool:
     return layout.is_interleaved and attribute.removesuffix("_bias") == layout.weights[0]
+
+
+def gate_first(values: Tensor) -> Tensor:
+    """Moves gate entries before up entries on axis 1, where they are interleaved."""
+    return _regrouped(values, (-1, 2))
 
 
 def _regrouped(values: Tensor, sizes: tuple[int, int]) -> Tensor:
@@ -205,14 +233,16 @@ def run_grouped(
     count: int,
     dtype: torch.dtype,
     first_id: int = 0,
+    gate: Gate | None = None,
 ) -> Tensor:
-    """Runs `count` experts as grouped matmuls around the module's own gate and norm.
+    """Runs `count` experts as grouped matmuls around `gate`, or the module's own gate and norm.
 
     `routed` is x, the expert ids, of which -1 is skipped, and the routing weights. The module's
     functions get their input in `dtype`, and its norm gets the ids plus `first_id`. The result has
     the dtype that `matmul` returns.
     """
-    (x, ids, weights), (*firsts, down) = routed, expert_weights(experts)
+    x, ids, weights = routed
+    *firsts, down = stack_names(gate) if gate else expert_weights(experts)
     # Skipped choices sort last, past every group, where the matmuls neither read nor write.
     flat = ids.flatten().long()
     sorted_ids, order = flat.masked_fill(flat < 0, count).clamp(max=count).sort(stable=True)
@@ -224,8 +254,8 @@ def run_grouped(
 
     rows = x[order // max(ids.shape[1], 1)]
     if firsts:
-        h = torch.cat([matmul(name, rows, ends) for name in firsts], -1)
-        rows = own_gate(experts)(biased(h, biases[0]).to(dtype))
+        h = biased(torch.cat([matmul(name, rows, ends) for name in firsts], -1), biases[0])
+        rows = apply_gate(h, gate) if gate else own_gate(experts)(h.to(dtype))
     rows = biased(matmul(down, rows, ends), biases[1])
     if norm := output_norm(experts):
         rows = norm(rows.to(dtype), sorted_ids + first_id).to(rows.dtype)

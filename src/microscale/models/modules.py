@@ -1,6 +1,6 @@
 """Modules that compute from packed weights, in place of a model's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -16,15 +16,16 @@ from ..ops.experts import run_experts
 from ..ops.matmul import grouped_linear, linear, masked_linear
 from ..tensor import QuantizedTensor, format_of, storage, take_rows, unprepared
 from .experts import (
-    EXPERT_WEIGHTS,
-    UNGATED_WEIGHTS,
-    bias_names,
+    Source,
     expert_weights,
     float_grouped_matmul,
     run_grouped,
+    stack_names,
 )
+from .low_rank import LowRank
 from .peft_support import refuse_adapter_keys, watch_for_peft
 from .tensor_reads import TensorReads
+from .trl_support import wrap_trl
 
 watch_for_peft()
 
@@ -77,6 +78,10 @@ class PackedWeight(TensorReads):
             vars(self).pop(name, None)
         for name in ("stored_codes", "stored_scales"):
             self.register_buffer(name, None, persistent=False)
+
+    def train(self, mode: bool = True) -> Self:
+        wrap_trl()  # A trainer sets the mode before its first pass, and has been imported by then.
+        return super().train(mode)
 
     def extra_repr(self) -> str:
         return self._label()
@@ -226,6 +231,8 @@ class PackedExperts(nn.Module):
 
     down_proj: PackedWeight
     down_proj_bias: nn.Parameter | None
+    source: Source | None = None  # An older pickle has none.
+    first_id = 0  # With expert parallelism, the id of this rank's first expert.
 
     def __init__(
         self,
@@ -240,20 +247,26 @@ class PackedExperts(nn.Module):
         self.num_experts = down.shape[0]
         self.gate, self.activation_format = gate, activation_format
         for name, weight, bias in zip(
-            self._names(), (gate_up, down), (gate_up_bias, down_bias), strict=True
+            stack_names(gate), (gate_up, down), (gate_up_bias, down_bias), strict=True
         ):
             setattr(self, name, weight)
             setattr(self, f"{name}_bias", bias)
 
-    def _names(self) -> tuple[str, str]:
-        return EXPERT_WEIGHTS if self.gate.is_gated else UNGATED_WEIGHTS
-
     def operands(self) -> Experts:
-        first, _ = self._names()
+        first, _ = stack_names(self.gate)
         biases = getattr(self, f"{first}_bias"), self.down_proj_bias
         return Experts(getattr(self, first).tensor, self.down_proj.tensor, *biases, self.gate)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        low_rank: Sequence[LowRank] = (),
+    ) -> Tensor:
+        if low_rank:  # The terms go between the GEMMs and the gate, which `moe` fuses.
+            y = self._run_grouped((hidden_states, top_k_index, top_k_weights), low_rank)
+            return y.to(hidden_states.dtype)
         return self.run(hidden_states, top_k_index, top_k_weights)
 
     def run(
@@ -262,10 +275,32 @@ class PackedExperts(nn.Module):
         format = self.activation_format
         return run_experts(x, self.operands(), ids, weights, format, out_dtype=out_dtype)
 
+    def _run_grouped(
+        self, routed: tuple[Any, Tensor, Tensor], low_rank: Sequence[LowRank] = ()
+    ) -> Tensor:
+        """Returns float32 [T, H], from a grouped GEMM for each stack, plus its low-rank terms."""
+
+        def matmul(name: str, rows: Tensor, ends: Tensor) -> Tensor:
+            stack, format = getattr(self, name), self.activation_format
+            if isinstance(stack, Tensor):
+                return float_grouped_matmul(rows, stack, ends).float()
+            y = grouped_linear(
+                rows, stack.tensor, ends, activation_format=format, out_dtype=torch.float32
+            )
+            return sum((term.matmul(rows, ends) for term in low_rank if term.stack == name), y)
+
+        gate = None if isinstance(self, GroupedExperts) else self.gate
+        names = stack_names(gate) if gate else expert_weights(self)
+        down = getattr(self, names[-1])
+        count, biases = down.shape[0], [getattr(self, f"{names[i]}_bias", None) for i in (0, -1)]
+        if not torch.compiler.is_compiling():  # The compiler cannot branch on a tensor's values.
+            check_range("expert_ids", routed[1], -1, count - 1, "none to the last expert")
+        return run_grouped(self, matmul, biases, routed, count, down.dtype, self.first_id, gate)
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any
     ) -> None:
-        # peft loads with strict=False, which would silently drop adapter tensors for the experts.
+        # peft loads with strict=False, which would silently drop tensors that no wrapper takes.
         refuse_adapter_keys(key for key in state_dict if key.startswith(prefix))
         super()._load_from_state_dict(state_dict, prefix, *rest, **more)
 
@@ -277,22 +312,7 @@ class GroupedExperts(PackedExperts):
     and one may be a float parameter, as when a GGUF file mixes types.
     """
 
-    first_id = 0  # With expert parallelism, the id of this rank's first expert.
-
     def run(
         self, x: Any, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        def matmul(name: str, rows: Tensor, ends: Tensor) -> Tensor:
-            stack, format = getattr(self, name), self.activation_format
-            if isinstance(stack, Tensor):
-                return float_grouped_matmul(rows, stack, ends).float()
-            return grouped_linear(
-                rows, stack.tensor, ends, activation_format=format, out_dtype=torch.float32
-            )
-
-        down = getattr(self, expert_weights(self)[-1])
-        count, biases = down.shape[0], [getattr(self, name, None) for name in bias_names(self)]
-        if not torch.compiler.is_compiling():  # The compiler cannot branch on a tensor's values.
-            check_range("expert_ids", ids, -1, count - 1, "none to the last expert")
-        y = run_grouped(self, matmul, biases, (x, ids, weights), count, down.dtype, self.first_id)
-        return y.to(out_dtype or x.dtype)
+        return self._run_grouped((x, ids, weights)).to(out_dtype or x.dtype)

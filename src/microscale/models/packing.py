@@ -12,7 +12,7 @@ from ..ops.codec import quantize_with_amax
 from ..tensor import QuantizedTensor
 from ..torch_private import share_hooks
 from ..transformers_private import set_tied_keys
-from .experts import bias_names, expert_biases, is_experts, layout_of, moe_parameter
+from .experts import bias_names, expert_biases, is_experts, layout_of, moe_parameter, source_of
 from .fusion import shared_amax
 from .layers import Weight, in_packed_order, owner_of
 from .mixins import copy_as, overriding, own_class, underlying
@@ -121,6 +121,8 @@ class Packer:
         for name, original in originals.items():
             module = self._replacement(original, self._packed[name])
             share_hooks(module, original)
+            if isinstance(module, PackedExperts):
+                module.source = source_of(original)
             self.model.set_submodule(name, module.train(original.training))
             if is_experts(original) and (adapter := layout_of(original).block_adapter):
                 block = owner_of(self.model, name)[0]

@@ -4,12 +4,14 @@ peft looks for parameters, and a packed weight is not one. peft offers no hook, 
 functions are wrapped. They act as before on a model without packed weights or attached towers.
 """
 
+import contextlib
 import functools
+import inspect
 import json
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -24,6 +26,7 @@ from .towers import in_tower, tower_names, whole_skeleton
 _UNPACK_REMEDY = (
     "leave those weights unpacked, as Recipe(experts=None, linear=...) does for experts"
 )
+_MERGE_REMEDY = "merge it into the original model and quantize that"
 _FIND_TIES = "_get_module_names_tied_with_embedding"
 _FIND_LINEAR = "_maybe_include_all_linear_layers"
 
@@ -46,6 +49,8 @@ def _wrap_peft() -> None:
     peft = sys.modules["peft"]
     tuner, saver = peft.tuners.tuners_utils.BaseTuner, peft.utils.other.ModulesToSaveWrapper
     tuner.inject_adapter = _checking_targets(tuner.inject_adapter)
+    tuner.merge_adapter = _checking_merge(tuner.merge_adapter)
+    tuner.merge_and_unload = _checking_merge(tuner.merge_and_unload)
     saver.update = _unpacking_copies(saver.update)
     models = peft.peft_model
     models.set_peft_model_state_dict = _reading_packed_copies(models.set_peft_model_state_dict)
@@ -98,49 +103,108 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
                     f"modules_to_save includes packed experts ({name}), which cannot be trained; "
                     + _UNPACK_REMEDY
                 )
-        packed = _packed_targets(model, config)
+        from . import expert_lora
+
+        has_experts = any(_is_stack(module) for module in model.modules())
+        obstacle = expert_lora.obstacle(model, config) if has_experts else None
+        adapts_experts = has_experts and obstacle is None
+        remedy = f"{obstacle}, or {_UNPACK_REMEDY}" if obstacle else _UNPACK_REMEDY
+        packed = packed_targets(model, config, adapts_experts)
         # peft turns target_modules such as up_proj into bare expert parameter names, and saves them
         # even if they got no adapter. So a saved adapter is checked by its tensors when it loads.
         may_be_saved = config.inference_mode or packed.keys() <= {*EXPERT_WEIGHTS, *UNGATED_WEIGHTS}
         if packed and not (may_be_saved and config.target_modules):
             raise ValueError(
                 f"the adapter's target_parameters name {min(packed.values())}, which is packed and "
-                f"cannot take one; {_UNPACK_REMEDY}, or name linear layers in target_modules"
+                f"cannot take one; {remedy}, or name linear layers in target_modules"
             )
-        inject(self, model, adapter_name, *rest, **more)
-        if packed := _packed_targets(model, config):
-            config.target_parameters = sorted(set(config.target_parameters) - packed.keys()) or None
-            warnings.warn(
-                f"the adapter's targets also name packed weights, such as {min(packed.values())}; "
-                f"these get no adapter. To train them, {_UNPACK_REMEDY}",
-                stacklevel=1,
-            )
+        with contextlib.ExitStack() as stack:
+            if adapts_experts:
+                stack.enter_context(expert_lora.adapting_experts(model, config))
+            inject(self, model, adapter_name, *rest, **more)
+        if packed := packed_targets(model, config, adapts_experts):
+            _skip_targets(config, packed, remedy)
 
     return inject_adapter
+
+
+def _skip_targets(config: Any, packed: dict[str, str], remedy: str) -> None:
+    config.target_parameters = sorted(set(config.target_parameters) - packed.keys()) or None
+    warnings.warn(
+        f"the adapter's targets also name packed weights, such as {min(packed.values())}; "
+        f"these get no adapter: {remedy}",
+        stacklevel=1,
+    )
+
+
+def skip_unsaved_experts(model: Any, adapter: str, missing: Iterable[str]) -> set[str]:
+    """Takes a loaded adapter off the packed experts if it has no tensors for any of them.
+
+    Returns the keys that are no longer `missing`. Their factors would otherwise keep their initial
+    values, which transformers makes random.
+    """
+    from .expert_lora import drop_if_missing
+
+    config = model.peft_config[adapter]
+    has_others = getattr(config, "target_modules", None)
+    if dropped := drop_if_missing(model, adapter, set(missing)) if has_others else set():
+        _skip_targets(config, packed_targets(model, config), "it has no tensors for them")
+    return dropped
+
+
+def _checking_merge(merge: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuses before the first layer is merged, since a float layer would stay changed."""
+
+    @functools.wraps(merge)
+    def checked(self: Any, *arguments: Any, **options: Any) -> Any:
+        given = inspect.signature(merge).bind(self, *arguments, **options).arguments
+        names = given.get("adapter_names")
+        for path, layer in self.model.named_modules():
+            if hasattr(layer, "adapter_layer_names") and hasattr(layer, "base_layer"):
+                attribute = getattr(layer, "parameter_name", "weight")
+                tables = [getattr(layer, table) for table in layer.adapter_layer_names]
+                chosen = layer.active_adapters if names is None else names
+                is_packed = isinstance(getattr(layer.get_base_layer(), attribute, 0), TensorReads)
+                if is_packed and any(name in table for table in tables for name in chosen):
+                    refuse_merge(f"{path}.{attribute}".replace(".base_layer", ""))
+        return merge(self, *arguments, **options)
+
+    return checked
+
+
+def refuse_merge(name: str) -> NoReturn:
+    raise RuntimeError(
+        f"{name} is packed, and rounding it again would erase changes under half a step; keep the "
+        f"adapter unmerged, or save it, {_MERGE_REMEDY}"
+    )
 
 
 def refuse_adapter_keys(keys: Iterable[str]) -> None:
     """Raises if any of these unmatched state dict keys of packed modules is a LoRA tensor."""
     if found := [key for key in keys if ".lora_" in key]:
         raise ValueError(
-            f"the adapter holds {min(found)}, but packed experts cannot take one; "
-            f"merge it into the original model and quantize that, or {_UNPACK_REMEDY}"
+            f"the adapter holds {min(found)}, but these packed experts cannot take one; check that "
+            "its target_parameters name them, and load them without experts_device and "
+            f"expert_parallel, or {_MERGE_REMEDY}"
         )
 
 
 @functools.cache
 def guard_load_adapter() -> None:
-    """Makes transformers' `load_adapter` raise on LoRA for packed experts, which it only logs."""
+    """Makes transformers' `load_adapter` act on packed experts' stray keys, which it only logs."""
     from transformers.integrations.peft import PeftAdapterMixin
 
     stock = PeftAdapterMixin.load_adapter
 
     @functools.wraps(stock)
     def load_adapter(model: Any, *arguments: Any, **options: Any) -> Any:
-        report = stock(model, *arguments, **options)
-        owners = tuple(f"{name}." for name, _ in _packed_layers(model))
+        report: Any = stock(model, *arguments, **options)
+        owners = tuple(f"{name}.".replace(".base_layer", "") for name, _ in _packed_layers(model))
         unexpected = getattr(report, "unexpected_keys", ())
         refuse_adapter_keys(key for key in unexpected if key.startswith(owners))
+        if owners and getattr(report, "missing_keys", None):
+            for adapter in model.peft_config:
+                report.missing_keys -= skip_unsaved_experts(model, adapter, report.missing_keys)
         return report
 
     PeftAdapterMixin.load_adapter = load_adapter  # type: ignore[method-assign, assignment]
@@ -158,21 +222,33 @@ def dequantize_entries(state: dict[str, Any], wants_floats: Callable[[str], bool
 
 
 def _reading_packed_copies(load: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps peft's loader to dequantize `modules_to_save`, which some adapters store packed."""
+    """Wraps peft's loader for adapters that store `modules_to_save` packed, or skipped experts."""
 
     @functools.wraps(load)
     def set_state(model: Any, state: dict[str, Any], *rest: Any, **more: Any) -> Any:
         copied = [f"{n}." for n, m in model.named_modules() if hasattr(m, "original_module")]
         dequantize_entries(state := dict(state), lambda name: name.startswith(tuple(copied)))
-        return load(model, state, *rest, **more)
+        report = load(model, state, *rest, **more)
+        adapter = more.get("adapter_name", rest[0] if rest else "default")
+        dropped = skip_unsaved_experts(model, adapter, report.missing_keys)
+        report.missing_keys[:] = [key for key in report.missing_keys if key not in dropped]
+        return report
 
     return set_state
 
 
-def _packed_targets(model: nn.Module, config: Any) -> dict[str, str]:
+def _is_stack(module: nn.Module) -> bool:
+    return isinstance(module, TensorReads) and module.ndim == 3
+
+
+def packed_targets(model: nn.Module, config: Any, skips_stacks: bool = False) -> dict[str, str]:
     """Maps each entry of target_parameters that names a packed weight to one such weight."""
     modules = model.named_modules(remove_duplicate=False)
-    names = [name.replace(".base_layer", "") for name, m in modules if isinstance(m, TensorReads)]
+    names = [
+        name.replace(".base_layer", "")
+        for name, module in modules
+        if isinstance(module, TensorReads) and not (skips_stacks and _is_stack(module))
+    ]
     return {
         target: name
         for target in getattr(config, "target_parameters", None) or ()

@@ -16,6 +16,7 @@ from ..models.adapters import rewrites_weights
 from ..models.mixins import copy_as
 from ..models.modules import PackedWeight
 from ..models.packing import check_finite
+from ..models.peft_support import packed_targets
 from ..tensor import QuantizedTensor, unprepared
 from ..torch_private import children_of
 from .loader import copy_of, same_values
@@ -195,6 +196,8 @@ class Adapted:
 
     def take(self, pairs: Iterable[tuple[str, AnyTensor]]) -> Pairs:
         """Writes the adapters' tensors, and yields the others under the base model's names."""
+        from ..models.expert_lora import drop_if_missing
+
         written: dict[Tensor, set[str]] = {}
         met: set[str] = set()
         for name, values in pairs:
@@ -208,13 +211,19 @@ class Adapted:
                 _write(name, param, values)
             elif is_of_adapter(key):
                 raise ValueError(
-                    f"the weights hold {name}, which the sampler has no place for; packed experts "
-                    "take no unmerged adapter, so name only linear layers in target_modules"
+                    f"the weights hold {name}, which the sampler has no place for; pass the policy "
+                    "that they are from as peft_config"
                 )
             else:
                 yield base_name(key), values
-        if missing := [name for name, param in self._params.items() if param not in written]:
-            raise ValueError(f"the weights lack {missing[0]}")
+        missing = {name for name, param in self._params.items() if param not in written}
+        for adapter, config in self.configs.items():
+            # An adapter may skip experts that only its target_modules name, as the policy's has.
+            if missing and not packed_targets(self.model, config):
+                missing -= drop_if_missing(self.model, adapter or "default", missing)
+        if missing:
+            raise ValueError(f"the weights lack {min(missing)}")
+        self._params = {name: param for name, param in self._params.items() if param in written}
 
     def _key(self, name: str, met: set[str]) -> str | None:
         """Returns a tensor's name in `model`, or None if its adapter is not active."""

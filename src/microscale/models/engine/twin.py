@@ -48,7 +48,9 @@ def _skipped(b: Builder, m: Any, x: p.Value, *_: Any, **__: Any) -> p.Value:
 class ScalarExperts(StandIn):
     """Each expert multiplies by a number of its own, so that a wrong id or weight shows."""
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **_: Any
+    ) -> Tensor:
         factors = (top_k_weights * (top_k_index + 0.5).sin()).sum(-1, keepdim=True)
         return hidden_states.roll(1, -1) * factors / 4
 

@@ -33,6 +33,14 @@ def linear(b: Builder, m: Any, x: Value) -> Value:
     return y
 
 
+@binds("microscale.models.expert_lora.ParamWrapper")
+def experts(b: Builder, m: Any, x: Value, routing: Value) -> Value:
+    if m.terms():
+        raise UnsupportedError("its experts have an adapter")
+    b.ignore(m.lora_A, m.lora_B)
+    return b.require(m.base_layer, x, routing)
+
+
 @binds("peft.utils.other.ModulesToSaveWrapper")
 def trainable_copy(b: Builder, m: Any, *arguments: Any, **options: Any) -> Any:
     active = [] if m.disable_adapters else m.active_adapters

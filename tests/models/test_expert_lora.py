@@ -1,0 +1,224 @@
+"""LoRA on packed experts, against peft's own code on a float twin that holds the same values."""
+
+import copy
+import functools
+import json
+
+import expert_models
+import peft
+import pytest
+import torch
+import transformers
+from adapted_models import IDS, adapted, assert_generates_as
+from safetensors.torch import load_file, save_file
+from tiny_models import add_tokenizer, assert_same_logits, logits, tiny, twin
+
+import microscale as mx
+from microscale import rollout
+from microscale.models.adapters import select_adapter, with_adapters
+from microscale.models.host_experts import keep_on_host
+from microscale.models.modules import PackedExperts
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+MLP = ["gate_proj", "up_proj", "down_proj"]
+
+
+@functools.cache
+def _pair(architecture):
+    torch.manual_seed(0)
+    if architecture in ("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe", "gpt_oss"):
+        model = tiny(architecture)
+        floats = twin(model, "mxfp4", "mxint8", "mxint8")
+        return mx.quantize_model(model, "mxfp4_moe"), floats
+    model = expert_models.build(architecture)
+    floats = expert_models.twin(model)
+    return mx.quantize_model(model, mx.Recipe(experts="mxfp6")), floats
+
+
+def pair(architecture="qwen3_moe"):
+    return copy.deepcopy(_pair(architecture))
+
+
+def lora(targets=EXPERTS, modules=(), **settings):
+    modules = modules if isinstance(modules, str) else list(modules)
+    return peft.LoraConfig(
+        **{"r": 2, "lora_alpha": 1} | settings, target_parameters=targets, target_modules=modules
+    )
+
+
+def gradients(model, ids):
+    """The logits, and the gradients of the input, the adapters and the routers."""
+    model.zero_grad()
+    named = {
+        name: values.requires_grad_()
+        for name, values in model.named_parameters()
+        if ".lora_" in name or ".router." in name or ".gate." in name
+    }
+    x = model.get_input_embeddings()(ids).detach().requires_grad_()
+    out = model(inputs_embeds=x).logits
+    out.log_softmax(-1)[..., 5].sum().backward()
+    return {"logits": out, "input": x.grad} | {name: p.grad for name, p in named.items()}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "configs"),
+    [
+        ("qwen3_moe", [lora(), lora(r=3, use_rslora=True, modules=["q_proj"])]),
+        ("qwen2_moe", [lora(None, "all-linear")]),
+        ("mixtral", [lora(None, r".*\.1\..*\.w[123]")]),
+        ("granitemoe", [lora(EXPERTS[1:])]),
+        ("gpt_oss", [lora(rank_pattern={"down_proj": 3})]),
+        ("nemotron_h", [lora(["experts.up_proj", "experts.down_proj"])]),
+        ("llama4_text", [lora()]),
+        ("ergo", [lora()]),
+        ("jetmoe", [lora(["input_linear.weight", "output_linear.weight"])]),
+    ],
+)
+def test_outputs_and_gradients_are_those_of_the_twin(architecture, configs):
+    ours, theirs = (adapted(model, *configs) for model in pair(architecture))
+    for ids in (IDS, IDS[:1, :2]):  # Few rows gather their factors, and many are grouped.
+        got, expected = gradients(ours, ids), gradients(theirs, ids)
+        assert got.keys() == expected.keys()
+        for name, values in expected.items():
+            bound = 2e-4 * values.abs().max().item() + 1e-7
+            torch.testing.assert_close(got[name], values, rtol=0, atol=bound, msg=name)
+    assert_generates_as(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"), [("qwen2_moe", lora(None, MLP)), ("gpt_oss", lora())]
+)
+def test_adapters_move_both_ways(architecture, config, tmp_path):
+    for tuned, other in zip(pair(architecture), reversed(pair(architecture)), strict=True):
+        tuned = adapted(tuned, config)
+        tuned.save_pretrained(tmp_path)
+        loaded = peft.PeftModel.from_pretrained(
+            copy.deepcopy(other), tmp_path / "0", strict_adapter_check="error"
+        )
+        assert_same_logits(loaded, tuned)
+        other.load_adapter(tmp_path / "0")
+        assert_same_logits(other, tuned)
+
+
+def test_adapters_are_switched_and_unloaded():
+    before = logits(pair()[0])
+    ours, theirs = (adapted(model, lora(), lora(r=3)) for model in pair())
+    for model in (ours, theirs):
+        model.set_adapter("1")
+    assert "experts have an adapter" in mx.summary(ours)
+    assert_generates_as(ours, theirs)
+    with ours.disable_adapter(), theirs.disable_adapter():
+        assert torch.equal(logits(ours), before)
+        assert "own forward" not in mx.summary(ours)
+        assert_generates_as(ours, theirs)
+    for model in (ours, theirs):
+        model.delete_adapter("1")
+    assert_same_logits(copy.deepcopy(ours), theirs)
+    with pytest.raises(ValueError, match="mixed in a batch"):
+        ours(IDS, adapter_names=["0", "__base__"])
+    assert torch.equal(logits(ours.unload()), before)
+
+
+def test_a_server_loads_adapters_with_and_without_experts(tmp_path):
+    """An adapter whose experts were skipped in training still names them in target_modules."""
+    tuned = list(map(adapted, pair("qwen2_moe"), [lora(None, MLP), lora()]))
+    for name, model in zip("ab", tuned, strict=True):
+        model.save_pretrained(tmp_path / name)
+    file = tmp_path / "a/0/adapter_model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(file).items() if ".experts." not in k}, file)
+    file = file.with_name("adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"target_parameters": None}))
+    for name, values in tuned[0].named_parameters():
+        if ".experts." in name:
+            values.data.zero_()
+
+    served = with_adapters(pair("qwen2_moe")[0], [tmp_path / "a/0", tmp_path / "b/0"])
+    for index, expected in enumerate(tuned):
+        select_adapter(served, index)
+        assert_generates_as(served, expected)
+    alone = pair("qwen2_moe")[0]
+    alone.load_adapter(tmp_path / "a/0")
+    assert_same_logits(alone, tuned[0])
+    engine = rollout.Engine(alone, "mxfp4_moe")
+    engine.update_weights(alone.named_parameters())
+    assert_same_logits(engine.model, tuned[0])
+
+
+def test_a_rollout_engine_follows_the_adapters():
+    policy = adapted(pair("gpt_oss")[0], lora(modules=["v_proj"]))
+    engine = rollout.Engine(policy, "mxfp4_moe")
+    for name, values in policy.named_parameters():
+        if "lora_B" in name:
+            values.data.neg_()
+    sent = peft.get_peft_model_state_dict(policy, adapter_name="0")
+    engine.update_weights(sent)
+    assert_generates_as(engine.model, policy)
+    assert engine.generate([[5, 6]], 2, stop_token_ids=[]).routed_experts[0].shape == (3, 2, 2)
+    with pytest.raises(ValueError, match=r"lack.*experts"):
+        engine.update_weights({k: v for k, v in sent.items() if ".experts." not in k})
+
+
+def test_merging_and_saving_are_refused_with_nothing_changed(tmp_path):
+    tuned = adapted(pair()[0], lora([*EXPERTS, "mlp.gate.weight"]))
+    before = logits(tuned)
+    for merge in (tuned.merge_and_unload, tuned.merge_adapter):
+        with pytest.raises(RuntimeError, match="merge it into the original model"):
+            merge()
+    with pytest.raises(ValueError, match="remove adapters"):
+        mx.save(tuned.get_base_model(), tmp_path / "out")
+    assert torch.equal(logits(tuned), before)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "message"),
+    [
+        ("qwen3_moe", lora(lora_dropout=0.1), "lora_dropout"),
+        ("qwen3_moe", lora(init_lora_weights="olora"), "init_lora_weights"),
+        ("gpt_oss", lora(["experts.gate_up_proj_bias"]), "another order"),
+        ("dbrx", lora(["mlp.w1"]), "DBRX"),
+    ],
+)
+def test_what_cannot_be_adapted_is_refused(architecture, config, message):
+    with pytest.raises(ValueError, match=message):
+        peft.get_peft_model(pair(architecture)[0], config)
+
+
+def test_experts_on_the_host_refuse_adapters(tmp_path):
+    packed, floats = pair()
+    for module in packed.modules():
+        if isinstance(module, PackedExperts):
+            keep_on_host(module)
+    with pytest.raises(ValueError, match="without experts_device"):
+        peft.get_peft_model(copy.deepcopy(packed), lora())
+    adapted(floats, lora(modules=["q_proj"])).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="without experts_device"):
+        peft.PeftModel.from_pretrained(packed, tmp_path / "0")
+
+
+@pytest.mark.parametrize("config", [lora(None, ["q_proj"]), lora(), lora(modules=["q_proj"])])
+def test_sft_trainer(config, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    add_tokenizer(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, eos_token="w2", pad_token="w0")
+    results = []
+    for model in pair("granitemoe"):
+        arguments = trl.SFTConfig(
+            tmp_path,
+            max_steps=2,
+            learning_rate=0.1,
+            optim="sgd",
+            bf16=False,
+            use_cpu=True,
+            gradient_checkpointing=True,
+            save_strategy="no",
+        )
+        data = datasets.Dataset.from_dict({"input_ids": IDS.tolist()})
+        trainer = trl.SFTTrainer(
+            model, arguments, None, data, None, tokenizer, peft_config=copy.deepcopy(config)
+        )
+        trainer.train()
+        results.append(peft.get_peft_model_state_dict(trainer.model))
+    assert all(values.any() for values in results[0].values())
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-6)

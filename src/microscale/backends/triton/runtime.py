@@ -1,22 +1,59 @@
 """Finds the target GPU, and launches kernels. Tests replace `launch` to watch or compile them."""
 
 import contextlib
+import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 
+from ...numerics.gates import GateFormula
 from ..gpus import GpuTarget, gpu_target
 
 # With TRITON_INTERPRET=1, kernels run in NumPy on CPU tensors.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # The interpreter uses the main loops and tiles that this GPU would get.
 interpreted_target = GpuTarget("sm_90")
+# The interpreter has no inline assembly, unless a test gives it an emulator.
+runs_ptx = not INTERPRETED
 
 
 def target_of(device: torch.device) -> GpuTarget:
     return gpu_target(device) if device.type == "cuda" else interpreted_target
+
+
+class _Constant(str):
+    """A record as a compile-time constant: its repr, with the record's attributes.
+
+    While `jit_post_compile_hook` is set, as it is in vLLM, Triton writes every constant as JSON.
+    The attributes of `str` itself, such as `format` and `count`, hide fields of the same name.
+    """
+
+    record: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "record" or name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self.record, name)
+        return _constant(value) if _is_record(value) else value
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) or isinstance(value, GateFormula)
+
+
+@functools.cache
+def _constant(record: Any) -> _Constant:
+    constant = _Constant(repr(record))
+    constant.record = record
+    return constant
+
+
+def with_constants(options: dict[str, Any]) -> dict[str, Any]:
+    """Wraps each frozen dataclass or `GateFormula` among a launch's options for Triton."""
+    return {name: _constant(v) if _is_record(v) else v for name, v in options.items()}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
@@ -27,4 +64,4 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     scope: contextlib.AbstractContextManager[object]
     scope = np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(arguments[0].device)
     with scope:
-        kernel[grid](*arguments, **options)
+        kernel[grid](*arguments, **with_constants(options))

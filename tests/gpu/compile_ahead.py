@@ -3,13 +3,13 @@
 This is a separate script, because Triton cannot compile in a process that uses its interpreter.
 """
 
+import contextlib
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from unittest import mock
 
+import sass
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -23,7 +23,7 @@ from microscale.formats import FORMATS
 from microscale.numerics.gates import Gate
 
 TARGET = runtime.interpreted_target = runtime.GpuTarget(sys.argv[1])
-launched = []
+launch, launched = runtime.launch, []
 
 
 class AbsentGpu:
@@ -41,35 +41,48 @@ class AbsentGpu:
         return GPUTarget("hip", TARGET.name, 64)
 
 
+class CompileOnly:
+    """Takes a kernel's place in `runtime.launch`, so that it gets a real launch's arguments."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        def run(*arguments, **options):
+            self.compiled = self.kernel.run(*arguments, grid=grid, warmup=True, **options)
+
+        return run
+
+
 def compile_launch(kernel, grid, *arguments, **options):
-    compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+    with mock.patch("torch.cuda.device", contextlib.nullcontext):
+        launch(stand_in := CompileOnly(kernel), grid, *arguments, **options)
+    compiled = stand_in.compiled
     assembly = compiled.asm["ptx" if TARGET.capability else "amdgcn"]
-    launched.append(
-        {
-            "instructions": sorted(
-                set(re.findall(r"(?:wgmma\.mma_|tcgen05\.mma|mma\.sync|v_mfma)\S+", assembly))
-            ),
-            "flushes": bool(
-                re.search(r"\b(?:mul|div|add|sub|fma)\.\S*(?:ftz|approx|full)", assembly)
-            ),
-            "in_flight": bool(re.search(r"wgmma\.wait_group\S* [1-9]", assembly)),
-            "fits": compiled.metadata.shared <= TARGET.shared_bytes,
-            "spilled_bytes": stack_bytes(compiled.asm["cubin"]) if TARGET.capability else None,
-        }
-    )
-
-
-def stack_bytes(cubin):
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    facts = {
+        "instructions": sorted(
+            set(re.findall(r"(?:wgmma\.mma_|tcgen05\.mma|mma\.sync|v_mfma)\S+", assembly))
+        ),
+        "flushes": bool(re.search(r"\b(?:mul|div|add|sub|fma)\.\S*(?:ftz|approx|full)", assembly)),
+        "in_flight": bool(re.search(r"wgmma\.wait_group\S* [1-9]", assembly)),
+        "fits": compiled.metadata.shared <= TARGET.shared_bytes,
+        "packs": sass.packs_of_bytes(assembly),
+        "hash": compiled.hash,
+    }
+    if TARGET.capability >= 90:
+        facts |= sass.resources(compiled)
+        facts["loops"] = sass.main_loops(compiled) if facts["instructions"] else []
+    launched.append(facts)
 
 
 def weights(format, *shape, prepared=True):
-    w = mx.quantize(torch.ones(shape), format, "rceil" if format == "fp4_g32" else None)
+    """A format may have a scale rule after a colon."""
+    with mx.use_backend("reference"):
+        matrix = mx.quantize(torch.ones(shape[-2:]), *format.split(":"))
+    parts = (
+        part.expand(*shape[:-2], -1, -1).contiguous() for part in (matrix.codes, matrix.scales)
+    )
+    w = mx.QuantizedTensor(matrix.format, *parts, shape, matrix.global_scale)
     return backend.prepare(w) if prepared else w
 
 
@@ -91,14 +104,12 @@ def codec(format, rule):
     backend.dequantize(q, torch.bfloat16)
 
 
-def moe(format):
-    gate_up, down, x = (
-        weights(format, 4, 256, 256),
-        weights(format, 4, 256, 128),
-        torch.zeros(3, 256).bfloat16(),
-    )
-    experts = Experts(gate_up, down, torch.zeros(4, 256), None, Gate("silu"))
-    backend.moe(x, experts, torch.zeros(3, 2).long(), x[:, :2], None, torch.empty_like(x))
+def moe(format, tokens, gate, hidden=2048):
+    """Sixteen experts, of which a token takes eight. Few tokens split K, and unfuse the gate."""
+    gate_up, down = weights(format, 16, 768, hidden), weights(format, 16, hidden, 384)
+    x, ids = torch.zeros(tokens, hidden).bfloat16(), torch.zeros(tokens, 8).long()
+    experts = Experts(gate_up, down, torch.zeros(16, 768), None, Gate(gate))
+    backend.moe(x, experts, ids, x[:, :8], None, torch.empty_like(x))
 
 
 def baseline(rows):
@@ -108,6 +119,8 @@ def baseline(rows):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGpu())
+    # With this hook set, as vLLM sets it, Triton writes every constant as JSON.
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: None
     runtime.launch, results = compile_launch, []
     for name, *arguments in json.loads(sys.argv[2]):
         launched.clear()

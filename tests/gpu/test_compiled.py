@@ -1,4 +1,8 @@
-"""What the kernels compile to for real GPUs. Nothing here runs them."""
+"""What the kernels compile to for real GPUs. Nothing here runs them.
+
+Compiling is slow, so each kernel is in one test, which makes every check that applies to it.
+A call is ("gemm", activations, weights, rows, grouping, K, whether prepared), with eight groups.
+"""
 
 import json
 import os
@@ -9,95 +13,178 @@ from pathlib import Path
 
 import pytest
 
-from microscale.formats import FORMATS
+from microscale.formats import FORMATS, get_format
 
-TARGETS = ["sm_80", "sm_90", "sm_100", "gfx950"]
-FP8_BY_FP4 = [
-    ("gemm", "fp8_g128", "fp4_g32", 512, "contiguous"),
+FP4_G32 = "fp4_g32:rceil"  # Its scales are powers of two, as DeepGEMM's are.
+
+
+def compiled(target, calls):
+    """Yields each call and a record of each kernel that it launches, after the common checks."""
+    script = Path(__file__).with_name("compile_ahead.py")
+    command = [sys.executable, script, target, json.dumps(list(calls))]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    for call, kernels in zip(calls, json.loads(output), strict=True):
+        assert kernels, call
+        for kernel in kernels:
+            assert kernel["fits"], call
+            for words, shifts in kernel["packs"]:  # fragments.py relies on this.
+                assert all(shift.isdigit() for shift in shifts), call
+                assert words == 1 or shifts != ["0", "8", "16", "24"], call
+            if target == "sm_90" and call[0] != "baseline":
+                assert kernel["spilled_bytes"] == 0, call
+                # A dot that is still running reads registers which the next step overwrites.
+                assert not kernel["in_flight"], call
+        yield call, kernels
+
+
+def gemms(kernels, *words):
+    found = [kernel for kernel in kernels if kernel["instructions"]]
+    names = [name for kernel in found for name in kernel["instructions"]]
+    assert names and all(re.search(word, name) for word in words for name in names), names
+    return found
+
+
+def assert_pipelined(call, kernel):
+    assert kernel["loops"], call
+    for loop in kernel["loops"]:
+        assert loop["blocking_loads"] == 0 and loop["barriers"] <= 3, (call, loop)
+
+
+def assert_four_blocks(call, kernel):
+    assert kernel["registers"] <= 128 and kernel["blocks"] >= 4, (call, kernel)
+
+
+def assert_weights_in_flight(call, kernel, bits):
+    """Counts only the steps that are still loading while a block of 16 rows multiplies."""
+    loop = max((loop for loop in kernel["loops"] if loop["rows"] == 16), key=lambda x: x["weights"])
+    assert 4 * loop["steps_in_flight"] * loop["weights"] * bits // 8 >= 48 << 10, (call, loop)
+
+
+# The most instructions for 8,192 weights, by the rows of each tile in the kernel. The budgets are
+# 220 and 250. A figure above them is a budget missed, which docs/gpu.md explains.
+BUDGETS = {
+    "fp8": {
+        ("gemm", "fp8_g128", FP4_G32, 16): {16: 220},
+        ("gemm", "fp8_g128", FP4_G32, 128, "contiguous"): {16: 220, 32: 220},
+        ("gemm", "fp8_g128", FP4_G32, 512, "contiguous"): {16: 220, 64: 220},
+        ("gemm", "fp8_g128", FP4_G32, 1024, "masked"): {16: 220, 64: 270},
+    },
+    "bf16": {
+        ("gemm", "bfloat16", "mxfp4", 16): {16: 250},
+        ("gemm", "bfloat16", "mxfp4", 128, "contiguous"): {16: 250, 32: 250},
+        ("gemm", "bfloat16", "mxfp4", 512, "contiguous"): {16: 250, 64: 250},
+        ("gemm", "bfloat16", "mxfp4", 1024, "masked"): {16: 250, 64: 250},
+        ("gemm", "bfloat16", "mxfp4", 16, "dense", 2880): {16: 250},
+        ("gemm", "bfloat16", "mxfp4", 1024): {128: 250},
+        ("moe", "mxfp4", 2, "silu"): {16: 250},
+    },
+}
+
+
+@pytest.mark.parametrize("kind", BUDGETS)
+def test_fp4_main_loops_keep_their_budgets_on_hopper(kind):
+    for call, kernels in compiled("sm_90", BUDGETS[kind]):
+        budgets = BUDGETS[kind][call]
+        for kernel in gemms(kernels, "wgmma", "e4m3.e4m3" if kind == "fp8" else "bf16"):
+            assert_pipelined(call, kernel)
+            assert bool(kernel["packs"]) == (kind == "fp8")
+            # The loop for scales that do not fold takes one block of 32 in a step.
+            loops = [loop for loop in kernel["loops"] if loop["weights"] >= 8192]
+            assert sorted(loop["rows"] for loop in loops) == sorted(budgets), call
+            for loop in loops:
+                assert loop["instructions"] * 8192 / loop["weights"] <= budgets[loop["rows"]], call
+                assert loop["shared_stores"] == 0, call
+            if call[0] == "moe" or call[3] <= 16 * 8 or "masked" in call:
+                assert_four_blocks(call, kernel)
+                assert_weights_in_flight(call, kernel, bits=4)
+
+
+# FP4 that misses the budgets for instructions, with the figure that it holds in their place.
+UNFOLDED = {
+    ("gemm", "fp8_g128", "fp4_g32", 16): 260,
+    ("gemm", "fp8_g128", "mxfp4", 16, "dense", 2048, False): 370,
+    ("gemm", "bfloat16", "mxfp4", 16, "dense", 2048, False): 385,
+}
+SHORT_GROUPS = [
+    *UNFOLDED,
     ("gemm", "fp8_g128", "fp4_g128", 1024, "masked"),
-    ("gemm", "fp8_g128", "fp4_g32", 512, "contiguous", 2048, False),
-    ("gemm", "fp8_g128", "fp4_g32", 64, "dense", 2048, False),
-    ("gemm", "fp8_g128", "fp8_b128", 1),
-    ("gemm", "fp8_g128", "mxfp4", 13, "dense", 300),
+    ("gemm", "fp8_g128", "fp8_b128", 1024, "masked"),
+    ("gemm", "bfloat16", "mxfp6", 128, "contiguous"),
+    ("gemm", "bfloat16", "mxfp8", 128, "contiguous"),
+    ("gemm", "bfloat16", "mxint8", 16),
+    ("gemm", "bfloat16", "nvfp4", 16),
 ]
+# Their steps hold 1 or 2 KiB of weights, so they miss the budget for weights in flight.
+SHORT_STEPS = [
+    ("gemm", "bfloat16", "int4_g32", 16),
+    ("gemm", "float32", "mxfp4", 128, "contiguous"),
+]
+LONG_GROUPS = [("gemm", "float16", "nvfp4", 64), ("gemm", "bfloat16", "mxint8", 1024)]
+UNALIGNED = [
+    ("gemm", "fp8_g128", "mxfp4", 13, "dense", 300),
+    ("gemm", "float32", "mxint8", 5, "dense", 300),
+]
+
+
+def test_the_other_main_loops_on_hopper():
+    for call, kernels in compiled("sm_90", SHORT_GROUPS + SHORT_STEPS + LONG_GROUPS + UNALIGNED):
+        (kernel,) = gemms(kernels, "wgmma", "e4m3.e4m3" if call[1] == "fp8_g128" else "bf16")
+        if call not in UNALIGNED:
+            assert_pipelined(call, kernel)
+        if call in SHORT_GROUPS + SHORT_STEPS:
+            assert_four_blocks(call, kernel)
+        if call in UNFOLDED:
+            assert kernel["loops"][0]["instructions"] <= UNFOLDED[call], call
+        if call in SHORT_GROUPS:
+            assert_weights_in_flight(call, kernel, get_format(call[2]).element.bits)
+
+
+def test_one_kernel_serves_every_aligned_k_and_split():
+    calls = [("gemm", "bfloat16", "mxfp4", 16, "dense", k) for k in (1024, 2048, 7168)]
+    assert len({kernels[0]["hash"] for _, kernels in compiled("sm_90", calls)}) == 1
+
+
+FP8_BY_FP4 = ("gemm", "fp8_g128", FP4_G32, 16)
 MX_BY_MX = [("gemm", "mxfp8", "mxfp4", rows) for rows in (1, 64, 1024)]
+
+
+def test_blackwell_stores_no_single_bytes_to_shared_memory():
+    calls = [FP8_BY_FP4, ("gemm", "fp8_g128", "fp4_g128", 64), ("gemm", "bfloat16", "mxfp4", 16)]
+    words = {"fp8_g128": "f8f6f4", "bfloat16": "f16", "mxfp8": "block_scale"}
+    for call, kernels in compiled("sm_100", calls + MX_BY_MX):
+        (kernel,) = gemms(kernels, "tcgen05", words[call[1]])
+        (loop,) = kernel["loops"]
+        assert loop["byte_stores"] == loop["blocking_loads"] == 0, (call, loop)
+
+
 FLOAT_ACTIVATIONS = [
     ("gemm", "bfloat16", "mxfp4", 16),
     ("gemm", "bfloat16", "mxfp6", 512, "contiguous"),
     ("gemm", "bfloat16", "mxfp8", 1024),
     ("gemm", "float16", "nvfp4", 64),
-    ("gemm", "float32", "mxint8", 5, "dense", 300),
-    ("gemm", "bfloat16", "fp4_g32", 130, "dense", 300),
-    ("gemm", "bfloat16", "int4_g32", 16),
-    ("gemm", "bfloat16", "int4_g32", 512, "contiguous"),
-    ("moe", "mxfp8_e5m2"),
+    ("gemm", "float32", "int4_g32", 5, "dense", 300),
+    ("moe", "mxfp8_e5m2", 1, "gelu"),
 ]
+OTHER_GPUS = {
+    "sm_80": {"mma.sync.*bf16": [FP8_BY_FP4, *FLOAT_ACTIVATIONS]},
+    "sm_100": {"f16": FLOAT_ACTIVATIONS[1:]},
+    "sm_120": {"mma.sync.*e4m3": [FP8_BY_FP4]},
+    "gfx950": {
+        "v_mfma.*(fp8_fp8|f8f6f4)": [FP8_BY_FP4, ("gemm", "fp8_g128", "fp8_b128", 1024, "masked")],
+        "v_mfma_scale": MX_BY_MX,
+        "f16": FLOAT_ACTIVATIONS,
+    },
+}
 
 
-def compiled(target, calls):
-    """For each call, a record of each kernel that it launches."""
-    command = [
-        sys.executable,
-        Path(__file__).with_name("compile_ahead.py"),
-        target,
-        json.dumps(calls),
-    ]
-    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
-    results = json.loads(output)
-    for call, kernels in zip(calls, results, strict=True):
-        assert kernels and all(kernel["fits"] for kernel in kernels), call
-        if target == "sm_90" and call[0] != "baseline":
-            assert all(kernel["spilled_bytes"] == 0 for kernel in kernels), call
-            # A dot that is still running reads registers which the next step overwrites.
-            assert not any(kernel["in_flight"] for kernel in kernels), call
-    return results
+@pytest.mark.parametrize("target", OTHER_GPUS)
+def test_other_gpus_use_their_tensor_cores(target):
+    words = {call: word for word, calls in OTHER_GPUS[target].items() for call in calls}
+    for call, kernels in compiled(target, words):
+        gemms(kernels, words[call])
 
 
-def assert_instructions(target, calls, *words):
-    for call, kernels in zip(calls, compiled(target, calls), strict=True):
-        instructions = [name for kernel in kernels for name in kernel["instructions"]]
-        assert instructions and all(
-            re.search(word, name) for word in words for name in instructions
-        ), call
-
-
-@pytest.mark.parametrize(
-    ("target", "words"),
-    [
-        ("sm_80", ["mma.sync", "bf16"]),
-        ("sm_90", ["wgmma", "e4m3.e4m3"]),
-        ("sm_100", ["tcgen05", "f8f6f4"]),
-        ("gfx950", ["v_mfma", "fp8_fp8|f8f6f4"]),
-    ],
-)
-def test_fp8_activations(target, words):
-    assert_instructions(target, FP8_BY_FP4, *words)
-
-
-@pytest.mark.parametrize(
-    ("target", "words"),
-    [
-        ("sm_80", ["mma.sync", "bf16"]),
-        ("sm_90", ["wgmma", "bf16"]),
-        ("sm_100", ["tcgen05", "block_scale"]),
-        ("gfx950", ["v_mfma_scale"]),
-    ],
-)
-def test_mxfp8_by_mxfp4_at_every_height(target, words):
-    assert_instructions(target, MX_BY_MX, *words)
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_float_activations(target):
-    assert_instructions(target, FLOAT_ACTIVATIONS, "wgmma" if target == "sm_90" else "f16")
-
-
-def test_small_groups_take_sixteen_rows_and_large_ones_one_tile_of_sixty_four():
-    ((kernel,),) = compiled("sm_90", FP8_BY_FP4[:1])
-    assert {name.split(".")[4] for name in kernel["instructions"]} == {"m64n16k32", "m64n64k32"}
-
-
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx950"])
 def test_codecs_compile_to_exact_arithmetic(target):
     names = FORMATS if target == "sm_90" else ["mxfp6_e3m2", "nvfp4", "fp8_b128"]
     calls = [("codec", name, FORMATS[name].default_rule) for name in names]
@@ -106,10 +193,11 @@ def test_codecs_compile_to_exact_arithmetic(target):
         ("codec", "nvfp4", "search"),
         ("codec", "fp4_g32", "rceil"),
     ]
-    for call, kernels in zip(calls, compiled(target, calls), strict=True):
+    for call, kernels in compiled(target, calls):
         assert len(kernels) == (3 if call[1] == "nvfp4" else 2)
         assert not any(kernel["flushes"] for kernel in kernels), call
 
 
 def test_the_dot_scaled_baseline_compiles_for_hopper():
-    assert_instructions("sm_90", [("baseline", 1), ("baseline", 1024)], "bf16")
+    for _, kernels in compiled("sm_90", [("baseline", 1), ("baseline", 1024)]):
+        gemms(kernels, "bf16")

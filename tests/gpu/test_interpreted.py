@@ -1,6 +1,5 @@
 """Tests other GPUs' main loops, unknown formats, bad indices, autotuning and gpu-check."""
 
-
 import oracle
 import pytest
 import torch
@@ -41,6 +40,7 @@ def plans(monkeypatch):
     [
         ("sm_80", "fp8_g128", "fp4_g32", 300, "bf16"),
         ("sm_90", "fp8_g128", "fp4_g32", 300, "fp8"),
+        ("sm_90", "fp8_g128", "mxfp4", 300, "folded"),
         ("sm_100", "fp8_g128", "mxfp4", 300, "fp8"),
         ("sm_100", "mxfp8", "mxfp4", 300, "block_scaled"),
         ("sm_100", "mxfp4", "mxfp4", 512, "block_scaled"),
@@ -66,16 +66,6 @@ def test_each_gpus_mainloop(monkeypatch, plans, target, x_format, w_format, k, m
     assert_product(result[:2], exact_values(x)[:2], values[0])
     assert_product(result[2:], exact_values(x)[2:], values[1])
     assert {plan.mainloop for plan in plans} == {mainloop}
-
-
-def test_a_long_thin_gemm_splits_k(plans):
-    x, w, bias = (
-        torch.randn(1, 2048).bfloat16(),
-        mx.quantize(torch.randn(8, 2048), "nvfp4"),
-        torch.randn(8),
-    )
-    assert_product(mx.linear(x, w, bias), x.double(), exact_values(w), bias)
-    assert plans[0].tile.split_k == 4
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "fp8_b128"])

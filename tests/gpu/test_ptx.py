@@ -1,77 +1,75 @@
-"""Runs the inline PTX in a small emulator, against the portable version and against ml_dtypes."""
+"""Runs GEMMs with their inline PTX in an emulator, and with its portable twins, on every code."""
 
-import re
-
-import ml_dtypes
-import numpy as np
+import oracle
 import pytest
 import torch
-import triton
 import triton.language as tl
+from ptx_emulator import InlineAssembly
+from triton.runtime.interpreter import InterpreterBuilder
 
-from microscale.backends.triton.kernels import nibbles
+import microscale as mx
+from microscale.backends.triton import runtime
+from microscale.backends.triton.kernels import fragments, nibbles
 
-
-def permute(a, b, selectors):
-    assert selectors & 0x8888 == 0  # Bit 3 of a selector would replicate the byte's sign.
-    source = a | b << 32
-    return sum((source >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i for i in range(4))
-
-
-INSTRUCTIONS = {
-    "mov.b32": lambda a: a,
-    "and.b32": lambda a, b: a & b,
-    "or.b32": lambda a, b: a | b,
-    "shl.b32": lambda a, b: a << b & 0xFFFFFFFF,
-    "shr.u32": lambda a, b: a >> b,
-    "prmt.b32": permute,
-}
+K = 128
 
 
-def emulate(ptx, word, outputs):
-    """Registers $0 and on are the outputs, and the input follows them."""
-    registers = {f"${outputs}": word}
-    for name, operands in re.findall(r"^([a-z]\S*) (.*);$", ptx, re.MULTILINE):
-        target, *sources = operands.split(", ")
-        values = [int(s, 0) if s[0].isdigit() else registers[s] for s in sources]
-        registers[target] = INSTRUCTIONS[name](*values)
-        if target.startswith("$"):  # An output may share the input's register.
-            registers.pop(f"${outputs}", None)
-    return [registers[f"${index}"] for index in range(outputs)]
+@pytest.fixture(params=["portable", "packed along rows", "packed along columns"])
+def emulator(request, monkeypatch):
+    emulator = InlineAssembly("C" if request.param.endswith("rows") else "F")
+    monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", emulator)
+    monkeypatch.setattr(runtime, "runs_ptx", request.param != "portable")
+    with mx.use_backend("triton"):
+        yield emulator
 
 
-@triton.jit
-def portable_version(packed, low, high, TO_E4M3: tl.constexpr):
-    at = tl.arange(0, 4096)
-    if TO_E4M3:
-        first, second = nibbles.to_e4m3(tl.load(packed + at), False)
-    else:
-        first, second = nibbles.to_bfloat16(tl.load(packed + at), False)
-    tl.store(low + at, first)
-    tl.store(high + at, second)
+def every_byte():
+    """Codes [256, K / 2], with every byte in every column."""
+    return torch.stack([torch.randperm(256) for _ in range(K // 2)], 1).to(torch.uint8)
 
 
-@pytest.mark.parametrize(
-    ("ptx", "kind", "factor"),
-    [
-        (nibbles.TO_E4M3_PTX, ml_dtypes.float8_e4m3fn, 2.0**6),
-        (nibbles.TO_BFLOAT16_PTX, ml_dtypes.bfloat16, 2.0**126),
-    ],
-    ids=["e4m3", "bfloat16"],
-)
-def test_every_byte_in_every_place(ptx, kind, factor):
-    packed = torch.randint(256, (4, 256, 4), dtype=torch.uint8)
-    for place in range(4):
-        packed[place, :, place] = torch.arange(256)
-    packed, width = packed.flatten(), np.dtype(kind).itemsize
-    portable = torch.zeros(2, 4096, dtype=torch.int32)
-    portable_version[1,](packed, portable[0], portable[1], width == 1)
+def multiplied_by_identity(w, x_format):
+    x = torch.eye(K).bfloat16()
+    return mx.linear(
+        mx.quantize(x, x_format, "rceil") if x_format else x, w, out_dtype=torch.float32
+    ).T
 
-    words = np.array(
-        [emulate(ptx.value, int(word), 2 * width) for word in packed.numpy().view("<u4")], "<u4"
-    )
-    for half, codes in enumerate((packed & 15, packed >> 4)):
-        bits = words[:, half * width : (half + 1) * width].flatten().view(f"<u{width}")
-        assert bits.tolist() == portable[half].tolist()
-        expected = codes.numpy().view(ml_dtypes.float4_e2m1fn).astype(np.float64)
-        assert (bits.view(kind).astype(np.float64) * factor).tolist() == expected.tolist()
+
+def test_each_routine_decodes_every_byte(emulator):
+    codes, exponents = every_byte(), torch.randint(120, 130, (256, K // 32), dtype=torch.uint8)
+    public = mx.QuantizedTensor("mxfp4", codes, exponents)
+    halves = mx.prepare(mx.QuantizedTensor("fp4_g128", codes, torch.full((256, 1), 3.0)))
+    for w in (public, mx.prepare(public), halves):
+        for x_format in (None, "fp8_g128"):
+            assert torch.equal(multiplied_by_identity(w, x_format), oracle.exact_values(w).float())
+    routines = {
+        value.value
+        for module in (fragments, nibbles)
+        for value in vars(module).values()
+        if isinstance(value, tl.constexpr) and isinstance(value.value, str)
+    }
+    assert len(routines) == 7 and (routines <= emulator.seen) == runtime.runs_ptx
+
+
+def test_fragments_take_every_scale_byte_in_bfloat16(emulator):
+    """A row has one scale that varies, since a NaN or an infinity spreads along its row."""
+    scales = torch.full((256, 4), 127, dtype=torch.uint8)
+    scales[range(256), torch.randint(4, (256,))] = torch.arange(256).to(torch.uint8)
+    w = mx.QuantizedTensor("mxfp4", every_byte(), scales)
+    expected = torch.eye(K).double() @ oracle.exact_values(w).bfloat16().double().T
+    result = multiplied_by_identity(mx.prepare(w), None)
+    oracle.assert_identical(result + 0.0, expected.T.float() + 0.0)
+    assert result[255].isnan().all()
+
+
+def test_every_span_of_scales_folds_at_every_exponent(emulator, monkeypatch):
+    least = torch.arange(256).clamp(max=240)[:, None]
+    steps = torch.cat([torch.tensor([0, 11]).expand(256, 2), torch.randint(12, (256, 2))], 1)
+    scales = (least + steps.gather(1, torch.rand(256, 4).argsort())).to(torch.uint8)
+    codes = every_byte()
+    codes[::5, 16:32] &= 0x88  # A block of zeros may have any finite scale.
+    scales[::5, 1] = torch.randint(255, (52,), dtype=torch.uint8)
+    w = mx.QuantizedTensor("mxfp4", codes, scales)
+    monkeypatch.setattr("microscale.backends.triton.kernels.gemm.unfolded_mainloop", None)
+    result = multiplied_by_identity(mx.prepare(w), "fp8_g128")
+    assert torch.equal(result, oracle.exact_values(w).float())

@@ -21,7 +21,8 @@ def find_tile(problem: Problem, device: torch.device, run: Callable[[Tile], None
     """Chooses a tile. Autotuning calls `run` many times, so `run` must be idempotent."""
     if os.environ.get("MICROSCALE_AUTOTUNE") != "1":
         return choose_tile(problem)
-    problem = problem._replace(max_m=triton.next_power_of_2(problem.max_m))
+    round_up = triton.next_power_of_2
+    problem = problem._replace(m=round_up(problem.m), max_m=round_up(problem.max_m))
     path = _cache_file(problem, device)
     if path not in _best:
         tiles = {repr(tile): tile for tile in candidates(problem)}

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ...formats import E2M1, E2M3, E3M2, E4M3, E5M2, INT4, INT8, Format
+from ...numerics.gates import GateFormula
 from ..gpus import GpuTarget
 
-Mainloop = Literal["bf16", "fp8", "block_scaled"]
+Mainloop = Literal["bf16", "fp8", "folded", "block_scaled"]
+Order = Literal["public", "halves", "fragments"]  # How the weights' codes are ordered (layout.py).
 Grouping = Literal["none", "ends", "counts"]
 
 # The elements that the kernels are tested on, by scale type, block rows and block columns.
@@ -23,6 +25,7 @@ _SUPPORTED = {
 }
 # The elements that `tl.dot_scaled` takes, with Triton's names for them.
 _DOT_SCALED_TYPES = {E2M1: "e2m1", E4M3: "e4m3", E5M2: "e5m2"}
+_SPLIT_BYTES = 64 << 20  # The most memory for the partial sums of a split K.
 
 
 def supports(format: Format) -> bool:
@@ -36,8 +39,12 @@ class Problem(NamedTuple):
     target: GpuTarget
     mainloop: Mainloop
     w_format: Format
+    order: Order
     terms: int
-    grouped: bool
+    grouping: Grouping
+    groups: int
+    has_gate: bool
+    m: int  # The rows of all the groups together.
     max_m: int  # The most rows that one group can have.
     n: int
     k: int
@@ -51,43 +58,43 @@ class Tile:
     block_k: int
     warps: int
     stages: int
+    small_stages: int  # The stages of a tile of 16 rows, whose activations take less memory.
+    max_registers: int | None = None
     split_k: int = 1
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The compile-time constants of a GEMM kernel."""
+    """The compile-time constants of a GEMM kernel. Sizes and the split of K are not among them."""
 
     mainloop: Mainloop
     tile: Tile
-    k: int
+    k_unit: int  # A number that divides K.
     w_format: Format  # The weights' stored format. fp4_g32 with power-of-two scales is mxfp4.
-    halves: bool  # Whether the weights' 4- or 6-bit codes are reordered for the MMA (layout.py).
+    order: Order
     x_format: Format | None  # None for float activations.
     terms: int  # How many bfloat16 values sum to one activation: 2 for float16, 3 for float32.
     grouping: Grouping
     group_slots: int  # In a grouped GEMM, the group count padded to a power of two.
     has_bias: bool
+    gate: GateFormula | None
     gathers: bool
     scatters: bool
     use_ptx: bool
-
-    @property
-    def steps(self) -> int:
-        """The main loop's iterations in each split of K."""
-        return -(-self.k // self.tile.block_k) // self.tile.split_k
+    is_hopper: bool
 
     @property
     def even_k(self) -> bool:
-        return self.k % self.tile.block_k == 0
+        return self.k_unit % self.tile.block_k == 0
 
     @property
-    def w_row_length(self) -> int:
-        return self.w_format.codes_shape((self.k,))[0]
+    def is_gated(self) -> bool:
+        return self.gate is not None and self.gate.is_gated
 
     @property
-    def x_row_length(self) -> int:
-        return self.x_format.codes_shape((self.k,))[0] if self.x_format else self.k
+    def tile_columns(self) -> int:
+        """A tile's columns of the output. A gate makes one from two rows of the weights."""
+        return self.tile.block_n // 2 if self.is_gated else self.tile.block_n
 
     @property
     def w_type(self) -> str:
@@ -99,27 +106,30 @@ class Plan:
         return _DOT_SCALED_TYPES[self.x_format.element]
 
 
+def _tile(block_m: int, block_n: int, block_k: int, warps: int, stages: int) -> Tile:
+    return Tile(block_m, block_m, block_n, block_k, warps, stages, stages)
+
+
 # A GEMM gets the first tile of its main loop with block_m >= max_m, or else the last.
+_FP8_TILES = [_tile(16, 64, 128, warps=4, stages=5), _tile(64, 64, 128, warps=4, stages=4)]
 _TILES: dict[Mainloop, list[Tile]] = {
     "bf16": [
-        Tile(block_m=16, small_m=16, block_n=64, block_k=128, warps=4, stages=4),
-        Tile(block_m=64, small_m=16, block_n=64, block_k=128, warps=4, stages=3),
-        Tile(block_m=128, small_m=128, block_n=128, block_k=64, warps=8, stages=3),
+        _tile(16, 64, 128, warps=4, stages=4),
+        _tile(64, 64, 128, warps=4, stages=3),
+        _tile(128, 128, 64, warps=8, stages=3),
     ],
-    "fp8": [
-        Tile(block_m=16, small_m=16, block_n=64, block_k=128, warps=4, stages=5),
-        Tile(block_m=64, small_m=16, block_n=64, block_k=128, warps=4, stages=4),
-    ],
+    "fp8": _FP8_TILES,
+    "folded": _FP8_TILES,
     "block_scaled": [
-        Tile(block_m=16, small_m=16, block_n=128, block_k=256, warps=4, stages=3),
-        Tile(block_m=64, small_m=64, block_n=128, block_k=128, warps=4, stages=4),
-        Tile(block_m=128, small_m=128, block_n=128, block_k=128, warps=8, stages=3),
+        _tile(16, 128, 256, warps=4, stages=3),
+        _tile(64, 128, 128, warps=4, stages=4),
+        _tile(128, 128, 128, warps=8, stages=3),
     ],
 }
 
 
 def choose_mainloop(
-    target: GpuTarget, x: Format | None, w: Format, halves: bool, k: int
+    target: GpuTarget, x: Format | None, w: Format, order: Order, k: int
 ) -> Mainloop:
     if x is None or x.block_rows > 1:
         return "bf16"
@@ -128,41 +138,74 @@ def choose_mainloop(
     )
     # FP4 loads do not mask a block's padding, so the other operand's padding must load as zero.
     padding_cancels = k % 32 == 0 or 8 in (x.element.bits, w.element.bits)
-    if target.has_block_scales and are_mx and padding_cancels and not halves:
+    if target.has_block_scales and are_mx and padding_cancels and order == "public":
         return "block_scaled"
     # MXFP8 activations stay on the bf16 loop: scaling every 32 columns takes more instructions.
     if target.has_fp8 and x.name == "fp8_g128" and w.element in (E2M1, E4M3) and w.block >= 32:
-        return "fp8"
+        return "folded" if order == "fragments" else "fp8"
     return "bf16"
 
 
 def choose_tile(problem: Problem) -> Tile:
     tiles, has_float_scales = _TILES[problem.mainloop], problem.w_format.scale == "float32"
-    if problem.grouped or problem.terms > 1 or has_float_scales:
+    is_grouped, target = problem.grouping != "none", problem.target
+    if is_grouped or problem.terms > 1 or has_float_scales:
         # Groups seldom reach max_m rows. Split activations and float32 scales need more registers.
         tiles = [tile for tile in tiles if tile.block_m <= 64]
     tile = next((tile for tile in tiles if tile.block_m >= problem.max_m), tiles[-1])
-    if not problem.grouped:
-        tile = replace(tile, small_m=tile.block_m)
+    if is_grouped and problem.mainloop != "block_scaled":
+        tile = replace(tile, small_m=16, small_stages=tiles[0].stages)
     if problem.mainloop == "bf16":
         block_k = min(tile.block_k, 128 if problem.terms == 1 else 64)
         block_k = min(block_k, problem.w_format.block) if has_float_scales else block_k
         tile = replace(tile, block_k=block_k)
-    if not problem.target.capability or problem.target.shared_bytes < 128 << 10:
-        tile = replace(tile, stages=2)
+    if target.capability == 90:
+        tile = _fit_to_hopper(problem, tile)
+    if not target.capability or target.shared_bytes < 128 << 10:
+        tile = replace(tile, stages=2, small_stages=2)
     return replace(tile, split_k=_choose_split_k(problem, tile))
+
+
+def _fit_to_hopper(problem: Problem, tile: Tile) -> Tile:
+    """Short groups wait on memory and need many blocks. Long ones need few instructions."""
+    is_masked = problem.grouping == "counts"  # Only the device knows how long these groups are.
+    if tile.block_m > 16 and problem.m > 16 * problem.groups and not is_masked:
+        if problem.order == "fragments" and problem.terms == 1:
+            # Twice the weights in a step halve the loop's own cost, and the reads of activations.
+            return replace(tile, block_n=128, block_k=128)
+        return tile
+    # Four blocks share an SM if each takes 128 registers and 56 KiB, in its taller tile too.
+    if tile.block_m > 16:
+        is_fp8_g128 = problem.mainloop == "fp8" and problem.w_format.block == 128
+        fits_64_rows = is_fp8_g128 or (problem.order == "fragments" and problem.terms == 1)
+        tile = replace(tile, block_m=64 if is_masked and fits_64_rows else 32)
+    stages, small_stages = (_choose_stages(problem, tile, rows) for rows in (tile.block_m, 16))
+    return replace(tile, stages=stages, small_stages=small_stages, max_registers=128)
+
+
+def _choose_stages(problem: Problem, tile: Tile, rows: int) -> int:
+    """Returns the stages that fit in a quarter of an SM, up to 12 KiB of weights in flight."""
+    weights = tile.block_n * tile.block_k * problem.w_format.element.bits // 8
+    x_bytes = 1 if problem.mainloop != "bf16" else 4 if problem.terms == 3 else 2
+    activations = rows * tile.block_k * x_bytes
+    # Activations have one buffer more than weights, or else one for their bfloat16 terms.
+    extra = activations if problem.terms == 1 else problem.terms * rows * tile.block_k * 2
+    fit = ((56 << 10) - extra) // (weights + activations + 1536)  # Scales take up to 1,536 bytes.
+    wanted = 1 + -(-(12 << 10) // weights)  # One more buffer is being multiplied.
+    return 1 + max(min(fit, wanted, 8), 1)
 
 
 def _choose_split_k(problem: Problem, tile: Tile) -> int:
     """Returns the largest split of K with at most 4 programs per SM and at least 4 steps each."""
-    if problem.grouped:
+    row_tiles = min(problem.groups, problem.m)  # Masked groups are taken to be short.
+    if problem.grouping != "counts":
+        row_tiles = max(row_tiles, -(-problem.m // tile.block_m))
+    programs, sms = row_tiles * -(-problem.n // tile.block_n), problem.target.sms
+    if problem.has_gate and programs >= sms:  # A split would move the gate to a launch of its own.
         return 1
-    programs = -(-problem.max_m // tile.block_m) * -(-problem.n // tile.block_n)
-    steps, split_k = -(-problem.k // tile.block_k), 1
-    for more in (2, 4, 8):
-        if programs * more <= 4 * problem.target.sms and steps % more == 0 and steps >= 4 * more:
-            split_k = more
-    return split_k
+    steps = -(-problem.k // tile.block_k)
+    most = min(4 * sms // programs, steps // 4, _SPLIT_BYTES // (4 * problem.m * problem.n))
+    return next((split_k for split_k in (8, 4, 2) if split_k <= most), 1)
 
 
 def candidates(problem: Problem) -> list[Tile]:
@@ -170,7 +213,9 @@ def candidates(problem: Problem) -> list[Tile]:
     tile = choose_tile(problem)
     shapes = [(128, 4), (128, 8)] + [(64, 4)] * (problem.mainloop != "block_scaled")
     others = [
-        replace(tile, block_n=block_n, warps=warps, stages=stages, split_k=split_k)
+        Tile(
+            tile.block_m, tile.small_m, block_n, tile.block_k, warps, stages, stages, None, split_k
+        )
         for block_n, warps in shapes
         for stages in (2, 3, 5)
         for split_k in sorted({tile.split_k, max(tile.split_k // 2, 1)})

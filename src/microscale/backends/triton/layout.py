@@ -1,18 +1,28 @@
 """The layout of prepared weights on a GPU. Codes stay row-major, and scales are column-major.
 
-A tile's scales are thus contiguous. With `halves`, 4-bit and 6-bit codes are reordered in groups
-of 32, so that the bytes a thread loads hold the elements that the MMA instruction needs from it:
+A tile's scales are thus contiguous. With `scale_words`, four byte scales of a row share an int32.
+4-bit and 6-bit codes are reordered, so that the bytes a thread loads hold the elements that the
+MMA instruction needs from it. With `halves`, in groups of 32:
 
   4 bits  Byte j of each 16 holds element j in its low nibble, and element j + 16 in its high one.
   6 bits  A row holds the low four bits of its codes as above, and then the top two bits: byte j
           of each 8 holds them for elements j, j + 8, j + 16 and j + 24, from its low end.
+
+With `fragments`, which is for MXFP4, a row is padded to a multiple of 64 elements. Word j of each 8
+holds elements 2j and 2j + 1 of each 16. Their magnitudes are the low three bits of its nibbles, in
+order. The signs of the first four are bit 7 of its bytes, and those of the others are bit 3. One
+more word follows each row's scales: see `_row_scales`.
 """
 
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...formats import E2M1
 from ...numerics.elements import regroup
@@ -29,20 +39,38 @@ from ...tensor import (
 )
 from ..byte_scales import stored_format, with_byte_scales
 from . import runtime
+from .heuristics import Order
 
 # Codes are rearranged in chunks of this size, because the temporaries are about 30 times larger.
 _CHUNK_BYTES = 1 << 22
+_NAN_BITS = 0x7FC00000
 
 
 @dataclass(frozen=True)
 class Rows:
     halves: bool
     byte_scales: bool
+    scale_words: bool = False  # Earlier pickles lack these two fields, and get the defaults.
+    fragments: bool = False
     ordinary = True
 
     @property
     def name(self) -> str:
-        return "triton-rows" + "-halves" * self.halves + "-e8m0" * self.byte_scales
+        marks = {
+            "-halves": self.halves,
+            "-fragments": self.fragments,
+            "-e8m0": self.byte_scales,
+            "-words": self.scale_words,
+        }
+        return "triton-rows" + "".join(mark for mark, is_set in marks.items() if is_set)
+
+    @property
+    def order(self) -> Order:
+        return "fragments" if self.fragments else "halves" if self.halves else "public"
+
+    def is_outdated(self, tensor: QuantizedTensor) -> bool:
+        """Whether `prepare` now packs the scales. The kernels still read the tensor, if slower."""
+        return not self.scale_words and _takes_scale_words(self.stored(tensor))
 
     def stored(self, q: QuantizedTensor) -> QuantizedTensor:
         """Wraps the prepared codes and scales as they are, in the format of the stored scales."""
@@ -52,43 +80,106 @@ class Rows:
     def unpack(self, tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         if rows is None:
             rows = torch.arange(math.prod(tensor.shape[:-1]), device=tensor.device)
-        taken = take_rows(self.stored(tensor), rows)
-        codes, format = taken.codes, format_of(taken)
-        codes = _rearrange(codes, format.element.bits, to_halves=False) if self.halves else codes
-        return codes, scale_values(taken.scales, format) if self.byte_scales else taken.scales
+        taken, k = take_rows(self.stored(tensor), rows), tensor.shape[-1]
+        codes, scales, format = taken.codes, taken.scales, format_of(taken)
+        if self.halves:
+            codes = _by_chunks(codes, partial(_from_halves, bits=format.element.bits))
+        if self.fragments:
+            codes = _by_chunks(codes, _from_fragments)[:, : format.padded(k) // 2].contiguous()
+        if self.scale_words:
+            scales = _as_bytes(scales)[:, : format.blocks(k)].contiguous()
+        return codes, scale_values(scales, format) if self.byte_scales else scales
 
 
-LAYOUTS = [Rows(halves, e8m0) for halves in (True, False) for e8m0 in (True, False)]
+LAYOUTS = [Rows(*flags) for flags in itertools.product((True, False), repeat=4)]
 
 
 def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
     if over is not None:
         return copy_over(prepare(q), over)
-    if isinstance(storage(q).layout, Rows):
+    layout = storage(q).layout
+    if isinstance(layout, Rows) and not layout.is_outdated(q):
         return q
-    source = with_byte_scales(unprepared(q))
-    format = format_of(source)
-    bits = format.element.bits
-    # The block-scaled MMA reads FP4 in the public order. NVFP4's blocks are too short for halves.
-    public_order = format.element == E2M1 and runtime.target_of(q.device).has_block_scales
-    halves = bits in (4, 6) and format.block % 32 == 0 and not public_order
-    if halves:
-        codes = _rearrange(source.codes, bits, to_halves=True)
+    source, target = with_byte_scales(unprepared(q)), runtime.target_of(q.device)
+    codes, scales, format = source.codes, source.scales, format_of(source)
+    bits, scale_words = format.element.bits, _takes_scale_words(source)
+    # The block-scaled MMA reads FP4 in the public order. NVFP4's blocks are too short to reorder.
+    public_order = format.element == E2M1 and target.has_block_scales
+    reorders = bits in (4, 6) and format.block % 32 == 0 and not public_order
+    # Fragments are decoded in PTX, so they would gain nothing on AMD.
+    fragments = reorders and format.element == E2M1 and scale_words and target.capability > 0
+    if scale_words:
+        scales = _as_words(scales)
+    if fragments:
+        scales = torch.cat([scales, _row_scales(source)], -1)
+        codes = _by_chunks(codes, _to_fragments, width=-(-codes.shape[-1] // 32) * 32)
+    elif reorders:
+        codes = _by_chunks(codes, partial(_to_halves, bits=bits))
     else:
-        codes = source.codes.clone(memory_format=torch.contiguous_format)
-    scales = source.scales.mT.clone(memory_format=torch.contiguous_format).mT
-    return prepared_in(q, codes, scales, Rows(halves, byte_scales=format != format_of(q)))
+        codes = codes.clone(memory_format=torch.contiguous_format)
+    scales = scales.mT.clone(memory_format=torch.contiguous_format).mT
+    layout = Rows(reorders and not fragments, format != format_of(q), scale_words, fragments)
+    return prepared_in(q, codes, scales, layout)
 
 
-def _rearrange(codes: Tensor, bits: int, to_halves: bool) -> Tensor:
-    result = torch.empty(codes.shape, dtype=torch.uint8, device=codes.device)
+def _takes_scale_words(q: QuantizedTensor) -> bool:
+    """A row shorter than one step has no loads to prefetch, and would be much padded."""
+    return format_of(q).scale != "float32" and q.shape[-1] >= 128
+
+
+def _as_words(scales: Tensor) -> Tensor:
+    words = scales.new_zeros(*scales.shape[:-1], -(-scales.shape[-1] // 4), dtype=torch.int32)
+    words.view(torch.uint8)[..., : scales.shape[-1]] = scales
+    return words
+
+
+def _as_bytes(words: Tensor) -> Tensor:
+    return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _row_scales(q: QuantizedTensor) -> Tensor:
+    """Returns the float32 bits [..., N, 1] of a scale that divides each row into E4M3 values.
+
+    Such a power of two exists if the scales of the row's nonzero blocks span at most 11 exponents.
+    Other rows get NaN, and those with a NaN scale get a NaN with the sign bit. These marks are
+    data, not a part of the layout, so a CUDA graph stays right when new weights overwrite the old.
+    """
+    magnitudes = _by_chunks(q.codes, _block_magnitudes, width=q.scales.shape[-1])
+    is_zero = magnitudes == 0
+    lowest = q.scales.masked_fill(is_zero, 255).amin(-1, keepdim=True).int()
+    highest = q.scales.masked_fill(is_zero, 0).amax(-1, keepdim=True).int()
+    least = (highest - 11).clamp(min=0)
+    bits = ((least + 5) << 23).masked_fill(lowest < least, _NAN_BITS)
+    return bits.masked_fill(q.scales.amax(-1, keepdim=True) == 255, _NAN_BITS - (1 << 31))
+
+
+def _block_magnitudes(packed: Tensor) -> Tensor:
+    return (packed & 0x77).unflatten(1, (-1, 16)).amax(-1)
+
+
+def _by_chunks(codes: Tensor, convert: Callable[[Tensor], Tensor], width: int = 0) -> Tensor:
+    """Converts rows of codes to rows of `width` bytes, or by default of the same length."""
+    length = codes.shape[-1]
+    result = codes.new_empty(*codes.shape[:-1], width or length)
     if result.numel():
-        width = codes.shape[-1]
-        step = max(_CHUNK_BYTES // width, 1)
-        row_chunks = codes.reshape(-1, width).split(step), result.view(-1, width).split(step)
-        for source, target in zip(*row_chunks, strict=True):
-            target.copy_(_to_halves(source, bits) if to_halves else _from_halves(source, bits))
+        step = max(_CHUNK_BYTES // length, 1)
+        chunks = codes.reshape(-1, length).split(step), result.view(-1, width or length).split(step)
+        for source, target in zip(*chunks, strict=True):
+            target.copy_(convert(source))
     return result
+
+
+def _to_fragments(packed: Tensor) -> Tensor:
+    packed = functional.pad(packed, (0, -packed.shape[1] % 32))
+    pairs = packed.reshape(len(packed), -1, 4, 8).mT  # A byte is a pair, and a word has four.
+    signs = torch.stack([pairs << 4, pairs], -1).flatten(-2) & 0x80
+    return (pairs & 0x77 | signs[..., :4] | signs[..., 4:] >> 4).flatten(1)
+
+
+def _from_fragments(packed: Tensor) -> Tensor:
+    words = packed.reshape(len(packed), -1, 8, 4)
+    signs = torch.cat([words, words << 4], -1) & 0x80
+    return (words & 0x77 | signs[..., ::2] >> 4 | signs[..., 1::2]).mT.flatten(1)
 
 
 def _transpose_blocks(fields: Tensor, rows: int) -> Tensor:

@@ -11,35 +11,30 @@ are split into sums of two and three bfloat16 values. Only bits under 2^-133 are
 import triton
 import triton.language as tl
 
-from . import nibbles
-from .loads import load_columns, load_packed, load_scale, load_scales
+from . import fragments, nibbles
+from .loads import (
+    load_columns,
+    load_fragments,
+    load_packed,
+    load_row_scales,
+    load_scale,
+    load_scale_word,
+    load_scales,
+    step_column,
+)
 from .numbers import (
     INFINITY_BITS,
     INTERPRETED,
+    as_bf16,
     as_bits,
     as_float,
     assert_element,
-    bfloat16_bits,
     load_codes,
     load_floats,
     scale_values,
+    to_bf16,
     with_specials,
 )
-
-
-@triton.jit
-def _as_bf16(bits: tl.tensor) -> tl.tensor:
-    """Reads bits as bfloat16. The interpreter cannot compute in bfloat16, so it gets float32."""
-    if INTERPRETED:
-        values = as_float(bits.to(tl.int32) << 16)
-    else:
-        values = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
-    return values
-
-
-@triton.jit
-def _to_bf16(values: tl.tensor) -> tl.tensor:
-    return _as_bf16(bfloat16_bits(values)) if INTERPRETED else values.to(tl.bfloat16)
 
 
 @triton.jit
@@ -50,52 +45,62 @@ def split_scale(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _load_codes(rows: tl.tensor, k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _load_codes(rows: tl.tensor, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Loads one step's 6-bit or 8-bit weight codes, as int32."""
     FORMAT: tl.constexpr = PLAN.w_format
     BLOCK_K: tl.constexpr = PLAN.tile.block_k
     if FORMAT.element.bits == 8:
-        codes = load_packed(rows, k, BLOCK_K, FORMAT, PLAN).to(tl.int32)
-    elif PLAN.halves:
-        PADDED: tl.constexpr = (PLAN.k + 31) // 32 * 32
-        packed = load_packed(rows, k, BLOCK_K, FORMAT, PLAN)
-        first = tl.multiple_of(k // 4, BLOCK_K // 4)
-        tops = load_columns(rows + PADDED // 2, first, BLOCK_K // 4, PADDED // 4, PLAN.even_k)
-        tops = tl.reshape(tops, [rows.shape[0], BLOCK_K // 32, 1, 8]).to(tl.int32)
-        tops = tl.reshape(
-            tops >> 2 * tl.arange(0, 4)[None, None, :, None], [rows.shape[0], BLOCK_K]
-        )
+        codes = load_packed(rows, k, k_end, BLOCK_K, FORMAT, PLAN).to(tl.int32)
+    elif PLAN.order == "halves":
+        blocks = (k_end + 31) // 32
+        packed = load_packed(rows, k, k_end, BLOCK_K, FORMAT, PLAN)
+        tops = load_columns(rows + blocks * 16, k >> 2, BLOCK_K // 4, blocks * 8, PLAN.even_k)
+        tops = tl.reshape(tops, [rows.shape[0], BLOCK_K // 32, 8]).to(tl.int32)
+        tops = tl.join(tl.join(tops, tops >> 4), tl.join(tops >> 2, tops >> 6))
+        tops = tl.reshape(tl.permute(tops, [0, 1, 3, 4, 2]), [rows.shape[0], BLOCK_K])
         codes = nibbles.interleave(packed & 15, packed >> 4, True).to(tl.int32) | (tops & 3) << 4
     else:
         at = k + tl.arange(0, BLOCK_K)[None, :]
-        codes = load_codes(rows[:, None], at, at < PLAN.k, 6)
+        codes = load_codes(rows[:, None], at, at < k_end, 6)
     return codes
 
 
 @triton.jit
-def _load_elements(rows: tl.tensor, k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _load_elements(
+    rows: tl.tensor, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
     FORMAT: tl.constexpr = PLAN.w_format
     ELEMENT: tl.constexpr = FORMAT.element
     if ELEMENT.is_integer:
-        packed = load_packed(rows, k, PLAN.tile.block_k, FORMAT, PLAN)
+        packed = load_packed(rows, k, k_end, PLAN.tile.block_k, FORMAT, PLAN)
         if ELEMENT.bits == 4:  # In the high half of a byte, an int4 is the int8 of equal value.
-            packed = nibbles.interleave(packed << 4, packed & 0xF0, PLAN.halves)
-        elements = _to_bf16(packed.to(tl.int8, bitcast=True).to(tl.float32) * (1 / 64))
+            packed = nibbles.interleave(packed << 4, packed & 0xF0, PLAN.order == "halves")
+        elements = to_bf16(packed.to(tl.int8, bitcast=True).to(tl.float32) * (1 / 64))
+    elif ELEMENT.largest == 448 and PLAN.is_hopper and not INTERPRETED:  # Hopper converts E4M3.
+        rows = rows.to(tl.pointer_type(tl.float8e4nv))
+        elements = load_packed(rows, k, k_end, PLAN.tile.block_k, FORMAT, PLAN).to(tl.bfloat16)
     else:
         # Move the code's fields into a bfloat16, then multiply to correct the exponent bias.
         if ELEMENT.bits == 4:
             tl.static_assert(ELEMENT.mantissa_bits == 1, "needs E2M1")
-            packed = load_packed(rows, k, PLAN.tile.block_k, FORMAT, PLAN)
-            low, high = nibbles.to_bfloat16(packed, PLAN.use_ptx)
-            bits = nibbles.interleave(low, high, PLAN.halves)
+            packed = load_packed(rows, k, k_end, PLAN.tile.block_k, FORMAT, PLAN)
+            bits = nibbles.to_bfloat16(packed, PLAN.order == "halves", PLAN.use_ptx)
         else:
-            codes = _load_codes(rows, k, PLAN)
+            codes = _load_codes(rows, k, k_end, PLAN)
             magnitude = codes & ((1 << (ELEMENT.bits - 1)) - 1)
             bits = with_specials(magnitude << (7 - ELEMENT.mantissa_bits), magnitude, 16, ELEMENT)
             bits |= codes >> (ELEMENT.bits - 1) << 15
-        bias = _as_bf16(tl.full([1, 1], (253 + ELEMENT.min_exponent) << 7, tl.int16))
-        elements = _as_bf16(bits) * bias
+        elements = as_bf16(bits) * 2.0 ** (126 + ELEMENT.min_exponent)
     return elements
+
+
+@triton.jit
+def _split_off(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the top bits of float32 values as the dot's right operand, and the remainder."""
+    top = as_bits(values) >> 16
+    taken = as_float(top << 16)
+    # An infinity leaves 0, and not inf - inf.
+    return tl.trans(as_bf16(top)), tl.where(values == taken, 0.0, values - taken)
 
 
 @triton.jit
@@ -103,41 +108,83 @@ def _accumulate(
     weights: tl.tensor,
     x: tl.tensor,
     k: tl.tensor,
+    k_end: tl.tensor,
     factor: tl.tensor,
     acc: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """Adds factor * (weights @ x.T) to `acc`, with an fma that Triton cannot fold into the dot.
+    """Adds factor * (weights @ x.T) to `acc`. The factor is 1 unless the scales are float32.
 
-    If the dot accumulates, Triton 3.6 leaves Hopper's wgmma in flight while the next step reuses
-    its registers. Several dots into one accumulator are also reported to go wrong on Blackwell.
+    If nothing in the step reads a dot's result, Triton 3.6 leaves Hopper's wgmma in flight while
+    the next step reuses its registers. So an fma reads it, or else a move that costs nothing.
+    Several dots into one accumulator are also reported to go wrong on Blackwell.
     """
     factors = tl.broadcast_to(factor[:, None], acc.shape)
     if x.dtype.element_ty == tl.bfloat16 and not INTERPRETED:
-        values = load_columns(x, k, PLAN.tile.block_k, PLAN.k, PLAN.even_k)
-        acc = tl.fma(tl.dot(weights, tl.trans(values)), factors, acc)
+        values = tl.trans(load_columns(x, k, PLAN.tile.block_k, k_end, PLAN.even_k))
+        if PLAN.is_hopper and PLAN.w_format.scale != "float32":
+            acc = tl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=r,r", [tl.dot(weights, values, acc)], tl.float32, True, 1
+            )
+        else:
+            acc = tl.fma(tl.dot(weights, values), factors, acc)
     else:
         at = k + tl.arange(0, PLAN.tile.block_k)[None, :]
-        rest = load_floats(x[:, None] + at, at < PLAN.k)
-        TERMS: tl.constexpr = PLAN.terms
-        for _ in tl.static_range(TERMS):
-            top = as_bits(rest) >> 16
-            acc = tl.fma(tl.dot(weights, tl.trans(_as_bf16(top))), factors, acc)
-            taken = as_float(top << 16)
-            rest = tl.where(rest == taken, 0.0, rest - taken)  # Avoid inf - inf, which is NaN.
+        rest = load_floats(x[:, None] + at, at < k_end)
+        first, rest = _split_off(rest)
+        second, rest = _split_off(rest)
+        third, _ = _split_off(rest)
+        sums = tl.dot(weights, first)
+        acc = tl.fma(sums, factors, acc)
+        if PLAN.terms > 1:
+            acc = tl.fma(tl.dot(weights, second), factors, acc)
+        if PLAN.terms > 2:
+            acc = tl.fma(tl.dot(weights, third), factors, acc)
     return acc
+
+
+@triton.jit
+def _load_scaled(
+    w: tl.tuple, row_scales: tl.tensor, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
+    """Loads one step's weights times their byte scales."""
+    FORMAT: tl.constexpr = PLAN.w_format
+    BLOCK_K: tl.constexpr = PLAN.tile.block_k
+    codes, scales, stride = w
+    if PLAN.order == "fragments":
+        words = load_fragments(codes, k, k_end, BLOCK_K, PLAN)
+        word = load_scale_word(scales, stride, k, k_end, FORMAT, PLAN)
+        weights = fragments.to_bfloat16(words, word, row_scales, PLAN.use_ptx)
+    else:
+        elements = _load_elements(codes, k, k_end, PLAN)
+        stored = load_scales(scales, stride, k, k_end, FORMAT, PLAN)
+        if FORMAT.scale == "e4m3" and PLAN.is_hopper and not INTERPRETED:
+            values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        else:
+            values = scale_values(stored, FORMAT)
+        if FORMAT.scale == "e4m3":
+            values *= row_scales[:, None]
+        blocks = tl.reshape(elements, [codes.shape[0], BLOCK_K // FORMAT.block, FORMAT.block])
+        weights = tl.reshape(to_bf16(blocks * to_bf16(values)[:, :, None]), elements.shape)
+    if PLAN.k_unit % FORMAT.block != 0:  # Scaled padding could overflow, and inf * 0 is NaN.
+        inside = k + tl.arange(0, BLOCK_K)[None, :] < k_end
+        weights = tl.where(inside, weights, tl.zeros_like(weights))
+    return weights
 
 
 @triton.jit
 def bf16_mainloop(
     x: tl.tensor,
-    w: tl.tensor,
-    w_scales: tl.tensor,
-    scale_stride: tl.tensor,
-    global_power: tl.tensor,
-    first_k: tl.tensor,
+    w: tl.tuple,
+    row_scales: tl.tensor,
+    span: tl.tuple,
+    STAGES: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
+    """`w` and `span` are as in quantized_mainloops.py, and `x` has a pointer to each row.
+
+    `row_scales` is the power of two in NVFP4's global scale. Fragments bring their own.
+    """
     FORMAT: tl.constexpr = PLAN.w_format
     BLOCK_K: tl.constexpr = PLAN.tile.block_k
     assert_element(FORMAT)
@@ -146,22 +193,20 @@ def bf16_mainloop(
     tl.static_assert(
         (FORMAT.block % BLOCK_K if FORMAT.scale == "float32" else BLOCK_K % FORMAT.block) == 0
     )
-    acc = tl.zeros([w.shape[0], x.shape[0]], tl.float32)
-    for step in tl.range(PLAN.steps, num_stages=PLAN.tile.stages):
-        k = tl.multiple_of(first_k + step * BLOCK_K, BLOCK_K)
-        elements = _load_elements(w, k, PLAN)
+    codes, scales, stride = w
+    first_k, last_k, k_end = span
+    if PLAN.order == "fragments":
+        row_scales = load_row_scales(scales, stride, k_end)
+    acc = tl.zeros([codes.shape[0], x.shape[0]], tl.float32)
+    for counter in tl.range(first_k, last_k, BLOCK_K, num_stages=STAGES):
+        k = step_column(counter, PLAN)
         if FORMAT.scale == "float32":
-            power, rest = split_scale(load_scale(w_scales, scale_stride, k, FORMAT, PLAN))
-            weights = _to_bf16(elements * _to_bf16(power)[:, None])
+            power, rest = split_scale(load_scale(scales, stride, k, k_end, FORMAT.block, PLAN))
+            weights = to_bf16(_load_elements(codes, k, k_end, PLAN) * to_bf16(power)[:, None])
         else:
-            scales = scale_values(load_scales(w_scales, scale_stride, k, FORMAT, PLAN), FORMAT)
-            if FORMAT.scale == "e4m3":
-                scales *= global_power[:, None]
-            blocks = tl.reshape(elements, [w.shape[0], BLOCK_K // FORMAT.block, FORMAT.block])
-            weights = tl.reshape(_to_bf16(blocks * _to_bf16(scales)[:, :, None]), elements.shape)
-            if PLAN.k % FORMAT.block != 0:  # Scaled padding could overflow, and inf * 0 is NaN.
-                inside = k + tl.arange(0, BLOCK_K)[None, :] < PLAN.k
-                weights = tl.where(inside, weights, tl.zeros_like(weights))
-            rest = tl.full(w.shape, 1.0, tl.float32)
-        acc = _accumulate(weights, x, k, rest, acc, PLAN)
+            weights = _load_scaled(w, row_scales, k, k_end, PLAN)
+            rest = tl.full(codes.shape, 1.0, tl.float32)
+        acc = _accumulate(weights, x, k, k_end, rest, acc, PLAN)
+    if PLAN.order == "fragments":  # The sign bit marks a row with a NaN scale.
+        acc = tl.where(as_bits(row_scales)[:, None] < 0, float("nan"), acc)
     return acc

@@ -12,8 +12,19 @@ import triton
 import triton.language as tl
 
 from .bf16_mainloop import bf16_mainloop, split_scale
-from .numbers import load_floats, store_floats
-from .quantized_mainloops import block_scaled_mainloop, fp8_mainloop
+from .gates import apply_gate
+from .numbers import INFINITY_BITS, as_bits, load_floats, store_floats
+from .quantized_mainloops import (
+    block_scaled_mainloop,
+    folded_mainloop,
+    fp8_mainloop,
+    unfolded_mainloop,
+)
+
+
+@triton.jit
+def _clamp(bound: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(bound, 0), most).to(most.dtype)
 
 
 @triton.jit
@@ -22,68 +33,124 @@ def _find_rows(
 ) -> tuple[tl.tensor, ...]:
     """Returns the tile's group, first row and group end. Bounds are clamped to the rows of x."""
     BLOCK_M: tl.constexpr = PLAN.tile.block_m
-    tile = tile.to(tl.int64)
     if PLAN.grouping == "ends":
         slot = tl.arange(0, PLAN.group_slots)
-        ends = tl.minimum(tl.maximum(tl.load(bounds + slot, slot < groups, 0), 0), rows)
-        starts = tl.load(bounds + slot - 1, (slot > 0) & (slot < groups), 0)
-        starts = tl.minimum(tl.maximum(starts, 0), ends)
-        tiles = (ends - starts + BLOCK_M - 1) // BLOCK_M
+        ends = _clamp(tl.load(bounds + slot, slot < groups, 0), rows)
+        starts = _clamp(tl.load(bounds + slot - 1, (slot > 0) & (slot < groups), 0), ends)
+        tiles = ((ends - starts + BLOCK_M - 1) // BLOCK_M).to(tl.int64)
         before = tl.cumsum(tiles, 0) - tiles
         mine = (before <= tile) & (tile < before + tiles)
-        group = tl.sum(tl.where(mine, slot, 0), 0).to(tl.int64)
-        first = tl.sum(tl.where(mine, starts + (tile - before) * BLOCK_M, 0), 0)
+        group = tl.sum(tl.where(mine, slot, 0), 0)
+        first = tl.sum(tl.where(mine, starts + (tile - before).to(tl.int32) * BLOCK_M, 0), 0)
         end = tl.sum(tl.where(mine, ends, 0), 0)
     elif PLAN.grouping == "counts":
         capacity = rows // groups
         group = tile % groups
         first = group * capacity + tile // groups * BLOCK_M
-        end = group * capacity + tl.minimum(tl.maximum(tl.load(bounds + group), 0), capacity)
+        end = group * capacity + _clamp(tl.load(bounds + group), capacity)
     else:
-        group, first, end = tile * 0, tile * BLOCK_M, rows.to(tl.int64)
-    return group, first, end
+        group, first, end = tile * 0, tile * BLOCK_M, rows
+    return group.to(tl.int64), first, end
+
+
+@triton.jit
+def _row_length(k: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    return (k + (FORMAT.block - 1)) // FORMAT.block * (FORMAT.block * FORMAT.element.bits // 8)
+
+
+@triton.jit
+def _weight_rows(first_column: tl.tensor, columns: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Returns the tile's rows of the weights. Those past the last repeat it, and need no mask.
+
+    With a gate, eight gate rows alternate with their eight up rows, since a thread's accumulators
+    are eight rows apart.
+    """
+    row = tl.arange(0, PLAN.tile.block_n)
+    if PLAN.is_gated:
+        n = tl.minimum(first_column + row // 16 * 8 + row % 8, columns - 1) + row // 8 % 2 * columns
+    else:
+        n = tl.minimum(first_column + row, columns - 1)
+    return n.to(tl.int64)
+
+
+@triton.jit
+def _store_tile(
+    acc: tl.tensor, output: tl.tuple, row: tl.tensor, end: tl.tensor, PLAN: tl.constexpr
+) -> None:
+    """Adds the bias, applies the gate, and stores the tile's rows before `end`."""
+    out, targets, bias, first_column, columns = output
+    GATE: tl.constexpr = PLAN.gate
+    WIDTH: tl.constexpr = PLAN.tile_columns
+    if PLAN.has_bias:  # Only the first split of K adds the bias.
+        n = _weight_rows(first_column, columns, PLAN)
+        acc += load_floats(bias + n, n * 0 == tl.program_id(1))[:, None]
+    if PLAN.is_gated:
+        pairs = tl.permute(tl.reshape(acc, [WIDTH // 8, 2, 8, acc.shape[1]]), [0, 2, 3, 1])
+        g, up = tl.split(pairs)
+        acc = tl.reshape(apply_gate(g, up, GATE), [WIDTH, acc.shape[1]])
+    elif GATE is not None:
+        acc = apply_gate(acc, acc, GATE)
+    target = tl.load(targets + row, row < end, 0) if PLAN.scatters else row.to(tl.int64)
+    column = first_column + tl.arange(0, WIDTH)
+    mask = (column < columns)[:, None] & (row < end)[None, :]
+    store_floats(out + target[None, :] * columns + column[:, None], acc, mask)
 
 
 @triton.jit
 def _gemm_tile(
     operands: tl.tuple,
-    weights: tl.tuple,
-    extent: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    MAINLOOP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     PLAN: tl.constexpr,
-) -> None:
-    x, x_scales, out, sources, targets = operands
-    w, w_scales, scale_stride, global_power, factor, bias = weights
-    first, end, column, columns = extent
+) -> tl.tensor:
+    """Computes BLOCK_M rows from `first`, and returns whether it stored them.
+
+    Only the folded loop may not, which is when a result is not finite.
+    """
+    activations, w, global_scales, span, output = operands
+    x, x_scales, sources = activations
+    X: tl.constexpr = PLAN.x_format
+    STAGES: tl.constexpr = PLAN.tile.small_stages if BLOCK_M == 16 else PLAN.tile.stages
 
     # Rows past the group's end reread its last row, so loads need no mask and stay in the group.
     row = first + tl.arange(0, BLOCK_M)
-    source = tl.minimum(row, end - 1)
-    target = tl.load(targets + source) if PLAN.scatters else source
+    source = tl.minimum(row, end - 1).to(tl.int64)
     if PLAN.gathers:
         source = tl.load(sources + source)
 
-    first_k = tl.program_id(1) * (PLAN.steps * PLAN.tile.block_k)
-    x_rows = x + source * PLAN.x_row_length
-    if PLAN.mainloop == "bf16":
-        acc = bf16_mainloop(x_rows, w, w_scales, scale_stride, global_power, first_k, PLAN)
+    if MAINLOOP == "bf16":
+        # NVFP4's global scale goes into the weights, except for what is not a power of two.
+        power = tl.zeros(w[0].shape, tl.float32)
+        if PLAN.w_format.scale == "e4m3":
+            power, factor = split_scale(tl.load(global_scales))
+        acc = bf16_mainloop(x + source * span[2], w, power, span, STAGES, PLAN)
+        if PLAN.w_format.scale == "e4m3":
+            acc *= factor[:, None]
     else:
-        x_scales = x_scales + source * ((PLAN.k - 1) // PLAN.x_format.block + 1)
-        if PLAN.mainloop == "fp8":
-            acc = fp8_mainloop(x_rows, x_scales, w, w_scales, scale_stride, first_k, PLAN)
+        SPAN: tl.constexpr = X.block * (4 if x_scales.dtype.element_ty == tl.int32 else 1)
+        x_rows = x + source * _row_length(span[2], X), x_scales + source * tl.cdiv(span[2], SPAN)
+        if MAINLOOP == "fp8":
+            acc = fp8_mainloop(x_rows, w, span, STAGES, PLAN)
+        elif MAINLOOP == "folded":
+            acc = folded_mainloop(x_rows, w, span, STAGES, PLAN)
+        elif MAINLOOP == "unfolded":
+            acc = unfolded_mainloop(x_rows, w, span, PLAN)
         else:
-            acc = block_scaled_mainloop(x_rows, x_scales, w, w_scales, scale_stride, first_k, PLAN)
+            acc = block_scaled_mainloop(x_rows, w, span, STAGES, PLAN)
 
-    # Apply the part of NVFP4's global scale that is not a power of two, and then the bias.
-    if PLAN.w_format.scale == "e4m3":
-        acc *= factor[:, None]
-    acc += bias[:, None]
-    mask = (column < columns)[:, None] & (row < end)[None, :]
-    store_floats(out + target[None, :] * columns + column[:, None], acc, mask)
+    is_stored = first < end
+    if MAINLOOP == "folded":
+        is_stored = tl.max(tl.max(as_bits(acc) & INFINITY_BITS, 1), 0) < INFINITY_BITS
+        end = tl.where(is_stored, end, first)
+    _store_tile(acc, output, row, end, PLAN)
+    return is_stored
 
 
 # These arguments vary between calls, and specializing on them would cause recompiles.
-_DYNAMIC = ["rows", "groups", "scale_group_stride", "global_group_stride", "global_row_stride"]
+_DYNAMIC = ["rows", "k_units", "split_steps", "groups", "scale_group_stride"]
+_DYNAMIC += ["global_group_stride", "global_row_stride"]
 
 
 @triton.jit(do_not_specialize=_DYNAMIC)
@@ -100,6 +167,8 @@ def gemm_kernel(
     targets: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    k_units: tl.tensor,
+    split_steps: tl.tensor,
     groups: tl.tensor,
     scale_group_stride: tl.tensor,
     scale_row_stride: tl.tensor,
@@ -108,69 +177,42 @@ def gemm_kernel(
     global_row_stride: tl.tensor,
     PLAN: tl.constexpr,
 ) -> None:
-    """Computes one tile of `out` [split_k, rows, columns].
+    """Computes one tile of `out` [splits of K, rows, columns].
 
     If the plan gathers, row r reads x[sources[r]]. If it scatters, row r writes out[targets[r]].
+    K comes in the plan's units, from which the compiler knows how the rows are aligned.
     """
     TILE: tl.constexpr = PLAN.tile
+    W: tl.constexpr = PLAN.w_format
+    MAINLOOP: tl.constexpr = PLAN.mainloop
     # Row tiles vary fastest, so that programs which share weights run together and hit in L2.
-    row_tiles = tl.num_programs(0) // tl.cdiv(columns, TILE.block_n)
+    row_tiles = tl.num_programs(0) // tl.cdiv(columns, PLAN.tile_columns)
     group, first, end = _find_rows(tl.program_id(0) % row_tiles, bounds, rows, groups, PLAN)
     if first < end:
-        column = tl.program_id(0) // row_tiles * TILE.block_n + tl.arange(0, TILE.block_n)
-        n = tl.minimum(column, columns - 1).to(tl.int64)
-        w_rows = w + (group * columns + n) * PLAN.w_row_length
-        scale_rows = w_scales + group * scale_group_stride
-        scale_rows += n // PLAN.w_format.block_rows * scale_row_stride
+        k_end = k_units * PLAN.k_unit
+        first_k = tl.program_id(1) * split_steps * TILE.block_k
+        span = first_k, tl.minimum(first_k + split_steps * TILE.block_k, k_end), k_end
 
-        power, factor = tl.zeros(n.shape, tl.float32), tl.zeros(n.shape, tl.float32)
-        if PLAN.w_format.scale == "e4m3":
-            global_at = global_scales + group * global_group_stride + n * global_row_stride
-            power, factor = split_scale(tl.load(global_at))
-        bias_values = tl.zeros(n.shape, tl.float32)
-        if PLAN.has_bias:  # Only the first split of K adds the bias.
-            at = bias + group * columns + n
-            bias_values = load_floats(at, n < tl.where(tl.program_id(1) == 0, columns, 0))
-
+        first_column = tl.program_id(0) // row_tiles * PLAN.tile_columns
+        n = _weight_rows(first_column, columns, PLAN)
+        group_row = group * columns * (2 if PLAN.is_gated else 1)
+        length = (k_end + 63) // 64 * 8 if PLAN.order == "fragments" else _row_length(k_end, W)
+        w_rows = w + (group_row + n) * length
+        scale_rows = w_scales + group * scale_group_stride + n // W.block_rows * scale_row_stride
+        global_rows = global_scales + group * global_group_stride + n * global_row_stride
         split_out = out + tl.program_id(1).to(tl.int64) * rows * columns
-        operands = (x, x_scales, split_out, sources, targets)
-        weights = (w_rows, scale_rows, scale_stride, power, factor, bias_values)
-        extent = (first, end, column, columns)
+        output = split_out, targets, bias + group_row, first_column, columns
+        weights = w_rows, scale_rows, scale_stride
+        operands = (x, x_scales, sources), weights, global_rows, span, output
+
         # Only the device knows a group's size, so the kernel holds code for both tile heights.
         if TILE.small_m == TILE.block_m:  # noqa: SIM114 (this test runs at compile time)
-            _gemm_tile(operands, weights, extent, TILE.block_m, PLAN)
+            is_stored = _gemm_tile(operands, first, end, MAINLOOP, TILE.block_m, PLAN)
         elif end - first > TILE.small_m:
-            _gemm_tile(operands, weights, extent, TILE.block_m, PLAN)
+            is_stored = _gemm_tile(operands, first, end, MAINLOOP, TILE.block_m, PLAN)
         else:
-            _gemm_tile(operands, weights, extent, TILE.small_m, PLAN)
-
-
-@triton.jit(do_not_specialize=["experts"])
-def reduce_kernel(
-    parts: tl.tensor,
-    ids: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tensor,
-    columns: tl.tensor,
-    row_stride: tl.tensor,
-    part_stride: tl.tensor,
-    experts: tl.tensor,
-    PARTS: tl.constexpr,
-    ROUTED: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Sums split-K partial results, or a token's expert outputs times its routing weights."""
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    total = tl.zeros([WIDTH], tl.float32)
-    for part in tl.static_range(PARTS):
-        at = parts + row * row_stride + tl.full([], part, tl.int64) * part_stride + column
-        if ROUTED:
-            expert = tl.load(ids + row * PARTS + part)
-            # An id out of range masks every column, since its output and weight may be garbage.
-            live = column < tl.where(expert >= 0, tl.where(expert < experts, columns, 0), 0)
-            weight = load_floats(weights + row * PARTS + part + column * 0, live)
-            total += tl.load(at, live, 0.0) * weight
-        else:
-            total += tl.load(at, column < columns, 0.0)
-    store_floats(out + row * columns + column, total, column < columns)
+            is_stored = _gemm_tile(operands, first, end, MAINLOOP, TILE.small_m, PLAN)
+        if MAINLOOP == "folded":  # noqa: SIM102 (so does this one)
+            if not is_stored:
+                for row in range(0, tl.minimum(end - first, TILE.block_m).to(tl.int32), 16):
+                    _gemm_tile(operands, first + row, end, "unfolded", 16, PLAN)

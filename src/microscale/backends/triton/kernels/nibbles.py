@@ -1,13 +1,13 @@
 """Converts E2M1 nibbles to E4M3 or bfloat16 for the tensor cores, with shifts and masks alone.
 
-Each routine has a PTX version that converts four bytes at once, in a third of the instructions.
-An output depends only on its own input byte, so it does not matter which four Triton packs.
+Each routine has a PTX version, in a third of the instructions. An output depends only on its own
+input byte, so it does not matter which bytes Triton packs together.
 """
 
 import triton
 import triton.language as tl
 
-TO_E4M3_PTX = tl.constexpr("""{
+_TO_E4M3 = tl.constexpr("""{
 .reg .b32 bytes, magnitude, sign;
 mov.b32 bytes, $2;
 shl.b32 magnitude, bytes, 2;
@@ -33,7 +33,7 @@ and.b32 magnitude, magnitude, 0x01C001C0;
 and.b32 sign, {pair}, 0x80008000;
 or.b32 {high}, magnitude, sign;"""
 
-TO_BFLOAT16_PTX = tl.constexpr(
+_TO_BFLOAT16 = tl.constexpr(
     """{
 .reg .b32 first, second, magnitude, sign;
 prmt.b32 first, $4, 0, 0x1404;
@@ -43,32 +43,46 @@ prmt.b32 second, $4, 0, 0x3424;"""
     + "\n}"
 )
 
+# In the public order, one byte fills one of the MMA's registers. A multiplication shifts it twice.
+_BYTE_TO_BFLOAT16 = tl.constexpr("""{
+.reg .b32 magnitudes, signs;
+mad.lo.u32 magnitudes, $2, 0x00040040, 0;
+mad.lo.u32 signs, $2, 0x01001000, 0;
+and.b32 magnitudes, magnitudes, 0x01C001C0;
+lop3.b32 magnitudes, magnitudes, signs, 0x80008000, 0xF8;
+mov.b32 {$0, $1}, magnitudes;
+}""")
+
 
 @triton.jit
-def to_e4m3(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the low and the high nibbles as E4M3 bytes, scaled by 1 / 64."""
+def to_e4m3(packed: tl.tensor, HALVES: tl.constexpr, USE_PTX: tl.constexpr) -> tl.tensor:
+    """Returns the elements in order as E4M3 bytes, scaled by 1 / 64."""
     if USE_PTX:
         low, high = tl.inline_asm_elementwise(
-            TO_E4M3_PTX, "=r,=r,r", [packed], (tl.uint8, tl.uint8), is_pure=True, pack=4
+            _TO_E4M3, "=r,=r,r", [packed], (tl.uint8, tl.uint8), is_pure=True, pack=4
         )
     else:
         low = (packed << 2 & 0x1C) | (packed << 4 & 0x80)
         high = (packed >> 2 & 0x1C) | (packed & 0x80)
-    return low, high
+    return interleave(low, high, HALVES)
 
 
 @triton.jit
-def to_bfloat16(packed: tl.tensor, USE_PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the low and the high nibbles as bfloat16 bits, scaled by 2^-126."""
-    if USE_PTX:
+def to_bfloat16(packed: tl.tensor, HALVES: tl.constexpr, USE_PTX: tl.constexpr) -> tl.tensor:
+    """Returns the elements in order as bfloat16 bits, scaled by 2^-126."""
+    if USE_PTX and not HALVES:
         low, high = tl.inline_asm_elementwise(
-            TO_BFLOAT16_PTX, "=r,=r,=r,=r,r", [packed], (tl.uint16, tl.uint16), is_pure=True, pack=4
+            _BYTE_TO_BFLOAT16, "=h,=h,r", [packed.to(tl.int32)], (tl.uint16, tl.uint16), True, 1
+        )
+    elif USE_PTX:
+        low, high = tl.inline_asm_elementwise(
+            _TO_BFLOAT16, "=r,=r,=r,=r,r", [packed], (tl.uint16, tl.uint16), is_pure=True, pack=4
         )
     else:
         wide = packed.to(tl.uint16)
         low = (wide << 6 & 0x1C0) | (wide << 12 & 0x8000)
         high = (wide << 2 & 0x1C0) | (wide << 8 & 0x8000)
-    return low, high
+    return interleave(low, high, HALVES)
 
 
 @triton.jit

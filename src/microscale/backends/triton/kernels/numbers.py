@@ -48,6 +48,21 @@ def bfloat16_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_bf16(bits: tl.tensor) -> tl.tensor:
+    """Reads bits as bfloat16. The interpreter cannot compute in bfloat16, so it gets float32."""
+    if INTERPRETED:
+        values = as_float(bits.to(tl.int32) << 16)
+    else:
+        values = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return values
+
+
+@triton.jit
+def to_bf16(values: tl.tensor) -> tl.tensor:
+    return as_bf16(bfloat16_bits(values)) if INTERPRETED else values.to(tl.bfloat16)
+
+
+@triton.jit
 def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if pointers.dtype.element_ty == tl.bfloat16:
         tl.store(pointers.to(tl.pointer_type(tl.int16)), bfloat16_bits(values), mask)

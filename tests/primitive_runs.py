@@ -7,9 +7,13 @@ from microscale.backends import primitives as p
 from microscale.ops import primitives as in_pytorch
 
 
-def owner():
+def owner(operation=None):
     """The chosen backend's own primitives, or else those in PyTorch."""
-    return backend_for(CPU).PRIMITIVES or in_pytorch
+    backend = backend_for(CPU)
+    is_recurrent = isinstance(operation, p.CausalConv | p.GatedDelta)
+    if backend.FITS_CUDA_GRAPHS and (is_recurrent or getattr(operation, "cache_format", None)):
+        return in_pytorch  # Triton has no kernels for these.
+    return backend.PRIMITIVES or in_pytorch
 
 
 def values(*tensors):
@@ -22,9 +26,9 @@ def stateless_step(token_ids):
 
 
 def compiled(operation, width, inputs):
-    assert owner().supports(operation)
+    assert owner(operation).supports(operation)
     result = p.Value(len(inputs), width)
-    return owner().compile([(result, operation)], inputs, [result])
+    return owner(operation).compile([(result, operation)], inputs, [result])
 
 
 def run(kind, width, tensors, *fields, **named):
@@ -41,7 +45,7 @@ def run(kind, width, tensors, *fields, **named):
 
 def dirty_pool(operation, entries):
     """Every float in it is NaN, and so is every scale of a quantized cache."""
-    shape, dtype = owner().pool_entry(operation)
+    shape, dtype = owner(operation).pool_entry(operation)
     return torch.empty(entries, *shape, dtype=dtype).view(torch.uint8).fill_(255).view(dtype)
 
 

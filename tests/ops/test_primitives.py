@@ -194,7 +194,8 @@ def test_moe(backend, format):
     result = run(p.Moe, 64, [x, torch.cat([ids.float(), chosen], 1)], *options)
     exact = oracle.rounded(x if format else x.bfloat16(), format), *map(exact_values, weights)
     expected = oracle.expert_layer(*exact, ids, chosen.double(), gate.name, biases, format)
-    assert_close(result, expected, 1e-5)
+    # A GPU keeps the values between the two GEMMs in bfloat16, like its input.
+    assert_close(result, expected, 2e-2 if backend == "triton" and format is None else 1e-5)
 
 
 def test_values_survive_until_their_last_use(backend):

@@ -17,6 +17,11 @@ def inputs(*widths, lengths=LENGTHS):
     return [[torch.randn(length, width) for width in widths] for length in lengths]
 
 
+def tolerance(backend):
+    """On tensor cores, queries and probabilities are two bfloat16 terms, or about 17 bits."""
+    return 3e-5 if backend == "triton" else 5e-6
+
+
 def attended(op, q, k, v=None):
     def cached(x):
         x = x.view(len(x), op.kv_heads, -1)
@@ -48,6 +53,7 @@ def attention(heads, kv_heads, head_dim, value_dim, lengths=LENGTHS, **options):
 ATTENTIONS = {
     "multi-head": ((2, 2, 64, 64), {"cache_dtype": torch.float32}),
     "grouped": ((14, 2, 32, 32), {}),
+    "a group wider than a tile": ((18, 1, 40, 16), {}),
     "odd widths": ((3, 1, 21, 50), {"cache_dtype": torch.float16}),
     "window of 1": ((2, 1, 16, 16), {"window": 1}),
     "window of a page": ((4, 2, 16, 16), {"window": 16}),
@@ -65,7 +71,7 @@ def test_attention(backend, name):
     sizes, options = ATTENTIONS[name]
     op, segment, sequences = attention(*sizes, **options)
     for result, given in zip(run_steps(segment, op, sequences, SCHEDULE), sequences, strict=True):
-        assert_close(result, attended(op, *given), 5e-6)
+        assert_close(result, attended(op, *given), tolerance(backend))
 
 
 @pytest.mark.parametrize("window", [None, 300])
@@ -74,7 +80,7 @@ def test_attention_over_a_long_sequence(backend, window, monkeypatch):
     sinks = torch.tensor([-3.0, 9.0])
     op, segment, sequences = attention(2, 1, 16, 16, [700], window=window, sinks=sinks)
     (result,) = run_steps(segment, op, sequences, [[255], [1], [1], [400], [41], [1], [1]])
-    assert_close(result, attended(op, *sequences[0]), 5e-6)
+    assert_close(result, attended(op, *sequences[0]), tolerance(backend))
 
 
 def test_attention_to_another_layers_cache(backend):
@@ -87,7 +93,7 @@ def test_attention_to_another_layers_cache(backend):
     for result, (_, k, v) in zip(
         run_steps(segment, first, sequences, SCHEDULE), sequences, strict=True
     ):
-        assert_close(result[:, 96:], attended(second, result[:, :96], k, v), 5e-6)
+        assert_close(result[:, 96:], attended(second, result[:, :96], k, v), tolerance(backend))
 
 
 def causal_conv(width, taps, dtype, has_bias, lengths=LENGTHS):

@@ -2,8 +2,9 @@
 
 This is the only schema: the native core reads each operation's fields by name. Every operation
 makes one `Value`, float32 [rows, width] with a row for each token, and changes none of its inputs.
-No row's result may depend on the other sequences in the step. Float weights are contiguous, in any
-of the model's dtypes, and are shared with the model rather than copied.
+No row's result may depend on the other sequences in the step, though on a GPU their number may
+change the order of a sum. Float weights are contiguous, in any of the model's dtypes, and are
+shared with the model rather than copied.
 """
 
 from collections.abc import Callable, Sequence
@@ -217,7 +218,7 @@ class Call(NamedTuple):
 
     inputs: tuple[Value, ...]
     function: Callable[..., Tensor]
-    fits_cuda_graphs: bool = False
+    fits_cuda_graphs: bool = False  # If not, it runs between two graphs, on the unpadded rows.
 
 
 Stateful = Attention | CausalConv | GatedDelta

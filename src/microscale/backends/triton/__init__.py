@@ -1,8 +1,10 @@
-"""The GPU backend, in Triton. Its GEMMs never sync with the host, so CUDA graphs capture them."""
+"""The GPU backend, in Triton. Its kernels never sync with the host, so CUDA graphs capture them."""
 
 import torch
 
+from ..primitives import Primitives
 from ..reference.token_dispatch import find_route, gather_rows, sort_choices
+from . import program
 from .codec import dequantize, quantize
 from .heuristics import supports
 from .layout import LAYOUTS, prepare
@@ -24,7 +26,7 @@ __all__ = [
     "supports",
 ]
 
-PRIMITIVES = None
+PRIMITIVES: Primitives = program
 FITS_CUDA_GRAPHS = True
 
 

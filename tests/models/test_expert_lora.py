@@ -185,6 +185,13 @@ def test_what_cannot_be_adapted_is_refused(architecture, config, message):
         peft.get_peft_model(pair(architecture)[0], config)
 
 
+def test_shared_experts_get_adapters_where_routed_ones_cannot():
+    with pytest.warns(UserWarning, match="get no adapter.*lora_dropout"):
+        tuned = peft.get_peft_model(pair("qwen2_moe")[0], lora(None, MLP, lora_dropout=0.1))
+    adapted_layers = {name.partition(".mlp.")[2] for name in tuned.targeted_module_names}
+    assert adapted_layers == {f"shared_expert.{name}" for name in MLP}
+
+
 def test_experts_on_the_host_refuse_adapters(tmp_path):
     packed, floats = pair()
     for module in packed.modules():

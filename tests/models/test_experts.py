@@ -333,5 +333,8 @@ def test_expert_parallelism(on_ranks, tmp_path):
             torch.testing.assert_close(ours.logprobs, alone.logprobs, rtol=0, atol=atol)
         with pytest.raises(ValueError, match="cannot split the DbrxExpertGLU"):
             mx.load(tmp_path / "dbrx", "mxfp6", expert_parallel=dist.group.WORLD)
+        config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+        with pytest.raises(ValueError, match="without experts_device and expert_parallel"):
+            peft.get_peft_model(part, config)
 
     on_ranks(2, run)

@@ -249,7 +249,7 @@ def test_models_health_and_metrics(server):
 def test_adapters_by_name(tmp_path, has_hook):
     tokenizer, names, expected = chat_tokenizer("qwen3"), ["tiny", "a", "b.v2"], {}
     for seed, (name, targets) in enumerate(
-        zip(names, (None, ["v_proj"], ["v_proj", "o_proj"]), strict=True)
+        zip(names, (None, ["v_proj"], ["o_proj", "down_proj"]), strict=True)
     ):
         model = packed(tokenizer)
         if targets:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from peft.tuners import lora
+from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import Tensor, nn
 
@@ -112,6 +113,22 @@ def adapting_experts(model: nn.Module, config: Any) -> Iterator[None]:
         for module in model.modules():
             if type(module) is lora.ParamWrapper and isinstance(module.get_param(), PackedWeight):
                 module.__class__ = ParamWrapper
+
+
+def keep_linear_namesakes(model: nn.Module, config: Any) -> None:
+    """Spells out the targeted linear layers that share a stack's name, as shared experts' do.
+
+    peft drops a target such as "down_proj" if it also matches a packed stack, which is a module.
+    """
+    if config.peft_type == "LORA" and isinstance(config.target_modules, set):
+        stacks = {name for experts in _experts(model).values() for name in children_of(experts)}
+        shared = stacks & config.target_modules
+        config.target_modules |= {
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear) and name.rpartition(".")[2] in shared
+            if check_target_module_exists(config, name)
+        }
 
 
 def _refuse_reordered(name: str) -> NoReturn:

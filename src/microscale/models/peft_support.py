@@ -121,6 +121,8 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
         with contextlib.ExitStack() as stack:
             if adapts_experts:
                 stack.enter_context(expert_lora.adapting_experts(model, config))
+            elif has_experts:
+                expert_lora.keep_linear_namesakes(model, config)
             inject(self, model, adapter_name, *rest, **more)
         if packed := packed_targets(model, config, adapts_experts):
             _skip_targets(config, packed, remedy)

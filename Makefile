@@ -140,7 +140,7 @@ test-triton: install build/triton-newest
 		triton==3.6.0 "numpy<2.4"
 	$(call interpret,newest)
 	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends \
-		-k "not (sm_80 or sm_100 or gfx950)"
+		tests/gpu/test_compiled_primitives.py -k "not (sm_80 or sm_100 or gfx950)"
 
 # With the Python and packages that the machine has: nothing is installed or downloaded.
 # ONLY="moe model" picks parts.

@@ -74,7 +74,7 @@ BUDGETS = {
         ("gemm", "bfloat16", "mxfp4", 128, "contiguous"): {16: 250, 32: 250},
         ("gemm", "bfloat16", "mxfp4", 512, "contiguous"): {16: 250, 64: 250},
         ("gemm", "bfloat16", "mxfp4", 1024, "masked"): {16: 250, 64: 250},
-        ("gemm", "bfloat16", "mxfp4", 16, "dense", 2880): {16: 250},
+        ("gemm", "bfloat16", "mxfp4", 128, "contiguous", 2880): {16: 250, 32: 255},
         ("gemm", "bfloat16", "mxfp4", 1024): {128: 250},
         ("moe", "mxfp4", 2, "silu"): {16: 250},
     },

@@ -78,9 +78,7 @@ class Gemm:
             grouping, self.bounds, max_m = "counts", groups.counts.contiguous(), m // count
 
         codes, scales = w.codes.contiguous(), _in_words(w.scales)
-        if (
-            scales.stride(-1) * scales.shape[-1] >= 1 << 31
-        ):  # The kernel's offsets along K are int32.
+        if scales.stride(-1) * scales.shape[-1] >= 1 << 31:  # Offsets along K are int32.
             scales = scales.contiguous()
         codes = codes.view(torch.int32) if order == "fragments" else codes
         self.weights = codes, scales, w.global_scale

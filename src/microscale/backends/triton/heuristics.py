@@ -211,13 +211,12 @@ def _choose_split_k(problem: Problem, tile: Tile) -> int:
 def candidates(problem: Problem) -> list[Tile]:
     """Returns the tiles that autotuning times: the default tile first, then variations of it."""
     tile = choose_tile(problem)
+    uncapped = replace(tile, max_registers=None)
     shapes = [(128, 4), (128, 8)] + [(64, 4)] * (problem.mainloop != "block_scaled")
     others = [
-        Tile(
-            tile.block_m, tile.small_m, block_n, tile.block_k, warps, stages, stages, None, split_k
-        )
-        for block_n, warps in shapes
+        replace(uncapped, block_n=n, warps=warps, stages=stages, small_stages=stages, split_k=split)
+        for n, warps in shapes
         for stages in (2, 3, 5)
-        for split_k in sorted({tile.split_k, max(tile.split_k // 2, 1)})
+        for split in sorted({tile.split_k, max(tile.split_k // 2, 1)})
     ]
     return [tile, *(other for other in others if other != tile)]

@@ -95,15 +95,6 @@ def _load_elements(
 
 
 @triton.jit
-def _split_off(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the top bits of float32 values as the dot's right operand, and the remainder."""
-    top = as_bits(values) >> 16
-    taken = as_float(top << 16)
-    # An infinity leaves 0, and not inf - inf.
-    return tl.trans(as_bf16(top)), tl.where(values == taken, 0.0, values - taken)
-
-
-@triton.jit
 def _accumulate(
     weights: tl.tensor,
     x: tl.tensor,
@@ -131,15 +122,17 @@ def _accumulate(
     else:
         at = k + tl.arange(0, PLAN.tile.block_k)[None, :]
         rest = load_floats(x[:, None] + at, at < k_end)
-        first, rest = _split_off(rest)
-        second, rest = _split_off(rest)
-        third, _ = _split_off(rest)
-        sums = tl.dot(weights, first)
-        acc = tl.fma(sums, factors, acc)
-        if PLAN.terms > 1:
-            acc = tl.fma(tl.dot(weights, second), factors, acc)
-        if PLAN.terms > 2:
-            acc = tl.fma(tl.dot(weights, third), factors, acc)
+        # Splitting off every term before the first dot lets them share one barrier.
+        TERMS: tl.constexpr = PLAN.terms
+        terms: tl.tuple = ()
+        for _ in tl.static_range(TERMS - 1):
+            top = as_bits(rest) >> 16
+            terms += (as_bf16(top),)
+            taken = as_float(top << 16)
+            rest = tl.where(rest == taken, 0.0, rest - taken)  # Avoid inf - inf, which is NaN.
+        terms += (as_bf16(as_bits(rest) >> 16),)
+        for i in tl.static_range(TERMS):
+            acc = tl.fma(tl.dot(weights, tl.trans(terms[i])), factors, acc)
     return acc
 
 

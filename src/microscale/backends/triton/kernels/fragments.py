@@ -137,6 +137,12 @@ def block_to_e4m3(words: tl.tensor, half: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _table_at_zero(least: tl.tensor, TABLE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Returns TABLE - least * STEP. It wraps around, and adding scale * STEP wraps it back."""
+    return tl.add(tl.mul(least, -STEP, sanitize_overflow=False), TABLE, sanitize_overflow=False)
+
+
+@triton.jit
 def to_scaled_e4m3(
     words: tl.tensor, scales: tl.tensor, row_scales: tl.tensor, USE_PTX: tl.constexpr
 ) -> tl.tensor:
@@ -148,8 +154,8 @@ def to_scaled_e4m3(
     ROWS: tl.constexpr = words.shape[0]
     least = (as_bits(row_scales) >> 23) - 5  # The scale byte whose d is 0.
     if USE_PTX:
-        low = (0x14100800 - least * 0x08080800)[:, None, None]
-        high = (0x24201C18 - least * 0x08080808)[:, None, None]
+        low = _table_at_zero(least, 0x14100800, 0x08080800)[:, None, None]
+        high = _table_at_zero(least, 0x24201C18, 0x08080808)[:, None, None]
         even, odd = tl.split(tl.reshape(words, [ROWS, 2, 4, 2]))
         selectors = tl.join(tl.full([ROWS], 0x4440, tl.int32), tl.full([ROWS], 0x4442, tl.int32))
         inputs = even, odd, scales[:, None, None], low, high, selectors[:, :, None]

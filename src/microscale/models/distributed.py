@@ -73,7 +73,9 @@ class DistributedExperts(PackedExperts):
     _shared: _SharedState
     _name: str
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(  # type: ignore[override]  # These experts take no adapter's terms.
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
         return self.forward_float32(hidden_states, top_k_index, top_k_weights).to(
             hidden_states.dtype
         )

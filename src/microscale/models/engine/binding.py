@@ -51,7 +51,7 @@ def bind(model: Any, kv_cache_format: str | None = None, records_routing: bool =
     except UnsupportedError as error:
         place = "" if error.module in (None, base) else f" (in {_names(base, [error.module])})"
         view, blocks = view_of(model, base, b)
-        bound = f"; the CPU core runs {_names(base, blocks)}" if blocks else ""
+        bound = f"; {_kernels(b)} runs {_names(base, blocks)}" if blocks else ""
         return Binding(None, view, f"transformers, because {error}{place}{bound}")
 
 
@@ -107,13 +107,17 @@ def _describe(model: Any, b: Builder) -> str:
         for module, first, end, *_ in b.spans:
             for index in range(first, end):
                 owners.setdefault(index, module)
-        notes.append(f"the CPU core does not run {_names(model, map(owners.get, slow), 1)}")
+        notes.append(f"{_kernels(b)} does not run {_names(model, map(owners.get, slow), 1)}")
     reasons: dict[str, list[nn.Module]] = {}
     for module, reason in b.own_forwards:
         reasons.setdefault(reason, []).append(module)
     for reason, modules in reasons.items():
         notes.append(f"{_names(model, modules)} runs its own forward, because {reason}")
     return "; ".join(["lean, native" if own and not notes else "lean, in PyTorch", *notes])
+
+
+def _kernels(b: Builder) -> str:
+    return "the CPU core" if b.device.type == "cpu" else "the GPU backend"
 
 
 def _names(model: nn.Module, modules: Iterable[Any], parts: int = 0) -> str:

@@ -129,7 +129,7 @@ build-variants: install
 test-variants: strict-build build-variants
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --on foreign
 
-# The GPU kernels without a GPU, in Triton's interpreter and compiled: for four GPUs by the newest
+# The GPU kernels without a GPU, in Triton's interpreter and compiled: for five GPUs by the newest
 # Triton, and for Hopper by the oldest that we support, whose interpreter needs NumPy under 2.4.
 interpret = PYTHONPATH=build/triton-$(1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
 	"$(BIN)/pytest" -q -n auto --on triton

@@ -17,6 +17,7 @@ from .numerics.gates import GATES, Gate
 from .ops.codec import dequantize, prepare, quantize
 from .ops.experts import moe
 from .ops.matmul import grouped_linear, linear, masked_linear
+from .ops.primitive_checks import CHECKS
 from .tensor import QuantizedTensor
 
 _ACTIVATION_FORMATS = (None, *(name for name, f in FORMATS.items() if f.block_rows == 1))
@@ -29,7 +30,7 @@ _EXPERTS, _INNER = 5, 41
 
 class Case(NamedTuple):
     operation: str
-    format: str
+    format: str  # For the engine, the kind of operation.
     faults: Callable[[], Iterator[str]]
 
 
@@ -40,12 +41,18 @@ def cases(device: torch.device, thorough: bool = True) -> list[Case]:
         Case(check.__name__.lstrip("_"), format, partial(check, format, device, thorough))
         for check in (_codec, _linear, _aligned, _grouped, _moe)
         for format in (FORMATS if thorough else sample.get(check, FORMATS))
-    ]
+    ] + [Case("engine", name, partial(check, device)) for name, check in CHECKS.items()]
 
 
 def _normal(seed: int, device: torch.device, *shape: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
+
+
+def _weights(values: Tensor, format: str, rule: str | None = None) -> QuantizedTensor:
+    """Quantizes on the reference backend, so that a GPU compiles no encoder for a GEMM's case."""
+    with use_backend("reference"):
+        return quantize(values, format, rule)
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:
@@ -96,7 +103,7 @@ def _sum_tolerance(x: Tensor, w: QuantizedTensor, format: str | None = None) -> 
 
 
 def _linear(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
-    w, bias = prepare(quantize(_normal(1, device, _N, _K), format)), _normal(2, device, _N)
+    w, bias = prepare(_weights(_normal(1, device, _N, _K), format)), _normal(2, device, _N)
     if not thorough:
         x = _normal(13, device, 13, _K).bfloat16()
         if not _agrees(partial(linear, x, w, bias), _sum_tolerance(x, w)):
@@ -118,7 +125,9 @@ def _linear(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
 def _aligned(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     """Checks tile-aligned N and K, with K long enough for split-K, and M larger than one tile."""
     rule = "rceil" if format == "fp4_g32" else None  # This exercises backends/byte_scales.py.
-    stack = quantize(_normal(1, device, 2, 64, 1024), format, rule)
+    values = _normal(1, device, 2, 64, 1024)
+    values[1, 5, :32] *= 2.0**-20  # A GPU cannot fold scales so far apart, and takes another loop.
+    stack = _weights(values, format, rule)
     prepared, counts = prepare(stack), torch.tensor([2, 63], device=device)
     x = _normal(2, device, 130, 1024).bfloat16()
     for name in (None, "mxfp8_e4m3", "fp8_g128") if thorough or format == "mxfp4" else [None]:
@@ -137,7 +146,7 @@ def _aligned(format: str, device: torch.device, thorough: bool) -> Iterator[str]
 
 def _grouped(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     counts = torch.tensor([1, 31, 0, 33], device=device)
-    w = prepare(quantize(_normal(3, device, 4, _N, _K), format))
+    w = prepare(_weights(_normal(3, device, 4, _N, _K), format))
     x = _normal(4, device, 4, 33, _K).bfloat16()
     flat = x.flatten(0, 1)
     for name in (None, "mxint8", "mxfp8_e4m3", "fp8_g128") if thorough else (None, "fp8_g128"):
@@ -152,8 +161,8 @@ def _grouped(format: str, device: torch.device, thorough: bool) -> Iterator[str]
 def _layer(format: str, device: torch.device, tokens: int, gate: str) -> Callable[..., Tensor]:
     """Returns a call of `moe`. Its outputs are near 1 and K is small, so tolerances are fixed."""
     rows = 2 * _INNER if Gate(gate).is_gated else _INNER
-    gate_up = prepare(quantize(_normal(5, device, _EXPERTS, rows, _N) / 4, format))
-    down = prepare(quantize(_normal(6, device, _EXPERTS, _N, _INNER) / _INNER, format))
+    gate_up = prepare(_weights(_normal(5, device, _EXPERTS, rows, _N) / 4, format))
+    down = prepare(_weights(_normal(6, device, _EXPERTS, _N, _INNER) / _INNER, format))
     x = _normal(tokens, device, tokens, _N).bfloat16()
     weights, ids = _normal(9, device, tokens, _EXPERTS + 1).softmax(-1).topk(3)
     return partial(moe, x, gate_up, down, ids - 1, weights, gate=gate)

@@ -34,6 +34,7 @@ def decoded(model, prompts=([5, 6], [7, 8, 9])):
 def assert_same_without_graphs(model, result, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "replays_graphs", lambda program: False)
+        patch.setattr(reuse, "_kept", {})  # This call would otherwise free the model's graphs.
         expected = decoded(model, **options)
     assert result.token_ids == expected.token_ids
     torch.testing.assert_close(result.logprobs, expected.logprobs, rtol=0, atol=1e-4)
@@ -153,6 +154,14 @@ def test_kept_graphs_hold_no_weight_and_only_some_of_the_budget(cuda, monkeypatc
     weight = weakref.ref(v_proj(model).weight.untyped_storage())
     v_proj(model).weight.data = torch.zeros(0)
     assert weight() is None and cuda.captures[1].graphs[0]() is not None
+
+
+def test_graphs_are_freed_once_the_model_runs_without_them(cuda, monkeypatch):
+    decoded(model := MODELS["dense"]())
+    assert model in reuse._kept
+    monkeypatch.setattr(runner, "replays_graphs", lambda program: False)
+    decoded(model)
+    assert model not in reuse._kept
 
 
 def test_a_failed_capture_restores_the_stream_and_is_not_tried_again(cuda):

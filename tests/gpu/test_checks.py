@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from microscale import conformance, use_backend
-from microscale.backends.triton import runtime
+from microscale.backends.triton import attention, runtime
+from microscale.bench import gpu_models
+from microscale.ops.primitive_checks import CHECKS
 
 # GPU machines often have little more than torch, triton and transformers.
 ABSENT = ["gguf", "tomli_w", "fastapi", "uvicorn", "pydantic", "llguidance", "torchao", "peft"]
@@ -32,8 +34,22 @@ def test_a_rehearsal_of_gpu_check(tmp_path):
     assert any(row.get("kernel") == "PyTorch" and "diff" in row for row in rows)
 
 
+def test_wrong_attention_is_a_fault_although_the_engine_would_go_around_it(monkeypatch):
+    def noise(*arguments):
+        result = attend(*arguments)
+        result.buffer.normal_()
+        return result
+
+    attend, device = attention.attention, torch.device("cpu")
+    monkeypatch.setattr(attention, "attention", noise)
+    with use_backend("triton"):
+        with pytest.raises(RuntimeError, match="the decoder is transformers"):
+            list(gpu_models.time_model(device, True))
+        assert list(CHECKS["attention"](device)) == ["prefill", "decoding"]
+
+
 def test_the_default_check_compiles_few_kernels(monkeypatch):
-    """A kernel compiles in about 1.4 s, so this many take two minutes."""
+    """A kernel of the sample compiles in 0.4 to 1.2 s, so this many take two minutes at most."""
     kernels = set()
 
     def specialization(value):
@@ -53,4 +69,4 @@ def test_the_default_check_compiles_few_kernels(monkeypatch):
     with use_backend("triton"):
         for case in conformance.cases(torch.device("cpu"), thorough=False):
             list(case.faults())
-    assert 40 < len(kernels) <= 85
+    assert 40 < len(kernels) <= 100

@@ -27,7 +27,6 @@ _LEAST_LAYER_DB = 40
 
 def time_model(device: torch.device, quick: bool) -> Iterator[Table]:
     table = Table("A small Qwen3-MoE in mxfp4_moe; rows are sequences, and prefill is included")
-    warnings.filterwarnings("error", ".*without a CUDA graph")
     # The engine asks the backend whether its kernels can be captured.
     with mock.patch.object(backend_for(device), "FITS_CUDA_GRAPHS", False):
         _add_rows(table, _packed_model(device, quick), quick, mode="without graphs")
@@ -67,10 +66,18 @@ def _packed_model(device: torch.device, quick: bool) -> Any:
 
 def _add_rows(table: Table, model: Any, quick: bool, mode: str) -> None:
     """Compares with transformers' own forward pass on the reference backend's GEMMs."""
-    from ..models.generation import generate
+    from ..models.generation import decoder_in_use, generate
 
-    length, new = (3, 3) if quick else (19, 64)
-    for rows in (1,) if quick else (1, 16):
+    # The engine goes around a kernel that fails its probe, or a capture that fails. Here that would
+    # hide the fault behind a right result.
+    warnings.filterwarnings("error", ".*without a CUDA graph")
+    decoder, has_graphs = decoder_in_use(model), model.device != CPU and "without" not in mode
+    notes = [note for note in decoder.split("; ")[1:] if "experts" not in note or "CPU" not in mode]
+    if notes or not decoder.startswith("lean") or ("CUDA graphs" in decoder) != has_graphs:
+        raise RuntimeError(f"{mode}, the decoder is {decoder}")
+    table.notes.append(f"The decoder is {decoder}.")
+
+    for rows, length, new in [(1, 3, 3)] if quick else [(1, 300, 64), (16, 19, 64)]:
         prompts = torch.randint(model.config.vocab_size, (rows, length))
         run = partial(generate, model, prompts.tolist(), new, stop_token_ids=[])
         out, seconds = _timed(run, model.device, 0 if quick else 3)

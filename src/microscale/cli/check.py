@@ -24,7 +24,9 @@ def check(
     for operation, group in itertools.groupby(chosen, lambda case: case.operation):
         members = list(group)
         faults = [f"  {case.format}: {fault}" for case in members for fault in case.faults()]
-        formats = members[0].format if len(members) == 1 else f"{len(members)} formats"
+        formats = f"{len(members)} formats"
+        if len(members) < 5:
+            formats = ", ".join(case.format for case in members)
         verdict = "DIFFERS from the reference" if faults else f"ok in {formats}"
         print(f"{operation}: {verdict}", *faults, sep="\n", flush=True)
         failed |= bool(faults)

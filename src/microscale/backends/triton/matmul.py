@@ -64,6 +64,7 @@ def moe(
         *(expert_ids, ends, sources, targets, choices, *expert_ids.stride()),
         TOP_K=top_k,
         WIDTH=_SORT_WIDTH,
+        enable_fp_fusion=True,
     )
     groups, x = Groups(ends=ends), _quantize_input(x, activation_format)
 

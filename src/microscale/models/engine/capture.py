@@ -1,5 +1,6 @@
 """Captures CUDA graphs that share one memory pool, and so must replay one at a time."""
 
+import gc
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -52,6 +53,8 @@ class GraphPool:
     def _record(self, graph: torch.cuda.CUDAGraph, run: Callable[[], T]) -> T:
         self._stream.synchronize()
         torch.clear_autocast_cache()  # The graph must not point at cached weight casts.
+        collects = gc.isenabled()
+        gc.disable()  # Freeing a dead model's graphs would spoil this capture.
         try:
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
@@ -60,3 +63,6 @@ class GraphPool:
                 graph.capture_end()
         except RuntimeError as error:
             raise CaptureError(error) from error
+        finally:
+            if collects:
+                gc.enable()

@@ -62,6 +62,8 @@ def reusing_prefixes(
     runner.expects_more = fingerprint is not None
     places = addresses(runner.executor) if runner.has_graphs else None
     if fingerprint is None and places is None:
+        if _has_moved(_kept.get(model), runner):
+            forget_prefixes(model)
         yield
         return
     # Popping keeps other threads from using the same states.
@@ -82,6 +84,11 @@ def reusing_prefixes(
         states.shrink(max(IDLE_BYTES, int(states.budget * _GRAPH_SHARE) if places else 0))
     runner.graphs.follow(states.moves)
     _kept[model] = _Kept(fingerprint, states, places, runner.graphs)
+
+
+def _has_moved(kept: _Kept | None, runner: PagedRunner) -> bool:
+    """Whether graphs were kept for a model that now runs without any, as after `model.cpu()`."""
+    return kept is not None and kept.addresses is not None and not runner.has_graphs
 
 
 def _is_batch_invariant(runner: PagedRunner) -> bool:

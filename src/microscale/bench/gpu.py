@@ -53,7 +53,8 @@ class _Timer:
         if self.device.type != "cuda":  # A dry run in Triton's interpreter; times mean nothing.
             return time.perf_counter() - start
         calls, samples = max(len(operands), 4), []
-        with torch.cuda.device(self.device):
+        # `torch.cuda.graph` leaves its own stream current if a baseline's capture fails.
+        with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.current_stream()):
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 captured = call(operands[0])

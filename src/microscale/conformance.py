@@ -17,7 +17,7 @@ from .numerics.gates import GATES, Gate
 from .ops.codec import dequantize, prepare, quantize
 from .ops.experts import moe
 from .ops.matmul import grouped_linear, linear, masked_linear
-from .ops.primitive_checks import CHECKS
+from .ops.primitive_checks import CHECKS, normal
 from .tensor import QuantizedTensor
 
 _ACTIVATION_FORMATS = (None, *(name for name, f in FORMATS.items() if f.block_rows == 1))
@@ -44,11 +44,6 @@ def cases(device: torch.device, thorough: bool = True) -> list[Case]:
     ] + [Case("engine", name, partial(check, device)) for name, check in CHECKS.items()]
 
 
-def _normal(seed: int, device: torch.device, *shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
-
-
 def _weights(values: Tensor, format: str, rule: str | None = None) -> QuantizedTensor:
     """Quantizes on the reference backend, so that a GPU compiles no encoder for a GEMM's case."""
     with use_backend("reference"):
@@ -66,7 +61,7 @@ def _same_parts(a: QuantizedTensor, b: QuantizedTensor) -> bool:
 
 
 def _codec(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
-    x = _normal(0, device, 2, 140, _K)
+    x = normal(0, device, 2, 140, _K)
     x[1] *= torch.exp2(torch.arange(140, device=device) * 2.0 - 155)[:, None]
     x[0, 0], x[0, 1, 5], x[0, 139, 40] = 0, torch.nan, torch.inf
     x = x.view(2, 70, -1)  # Some encoders take a faster path in rows of 512 values or more.
@@ -103,14 +98,14 @@ def _sum_tolerance(x: Tensor, w: QuantizedTensor, format: str | None = None) -> 
 
 
 def _linear(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
-    w, bias = prepare(_weights(_normal(1, device, _N, _K), format)), _normal(2, device, _N)
+    w, bias = prepare(_weights(normal(1, device, _N, _K), format)), normal(2, device, _N)
     if not thorough:
-        x = _normal(13, device, 13, _K).bfloat16()
+        x = normal(13, device, 13, _K).bfloat16()
         if not _agrees(partial(linear, x, w, bias), _sum_tolerance(x, w)):
             yield f"13 rows of {x.dtype}"
         return
     for rows in (1, 2, 3, 4, 5, 13, 27):
-        x = _normal(rows, device, rows, _K).to(FLOAT_DTYPES[rows % 3])
+        x = normal(rows, device, rows, _K).to(FLOAT_DTYPES[rows % 3])
         # Every activation format runs at 1 and 13 rows; other counts run only None and mxint8.
         every_pair = rows in (1, 13)
         for name in _ACTIVATION_FORMATS if every_pair else (None, "mxint8"):
@@ -125,11 +120,11 @@ def _linear(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
 def _aligned(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     """Checks tile-aligned N and K, with K long enough for split-K, and M larger than one tile."""
     rule = "rceil" if format == "fp4_g32" else None  # This exercises backends/byte_scales.py.
-    values = _normal(1, device, 2, 64, 1024)
+    values = normal(1, device, 2, 64, 1024)
     values[1, 5, :32] *= 2.0**-20  # A GPU cannot fold scales so far apart, and takes another loop.
     stack = _weights(values, format, rule)
     prepared, counts = prepare(stack), torch.tensor([2, 63], device=device)
-    x = _normal(2, device, 130, 1024).bfloat16()
+    x = normal(2, device, 130, 1024).bfloat16()
     for name in (None, "mxfp8_e4m3", "fp8_g128") if thorough or format == "mxfp4" else [None]:
         operand = x if name is None else quantize(x, name)
         tolerance = _sum_tolerance(x, stack, name)
@@ -146,8 +141,8 @@ def _aligned(format: str, device: torch.device, thorough: bool) -> Iterator[str]
 
 def _grouped(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     counts = torch.tensor([1, 31, 0, 33], device=device)
-    w = prepare(_weights(_normal(3, device, 4, _N, _K), format))
-    x = _normal(4, device, 4, 33, _K).bfloat16()
+    w = prepare(_weights(normal(3, device, 4, _N, _K), format))
+    x = normal(4, device, 4, 33, _K).bfloat16()
     flat = x.flatten(0, 1)
     for name in (None, "mxint8", "mxfp8_e4m3", "fp8_g128") if thorough else (None, "fp8_g128"):
         contiguous = partial(grouped_linear, flat, w, counts.cumsum(0), activation_format=name)
@@ -161,15 +156,15 @@ def _grouped(format: str, device: torch.device, thorough: bool) -> Iterator[str]
 def _layer(format: str, device: torch.device, tokens: int, gate: str) -> Callable[..., Tensor]:
     """Returns a call of `moe`. Its outputs are near 1 and K is small, so tolerances are fixed."""
     rows = 2 * _INNER if Gate(gate).is_gated else _INNER
-    gate_up = prepare(_weights(_normal(5, device, _EXPERTS, rows, _N) / 4, format))
-    down = prepare(_weights(_normal(6, device, _EXPERTS, _N, _INNER) / _INNER, format))
-    x = _normal(tokens, device, tokens, _N).bfloat16()
-    weights, ids = _normal(9, device, tokens, _EXPERTS + 1).softmax(-1).topk(3)
+    gate_up = prepare(_weights(normal(5, device, _EXPERTS, rows, _N) / 4, format))
+    down = prepare(_weights(normal(6, device, _EXPERTS, _N, _INNER) / _INNER, format))
+    x = normal(tokens, device, tokens, _N).bfloat16()
+    weights, ids = normal(9, device, tokens, _EXPERTS + 1).softmax(-1).topk(3)
     return partial(moe, x, gate_up, down, ids - 1, weights, gate=gate)
 
 
 def _moe(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
-    biases = _normal(7, device, _EXPERTS, 2 * _INNER), _normal(8, device, _EXPERTS, _N)
+    biases = normal(7, device, _EXPERTS, 2 * _INNER), normal(8, device, _EXPERTS, _N)
     for tokens in (1, 19):
         layer = _layer(format, device, tokens, "silu")
         if not _agrees(partial(layer, gate_up_bias=biases[0], down_bias=biases[1]), 1e-5):

@@ -117,13 +117,18 @@ def baseline(rows):
     matmul_with_dot_scaled(x, w, torch.empty(rows, 256, dtype=torch.bfloat16))
 
 
-if __name__ == "__main__":
+def main(calls, compile_launch, launched):
+    """Runs the `calls` that the command line names, and prints what each adds to `launched`."""
     triton.runtime.driver.set_active(AbsentGpu())
     # With this hook set, as vLLM sets it, Triton writes every constant as JSON.
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: None
     runtime.launch, results = compile_launch, []
     for name, *arguments in json.loads(sys.argv[2]):
         launched.clear()
-        globals()[name](*arguments)
-        results.append(list(launched))
+        calls[name](*arguments)
+        results.append(list(launched.values() if isinstance(launched, dict) else launched))
     print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(globals(), compile_launch, launched)

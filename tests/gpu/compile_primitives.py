@@ -3,7 +3,6 @@
 Like compile_ahead.py, it is a script whose arguments are a target and a JSON list of calls.
 """
 
-import json
 import re
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import torch
 import triton
-from compile_ahead import AbsentGpu
+from compile_ahead import main
 
 from microscale.backends import primitives as p
 from microscale.backends.triton import program, runtime
@@ -23,7 +22,7 @@ kernels = {}
 
 
 def compile_launch(kernel, grid, *arguments, **options):
-    compiled = kernel.run(*arguments, grid=grid, warmup=True, **runtime.with_constants(options))
+    compiled = kernel.run(*arguments, grid=grid, warmup=True, **runtime.launch_options(options))
     if compiled.hash in kernels:
         return
     assembly, usage = compiled.asm["ptx" if TARGET.capability else "amdgcn"], "REG:0 STACK:0"
@@ -115,12 +114,4 @@ def elementwise():
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(AbsentGpu())
-    # vLLM sets this hook, under which Triton writes every constant as JSON.
-    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
-    runtime.launch, results = compile_launch, []
-    for name, *arguments in json.loads(sys.argv[2]):
-        kernels.clear()
-        globals()[name](*arguments)
-        results.append(list(kernels.values()))
-    print(json.dumps(results))
+    main(globals(), compile_launch, kernels)

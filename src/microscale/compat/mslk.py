@@ -16,7 +16,7 @@ from ..arguments import INDEX_DTYPES, check_device, check_rank, check_shape, che
 from ..ops.codec import quantize
 from ..ops.matmul import grouped_linear, linear
 from ..tensor import QuantizedTensor
-from ._tensors import is_readable, wrap
+from ._tensors import is_readable, scale_tiles, wrap
 from ._weight_cache import prepared
 
 __all__ = ["from_blocked", "mx8mx4bf16", "mx8mx4bf16_grouped_mm", "to_blocked", "to_mxfp8"]
@@ -77,10 +77,7 @@ def to_blocked(scales: Tensor) -> Tensor:
     """Converts row-major scales [rows, columns] to the flat blocked layout, in the same dtype."""
     check_tensor("scales", scales, (*_SCALE_DTYPES, torch.float8_e4m3fn))
     check_rank("scales", scales.shape, ("rows", "columns"))
-    rows, columns = scales.shape
-    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
-    tiles = padded.reshape(len(padded) // 128, 4, 32, padded.shape[1] // 4, 4)
-    return tiles.transpose(1, 3).flatten().view(scales.dtype)
+    return scale_tiles(scales.view(torch.uint8)).flatten().view(scales.dtype)
 
 
 def from_blocked(blocked: Tensor, rows: int, columns: int) -> Tensor:

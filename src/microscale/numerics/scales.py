@@ -124,3 +124,17 @@ def _choose_e4m3(
         return for_six
     for_four = to_codes(amax / (4 * global_scale), E4M3)
     return torch.where(error(for_four) < error(for_six), for_four, for_six)
+
+
+def to_words(scales: Tensor, filler: int = 0) -> Tensor:
+    """Packs bytes [..., S] into int32 [..., ceil(S / 4)], with the first in the lowest byte."""
+    *leading, count = scales.shape
+    words = scales.new_empty(*leading, (count + 3) // 4, 4)
+    words.fill_(filler).flatten(-2)[..., :count] = scales
+    return words.view(torch.int32).squeeze(-1)
+
+
+def from_words(words: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Returns the bytes [..., 4 * W] of int32 [..., W], which may have any strides."""
+    # `contiguous` would keep the stride of a last axis of one word, which `view` then refuses.
+    return words.clone(memory_format=torch.contiguous_format).view(dtype)

@@ -15,7 +15,7 @@ _POSITIONS = 140  # A GPU splits a context of over 128 positions, and merges the
 _HEADS = 4
 
 
-def _normal(seed: int, device: torch.device, *shape: int) -> Tensor:
+def normal(seed: int, device: torch.device, *shape: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
@@ -32,12 +32,12 @@ def _attention(device: torch.device, head_dim: int, kv_heads: int, **options: An
         return steps[-1][0]
 
     def rotated(x: p.Value) -> p.Value:
-        gain = 1 + _normal(x.number, device, head_dim) / 4
+        gain = 1 + normal(x.number, device, head_dim) / 4
         normed = add(p.RmsNorm(x, gain, head_dim, 1e-6), x.width)
         return add(p.Rope(normed, cos_sin, head_dim, head_dim - 32, is_latent), x.width)
 
     sizes = kv_heads, head_dim, value_dim, head_dim**-0.5
-    sinks = _normal(9, device, _HEADS) if "window" in options else None
+    sinks = normal(9, device, _HEADS) if "window" in options else None
     operands = rotated(q), rotated(k), None if is_latent else v
     attention = p.Attention(*operands, 0, 0, *sizes, sinks=sinks, **options)
     result, pages = add(attention, _HEADS * value_dim), _POSITIONS // p.PAGE + 1
@@ -50,7 +50,7 @@ def _attention(device: torch.device, head_dim: int, kv_heads: int, **options: An
         for runs in ([(0, _POSITIONS, 0), (_POSITIONS, 3, 0)], [(0, 1, _POSITIONS), (1, 1, 3)]):
             places = [(s, at + i) for s, (_, rows, at) in enumerate(runs) for i in range(rows)]
             sequences, positions = torch.tensor(places, device=device).T.contiguous()
-            given = [_normal(x.number, device, len(places), x.width) for x in inputs]
+            given = [normal(x.number, device, len(places), x.width) for x in inputs]
             angles = given[-1][:, :16]
             given[-1] = torch.cat([angles.cos(), angles.sin()], 1)
             results += segment(
@@ -69,9 +69,9 @@ def _routing(device: torch.device) -> Iterator[str]:
     logits, result = p.Value(0, 24), p.Value(1, 6)
     routes = {
         "softmax": p.Route(logits, 3),
-        "sigmoid in groups": p.Route(logits, 3, "sigmoid", True, _normal(1, device, 24), 4, 2, 2.5),
+        "sigmoid in groups": p.Route(logits, 3, "sigmoid", True, normal(1, device, 24), 4, 2, 2.5),
     }
-    zeros, given = torch.zeros(5, dtype=torch.int64, device=device), [_normal(2, device, 5, 24)]
+    zeros, given = torch.zeros(5, dtype=torch.int64, device=device), [normal(2, device, 5, 24)]
     step = p.Step(zeros, zeros, zeros, [], [], None)
     owners: list[Any] = [backend_for(device).PRIMITIVES, in_pytorch]
     for name, route in routes.items():

@@ -14,7 +14,7 @@ from . import runtime
 from .fusion import FusedAttention, Heads
 from .kernels.attention import AttentionPlan, attention_kernel, merge_kernel
 from .kernels.rope import HeadPlan, rope_kernel
-from .values import Held, launch
+from .values import Held
 
 # These bound one head at one position. Sixteen wider ones would outgrow shared memory.
 MAX_KEY_BYTES, MAX_VALUE_BYTES = 1152, 1024
@@ -64,7 +64,7 @@ def _launch_rope(
             cos_sin = values[heads.rope.cos_sin] if heads and heads.rope else None
             tensors.append(cos_sin and cos_sin.buffer)
             constants[f"{name}_COS_SIN"] = cos_sin and cos_sin.view
-    launch(
+    runtime.launch(
         rope_kernel,
         (out.shape[0], sum(tiles)),
         *(out, *tensors, *paging),
@@ -143,7 +143,7 @@ def attention(
 
     out, count = q.empty(heads * op.value_dim, dtype), rows * heads * splits if splits > 1 else 1
     partial = [out.new_empty(count, width, dtype=torch.float32) for width in (op.value_dim, 1)]
-    launch(
+    runtime.launch(
         attention_kernel,
         (rows, head_tiles, splits),
         *(q.buffer, op.sinks, out, *partial, *paging, rows, splits, float(op.scale)),
@@ -153,7 +153,7 @@ def attention(
     )
     if splits > 1:
         columns = min(plan.block_value, _MERGED_COLUMNS)
-        launch(
+        runtime.launch(
             merge_kernel,
             (rows * heads, triton.cdiv(op.value_dim, columns)),
             *(*partial, out, splits),

@@ -137,6 +137,5 @@ class Gemm:
             PLAN=plan,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            enable_fp_fusion=True,
             **({"maxnreg": tile.max_registers} if capability else {}),
         )

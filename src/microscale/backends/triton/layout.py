@@ -26,7 +26,7 @@ from torch.nn import functional
 
 from ...formats import E2M1
 from ...numerics.elements import regroup
-from ...numerics.scales import scale_values
+from ...numerics.scales import from_words, scale_values, to_words
 from ...tensor import (
     QuantizedTensor,
     copy_over,
@@ -87,7 +87,7 @@ class Rows:
         if self.fragments:
             codes = _by_chunks(codes, _from_fragments)[:, : format.padded(k) // 2].contiguous()
         if self.scale_words:
-            scales = _as_bytes(scales)[:, : format.blocks(k)].contiguous()
+            scales = from_words(scales)[:, : format.blocks(k)].contiguous()
         return codes, scale_values(scales, format) if self.byte_scales else scales
 
 
@@ -109,7 +109,7 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
     # Fragments are decoded in PTX, so they would gain nothing on AMD.
     fragments = reorders and format.element == E2M1 and scale_words and target.capability > 0
     if scale_words:
-        scales = _as_words(scales)
+        scales = to_words(scales)
     if fragments:
         scales = torch.cat([scales, _row_scales(source)], -1)
         codes = _by_chunks(codes, _to_fragments, width=-(-codes.shape[-1] // 32) * 32)
@@ -125,16 +125,6 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
 def _takes_scale_words(q: QuantizedTensor) -> bool:
     """A row shorter than one step has no loads to prefetch, and would be much padded."""
     return format_of(q).scale != "float32" and q.shape[-1] >= 128
-
-
-def _as_words(scales: Tensor) -> Tensor:
-    words = scales.new_zeros(*scales.shape[:-1], -(-scales.shape[-1] // 4), dtype=torch.int32)
-    words.view(torch.uint8)[..., : scales.shape[-1]] = scales
-    return words
-
-
-def _as_bytes(words: Tensor) -> Tensor:
-    return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _row_scales(q: QuantizedTensor) -> Tensor:

@@ -64,7 +64,6 @@ def moe(
         *(expert_ids, ends, sources, targets, choices, *expert_ids.stride()),
         TOP_K=top_k,
         WIDTH=_SORT_WIDTH,
-        enable_fp_fusion=True,
     )
     groups, x = Groups(ends=ends), _quantize_input(x, activation_format)
 
@@ -84,7 +83,6 @@ def moe(
             SPLITS=len(parts),
             TOP_K=top_k,
             WIDTH=_REDUCE_WIDTH,
-            enable_fp_fusion=True,
         )
 
     scatter = RowMap(targets=targets, max_m=tokens)
@@ -129,7 +127,6 @@ def _matmul(
             GROUP_SLOTS=gemm.group_slots,
             GATE=gate,
             WIDTH=_REDUCE_WIDTH,
-            enable_fp_fusion=True,
         )
 
     gemm.run(run)

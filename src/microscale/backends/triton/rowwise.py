@@ -8,12 +8,13 @@ from torch.nn import functional
 from ...formats import get_activation_format
 from .. import primitives as p
 from ..interface import Experts, Groups
+from . import runtime
 from .kernels.elementwise import join_kernel
 from .kernels.float_linear import float_linear_kernel
 from .kernels.norm import norm_kernel
 from .kernels.route import route_kernel
 from .matmul import matmul, moe
-from .values import Held, launch, row_grid
+from .values import Held, row_grid
 
 MAX_NORM_SIZE, MAX_EXPERTS = 1 << 14, 1 << 11  # One program holds this many in its registers.
 _NORM_ELEMENTS = 1024
@@ -30,7 +31,7 @@ def norm(
     out = Held(x.empty(width, stored_dtype(dtypes)))
     rounded = x.empty(width, narrow[0]) if len(dtypes) > 1 else None
     residual = x.empty(width, torch.float32) if y else None
-    launch(
+    runtime.launch(
         norm_kernel,
         (x.buffer.shape[0], triton.cdiv(width // op.size, runs)),
         *(x.buffer, y and y.buffer, op.weight, residual, out.buffer, rounded, float(alpha)),
@@ -57,7 +58,7 @@ def route(op: p.Route, logits: Held) -> Held:
     out = Held(logits.empty(2 * op.top_k, torch.float32))
     out.expert_ids = logits.empty(op.top_k, torch.int64)
     groups, size = map(triton.next_power_of_2, (op.groups, op.logits.width // op.groups))
-    launch(
+    runtime.launch(
         route_kernel,
         (logits.buffer.shape[0],),
         *(logits.buffer, op.bias, op.expert_scales, out.buffer, out.expert_ids, float(op.factor)),
@@ -77,7 +78,7 @@ def route(op: p.Route, logits: Held) -> Held:
 def join(x: Held, y: Held, groups: int, dtype: torch.dtype) -> Held:
     out = x.empty(x.view.width + y.view.width, dtype)
     grid, block = row_grid(out)
-    launch(
+    runtime.launch(
         join_kernel, grid, x.buffer, y.buffer, out, X=x.view, Y=y.view, GROUPS=groups, BLOCK=block
     )
     return Held(out)
@@ -99,7 +100,7 @@ def linear(op: p.Linear, x: Held, width: int, dtype: torch.dtype) -> Held:
     x = x if op.input_dtype == torch.float32 else Held(x.dense(op.input_dtype))
     out, (n, k) = x.empty(width, dtype), weight.shape[-2:]
     tile = (4, 4, 512) if width == n <= _THIN else (16, 64, 128 // weight.itemsize)
-    launch(
+    runtime.launch(
         float_linear_kernel,
         (triton.cdiv(out.shape[0], tile[0]), triton.cdiv(n, tile[1]), width // n),
         *(x.buffer, weight, bias, out, out.shape[0]),

@@ -51,8 +51,12 @@ def _constant(record: Any) -> _Constant:
     return constant
 
 
-def with_constants(options: dict[str, Any]) -> dict[str, Any]:
-    """Wraps each frozen dataclass or `GateFormula` among a launch's options for Triton."""
+def launch_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Wraps each frozen dataclass or `GateFormula` among a launch's options for Triton.
+
+    Multiply-adds are fused unless the caller says otherwise. Triton warns if that is left unsaid.
+    """
+    options = {"enable_fp_fusion": True} | options
     return {name: _constant(v) if _is_record(v) else v for name, v in options.items()}
 
 
@@ -64,4 +68,4 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     scope: contextlib.AbstractContextManager[object]
     scope = np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(arguments[0].device)
     with scope:
-        kernel[grid](*arguments, **with_constants(options))
+        kernel[grid](*arguments, **launch_options(options))

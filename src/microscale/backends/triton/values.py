@@ -1,7 +1,5 @@
 """How a program's values lie on the GPU: as views of buffers, in any float dtype."""
 
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
@@ -53,11 +51,6 @@ class Held:
         return self._quantized[format]
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Asks for fused multiply-adds, since Triton warns that its default is about to change."""
-    runtime.launch(kernel, grid, *arguments, **options, enable_fp_fusion=True)
-
-
 def row_grid(out: Tensor) -> tuple[tuple[int, int], int]:
     """Returns the grid of an elementwise kernel, and the columns that each program takes."""
     rows, width = out.shape
@@ -70,7 +63,7 @@ def elementwise(
 ) -> Held:
     out = x.empty(x.view.width, dtype)
     grid, block = row_grid(out)
-    launch(
+    runtime.launch(
         elementwise_kernel,
         grid,
         *(x.buffer, y and y.buffer, out, float(number)),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...parallel.dispatcher import Routed
 from ...parallel.handshake import Call
+from .._tensors import scale_tiles
 from . import _by_expert, _by_rank, _payloads
 from ._endpoint import Endpoint, Handle, Hook, make_handle, state_of
 from .utils import EventHandle, EventOverlap
@@ -240,7 +241,7 @@ class Buffer:
             counts.copy_(routed.counts)
             _describe_sources(origins, counts, most, token_indices, ranges)
             if use_nvfp4:
-                _payloads.fill_tiles(tiles, results[1])
+                tiles.copy_(scale_tiles(results[1]))
             return routed
 
         pending = delivery.routed._then(finish)

@@ -77,14 +77,6 @@ def empty_tiles(scales: Tensor) -> Tensor:
     return scales.new_empty(experts, *tiles, 32, 4, _TILE_COLUMNS)
 
 
-def fill_tiles(tiles: Tensor, scales: Tensor) -> None:
-    """Puts row 128 a + 32 j + i and block 4 b + c of expert e at tiles[e, a, b, i, j, c]."""
-    experts, row_tiles, column_tiles = tiles.shape[:3]
-    padded = pad(scales, (0, -scales.shape[2] % _TILE_COLUMNS, 0, -scales.shape[1] % _TILE_ROWS))
-    split = padded.view(experts, row_tiles, 4, 32, column_tiles, _TILE_COLUMNS)
-    tiles.copy_(split.permute(0, 1, 4, 3, 2, 5))
-
-
 def _per_token(dtype: torch.dtype, largest: float, x: Tensor) -> list[Tensor]:
     """Returns `dtype` with one float32 scale for each token, in the steps of the Ascend kernel."""
     amax = x.abs().amax(1, keepdim=True).float()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...arguments import check_tensor
 from ...formats import FORMATS
-from ...numerics.scales import scale_values
+from ...numerics.scales import from_words, scale_values
 from ...ops.custom_ops import is_traced
 from ...tensor import QuantizedTensor
 from .._tensors import wrap
@@ -115,7 +115,7 @@ def _converted(scales: Tensor, blocks: int, wants_bytes: bool, title: str | None
         return _scales.to_bytes(scales, title) if wants_bytes else scales
     # PyTorch's cast from E8M0 is one operation, but Inductor cannot compile it.
     dtype = torch.uint8 if wants_bytes or is_traced(scales) else torch.float8_e8m0fnu
-    scales = _scales.unpack(scales, dtype) if scales.dtype == torch.int32 else scales.view(dtype)
+    scales = from_words(scales, dtype) if scales.dtype == torch.int32 else scales.view(dtype)
     if scales.shape[-1] != blocks:
         scales = scales[..., :blocks]
     if wants_bytes:

@@ -25,20 +25,6 @@ def to_bytes(scales: Tensor, name: str | None) -> Tensor:
     return exponents
 
 
-def pack(exponents: Tensor, filler: int) -> Tensor:
-    """Packs bytes [..., S] into int32 [..., ceil(S / 4)], with the first in the lowest byte."""
-    *leading, count = exponents.shape
-    words = exponents.new_empty(*leading, (count + 3) // 4, 4)
-    words.fill_(filler).flatten(-2)[..., :count] = exponents
-    return words.view(torch.int32).squeeze(-1)
-
-
-def unpack(words: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """Returns the bytes [..., 4 * W] of int32 [..., W], which may have any strides."""
-    # `contiguous` would keep the stride of a last axis of one word, which `view` then refuses.
-    return words.clone(memory_format=torch.contiguous_format).view(dtype)
-
-
 def repeat_rows(scales: Tensor, tile_rows: int, rows: int) -> Tensor:
     """Gives each of `rows` rows its own copy of the scales that `tile_rows` rows share."""
     return scales if tile_rows == 1 else scales.repeat_interleave(tile_rows, -2)[..., :rows, :]

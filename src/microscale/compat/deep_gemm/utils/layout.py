@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....arguments import INDEX_DTYPES, check_shape, check_tensor
+from ....numerics.scales import to_words
 from .. import _refused, _scales
 from .._groups import live_rows
 from .._settings import (
@@ -64,7 +65,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     if psum_layout is not None:
         check_tensor("psum_layout", psum_layout, INDEX_DTYPES)
         sf = sf.where(live_rows(psum_layout, sf.shape[-2])[:, None], 0)
-    return _column_major(_scales.pack(_scales.to_bytes(sf, "the scales"), 0))
+    return _column_major(to_words(_scales.to_bytes(sf, "the scales"), 0))
 
 
 def transform_sf_into_required_layout(

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from ....arguments import FLOAT_DTYPES, check_shape, check_tensor
 from ....formats import E2M1, E4M3, Element
-from ....numerics.scales import E8M0_BIAS, power_of_two
+from ....numerics.scales import E8M0_BIAS, from_words, power_of_two, to_words
 from .. import _scales
 
 __all__ = [
@@ -58,13 +58,13 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 def pack_ue8m0_to_int(x: Tensor) -> Tensor:
     """Packs float32 powers of two [..., S] into int32 [..., ceil(S / 4)], padded with ones."""
     check_tensor("x", x, (torch.float32,))
-    return _scales.pack(_scales.to_bytes(x, "the scales"), E8M0_BIAS)
+    return to_words(_scales.to_bytes(x, "the scales"), E8M0_BIAS)
 
 
 def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
     """Returns float32 [..., 4 * W]. As in DeepGEMM, byte 0 gives zero and byte 255 infinity."""
     check_tensor("packed_sf", packed_sf, (torch.int32,))
-    return _scales.unpack(packed_sf).int().bitwise_left_shift(23).view(torch.float32)
+    return from_words(packed_sf).int().bitwise_left_shift(23).view(torch.float32)
 
 
 def per_token_cast_to_fp8(

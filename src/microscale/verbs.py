@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .accuracy.advice import advise
-from .accuracy.methods import check_method, planned, quantize_by_method
+from .accuracy.methods import calibrates, check_method, planned, quantize_by_method
 from .accuracy.text import Text
 from .checkpoints import (
     Checkpoint,
@@ -67,8 +67,8 @@ def load(
         dtype: The dtype of activations and unpacked weights; None takes the checkpoint's.
         activation_format: Replaces the recipe's own, or the one that the model was saved with.
             "none" keeps activations exact.
-        method: "nearest", "search" or "gptq".
-        calibration: Text for search and gptq: the text itself, a Path to it, or token ids.
+        method: "nearest", "search", "gptq" or "best".
+        calibration: Text for the last three: the text itself, a Path to it, or token ids.
         requantize: Lets the recipe change weights that are quantized in another format, such as
             FP8. They are then rounded a second time.
         kv_cache_format: "mxint8" or "mxfp8": the default of `generate` for this model.
@@ -85,7 +85,7 @@ def load(
     with comm.raise_on_all_ranks() if comm else contextlib.nullcontext():
         if comm is not None:
             comm.follow(torch.device(device))
-        if expert_parallel is not None and (method == "gptq" or calibration is not None):
+        if expert_parallel is not None and calibrates(method, calibration):
             raise ValueError("every rank would calibrate; quantize and save the model first")
         check_cache_options(kv_cache_format)
         if expert_parallel is not None:
@@ -188,15 +188,15 @@ def quantize_model(
             needs a transformers causal language model.
         recipe: A Recipe, a TOML file of one, or a name such as "mxfp4_moe".
         activation_format: Replaces the recipe's own.
-        method: "nearest", "search" or "gptq".
-        calibration: Text for search and gptq: the text itself, a Path to it, or token ids.
+        method: "nearest", "search", "gptq" or "best".
+        calibration: Text for the last three: the text itself, a Path to it, or token ids.
         tokenizer: Encodes the text and gives the stop tokens, if the model's folder has none.
     """
     recipe = to_recipe(recipe, activation_format)
     check_method(method, recipe, calibration)
     check_packable(model)
     cache_special_tokens(model, from_tokenizer(tokenizer))
-    if method != "gptq" and calibration is None:
+    if not calibrates(method, calibration):
         pack_model(model, recipe, method)
         return model
     source, device = checkpoint_of(model, tokenizer), next(model.parameters()).device

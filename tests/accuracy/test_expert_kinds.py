@@ -1,4 +1,4 @@
-"""GPTQ lowers the error of every kind of experts module, on text that it has not seen."""
+"""Calibration lowers the error of every kind of experts module, on text that it has not seen."""
 
 import copy
 
@@ -33,8 +33,9 @@ KINDS = {
 
 
 @pytest.mark.parametrize(("model_type", "recipe", "changes"), KINDS.values(), ids=KINDS)
+@pytest.mark.usefixtures("given_text_only")
 @torch.no_grad()
-def test_gptq_beats_rounding_to_nearest(model_type, recipe, changes, monkeypatch):
+def test_calibration_beats_rounding_to_nearest(model_type, recipe, changes, monkeypatch):
     monkeypatch.setattr(text, "WINDOW", 16)
     model = zoo.build(model_type, **changes)
     # Few distinct tokens give the inputs some structure to learn.
@@ -47,4 +48,5 @@ def test_gptq_beats_rounding_to_nearest(model_type, recipe, changes, monkeypatch
         return (found - expected).square().mean(-1).median()  # A rerouted token is an outlier.
 
     limit = 0.85 if changes is LOOP else 0.65  # A looped layer is calibrated on its first pass.
-    assert error(method="gptq", calibration=seen) < limit * error()
+    gptq, best = (error(method=method, calibration=seen) for method in ("gptq", "best"))
+    assert gptq < limit * error() and best < 1.05 * gptq

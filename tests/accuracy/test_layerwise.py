@@ -12,6 +12,7 @@ import zoo
 
 import microscale as mx
 from microscale.accuracy import methods, passes
+from microscale.accuracy.backward import fisher_sample
 from microscale.accuracy.layerwise import Layerwise
 from microscale.accuracy.passes import Passes
 from microscale.accuracy.sensitivity import visit_sensitivities
@@ -58,9 +59,7 @@ def test_logits_and_sensitivities_against_the_whole_model(model_type, changes):
     logits = model(input_ids=ids, use_cache=False).logits
     torch.testing.assert_close(layerwise_logits(model, ids), logits, rtol=1e-4, atol=1e-4)
 
-    generator = torch.Generator().manual_seed(0)
-    labels = [torch.multinomial(x.softmax(-1), 1, generator=generator) for x in logits.detach()]
-    logits.log_softmax(-1).gather(2, torch.stack(labels)).sum().backward()
+    logits.backward(fisher_sample(logits, torch.Generator().manual_seed(0)))
     source, found = checkpoint_of(model), {}
     names = [name for name, w in source.packable.items() if ".layers." in name and not w.in_tower]
 

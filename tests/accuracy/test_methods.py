@@ -11,7 +11,7 @@ from tiny_models import MOE, SAMPLE_TEXT, assert_same_weights, blocky, trained_t
 
 import microscale as mx
 from microscale.accuracy import budget, methods
-from microscale.checkpoints import no_progress
+from microscale.checkpoints import no_progress, no_stages
 from microscale.checkpoints.saving import checkpoint_of
 from microscale.formats import FORMAT_NAMES, FORMATS, Element, Format
 from microscale.models import plan
@@ -70,7 +70,7 @@ def test_a_narrow_integer_format_is_calibrated(monkeypatch):
         monkeypatch.setitem(table, "mxint4", Format("mxint4", element, "e8m0", 32, "rceil"))
     source, recipe = checkpoint_of(blocky("llama")), mx.Recipe(linear="mxint4")
     with warnings.catch_warnings(action="error"):
-        methods.quantize_by_method(source, recipe, "gptq", narrow_text(512), None, "cpu", None)
+        methods.quantize_by_method(source, recipe, "gptq", narrow_text(512), None, "cpu", no_stages)
 
 
 @pytest.mark.parametrize("method", ["search", "gptq"])
@@ -189,7 +189,7 @@ def test_max_kl(command, original, tmp_path):
         ),
         (["--max-kl", "0"], "positive"),
         (["--recipe", "mxfp4", "--method", "awq"], "nearest, search, gptq"),
-        (["--recipe", "mxfp4", "--calibration", "text.txt"], "methods search and gptq"),
+        (["--recipe", "mxfp4", "--calibration", "text.txt"], "methods search, gptq and best"),
         (["--recipe", "fp8_b128", "--method", "gptq"], "not for fp8_b128"),
         (["--recipe", "mxfp4", "--method", "gptq", "--calibration", "absent"], "absent"),
     ],

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import microscale as mx
-from microscale.accuracy.rounding import gptq, nearest, weighted_search
+from microscale.accuracy.rounding import gptq, nearest, two_sided_gptq, weighted_search
 from microscale.accuracy.statistics import Fit, Moments
 from microscale.formats import FORMATS
 
@@ -78,6 +78,48 @@ def test_without_tokens_gptq_is_no_worse_than_search(format):
     q = gptq(weights[None], Moments(weights).add(weights[:0]).hessian()[None], FORMATS[format])[0]
     ours, searched = (mx.dequantize(found) for found in (q, mx.quantize(weights, format, "search")))
     assert ((ours - weights).norm(dim=1) <= 1.00001 * (searched - weights).norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("format", CALIBRATED)
+def test_each_refinement_lowers_the_two_sided_error(format):
+    weights, x, gradients = torch.randn(2, 43, 75), correlated(3000, 75), correlated(3000, 43)
+    weights[0, 0] = 0
+    h, g = (Moments(rows).add(rows).hessian().repeat(2, 1, 1) for rows in (x, gradients))
+    g[1] = g[1].flip(0, 1)  # Each matrix then has its own order of rows.
+
+    def error(q):
+        d = (mx.dequantize(q) - weights).double()
+        return ((g.double() @ d @ h.double()) * d).sum((1, 2))
+
+    def one_sided(q):
+        d = (mx.dequantize(q) - weights).double()
+        return ((d @ h.double()) * d).sum(2)
+
+    plain = gptq(weights, h, FORMATS[format])
+    refined, both = (two_sided_gptq(weights, h, own, FORMATS[format]) for own in (None, g))
+    assert (one_sided(refined) <= 1.0001 * one_sided(plain)).all()
+    assert one_sided(refined).sum() < 0.99 * one_sided(plain).sum()
+    assert (error(both) < 0.7 * error(refined)).all()
+
+
+def test_moments_against_float64():
+    x = correlated(5000, 70)
+    exact = x.double().T @ x.double()
+    moments = Moments(x).add(x[:100]).add(x[100:])
+    found = moments.hessian(damping_factor=0, least=0).double() * moments.mean_energy
+    assert (found - exact).norm() < 1e-3 * exact.norm()
+
+
+def test_an_attention_sink_does_not_hide_the_other_tokens():
+    weights, seen, unseen = torch.randn(1, 40, 96), correlated(3000, 96), correlated(500, 96)
+    sink = 3000 * torch.randn(1, 96)
+
+    def errors(x):
+        q = gptq(weights, Moments(x).add(x).hessian()[None], FORMATS["mxfp4"])
+        return [(rows @ (mx.dequantize(q) - weights)[0].T).norm() for rows in (unseen, sink)]
+
+    without, with_sink = errors(seen), errors(torch.cat([seen, sink / 30]))
+    assert with_sink[0] < 1.2 * without[0] and with_sink[1] < 0.5 * without[1]
 
 
 def test_a_fit_finds_a_small_change_and_ignores_a_silent_input():

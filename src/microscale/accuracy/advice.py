@@ -1,4 +1,4 @@
-"""Suggests a named recipe that would serve a model better than the one that was given."""
+"""Suggests a named recipe or a method that would serve a model better than the given one."""
 
 import warnings
 
@@ -6,6 +6,7 @@ from ..checkpoints import Checkpoint
 from ..display import size_text
 from ..formats import get_format
 from ..models.layers import packed_shape
+from ..models.plan import Plan
 from ..models.recipe import Recipe, to_recipe
 
 
@@ -27,6 +28,17 @@ def advise(source: Checkpoint, recipe: Recipe) -> None:
         )
     elif not source.has_experts and other < 0.8 * own:
         warnings.warn(f"the recipe {better} packs the embeddings too: {sizes}", stacklevel=1)
+
+
+def advise_method(plan: Plan) -> None:
+    """Warns if a plan that is rounded to nearest has 4-bit weights that calibration can improve."""
+    formats = {get_format(name) for weight, name in plan if weight.kind != "embeddings"}
+    if any(format.element.bits == 4 and "search" in format.rules for format in formats):
+        warnings.warn(
+            "4-bit weights are rounded to nearest; --method best takes far longer, but writes the "
+            "same formats with about half of the loss",
+            stacklevel=1,
+        )
 
 
 def _nbytes(source: Checkpoint, recipe: Recipe) -> int:

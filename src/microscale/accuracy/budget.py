@@ -16,10 +16,11 @@ from ..display import size_text
 from ..formats import get_format
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize
+from .calibration_text import calibration_ids
 from .layerwise import find_stack, layer_index, load_float32
 from .reference import Distance, Reference
 from .sensitivity import visit_sensitivities
-from .text import Text, calibration_ids
+from .text import Text
 
 LADDER = ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3")
 _TOKENS = 8192  # half are used to choose the formats, and the other half to validate the choice

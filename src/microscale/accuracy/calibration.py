@@ -2,19 +2,20 @@
 
 The text passes through the layers as they are quantized, so each layer sees the errors of the
 earlier ones. For GPTQ it also passes through the original model, and each layer's last projection
-is fitted to the original's output before it is rounded, which cancels part of those errors.
+is fitted to the original's output before it is rounded, which cancels part of those errors. For the
+method "best", a backward pass through the original first finds what each error costs.
 """
 
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, Progress, Stages
 from ..checkpoints.values import concatenate
 from ..display import listed
 from ..formats import Format, get_format
@@ -22,12 +23,17 @@ from ..models.fusion import scale_groups
 from ..models.layers import expert_weights, is_experts, linear_groups, owner_of
 from ..models.packing import checked_for_packing
 from ..models.plan import Plan
+from ..ops.codec import dequantize, quantize
 from ..tensor import QuantizedTensor
-from .expert_calibration import Quantizer, calibrate_experts, ends_in_down
-from .layerwise import Call, CannotRun, Layerwise, StopForward, replacing_forward, tensors_in
-from .passes import Passes, batches_of
-from .rounding import gptq, weighted_search
-from .statistics import Fit, Moments
+from .backward import run_backward, trace_uses
+from .expert_calibration import ExpertCalibration, Solver, ends_in_down
+from .journal import Journal
+from .layerwise import Call, CannotRun, Layerwise, replacing_forward, tensors_in, watching
+from .linear_calibration import LinearStatistics, gather_gradients, gather_inputs
+from .passes import Passes
+from .projections import Projections
+from .rounding import gptq, two_sided_gptq, weighted_search
+from .statistics import Fit
 
 
 def _formats_to_calibrate(formats: dict[str, Format]) -> dict[str, Format]:
@@ -49,9 +55,10 @@ def _warn_uncalibrated(names: list[str], reason: str) -> None:
 
 
 class Calibration:
-    """Quantizes each layer on demand, calibrating on token `ids` [windows, length].
+    """Quantizes each layer on demand, calibrating on `batches` of ids [windows, length].
 
-    `searched` is the model quantized by scale search alone; it supplies the uncalibrated weights.
+    `searched` is the model quantized by scale search alone; it supplies the uncalibrated weights,
+    and the activation format. Steps that the `journal` holds are not done again.
     """
 
     def __init__(
@@ -59,11 +66,14 @@ class Calibration:
         source: Checkpoint,
         searched: Checkpoint,
         plan: Plan,
-        is_gptq: bool,
-        ids: Tensor,
+        method: str,
+        batches: Sequence[Tensor],
         device: torch.device | str,
+        journal: Journal,
+        stages: Stages,
     ) -> None:
-        self._searched, self._is_gptq = searched, is_gptq
+        self._searched, self._method, self._journal = searched, method, journal
+        self._activation_format = searched.record.activation_format
         self._runner = runner = Layerwise(source, device)
         planned = {w.names[0]: get_format(format) for w, format in plan if not w.in_tower}
         self._scale_groups = scale_groups(plan)
@@ -78,10 +88,41 @@ class Calibration:
         self._waiting = dict.fromkeys(self.formats)
         self._ready: dict[str, QuantizedTensor] = {}
 
-        self._original = Passes(runner, batches_of(ids)) if is_gptq else None
+        packed = {*planned, *(name for name, own in source.tensors.items() if own.is_packed)}
+        self._projections = Projections(runner, packed)
+
+        if method == "best":
+            self._measure_gradients(batches, stages("Measuring gradients"))
+        self._original = None if method == "search" else Passes(runner, batches)
         self._load_uncalibrated(None)
         # The last batch repeats one window, on which each layer's structure is probed.
-        self._passes = Passes(runner, [*batches_of(ids), ids[:1]])
+        self._passes = Passes(runner, [*batches, batches[0][:1]])
+
+    def _measure_gradients(self, batches: Sequence[Tensor], progress: Progress) -> None:
+        """Stores the gradient at each layer's output in the journal, at a byte for each value."""
+
+        def store(batch: int, layer: int, gradient: Tensor) -> None:
+            self._journal.write(f"gradient-{batch}-{layer}", {"": quantize(gradient, "mxint8")})
+
+        def report(batch: int, done: int, total: int) -> None:
+            progress(batch * total + done, len(batches) * total)
+
+        for batch, ids in enumerate(batches):
+            if f"backward-{batch}" not in self._journal:
+                own = functools.partial(report, batch), functools.partial(store, batch)
+                run_backward(self._runner, ids, *own, seed=batch)
+                self._journal.write(f"backward-{batch}", {})
+        progress(1, 1)
+
+    def _gradients(self, calls: list[Call]) -> Iterator[Tensor]:
+        """Yields the gradient at each call's hidden states."""
+        for batch, call in enumerate(calls):
+            (q,) = self._journal.read(f"gradient-{batch}-{call.index}").values()
+            yield dequantize(q.to(self._runner.device))
+
+    def _has_gradients(self, calls: list[Call]) -> bool:
+        steps = (f"gradient-{batch}-{call.index}" for batch, call in enumerate(calls))
+        return all(step in self._journal for step in steps)
 
     @torch.no_grad()
     def read(self, name: str) -> QuantizedTensor:
@@ -102,6 +143,7 @@ class Calibration:
         self._passes.close()
         if self._original is not None:
             self._original.close()
+        self._journal.close()
 
     def _read_searched(self, name: str) -> QuantizedTensor:
         return self._searched.tensors[name].read()
@@ -123,20 +165,29 @@ class Calibration:
         names = [name for name in self._waiting if runner.layer_of(name) == index]
         *calls, probe = self._passes.states
         results: list[Any] = []  # The layer's results, if calibrating it computes them anyway.
+        finished = self._journal.read(step := f"layer-{index}") if names else {}
+        finished = {name: q.to(runner.device) for name, q in finished.items()}
         stages = self._stages(probe, names)
         for stage in stages:
             module = owner_of(runner.model, stage[0])[0]
             is_last = stage is stages[-1] and len(stage) == 1 and _can_fit(module)
             gain = _residual_gain(probe, module) if is_last else None
-            if is_experts(module):
-                results = self._round_experts(calls, stage[0].rpartition(".")[0], gain, targets)
-            else:
-                self._round_linear(calls, stage, gain, targets)
+            with self._projections.rounding_activations(self._activation_format):
+                if is_experts(module):
+                    results = self._round_experts(calls, stage[0], gain, targets, finished)
+                elif finished:
+                    for name in stage:
+                        self._keep(name, finished[name])
+                else:
+                    self._round_linear(calls, stage, gain, targets)
         del calls, targets
-        hidden = self._passes.advance(lambda i, c: results[i] if i < len(results) else c.run())
+        with self._projections.rounding_activations(self._activation_format):
+            hidden = self._passes.advance(lambda i, c: results[i] if i < len(results) else c.run())
         runner.load(None)
         if not all(batch.isfinite().all() for batch in hidden):
             raise ValueError(f"layer {index} gives a NaN or an infinity on the calibration text")
+        if names and not finished and self._journal.is_lasting:
+            self._journal.write(step, {name: self._ready[name] for name in names})
 
     def _stages(self, probe: Call, names: list[str]) -> list[list[str]]:
         """Groups the weights in order of use. Linear layers that share an input form one stage."""
@@ -145,7 +196,7 @@ class Calibration:
         with contextlib.ExitStack() as hooks:
             for module in by_module:
                 take = functools.partial(inputs.setdefault, module)
-                hooks.enter_context(_watching(module, take))
+                hooks.enter_context(watching(module, take))
             probe.copied().run()
         stages: dict[Any, list[str]] = {}
         for module, x in inputs.items():
@@ -157,7 +208,9 @@ class Calibration:
             self._keep(name, self._read_searched(name))
         return list(stages.values())
 
-    def _round(self, name: str, weights: Tensor, hessians: Tensor) -> QuantizedTensor:
+    def _round(
+        self, name: str, weights: Tensor, hessians: Tensor, output_hessians: Tensor | None
+    ) -> QuantizedTensor:
         format, global_scale = self.formats[name], None
         is_split = linear_groups(owner_of(self._runner.model, name)[0]) > 1
         if name in self._scale_groups or (is_split and format.has_global_scale):
@@ -166,7 +219,9 @@ class Calibration:
             shared = self._read_searched(name).global_scale
             assert shared is not None
             global_scale = shared.repeat(len(weights), 1, 1)
-        if self._is_gptq:
+        if self._method == "best":
+            return two_sided_gptq(weights, hessians, output_hessians, format, global_scale)
+        if self._method == "gptq":
             return gptq(weights, hessians, format, global_scale)
         return weighted_search(weights, hessians.diagonal(dim1=1, dim2=2), format, global_scale)
 
@@ -182,78 +237,90 @@ class Calibration:
     def _round_linear(
         self, calls: list[Call], names: list[str], gain: float | None, targets: list[Tensor] | None
     ) -> None:
-        module, first = owner_of(self._runner.model, names[0])[0], self._weights(names[0])
-        # Each group of a grouped layer's rows has inputs of its own.
-        moments = [Moments(first) for _ in range(linear_groups(module))]
-        fit = Fit(first, self.formats[names[0]]) if gain and targets else None
-        inputs = []
-
-        def take(x: Tensor) -> None:
-            inputs.append(x.reshape(-1, len(moments), x.shape[-1]))
-            if fit is None:
-                raise StopForward
-
-        with _watching(module, take):
-            for batch, call in enumerate(calls):
-                with contextlib.suppress(StopForward):
-                    output = tensors_in(call.copied().run())[0]
-                for x in inputs:
-                    for group, own in enumerate(moments):
-                        own.add(x[:, group])
-                    if fit and gain and targets:
-                        fit.add(x[:, 0], (targets[batch] - output).flatten(0, -2) / gain)
-                inputs.clear()
-
-        hessians = torch.stack([own.hessian() for own in moments])
-        for name in names:
-            weights = self._weights(name)
-            if fit:
-                weights = weights + fit.change(moments[0])
-            groups = self._round(name, weights.unflatten(0, (len(moments), -1)), hessians)
-            q = concatenate([groups[group] for group in range(len(moments))], 0)
+        modules = [owner_of(self._runner.model, name)[0] for name in names]
+        first, fit, error_of = self._weights(names[0]), None, None
+        if gain and targets:
+            fit = Fit(first, self.formats[names[0]])
+            error_of = functools.partial(_error, targets, gain)
+        if self._has_gradients(calls):
+            statistics = {module: LinearStatistics(module, first, fit) for module in modules}
+            gather_gradients(calls, self._gradients(calls), statistics, error_of)
+        else:
+            statistics = dict.fromkeys(modules, LinearStatistics(modules[0], first, fit))
+            gather_inputs(calls, modules[0], statistics[modules[0]], error_of)
+        for name, own in zip(names, statistics.values(), strict=True):
+            groups = self._round(name, own.fitted(self._weights(name)), *own.hessians())
+            q = concatenate([groups[group] for group in range(len(groups))], 0)
             assert isinstance(q, QuantizedTensor)
             self._keep(name, q)
 
     def _round_experts(
-        self, calls: list[Call], module_name: str, gain: float | None, targets: list[Tensor] | None
+        self,
+        calls: list[Call],
+        one_name: str,
+        gain: float | None,
+        targets: list[Tensor] | None,
+        finished: dict[str, QuantizedTensor],
     ) -> list[Any]:
-        """Calibrates the experts. Given a gain, returns the calls' results, to save a run."""
-        module, inputs, results = self._runner.model.get_submodule(module_name), [], []
-        names = [f"{module_name}.{attribute}" for attribute in expert_weights(module)]
+        """Calibrates the experts. Given a gain, returns the calls' results, to save a run.
+
+        `finished` weights take the same path, so that a resumed run gets the very same results.
+        """
+        module = owner_of(self._runner.model, one_name)[0]
+        names = [f"{one_name.rpartition('.')[0]}.{own}" for own in expert_weights(module)]
         weights = [self._weights(name) for name in names]
+        inputs: list[list[Tensor]] = []
+        results, gradients = [], []
+        is_weighted = not finished and self._has_gradients(calls)
 
         def record(*arguments: Tensor, **options: Tensor) -> Tensor:
             inputs.append([*arguments, *options.values()][:3])
             return inputs[-1][0].new_zeros(len(inputs[-1][0]), weights[-1].shape[1])
 
-        with replacing_forward(module, record):
-            for call in calls:
-                if gain:
-                    results.append(call.run())
-                else:
-                    call.copied().run()
+        if is_weighted and not gain:
+            for call, gradient in zip(calls, self._gradients(calls), strict=True):
+                for use in trace_uses(call, [module], gradient)[1]:
+                    inputs.append(use.inputs[:3])
+                    gradients.append(use.gradient.bfloat16())
+        else:
+            with replacing_forward(module, record):
+                for call in calls:
+                    if gain:
+                        results.append(call.run())
+                    else:
+                        call.copied().run()
+            if is_weighted:  # The module's output goes straight into the layer's.
+                gradients = [own.flatten(0, -2).bfloat16() for own in self._gradients(calls)]
         routed = [torch.cat(parts) for parts in zip(*inputs, strict=True)]
-        inputs.clear()
+        joined = torch.cat(gradients) if gradients else None
+        experts = ExpertCalibration(module, routed, weights, joined, self._activation_format)
+        del inputs[:], gradients, routed
+
         hidden, target = [tensors_in(result)[0] for result in results], None
-        if gain and targets and names[-1] in self.formats:
-            errors = ((a - b).flatten(0, -2) / gain for a, b in zip(targets, hidden, strict=True))
-            target = torch.cat(list(errors)), self.formats[names[-1]]
+        if gain and targets and names[-1] in self.formats and not finished:
+            errors = [_error(targets, gain, *own).flatten(0, -2) for own in enumerate(hidden)]
+            target = torch.cat(errors), self.formats[names[-1]]
+            del errors
 
-        def quantizer(name: str) -> Quantizer:
-            if name in self.formats:
-                return functools.partial(self._round, name)
-            return self._read_searched(name)
+        def solver(name: str) -> Solver | QuantizedTensor:
+            if name not in self.formats:
+                return self._read_searched(name)
+            return finished[name] if finished else functools.partial(self._round, name)
 
-        quantizers = [quantizer(name) for name in names]
-        packed, output = calibrate_experts(module, routed, weights, quantizers, target)
+        packed = experts.quantize([solver(name) for name in names], target)
         for name, q in zip(names, packed, strict=True):
             if name in self.formats:
                 self._keep(name, q)
-        if gain and output:
-            parts = output().split([batch.shape[:-1].numel() for batch in hidden])
+        if gain:
+            parts = experts.output(packed[-1]).split([own.shape[:-1].numel() for own in hidden])
             for batch, part in zip(hidden, parts, strict=True):
                 batch += gain * part.view_as(batch)
         return results
+
+
+def _error(targets: list[Tensor], gain: float, batch: int, hidden: Tensor) -> Tensor:
+    """Returns what a layer's last projection must add to its output to match the original."""
+    return (targets[batch] - hidden) / gain
 
 
 def _can_fit(module: nn.Module) -> bool:
@@ -286,14 +353,3 @@ def _residual_gain(probe: Call, module: nn.Module) -> float | None:
         return None
     gain = float(added.double() @ outputs[0].double() / outputs[0].double().square().sum())
     return gain if (added - gain * outputs[0]).norm() < 1e-3 * added.norm() else None
-
-
-@contextlib.contextmanager
-def _watching(module: nn.Module, take: Callable[[Tensor], object]) -> Iterator[None]:
-    """Calls take(x) with the input of each forward call of `module` inside the `with` block."""
-
-    def hook(_: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
-        take([*arguments, *options.values()][0])
-
-    with module.register_forward_pre_hook(hook, with_kwargs=True):
-        yield

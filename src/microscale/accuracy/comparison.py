@@ -33,6 +33,7 @@ from ..models.towers import in_tower, tower_names
 from . import text as texts
 from .layerwise import load_float32, without_towers
 from .reference import Distance, Reference
+from .sampled_text import sample_ids
 from .weight_errors import weight_sqnr
 
 _SAMPLED_TOKENS = 4096
@@ -128,7 +129,7 @@ def run_comparison(
     if text is None:
         warnings.warn("no text is given, so it is sampled from the original model", stacklevel=3)
         tokens = max_tokens or _SAMPLED_TOKENS
-        windows = iter(texts.sample_ids(source, tokens, device, stage("Sampling text")))
+        windows = iter(sample_ids(source, tokens, device, stage("Sampling text")))
         count = max(tokens // texts.window_length(source), 1)
     else:
         count = sum(1 for _ in texts.windows(source, text, max_tokens))

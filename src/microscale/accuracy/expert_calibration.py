@@ -11,10 +11,12 @@ from ..models.layers import expert_biases, output_norm, own_gate
 from ..ops.codec import dequantize
 from ..ops.matmul import linear
 from ..tensor import QuantizedTensor
-from .statistics import Fit, Moments
+from .projections import choices_of, gemm_dtype, rounded
+from .statistics import Fit, Moments, gradient_rows, token_weights, without_outliers
 
-# A function that quantizes a stack of weights given their Hessians, or the finished stack itself.
-Quantizer = Callable[[Tensor, Tensor], QuantizedTensor] | QuantizedTensor
+# Quantizes a stack of weights, given their Hessians and perhaps their output Hessians.
+Solver = Callable[[Tensor, Tensor, Tensor | None], QuantizedTensor]
+_Hessians = tuple[Tensor, Tensor | None]
 _GROUP_BYTES = 64 << 20  # experts are quantized in groups whose Hessians take about this much
 
 
@@ -23,81 +25,148 @@ def ends_in_down(module: nn.Module, stacks: int) -> bool:
     return stacks > 1 and output_norm(module) is None
 
 
-def calibrate_experts(
-    module: nn.Module,
-    routed: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    quantizers: Sequence[Quantizer],
-    target: tuple[Tensor, Format] | None,
-) -> tuple[list[QuantizedTensor], Callable[[], Tensor] | None]:
-    """Returns the quantized stacks, and if `ends_in_down` a function for their output [T, H].
+class ExpertCalibration:
+    """One experts module on the calibration text.
 
-    `routed` is the module's input: x [T, H], expert ids [T, k] and routing weights [T, k]. The last
-    of several `weights` is down, and the others read x. Given a `target` output and down's format,
-    down is fitted to that output before it is quantized.
+    `routed` is its input: x [T, H], expert ids [T, k] and routing weights [T, k]. The last of
+    several `weights` is down, and the others read x. Given the loss's `gradient` at the module's
+    output, errors are weighted by their effect on the loss.
     """
-    x, ids, top_k_weights = routed
-    # A model marks a skipped or zero-computation choice by giving some expert a weight of zero.
-    ids = ids.masked_fill(top_k_weights == 0, -1)
-    choices = [(ids == expert).nonzero().unbind(1) for expert in range(len(weights[0]))]
-    tokens = [token for token, _ in choices]
-    # An expert's error is multiplied by the routing weight, so its inputs are weighted to match.
-    routing_weights = [top_k_weights[choice][:, None] for choice in choices]
 
-    def input_hessian(e: int) -> Tensor:
-        # The square root keeps a few tokens with large routing weights from dominating.
-        return Moments(x).add(x[tokens[e]].mul_(routing_weights[e].abs().sqrt())).hessian()
+    def __init__(
+        self,
+        module: nn.Module,
+        routed: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        gradient: Tensor | None,
+        activation_format: str | None,
+    ) -> None:
+        x, ids, top_k_weights = routed
+        self._dtype, self._activation_format = gemm_dtype(x.device), activation_format
+        self._x = rounded(x, activation_format).to(self._dtype)
+        self._weights, self._gate, self._biases = weights, own_gate(module), expert_biases(module)
+        self._choices = choices_of(ids, top_k_weights, len(weights[0]))
+        self._token_weights = token_weights(gradient, x)
+        # Behind a norm, the gradient at down's output is another one.
+        self._gradient = gradient if output_norm(module) is None else None
+        self._inner: list[Tensor] = []  # Each expert's input to down, times its routing weights.
 
-    readers = range(max(len(weights) - 1, 1))
-    packed = [_quantize_stack(quantizers[i], weights[i], input_hessian) for i in readers]
-    if len(weights) == 1:
-        return packed, None
+    def quantize(
+        self, solvers: Sequence[Solver | QuantizedTensor], target: tuple[Tensor, Format] | None
+    ) -> list[QuantizedTensor]:
+        """Returns the quantized stacks. A finished stack may stand in the place of its solver.
 
-    gate, (first_bias, down_bias) = own_gate(module), expert_biases(module)
-    down, inner = weights[-1], []
-    for e, own in enumerate(tokens):
-        rows, bias = x[own], None if first_bias is None else first_bias[e]
-        h = torch.cat([linear(rows, q[e], bias) for q in packed], 1)
-        # Activations are kept in bfloat16 to save memory, since each token has top_k of them.
-        inner.append((gate(h) * routing_weights[e]).bfloat16())
+        Given a `target` output and down's format, down is fitted to it before it is quantized.
+        """
+        if len(self._weights) == 1:
+            return [_quantize_stack(solvers[0], self._weights[0], self._lone_hessians)]
+        *firsts, down = self._weights
+        packed = [self._quantize_first(solvers[i], i) for i in range(len(firsts))]
+        for e, (tokens, routing_weights) in enumerate(self._choices):
+            rows = self._x[tokens]
+            h = self._gate(self._biased(torch.cat([linear(rows, q[e]) for q in packed], 1), e))
+            # Activations are kept in bfloat16 to save memory, since each token has top_k of them.
+            self._inner.append((rounded(h, self._activation_format) * routing_weights).bfloat16())
 
-    def output_of(matrix: Callable[[int], Tensor]) -> Tensor:
-        total = x.new_zeros(len(x), down.shape[1])
-        for e, own in enumerate(tokens):
-            part = inner[e].float() @ matrix(e).T
-            part = part if down_bias is None else part + routing_weights[e] * down_bias[e]
-            total.index_add_(0, own, part)
+        error = None
+        if target is not None and not isinstance(solvers[-1], QuantizedTensor):
+            error, down = target[0] - self.output(down), down.clone()
+
+        def down_hessians(e: int) -> _Hessians:
+            tokens, inner = self._choices[e][0], self._inner[e]
+            h = inner * self._token_weights[tokens]
+            moments = Moments(h).add(h)
+            if target is not None and error is not None:
+                own = error[tokens].mul_(self._token_weights[tokens])
+                change = Fit(down[e], target[1]).add(h, own).change(moments)
+                # Subtract what this expert corrected, so that no other expert corrects it again.
+                error.index_add_(0, tokens, self._times(inner, change).float(), alpha=-1)
+                down[e] += change
+            return moments.hessian(), self._output_hessian(e, inner)
+
+        return [*packed, _quantize_stack(solvers[-1], down, down_hessians)]
+
+    def output(self, down: Tensor | QuantizedTensor) -> Tensor:
+        """After `quantize`, and if `ends_in_down`: the module's output [T, H] with this down."""
+        total = self._x.new_zeros(len(self._x), down.shape[1], dtype=torch.float32)
+        for e, (tokens, routing_weights) in enumerate(self._choices):
+            matrix = down[e] if isinstance(down, Tensor) else dequantize(down[e])
+            part, bias = self._times(self._inner[e], matrix).float(), self._biases[1]
+            total.index_add_(0, tokens, part if bias is None else part + routing_weights * bias[e])
         return total
 
-    error = None
-    if target is not None:
-        error, down = target[0] - output_of(down.__getitem__), down.clone()
+    def _times(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        return rows.to(self._dtype) @ matrix.to(self._dtype).T
 
-    def down_hessian(e: int) -> Tensor:
-        """Returns the Hessian of down[e]'s inputs. Given a target, first fits down[e] to it."""
-        h = inner[e].float()
-        moments = Moments(h).add(h)
-        if target is not None and error is not None:
-            change = Fit(down[e], target[1]).add(h, error[tokens[e]]).change(moments)
-            # Subtract what this expert corrected, so that no other expert corrects it again.
-            error.index_add_(0, tokens[e], h @ change.T, alpha=-1)
-            down[e] += change
-        return moments.hessian()
+    def _biased(self, rows: Tensor, e: int) -> Tensor:
+        return rows if self._biases[0] is None else rows + self._biases[0][e]
 
-    q_down = _quantize_stack(quantizers[-1], down, down_hessian)
-    return [*packed, q_down], lambda: output_of(lambda e: dequantize(q_down[e]))
+    def _input_hessian(self, e: int) -> Tensor:
+        tokens, routing_weights = self._choices[e]
+        # An expert's error is multiplied by the routing weight, so its inputs are weighted too.
+        # The square root keeps a few tokens with large routing weights from dominating.
+        factors = routing_weights.abs().sqrt() * self._token_weights[tokens]
+        return Moments(self._x).add(self._x[tokens].mul_(factors.to(self._dtype))).hessian()
+
+    def _output_hessian(self, e: int, inputs: Tensor) -> Tensor | None:
+        """Returns that of the last stack, whose `inputs` include the routing weights."""
+        if self._gradient is None:
+            return None
+        rows = gradient_rows(self._gradient[self._choices[e][0]], inputs)
+        return Moments(rows).add(rows).output_hessian()
+
+    def _lone_hessians(self, e: int) -> _Hessians:
+        tokens, routing_weights = self._choices[e]
+        return self._input_hessian(e), self._output_hessian(e, self._x[tokens] * routing_weights)
+
+    def _quantize_first(self, solver: Solver | QuantizedTensor, index: int) -> QuantizedTensor:
+        *firsts, down = self._weights
+        if self._gradient is None or isinstance(solver, QuantizedTensor):
+            return _quantize_stack(solver, firsts[index], lambda e: (self._input_hessian(e), None))
+        rows = gradient_rows(self._gradient, None)
+        pooled = Moments(rows).add(rows).output_hessian()
+        width = firsts[index].shape[1]
+        del rows
+
+        def hessians(e: int) -> _Hessians:
+            """Takes the gate's slopes and the gradient behind the gate as independent.
+
+            The product of their moments needs far fewer tokens than the moments of their product.
+            """
+            tokens, routing_weights = self._choices[e]
+            z = self._times(self._x[tokens], torch.cat([stack[e] for stack in firsts]))
+            slopes = _slopes(self._gate, self._biased(z, e))[:, index * width :][:, :width]
+            factors = routing_weights * self._token_weights[tokens]
+            slopes = without_outliers(slopes * factors.to(slopes.dtype))
+            behind = down[e].T @ pooled @ down[e]
+            # The identity keeps this positive definite, even with a column of zeros in down.
+            behind.diagonal().add_(1e-3 * behind.diagonal().mean() + 1e-30)
+            copies = width // len(behind)  # Gate rows and up rows lead to the same columns.
+            moments = Moments(slopes).add(slopes).output_hessian()
+            return self._input_hessian(e), moments * behind.repeat(copies, copies)
+
+        return _quantize_stack(solver, firsts[index], hessians)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _slopes(gate: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
+    """Differentiates the gate, each of whose inputs reaches only one of its outputs."""
+    z = z.clone().requires_grad_()
+    return torch.autograd.grad(gate(z.clone()).sum(), z)[0]
 
 
 def _quantize_stack(
-    quantizer: Quantizer, weights: Tensor, hessian: Callable[[int], Tensor]
+    solver: Solver | QuantizedTensor, weights: Tensor, hessians_of: Callable[[int], _Hessians]
 ) -> QuantizedTensor:
-    if isinstance(quantizer, QuantizedTensor):
-        return quantizer
-    count, size = len(weights), max(_GROUP_BYTES // (4 * weights.shape[-1] ** 2), 1)
+    if isinstance(solver, QuantizedTensor):
+        return solver
+    count, size = len(weights), max(_GROUP_BYTES // (4 * max(weights.shape[1:]) ** 2), 1)
     groups = []
     for first in range(0, count, size):
-        hessians = torch.stack([hessian(e) for e in range(first, min(first + size, count))])
-        groups.append(quantizer(weights[first : first + size], hessians))
+        inputs, outputs = zip(*map(hessians_of, range(count)[first : first + size]), strict=True)
+        stacked = None if outputs[0] is None else torch.stack(outputs)
+        groups.append(solver(weights[first : first + size], torch.stack(inputs), stacked))
     packed = stack(count, lambda e: groups[e // size][e % size])
     assert isinstance(packed, QuantizedTensor)
     return packed

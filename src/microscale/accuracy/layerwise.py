@@ -208,6 +208,17 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
             vars(module)["forward"] = own
 
 
+@contextlib.contextmanager
+def watching(module: nn.Module, take: Callable[[Tensor], object]) -> Iterator[None]:
+    """Calls take(x) with the input of each forward call of `module` inside the `with` block."""
+
+    def hook(_: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
+        take([*arguments, *options.values()][0])
+
+    with module.register_forward_pre_hook(hook, with_kwargs=True):
+        yield
+
+
 def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Copies nested containers. PyTorch's pytrees would take a UserDict for a leaf."""
     if isinstance(value, MutableMapping):

@@ -1,7 +1,8 @@
-"""The quantization methods: nearest, search and gptq."""
+"""The quantization methods: nearest, search, gptq and best."""
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import torch
 
@@ -11,9 +12,17 @@ from ..models.plan import Plan, for_method
 from ..models.recipe import Recipe
 from . import text as texts
 from .calibration import Calibration
+from .calibration_text import calibration_ids, mixed_ids, short_windows
+from .journal import Journal, journal_for
+from .passes import batches_of
 
-METHODS = ("nearest", "search", "gptq")
-_DEFAULT_TOKENS = 24576
+METHODS = ("nearest", "search", "gptq", "best")
+_DEFAULT_TOKENS = {"search": 24576, "gptq": 24576, "best": 49152}
+
+
+def calibrates(method: str, calibration: texts.Text | None) -> bool:
+    """Whether the method runs the model on some text."""
+    return method in ("gptq", "best") or calibration is not None
 
 
 def check_method(method: str, recipe: Recipe | None, calibration: texts.Text | None) -> None:
@@ -22,7 +31,9 @@ def check_method(method: str, recipe: Recipe | None, calibration: texts.Text | N
         raise ValueError(f"method is {method!r}, but must be one of {', '.join(METHODS)}")
     if method == "nearest":
         if calibration is not None:
-            raise ValueError("calibration text is for the methods search and gptq; choose one")
+            raise ValueError(
+                "calibration text is for the methods search, gptq and best; choose one"
+            )
         return
     if recipe is None:
         raise ValueError(f"the method {method} quantizes by a recipe; give one as well")
@@ -52,8 +63,15 @@ def quantize_by_method(
     device: torch.device | str,
     stages: Stages,
     requantize: bool = False,
+    *,
+    samples_text: bool = True,
+    journals: Path | None = None,
 ) -> Checkpoint:
-    """Quantizes lazily. A layer is calibrated at its first read; read each tensor only once."""
+    """Quantizes lazily. A layer is calibrated at its first read; read each tensor only once.
+
+    Without `samples_text`, the method "best" uses only the given text. With a folder of `journals`,
+    a calibration keeps its finished steps there, and takes up those of an earlier, equal one.
+    """
     source = requantizable(source, recipe) if requantize else source
     result = quantized(source, for_method(recipe, method), device)
     if method == "nearest":
@@ -63,12 +81,24 @@ def quantize_by_method(
             f"{source.name} is quantized already, as the recipe says; {method} needs the original"
         )
     origin, tensors = result.record.origin | {"method": method}, dict(result.tensors)
-    if calibration is not None or method == "gptq":
-        ids = texts.calibration_ids(
-            source, calibration, max_tokens or _DEFAULT_TOKENS, device, stages
-        )
+    if calibrates(method, calibration):
+        tokens = max_tokens or _DEFAULT_TOKENS[method]
+        is_mixed = method == "best" and samples_text
+        if journals is None:
+            journal = Journal()
+        else:
+            given = () if calibration is None else texts.windows(source, calibration, tokens)
+            settings = (recipe, result.record.activation_format, method, tokens, is_mixed)
+            journal = journal_for(journals, source, *settings, [ids.tolist() for ids in given])
+        if (ids := journal.read("text").get("")) is None:
+            choose = mixed_ids if is_mixed else calibration_ids
+            ids = choose(source, calibration, tokens, device, stages)
+            journal.write("text", {"": ids})
         origin["calibration_tokens"] = ids.numel()
-        layers = Calibration(source, result, plan, method == "gptq", ids, device)
+        batches = batches_of(ids)
+        if method == "best" and (short := short_windows(ids)) is not None:
+            batches += batches_of(short)
+        layers = Calibration(source, result, plan, method, batches, device, journal, stages)
         for name in layers.formats:
             read = functools.partial(layers.read, name)
             tensors[name] = dataclasses.replace(tensors[name], read=read, is_sliceable=False)

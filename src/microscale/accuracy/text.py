@@ -1,11 +1,9 @@
 """Text for measuring and calibrating, as windows of token ids."""
 
-import glob
 import io
 import itertools
 import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,12 +11,8 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from ..checkpoints import Checkpoint, Progress, Stages, quantized
-from ..models.engine.scheduler import Engine
-from ..models.generation import make_requests, unscaled_context_length
-from ..models.recipe import Recipe
-from ..models.sampling import Sampling
-from .layerwise import load_float32
+from ..checkpoints import Checkpoint
+from ..models.generation import unscaled_context_length
 
 # A str is the text itself, and a Path names a text file. Token ids need no tokenizer.
 Text = str | os.PathLike[str] | Sequence[int] | Tensor
@@ -26,7 +20,6 @@ Text = str | os.PathLike[str] | Sequence[int] | Tensor
 WINDOW = 512
 _PIECE_CHARACTERS = 1 << 16
 _LAST_WORD = re.compile(r".*\S(?= \w)", re.DOTALL)
-_SAMPLED_TOGETHER = 32
 
 
 def window_length(source: Checkpoint) -> int:
@@ -101,45 +94,3 @@ def _open(text: str | os.PathLike[str]) -> TextIO:
     if Path(text).exists() and not Path(text).is_file():  # the file is read more than once
         raise ValueError(f"{text} is a folder or a pipe; put the text in a file")
     return Path(text).open(encoding="utf-8-sig")
-
-
-def calibration_ids(
-    source: Checkpoint, text: Text | None, tokens: int, device: torch.device | str, stages: Stages
-) -> Tensor:
-    """Returns up to `tokens` ids as [windows, length], from the text or sampled from the model."""
-    if text is None:
-        warnings.warn("no calibration text is given, so the model writes some", stacklevel=4)
-        return sample_ids(source, tokens, device, stages("Sampling text"))
-    return torch.stack(list(windows(source, text, tokens)))
-
-
-def sample_ids(
-    source: Checkpoint, tokens: int, device: torch.device | str, progress: Progress
-) -> Tensor:
-    """Samples windows from the model itself, with a fixed seed.
-
-    The model runs in mxint8, which is several times as fast and hardly changes its output.
-    """
-    length = window_length(source)
-    packable = {name: weight for name, weight in source.packable.items() if not weight.in_tower}
-    kinds = {w.kind for w in packable.values()}
-    kinds -= {w.kind for name, w in packable.items() if source.tensors[name].is_packed}
-    # Naming each weight in an override avoids repeating the warnings about unsupported layers.
-    overrides = {glob.escape(name): "mxint8" for name, w in packable.items() if w.kind in kinds}
-    if kinds:
-        source = quantized(source, Recipe(overrides=overrides), device, requantize=True)
-    model = load_float32(source, "mxint8" if kinds else None, device)
-
-    config, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)
-    start = [] if config.bos_token_id is None else [config.bos_token_id]
-    # Start each window with a random common token, or a chat model writes the same text in each.
-    firsts = torch.randint(config.vocab_size // 4, (max(tokens // length, 1),), generator=generator)
-    rows = [[*start, first] for first in firsts.tolist()]
-    new, done = length - len(start) - 1, 0
-    for first in range(0, len(rows), _SAMPLED_TOGETHER):
-        group = rows[first : first + _SAMPLED_TOGETHER]
-        for row, token in Engine(model).stream(make_requests(group, new, Sampling(1.0), (), first)):
-            group[row].append(token.id)
-            done += 1
-            progress(done, new * len(rows))
-    return torch.tensor(rows)

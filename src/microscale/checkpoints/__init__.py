@@ -13,6 +13,7 @@ from .loading import (
     open_checkpoint,
     without_activation_format,
 )
+from .output import journal_folder, reporting_write_errors
 from .placement import layers_to_offload, offloads_experts
 from .saving import SizeEstimator, checkpoint_of, write
 from .skeleton import parameters_of
@@ -44,6 +45,7 @@ __all__ = [
     "dequantized",
     "inspect",
     "is_gguf_file",
+    "journal_folder",
     "layers_to_offload",
     "load_expert_parallel",
     "load_weights",
@@ -55,6 +57,7 @@ __all__ = [
     "plan_for",
     "quantized",
     "refuse_lossy_overwrite",
+    "reporting_write_errors",
     "requantizable",
     "stack",
     "with_new_skeleton",

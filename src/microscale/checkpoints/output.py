@@ -6,7 +6,7 @@ files. Pointing that one link at the new files is the commit, and `settle` then 
 into place. A reader sees a complete model after every step, even after SIGKILL.
 
 On a file system without links, the old files are moved aside instead. An error or Ctrl-C puts them
-On a file system without links, the old files are moved aside instead. An error or Ctrl-C puts them
+back at once, and after SIGKILL the next write to the folder does.
 """
 
 import contextlib
@@ -120,6 +120,12 @@ def recover(path: Path, force: bool) -> None:
     if (parent / _staging_name(path)).exists():
         with _staging(path, parent, force):
             pass
+
+
+def journal_folder(path: Path) -> Path:
+    """Names the folder for an unfinished calibration: in the output, or beside it if it is new."""
+    name = _staging_name(path).removeprefix(".").removesuffix(_STAGING_SUFFIX)
+    return (path if path.is_dir() else path.parent) / f"{name}.calibration{_STAGING_SUFFIX}"
 
 
 def _staging_name(path: Path) -> str:

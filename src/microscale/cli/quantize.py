@@ -1,5 +1,6 @@
 """`microscale quantize`."""
 
+import contextlib
 import dataclasses
 import math
 import warnings
@@ -15,13 +16,16 @@ def quantize(
     model: options.Model,
     output: options.Output,
     recipe: Annotated[str | None, typer.Option(help=options.RECIPE_HELP)] = None,
-    method: Annotated[str, typer.Option(help="nearest, search or gptq.")] = "nearest",
+    method: Annotated[str, typer.Option(help="nearest, search, gptq or best.")] = "nearest",
     calibration: Annotated[
-        Path | None, typer.Option(help="A text file, for search, gptq and budgets.")
+        Path | None, typer.Option(help="A text file, for search, gptq, best and budgets.")
     ] = None,
     calibration_tokens: Annotated[
-        int | None, typer.Option(min=1, help="How much of it search and gptq use: 24576.")
+        int | None, typer.Option(min=1, help="How many to calibrate on: 24576, or for best 49152.")
     ] = None,
+    sampled_text: Annotated[
+        bool, typer.Option(help="Whether best lets the model write half of its text.")
+    ] = True,
     max_size: Annotated[
         str | None, typer.Option(help="Choose formats so that the output fits, as in 1GB.")
     ] = None,
@@ -46,11 +50,13 @@ def quantize(
     if recipe is None and not has_budget:
         raise ValueError("give a --recipe such as mxfp4_moe, or a budget: --max-size or --max-kl")
 
-    if calibration_tokens and method != "gptq" and (method != "search" or not calibration):
-        raise ValueError("--calibration-tokens is for gptq, and for search with --calibration")
+    if calibration_tokens and (method == "nearest" or (method == "search" and not calibration)):
+        raise ValueError("--calibration-tokens is for gptq, best, and search with --calibration")
+    if not sampled_text and (method != "best" or not calibration):
+        raise ValueError("--no-sampled-text is for --method best with --calibration")
 
     from .. import checkpoints
-    from ..accuracy import advice, budget, methods, text
+    from ..accuracy import advice, budget, journal, methods, text
     from ..models.recipe import Recipe, to_recipe, to_toml
     from .progress import progress_stages, quiet_libraries
 
@@ -67,7 +73,11 @@ def quantize(
     source = checkpoints.open_checkpoint(model, hub=hub, recipe=checked, to_gguf=place.is_gguf)
     checkpoints.refuse_lossy_overwrite(place, source, "quantizing cannot be undone")
 
-    with progress_stages() as stages:
+    with contextlib.ExitStack() as stack, progress_stages() as stages:
+        journals = None
+        if methods.calibrates(method, method_text):
+            folder = checkpoints.journal_folder(place.path)
+            journals = stack.enter_context(journal.journals_in(folder))
         if checked and not has_budget:
             advice.advise(source, checked)
         checked = checked or to_recipe(budget.default_recipe(source), activation_format)
@@ -78,8 +88,18 @@ def quantize(
             checked, distance = limits.choose(calibration, max_bytes, max_kl, stages)
             place = dataclasses.replace(place, recipe=to_toml(checked))
         result = methods.quantize_by_method(
-            source, checked, method, method_text, calibration_tokens, device, stages
+            source,
+            checked,
+            method,
+            method_text,
+            calibration_tokens,
+            device,
+            stages,
+            samples_text=sampled_text,
+            journals=journals,
         )
+        if method == "nearest":
+            advice.advise_method(methods.planned(source, result))
         report = checkpoints.write(result, place, stages("Quantizing"))
     print(f"{output}: {report}")
     if not has_budget and toml.exists() and to_toml(checked) != toml.read_text("utf-8", "replace"):

@@ -1,0 +1,47 @@
+"""Chooses the token ids that a calibration runs on."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from ..checkpoints import Checkpoint, Stages
+from .sampled_text import sample_mixed_ids
+from .text import Text, window_length, windows
+
+_SHORT_WINDOW = 16
+_SHORT_SHARE = 12  # Short windows add one token for every this many.
+
+
+def calibration_ids(
+    source: Checkpoint, text: Text | None, tokens: int, device: torch.device | str, stages: Stages
+) -> Tensor:
+    """Returns up to `tokens` ids as [windows, length], from the text or sampled from the model."""
+    if text is None:
+        warnings.warn("no calibration text is given, so the model writes some", stacklevel=4)
+        return sample_mixed_ids(source, tokens, device, stages("Sampling text"))
+    return torch.stack(list(windows(source, text, tokens)))
+
+
+def mixed_ids(
+    source: Checkpoint, text: Text | None, tokens: int, device: torch.device | str, stages: Stages
+) -> Tensor:
+    """Takes up to half of the windows from the text, and lets the model write the others."""
+    parts = [] if text is None else [torch.stack(list(windows(source, text, max(tokens // 2, 1))))]
+    missing = tokens - sum(part.numel() for part in parts)
+    if missing >= window_length(source) or not parts:
+        parts.append(sample_mixed_ids(source, missing, device, stages("Sampling text")))
+    return torch.cat(parts)
+
+
+def short_windows(ids: Tensor) -> Tensor | None:
+    """Cuts short windows out of ids [windows, length], unless those all start with one token.
+
+    A window's first token becomes its attention sink, whose huge activations magnify errors. So a
+    model without a BOS token must be calibrated on many more first tokens than it has windows.
+    """
+    count = ids.numel() // (_SHORT_WINDOW * _SHORT_SHARE)
+    if not count or ids.shape[1] <= _SHORT_WINDOW or (ids[:, 0] == ids[0, 0]).all():
+        return None
+    pieces = ids.unfold(1, _SHORT_WINDOW, _SHORT_WINDOW).flatten(0, 1)
+    return pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))[:count]]

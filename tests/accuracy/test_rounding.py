@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import microscale as mx
-from microscale.accuracy.rounding import gptq, nearest, two_sided_gptq, weighted_search
+from microscale.accuracy.annealing import anneal
+from microscale.accuracy.linear_calibration import LinearStatistics
+from microscale.accuracy.rounding import gptq, nearest, neighbours, weighted_search
 from microscale.accuracy.statistics import Fit, Moments
 from microscale.formats import FORMATS
 
@@ -81,25 +83,42 @@ def test_without_tokens_gptq_is_no_worse_than_search(format):
 
 
 @pytest.mark.parametrize("format", CALIBRATED)
-def test_each_refinement_lowers_the_two_sided_error(format):
+def test_neighbours_are_adjacent_elements_around_the_value(format):
+    element = FORMATS[format].element
+    grid = torch.tensor([element.value(code) for code in range(1 << element.bits)])
+    grid = grid[grid.abs() <= element.largest].unique()
+    values = torch.lerp(grid[:-1], grid[1:], torch.tensor([[0.01], [0.5], [0.9]]))
+    lower, upper = neighbours(values, element)
+    assert (lower == grid[:-1]).all() and (upper == grid[1:]).all()
+    lower, upper = neighbours(torch.tensor([-1e30, 1e30]), element)
+    assert lower[0] == grid[0] and upper[1] == grid[-1]
+
+
+@pytest.mark.parametrize("format", CALIBRATED)
+def test_annealing_beats_gptq_and_gains_from_the_output_hessian(format):
     weights, x, gradients = torch.randn(2, 43, 75), correlated(3000, 75), correlated(3000, 43)
     weights[0, 0] = 0
     h, g = (Moments(rows).add(rows).hessian().repeat(2, 1, 1) for rows in (x, gradients))
-    g[1] = g[1].flip(0, 1)  # Each matrix then has its own order of rows.
+    g[1] = g[1].flip(0, 1)
 
-    def error(q):
+    def error(q, g):
         d = (mx.dequantize(q) - weights).double()
         return ((g.double() @ d @ h.double()) * d).sum((1, 2))
 
-    def one_sided(q):
-        d = (mx.dequantize(q) - weights).double()
-        return ((d @ h.double()) * d).sum(2)
-
+    one_sided, both = (anneal(weights, h, own, FORMATS[format]) for own in (None, g))
     plain = gptq(weights, h, FORMATS[format])
-    refined, both = (two_sided_gptq(weights, h, own, FORMATS[format]) for own in (None, g))
-    assert (one_sided(refined) <= 1.0001 * one_sided(plain)).all()
-    assert one_sided(refined).sum() < 0.99 * one_sided(plain).sum()
-    assert (error(both) < 0.7 * error(refined)).all()
+    assert (error(one_sided, torch.eye(43)) < error(plain, torch.eye(43))).all()
+    assert (error(both, g) < 0.8 * error(one_sided, g)).all()
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1, 1e30])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8_e4m3"])
+def test_without_tokens_annealing_is_as_good_as_search(format, size):
+    weights = size * torch.randn(1, 40, 96)
+    ours = anneal(weights, torch.eye(96)[None], None, FORMATS[format])
+    searched = mx.quantize(weights, format, "search")
+    ours, searched = ((mx.dequantize(q) - weights).double().norm() for q in (ours, searched))
+    assert ours <= 1.001 * searched
 
 
 def test_moments_against_float64():
@@ -110,12 +129,13 @@ def test_moments_against_float64():
     assert (found - exact).norm() < 1e-3 * exact.norm()
 
 
-def test_an_attention_sink_does_not_hide_the_other_tokens():
+@pytest.mark.parametrize("solver", [gptq, lambda w, h, format: anneal(w, h, None, format)])
+def test_an_attention_sink_does_not_hide_the_other_tokens(solver):
     weights, seen, unseen = torch.randn(1, 40, 96), correlated(3000, 96), correlated(500, 96)
     sink = 3000 * torch.randn(1, 96)
 
     def errors(x):
-        q = gptq(weights, Moments(x).add(x).hessian()[None], FORMATS["mxfp4"])
+        q = solver(weights, Moments(x).add(x).hessian()[None], FORMATS["mxfp4"])
         return [(rows @ (mx.dequantize(q) - weights)[0].T).norm() for rows in (unseen, sink)]
 
     without, with_sink = errors(seen), errors(torch.cat([seen, sink / 30]))
@@ -132,3 +152,17 @@ def test_a_fit_finds_a_small_change_and_ignores_a_silent_input():
     assert (change(x, x @ wanted.T) - wanted).norm() < 0.1 * wanted.norm()
     assert change(1e-5 * x, x @ wanted.T).norm() < 0.2 * wanted.norm()
     assert change(x, 100 * x @ wanted.T).norm() < 0.05 * weights.norm()
+
+
+@pytest.mark.parametrize("sink_size", [1, 1000])
+def test_a_fit_corrects_a_sink_only_where_other_tokens_do_not_pay(sink_size):
+    module, x = torch.nn.Linear(64, 24).requires_grad_(False), torch.randn(4096, 64) + 1
+    module.weight.normal_()
+    error = 0.3 * torch.randn(4096, 24)
+    x[::512], error[::512] = sink_size * (torch.randn(64) + 1), 50 * torch.randn(24)
+    statistics = LinearStatistics(module, module.weight, Fit(module.weight, FORMATS["mxfp4"]))
+    statistics.add(x, None, error)
+    left = error - x @ (statistics.fitted(module.weight)[0] - module.weight).T
+    others = torch.arange(4096) % 512 != 0
+    assert left[others].norm() < 1.01 * error[others].norm()
+    assert (left[0].norm() < 0.5 * error[0].norm()) == (sink_size > 1)

@@ -19,12 +19,14 @@ from ..checkpoints import Checkpoint, Progress, Stages
 from ..checkpoints.values import concatenate
 from ..display import listed
 from ..formats import Format, get_format
+from ..memory import trim_heap
 from ..models.fusion import scale_groups
 from ..models.layers import expert_weights, is_experts, linear_groups, owner_of
 from ..models.packing import checked_for_packing
 from ..models.plan import Plan
 from ..ops.codec import dequantize, quantize
 from ..tensor import QuantizedTensor
+from .annealing import anneal
 from .backward import run_backward, trace_uses
 from .expert_calibration import ExpertCalibration, Solver, ends_in_down
 from .journal import Journal
@@ -32,7 +34,7 @@ from .layerwise import Call, CannotRun, Layerwise, replacing_forward, tensors_in
 from .linear_calibration import LinearStatistics, gather_gradients, gather_inputs
 from .passes import Passes
 from .projections import Projections
-from .rounding import gptq, two_sided_gptq, weighted_search
+from .rounding import gptq, weighted_search
 from .statistics import Fit
 
 
@@ -112,6 +114,7 @@ class Calibration:
                 own = functools.partial(report, batch), functools.partial(store, batch)
                 run_backward(self._runner, ids, *own, seed=batch)
                 self._journal.write(f"backward-{batch}", {})
+                trim_heap()
         progress(1, 1)
 
     def _gradients(self, calls: list[Call]) -> Iterator[Tensor]:
@@ -184,6 +187,7 @@ class Calibration:
         with self._projections.rounding_activations(self._activation_format):
             hidden = self._passes.advance(lambda i, c: results[i] if i < len(results) else c.run())
         runner.load(None)
+        trim_heap()
         if not all(batch.isfinite().all() for batch in hidden):
             raise ValueError(f"layer {index} gives a NaN or an infinity on the calibration text")
         if names and not finished and self._journal.is_lasting:
@@ -220,7 +224,7 @@ class Calibration:
             assert shared is not None
             global_scale = shared.repeat(len(weights), 1, 1)
         if self._method == "best":
-            return two_sided_gptq(weights, hessians, output_hessians, format, global_scale)
+            return anneal(weights, hessians, output_hessians, format, global_scale)
         if self._method == "gptq":
             return gptq(weights, hessians, format, global_scale)
         return weighted_search(weights, hessians.diagonal(dim1=1, dim2=2), format, global_scale)
@@ -295,6 +299,7 @@ class Calibration:
         joined = torch.cat(gradients) if gradients else None
         experts = ExpertCalibration(module, routed, weights, joined, self._activation_format)
         del inputs[:], gradients, routed
+        trim_heap()
 
         hidden, target = [tensors_in(result)[0] for result in results], None
         if gain and targets and names[-1] in self.formats and not finished:

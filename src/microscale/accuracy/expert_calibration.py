@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from ..checkpoints import stack
 from ..formats import Format
+from ..memory import trim_heap
 from ..models.layers import expert_biases, output_norm, own_gate
 from ..ops.codec import dequantize
 from ..ops.matmul import linear
 from ..tensor import QuantizedTensor
 from .projections import choices_of, gemm_dtype, rounded
-from .statistics import Fit, Moments, gradient_rows, token_weights, without_outliers
+from .statistics import Fit, Moments, gradient_rows, robust_weights, token_weights, without_outliers
 
 # Quantizes a stack of weights, given their Hessians and perhaps their output Hessians.
 Solver = Callable[[Tensor, Tensor, Tensor | None], QuantizedTensor]
@@ -68,16 +69,17 @@ class ExpertCalibration:
             # Activations are kept in bfloat16 to save memory, since each token has top_k of them.
             self._inner.append((rounded(h, self._activation_format) * routing_weights).bfloat16())
 
-        error = None
+        error, factors = None, self._token_weights
         if target is not None and not isinstance(solvers[-1], QuantizedTensor):
             error, down = target[0] - self.output(down), down.clone()
+            factors = factors * robust_weights(error)
 
         def down_hessians(e: int) -> _Hessians:
             tokens, inner = self._choices[e][0], self._inner[e]
-            h = inner * self._token_weights[tokens]
+            h = inner * factors[tokens]
             moments = Moments(h).add(h)
             if target is not None and error is not None:
-                own = error[tokens].mul_(self._token_weights[tokens])
+                own = error[tokens].mul_(factors[tokens])
                 change = Fit(down[e], target[1]).add(h, own).change(moments)
                 # Subtract what this expert corrected, so that no other expert corrects it again.
                 error.index_add_(0, tokens, self._times(inner, change).float(), alpha=-1)
@@ -167,6 +169,8 @@ def _quantize_stack(
         inputs, outputs = zip(*map(hessians_of, range(count)[first : first + size]), strict=True)
         stacked = None if outputs[0] is None else torch.stack(outputs)
         groups.append(solver(weights[first : first + size], torch.stack(inputs), stacked))
+        del inputs, outputs, stacked
+        trim_heap()  # Each expert has another number of rows, which fragments the heap.
     packed = stack(count, lambda e: groups[e // size][e % size])
     assert isinstance(packed, QuantizedTensor)
     return packed

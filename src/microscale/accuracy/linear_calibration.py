@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..models.layers import linear_groups
 from .backward import trace_uses
 from .layerwise import Call, StopForward, tensors_in, watching
-from .statistics import Fit, Moments, gradient_rows, token_weights
+from .statistics import Fit, Moments, gradient_rows, robust_weights, token_weights
 
 
 class LinearStatistics:
@@ -31,9 +31,11 @@ class LinearStatistics:
             if own is not None:
                 self._outputs[group].add(gradient_rows(own, rows))
             factors = token_weights(own, rows)
+            if error is not None:
+                factors *= robust_weights(error := error.flatten(0, -2))
             moments.add(rows := rows * factors)
             if self._fit is not None and error is not None:
-                self._fit.add(rows, error.flatten(0, -2) * factors)
+                self._fit.add(rows, error * factors)
 
     def fitted(self, weights: Tensor) -> Tensor:
         """Returns the weights to round, as [groups, N / groups, K]."""

@@ -18,25 +18,32 @@ from ..tensor import QuantizedTensor
 # Candidate E4M3 scales map a block's amax to these values, in sixths of the largest element.
 _E4M3_TARGETS = (6.0, 4.0, 6.5, 5.5, 5.0, 4.5, 7.0, 3.7, 4.25, 3.0)
 # GPTQ updates this many columns one by one, and then all the later ones with one matmul.
-_PANEL = 32
-# Two-sided rounding takes the rows in this many groups, each of which costs a loop over columns.
-_ROW_GROUPS = 8
-# A row moves by at most this share of a rounding error to compensate for other rows. G and H are
-# not independent, so a row that moves far for the sake of a few tokens is ruined for the others.
-_MAX_SHIFT = 0.6
+PANEL = 32
 
 
 def nearest(values: Tensor, element: Element) -> Tensor:
     """Rounds float32 values to the nearest element, and returns them as floats."""
     values = values.clamp(-element.largest, element.largest)
-    binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
     # One ulp of `anchor` equals the element's step in this binade, so adding it rounds.
-    anchor = binade.clamp_(min=2.0**element.min_exponent)
-    anchor *= 1.5 * 2.0 ** (23 - element.mantissa_bits)
+    anchor = _binade(values, element).mul_(1.5 * 2.0 ** (23 - element.mantissa_bits))
     return values.add_(anchor).sub_(anchor)
 
 
-class _Rounder:
+def neighbours(values: Tensor, element: Element) -> tuple[Tensor, Tensor]:
+    """Returns the elements below and above float32 values, or the last two beyond the range."""
+    inside = element.largest * (1 - 2.0**-12)
+    values = values.clamp(-inside, inside)
+    step = _binade(values, element).mul_(2.0**-element.mantissa_bits)
+    lower = values.div_(step).floor_().mul_(step)
+    return lower, lower + step
+
+
+def _binade(values: Tensor, element: Element) -> Tensor:
+    power = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return power.clamp_(min=2.0**element.min_exponent)
+
+
+class Rounder:
     """Holds transposed weights [E, K, N], and chooses scales [E, K / block, N] for them."""
 
     def __init__(self, weights: Tensor, format: Format, global_scale: Tensor | None) -> None:
@@ -47,6 +54,13 @@ class _Rounder:
         if format.has_global_scale and global_scale is None:
             amax = self.columns.abs().amax((1, 2), keepdim=True)
             self.global_scale = rules.choose_global_scale(amax, format.element, "search")
+
+    def padded(self, hessians: Tensor) -> Tensor:
+        """Widens Hessians [E, K, K] to the padded columns, and keeps them positive definite."""
+        if self.padding:
+            hessians = pad(hessians, (0, self.padding) * 2)
+            hessians.diagonal(dim1=1, dim2=2)[:, -self.padding :] = 1e-6 * hessians[:, :1, 0]
+        return hessians
 
     def factors(self, scales: Tensor) -> Tensor:
         values = rules.scale_values(scales, self.format)
@@ -65,7 +79,7 @@ class _Rounder:
         errors, unit = [], 1 / amax.clamp(min=2.0**-126)  # Normalized errors cannot overflow.
         for scales in candidates:
             factor = self.factors(scales)
-            error = nearest(block * _inverse(factor), element).mul_(factor).sub_(block).mul_(unit)
+            error = nearest(block * inverse(factor), element).mul_(factor).sub_(block).mul_(unit)
             errors.append(importance.mT @ error.square_())
         best = torch.cat(errors, 1).min(1, keepdim=True).indices
         return torch.cat(candidates, 1).gather(1, best)
@@ -88,7 +102,7 @@ class _Rounder:
         )
 
 
-def _inverse(factor: Tensor) -> Tensor:
+def inverse(factor: Tensor) -> Tensor:
     return factor.reciprocal().nan_to_num_(posinf=0.0)
 
 
@@ -103,10 +117,10 @@ def weighted_search(
     weights: Tensor, importance: Tensor, format: Format, global_scale: Tensor | None = None
 ) -> QuantizedTensor:
     """Rounds to nearest, with scales that minimize squared error weighted by importance [E, K]."""
-    rounder = _Rounder(weights, format, global_scale)
+    rounder = Rounder(weights, format, global_scale)
     scales = rounder.every_scale(rounder.columns, pad(importance, (0, rounder.padding)))
     blocks = rounder.columns.unflatten(1, (-1, format.block))
-    scaled = blocks * _inverse(rounder.factors(scales))[:, :, None]
+    scaled = blocks * inverse(rounder.factors(scales))[:, :, None]
     return rounder.pack(nearest(scaled, format.element).flatten(1, 2), scales)
 
 
@@ -116,137 +130,63 @@ def gptq(
     """Rounds a column at a time, and updates the later columns to compensate for its error.
 
     `hessians` [E, K, K] are the inputs' second moments, and must be positive definite.
-    """
-    rounder = _Rounder(weights, format, global_scale)
-    elements, scales, _ = _ColumnSolver(rounder, hessians, refines=False).round(rounder.columns)
-    return rounder.pack(elements, scales)
-
-
-def two_sided_gptq(
-    weights: Tensor,
-    hessians: Tensor,
-    output_hessians: Tensor | None,
-    format: Format,
-    global_scale: Tensor | None = None,
-) -> QuantizedTensor:
-    """Rounds for a low tr(Dᵀ G D H), where D is the error, H a Hessian and G an output Hessian.
-
-    `output_hessians` [E, N, N] are the second moments of the loss's gradient at the outputs, and
-    None stands for the identity. Rows are rounded in groups, the most important first. Each group
-    compensates for the earlier ones' errors, as GPTQ's columns do, and is then refined.
-    """
-    rounder = _Rounder(weights, format, global_scale)
-    solver = _ColumnSolver(rounder, hessians, refines=True)
-    if output_hessians is None:
-        return rounder.pack(*solver.round(rounder.columns)[:2])
-    order = output_hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True)
-    spread = torch.stack(list(map(_error_spread, output_hessians, order)))
-    columns = rounder.columns.take_along_dim(order[:, None], 2)
-    errors, scales, size = torch.empty_like(columns), [], -(-order.shape[1] // _ROW_GROUPS)
-    norms = columns.norm(dim=1)
-    for first in range(0, order.shape[1], size):
-        group = slice(first, first + size)
-        shares = torch.linalg.solve_triangular(
-            spread[:, group, group], spread[:, :first, group], upper=True, left=False
-        )
-        shift = errors[:, :, :first] @ shares
-        if first:
-            usual = (errors[:, :, :size].norm(dim=1) / norms[:, :size]).nan_to_num_(0, 0).mean(1)
-            excess = shift.norm(dim=1) / (_MAX_SHIFT * usual[:, None] * norms[:, group])
-            shift /= excess.nan_to_num_(1).clamp_(min=1)[:, None]
-        columns[:, :, group], own, left = solver.round(columns[:, :, group] + shift)
-        errors[:, :, group] = left - shift
-        scales.append(own)
-    back = order.argsort()[:, None]
-    return rounder.pack(*(t.take_along_dim(back, 2) for t in (columns, torch.cat(scales, 2))))
-
-
-class _ColumnSolver:
-    """Factors the Hessians [E, K, K] once, and runs GPTQ on any rows of the rounder's weights.
 
     Columns go in order of importance, so power-of-two scales are fixed before any rounding. E4M3
     scales are fine enough to fit a block's very values, which compensation moves. So with those,
     blocks go in order of importance, and each gets its scale when its turn comes.
     """
+    rounder, is_blockwise = Rounder(weights, format, global_scale), format.has_global_scale
+    hessians = rounder.padded(hessians)
+    stack = torch.arange(len(hessians), device=hessians.device)[:, None]
+    size = format.block if is_blockwise else 1
+    runs = hessians.diagonal(dim1=1, dim2=2).unflatten(1, (-1, size))
+    outer = runs.sum(2).argsort(dim=1, descending=True)
+    inner = runs[stack, outer].argsort(dim=2, descending=True)
+    order = (outer[..., None] * size + inner).flatten(1)
+    back, blocks = order.argsort(), order // format.block
 
-    def __init__(self, rounder: _Rounder, hessians: Tensor, refines: bool) -> None:
-        self._rounder, self._is_blockwise = rounder, rounder.format.has_global_scale
-        if padding := rounder.padding:
-            hessians = pad(hessians, (0, padding) * 2)
-            hessians.diagonal(dim1=1, dim2=2)[:, -padding:] = 1e-6 * hessians[:, :1, 0]
-        self._stack = torch.arange(len(hessians), device=hessians.device)[:, None]
-        size = rounder.format.block if self._is_blockwise else 1
-        runs = hessians.diagonal(dim1=1, dim2=2).unflatten(1, (-1, size))
-        outer = runs.sum(2).argsort(dim=1, descending=True)
-        inner = runs[self._stack, outer].argsort(dim=2, descending=True)
-        self._order = order = (outer[..., None] * size + inner).flatten(1)
-        self._blocks = order // rounder.format.block
+    spread = torch.stack(list(map(_error_spread, hessians, order)))
+    pivots = spread.diagonal(dim1=1, dim2=2).clone()
+    spread /= pivots[:, None, :]
+    # A column's error, after later columns compensate for it, is weighted by its squared pivot.
+    importance = pivots.square()
+    if is_blockwise:
+        scales = torch.empty_like(rounder.columns[:, :: format.block], dtype=torch.uint8)
+    else:
+        scales = rounder.every_scale(rounder.columns, importance.gather(1, back))
 
-        self._spread = torch.stack(list(map(_error_spread, hessians, order)))
-        pivots = self._spread.diagonal(dim1=1, dim2=2).clone()
-        self._spread /= pivots[:, None, :]
-        # A column's error, after later columns compensate for it, is weighted by its squared pivot.
-        self._importance = pivots.square()
-        self._pull = None  # Row k says how far each column's error moves column k's best value.
-        if refines:
-            self._pull = torch.stack([h[o][:, o] for h, o in zip(hessians, order, strict=True)])
-            self._pull /= self._pull.diagonal(dim1=1, dim2=2)[..., None].clone()
+    columns, size = rounder.columns[stack, order], format.block if is_blockwise else PANEL
+    elements, errors = torch.empty_like(columns), torch.empty_like(columns)
+    for first in range(0, columns.shape[1], size):
+        span = slice(first, first + size)
+        panel = torch.baddbmm(columns[:, span], spread[:, :first, span].mT, errors[:, :first])
+        if is_blockwise:
+            chosen = rounder.best_scales(panel, importance[:, span, None])
+            scales[stack, blocks[:, first, None]] = chosen
+        factors = rounder.factors(scales[stack, blocks[:, span]])
+        own = (t[:, span] for t in (columns, elements, errors))
+        sweep(format.element, panel, spread[:, span, span].mT, factors, *own)
+    return rounder.pack(elements[stack, back], scales)
 
-    def round(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the elements, the scales and the errors for columns [E, K, rows]."""
-        rounder, stack, back = self._rounder, self._stack, self._order.argsort()
-        block, spread = rounder.format.block, self._spread
-        if self._is_blockwise:
-            scales = torch.empty_like(columns[:, ::block], dtype=torch.uint8)
-        else:
-            scales = rounder.every_scale(columns, self._importance.gather(1, back))
-        columns = columns[stack, self._order]
-        elements, errors = torch.empty_like(columns), torch.empty_like(columns)
-        size = block if self._is_blockwise else _PANEL
-        for first in range(0, columns.shape[1], size):
-            span = slice(first, first + size)
-            panel = torch.baddbmm(columns[:, span], spread[:, :first, span].mT, errors[:, :first])
-            if self._is_blockwise:
-                chosen = rounder.best_scales(panel, self._importance[:, span, None])
-                scales[stack, self._blocks[:, first, None]] = chosen
-            factors = rounder.factors(scales[stack, self._blocks[:, span]])
-            pull = spread[:, span, span].mT
-            self._sweep(panel, pull, factors, columns[:, span], elements[:, span], errors[:, span])
-        if self._pull is not None:
-            self._descend(self._pull, scales, elements, errors)
-        return elements[stack, back], scales, errors[stack, back]
 
-    def _descend(self, pull: Tensor, scales: Tensor, elements: Tensor, errors: Tensor) -> None:
-        """Coordinate descent: rounds each column again, now that all the others' errors are known.
+def sweep(
+    element: Element,
+    panel: Tensor,
+    pull: Tensor,
+    factors: Tensor,
+    base: Tensor,
+    elements: Tensor,
+    differences: Tensor,
+) -> None:
+    """Fills in each column's `elements`, and its `differences`: `base` less its new values.
 
-        No step can raise the objective. A second sweep would gain under 0.1%.
-        """
-        for first in range(0, elements.shape[1], _PANEL):
-            span = slice(first, first + _PANEL)
-            factors = self._rounder.factors(scales[self._stack, self._blocks[:, span]])
-            values = elements[:, span] * factors
-            panel, changes = torch.baddbmm(values, pull[:, span], errors), torch.empty_like(values)
-            self._sweep(panel, pull[:, span, span], factors, values, elements[:, span], changes)
-            errors[:, span] += changes
-
-    def _sweep(
-        self,
-        panel: Tensor,
-        pull: Tensor,
-        factors: Tensor,
-        base: Tensor,
-        elements: Tensor,
-        differences: Tensor,
-    ) -> None:
-        """Fills in each column's `elements`, and its `differences`: `base` less its new values.
-
-        Column i is rounded from panel[i] plus the sum over j < i of pull[i, j] × differences[j].
-        """
-        element, inverses = self._rounder.format.element, _inverse(factors)
-        for i in range(panel.shape[1]):
-            wanted = torch.baddbmm(panel[:, i, None], pull[:, None, i, :i], differences[:, :i])
-            elements[:, i] = rounded = nearest(wanted[:, 0] * inverses[:, i], element)
-            differences[:, i] = torch.addcmul(base[:, i], rounded, factors[:, i], value=-1)
+    Column i is rounded from panel[i] plus the sum over j < i of pull[i, j] × differences[j].
+    """
+    inverses = inverse(factors)
+    for i in range(panel.shape[1]):
+        wanted = torch.baddbmm(panel[:, i, None], pull[:, None, i, :i], differences[:, :i])
+        elements[:, i] = rounded = nearest(wanted[:, 0] * inverses[:, i], element)
+        differences[:, i] = torch.addcmul(base[:, i], rounded, factors[:, i], value=-1)
 
 
 def _error_spread(hessian: Tensor, order: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ _MIN_OUTPUT_DAMPING = 0.1
 _ROUNDING_DAMPING = 1e-4  # as a fraction of each diagonal entry; it covers float32's errors
 _OUTLIERS = 0.01  # the share of rows whose energy is capped
 _MAX_FIT = 0.4  # the largest change that a fit makes, as a fraction of the RMS rounding error
+_MAX_ERROR = 5.0  # in units of the median; a token with a larger error is weighted down to this
 _FIT_DAMPING = 4  # a regression overfits more readily than rounding does, so it is damped more
 
 
@@ -109,6 +110,17 @@ class Fit:
         change = torch.cholesky_solve(self._cross.T.double(), factor).T.float()
         size = math.sqrt(float(change.square().mean()) / self._rounding_error)
         return change / max(size / _MAX_FIT, 1)
+
+
+def robust_weights(errors: Tensor) -> Tensor:
+    """Returns a factor [rows, 1] for each row of a fit, which caps its share of the squared error.
+
+    An attention sink's error is hundreds of times other tokens'. Plain least squares would reduce
+    it at their expense. With these factors it is still corrected where that costs them little.
+    """
+    norms = errors.norm(dim=1, keepdim=True)
+    limit = _MAX_ERROR * norms.median()
+    return (limit / norms).clamp_(max=1) if limit > 0 else torch.ones_like(norms)
 
 
 def token_weights(gradient: Tensor | None, x: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..checkpoints import Stages
+from ..memory import release_memory
 from .llama_server import LlamaModel, LlamaServer, settings_to_try
-from .measure import release_memory
 from .report import Table
 from .servers import Script, ScriptedEngine, Server, serve
 from .subject import Subject

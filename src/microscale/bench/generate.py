@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checkpoints import Stages, dequantized, load_weights, with_new_skeleton
+from ..memory import release_memory
 from ..models.engine.fallback import TransformersRunner
 from ..models.engine.options import default_budget
 from ..models.generation import decoder_in_use
 from ..models.mixins import copy_as
 from ..torch_private import children_of
 from .llama_server import LlamaModel, LlamaServer, settings_to_try
-from .measure import Job, growth_in_megabytes, release_memory, time_jobs
+from .measure import Job, growth_in_megabytes, time_jobs
 from .peers import llama_cpp_uses_amx
 from .report import Table
 from .servers import ScriptedEngine, Server, serve

@@ -1,8 +1,6 @@
 """Measures time, memory and error."""
 
-import ctypes
 import functools
-import gc
 import math
 import random
 import re
@@ -14,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..memory import release_memory
 
 # Reading this much evicts the last-level cache of a few cores several times over.
 PAST_CACHE_BYTES = 256 << 20
@@ -66,13 +66,6 @@ def read_job() -> tuple[Job, int]:
 def copies_for(nbytes: int, rows: int) -> int:
     """Returns how many copies of the weights a job must multiply by to last a few milliseconds."""
     return max(PAST_CACHE_BYTES // (nbytes * math.ceil(rows / 4)), 1)
-
-
-def release_memory() -> None:
-    """Returns freed memory to the system, which glibc would otherwise keep for this process."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def growth_in_megabytes(action: Callable[[], object], at_peak: bool = False) -> float | None:

@@ -1,6 +1,5 @@
 """Checkpoint: a model whose tensors are read on demand. Readers return it, and writers take it."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from ..display import dtype_name
 from ..formats import FORMATS, get_activation_format
+from ..memory import trim_heap
 from ..models.layers import Weight, find_layers
 from ..tensor import QuantizedTensor
 from .carried import Carried
@@ -151,16 +151,10 @@ class Checkpoint:
         for name, stored in self.tensors.items():
             yield name, stored
             if done // _TRIM_WEIGHTS != (done + stored.count) // _TRIM_WEIGHTS:
-                _return_free_memory()
+                trim_heap()
             done += stored.count
             progress(done, total)
         check_unwritten(self.files)
-
-
-def _return_free_memory() -> None:
-    """Trims glibc's heap, which would otherwise keep freed tensors and grow with the model."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def format_name(values: AnyTensor) -> str:

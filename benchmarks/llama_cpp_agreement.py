@@ -1,4 +1,4 @@
-"""How closely the real llama.cpp agrees with microscale on a GGUF file.
+"""How closely the real llama.cpp agrees with microscale on a GGUF file, and with its original.
 
 python benchmarks/llama_cpp_agreement.py FILE.gguf TEXT_FILE ORIGINAL_MODEL
 """
@@ -8,11 +8,11 @@ from pathlib import Path
 
 import llama_cpp
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import microscale as mx
 
-WINDOWS, LENGTH = 4, 512
+WINDOWS, LENGTH = 8, 512
 
 
 @torch.no_grad()
@@ -22,14 +22,20 @@ def main(file: str, text_file: str, original: str) -> None:
     ids = AutoTokenizer.from_pretrained(original)(text).input_ids
     print(f"the same {len(ids):,} token ids: {peer.tokenize(text.encode(), special=True) == ids}")
 
-    model, divergences = mx.load(file, dtype=torch.float32), []
+    models = {
+        "our logits": mx.load(file, dtype=torch.float32),
+        "the original": AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32),
+    }
+    totals = dict.fromkeys(models, 0.0)
     for window in torch.tensor(ids[: WINDOWS * LENGTH]).view(WINDOWS, LENGTH):
         peer.reset()
         peer.eval(window.tolist())
-        ours = model(window[None]).logits[0].log_softmax(-1)
         theirs = torch.tensor(peer.scores[:LENGTH]).log_softmax(-1)
-        divergences.append((ours.exp() * (ours - theirs)).sum(-1))
-    print(f"mean KL from our logits: {torch.cat(divergences).mean():.4f}")
+        for name, model in models.items():
+            own = model(window[None]).logits[0].log_softmax(-1)
+            totals[name] += float((own.exp() * (own - theirs)).sum(-1).mean())
+    for name, total in totals.items():
+        print(f"mean KL from {name}: {total / WINDOWS:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """LoRA on packed experts, against peft's own code on a float twin that holds the same values."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -66,8 +67,8 @@ def gradients(model, ids):
     ("architecture", "configs"),
     [
         ("qwen3_moe", [lora(), lora(r=3, use_rslora=True, modules=["q_proj"])]),
-        ("qwen2_moe", [lora(None, "all-linear")]),
-        ("mixtral", [lora(None, r".*\.1\..*\.w[123]")]),
+        ("qwen2_moe", [lora(EXPERTS, "all-linear")]),
+        ("mixtral", [lora(EXPERTS, r".*\.1\..*\.w[123]")]),
         ("granitemoe", [lora(EXPERTS[1:])]),
         ("gpt_oss", [lora(rank_pattern={"down_proj": 3})]),
         ("nemotron_h", [lora(["experts.up_proj", "experts.down_proj"])]),
@@ -88,7 +89,7 @@ def test_outputs_and_gradients_are_those_of_the_twin(architecture, configs):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "config"), [("qwen2_moe", lora(None, MLP)), ("gpt_oss", lora())]
+    ("architecture", "config"), [("qwen2_moe", lora(EXPERTS, MLP)), ("gpt_oss", lora())]
 )
 def test_adapters_move_both_ways(architecture, config, tmp_path):
     for tuned, other in zip(pair(architecture), reversed(pair(architecture)), strict=True):
@@ -123,7 +124,7 @@ def test_adapters_are_switched_and_unloaded():
 
 def test_a_server_loads_adapters_with_and_without_experts(tmp_path):
     """An adapter whose experts were skipped in training still names them in target_modules."""
-    tuned = list(map(adapted, pair("qwen2_moe"), [lora(None, MLP), lora()]))
+    tuned = list(map(adapted, pair("qwen2_moe"), [lora(EXPERTS, MLP), lora()]))
     for name, model in zip("ab", tuned, strict=True):
         model.save_pretrained(tmp_path / name)
     file = tmp_path / "a/0/adapter_model.safetensors"
@@ -185,11 +186,56 @@ def test_what_cannot_be_adapted_is_refused(architecture, config, message):
         peft.get_peft_model(pair(architecture)[0], config)
 
 
-def test_shared_experts_get_adapters_where_routed_ones_cannot():
-    with pytest.warns(UserWarning, match="get no adapter.*lora_dropout"):
-        tuned = peft.get_peft_model(pair("qwen2_moe")[0], lora(None, MLP, lora_dropout=0.1))
-    adapted_layers = {name.partition(".mlp.")[2] for name in tuned.targeted_module_names}
-    assert adapted_layers == {f"shared_expert.{name}" for name in MLP}
+@pytest.mark.parametrize(
+    ("modules", "dropout", "remedy"),
+    [
+        (MLP, 0.1, "lora_dropout"),
+        (r".*\.(gate|up|down)_proj", 0.1, "lora_dropout"),
+        ("all-linear", 0, "target_parameters"),
+    ],
+)
+def test_shared_experts_get_adapters_where_routed_ones_do_not(modules, dropout, remedy):
+    with pytest.warns(UserWarning, match=f"get no adapter.*{remedy}"):
+        tuned = peft.get_peft_model(pair("qwen2_moe")[0], lora(None, modules, lora_dropout=dropout))
+    found = {name.partition(".mlp.")[2] for name in tuned.targeted_module_names if "_proj" in name}
+    assert found - {""} == {f"shared_expert.{name}" for name in MLP}
+
+
+@contextlib.contextmanager
+def stock_peft(monkeypatch):
+    """peft without our wrapper makes the adapters that the first release's users have."""
+    peft.get_peft_model(pair()[0], lora())  # This installs the wrapper.
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    with monkeypatch.context() as patch:
+        patch.setattr(tuner, "inject_adapter", tuner.inject_adapter.__wrapped__)
+        yield
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen2_moe"])
+def test_a_released_trainer_checkpoint_resumes(architecture, tmp_path, monkeypatch):
+    def train(checkpoint):
+        model = peft.get_peft_model(pair(architecture)[0], lora(None, "all-linear"))
+        options = {"max_steps": 2, "save_steps": 1, "use_cpu": True, "learning_rate": 0.01}
+        arguments = transformers.TrainingArguments(tmp_path, remove_unused_columns=False, **options)
+        data = [{"input_ids": IDS[0], "labels": IDS[0]}]
+        transformers.Trainer(model, arguments, train_dataset=data).train(checkpoint)
+        return model.eval()
+
+    with stock_peft(monkeypatch):
+        whole = train(None)
+    assert_same_logits(train(str(tmp_path / "checkpoint-1")), whole)
+
+
+def test_released_adapters_load_into_a_new_one_and_together(tmp_path, monkeypatch):
+    with stock_peft(monkeypatch):
+        old = adapted(pair()[0], lora(None, "all-linear"))
+    new = peft.get_peft_model(pair()[0], lora(None, "all-linear"), "0")
+    new.load_state_dict(old.state_dict())
+    assert_same_logits(new, old)
+    old.save_pretrained(tmp_path)
+    served = with_adapters(pair()[0], [tmp_path / "0"] * 2)
+    select_adapter(served, 1)
+    assert_generates_as(served, old)
 
 
 def test_experts_on_the_host_refuse_adapters(tmp_path):

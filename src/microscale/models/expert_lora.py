@@ -20,7 +20,7 @@ from .distributed import DistributedExperts
 from .host_experts import HostExperts
 from .low_rank import LowRank
 from .modules import PackedExperts, PackedWeight
-from .peft_support import refuse_merge
+from .peft_support import packed_targets, refuse_merge
 
 # peft's ParamWrapper refuses these settings, or they copy modules while it injects.
 _UNSUPPORTED = (
@@ -90,11 +90,20 @@ def obstacle(model: nn.Module, config: Any) -> str | None:
         if any(f"{target}." in f"{name}." for target in config.modules_to_save or ()):
             return "experts in modules_to_save take no adapter"
     try:
-        with _as_parameters(model):
-            convert_peft_config_for_transformers(copy.deepcopy(config), model, None)
+        _converted(model, config)
     except ValueError as error:
         return str(error).rstrip(".")
+    # peft extends "all-linear" to experts. That would multiply what an older program trains.
+    if not config.inference_mode and not packed_targets(model, config):
+        return "to adapt experts, name their weights in target_parameters"
     return None
+
+
+def _converted(model: nn.Module, config: Any) -> Any:
+    """Returns a copy of the config, with the targets that peft gives it on the unpacked model."""
+    with _as_parameters(model):
+        convert_peft_config_for_transformers(config := copy.deepcopy(config), model, None)
+    return config
 
 
 @contextlib.contextmanager
@@ -120,8 +129,16 @@ def keep_linear_namesakes(model: nn.Module, config: Any) -> None:
 
     peft drops a target such as "down_proj" if it also matches a packed stack, which is a module.
     """
-    if config.peft_type == "LORA" and isinstance(config.target_modules, set):
-        stacks = {name for experts in _experts(model).values() for name in children_of(experts)}
+    if config.peft_type != "LORA":
+        return
+    stacks = _stack_names(model)
+    if isinstance(config.target_modules, str) and all(e.source for e in _experts(model).values()):
+        with contextlib.suppress(ValueError):
+            resolved = _converted(model, config)
+            if isinstance(resolved.target_modules, set) and stacks & resolved.target_modules:
+                config.target_modules = resolved.target_modules
+                config.target_parameters = resolved.target_parameters
+    if isinstance(config.target_modules, set):
         shared = stacks & config.target_modules
         config.target_modules |= {
             name
@@ -140,6 +157,10 @@ def _refuse_reordered(name: str) -> NoReturn:
 
 def _experts(model: nn.Module) -> dict[str, Any]:
     return {name: m for name, m in model.named_modules() if isinstance(m, PackedExperts)}
+
+
+def _stack_names(model: nn.Module) -> set[str]:
+    return {name for experts in _experts(model).values() for name in children_of(experts)}
 
 
 @contextlib.contextmanager
@@ -169,16 +190,30 @@ def _as_parameters(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def drop_if_missing(model: nn.Module, adapter: str, missing: set[str]) -> set[str]:
+def drop_from_experts(model: nn.Module, adapter: str, missing: set[str]) -> set[str]:
     """Takes an adapter off the packed experts if all its keys there are `missing`. Returns those.
 
     An adapter whose experts were skipped in training can still name them, as by "up_proj".
     """
+    wrappers = {n: m for n, m in model.named_modules() if isinstance(m, ParamWrapper)}
+    return _drop_if_missing(model, wrappers, adapter, missing)
+
+
+def drop_from_namesakes(model: nn.Module, adapter: str, missing: set[str]) -> set[str]:
+    """The same for linear layers that share a stack's name, which stored adapters may lack."""
+    stacks = _stack_names(model)
     wrappers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, ParamWrapper) and adapter in module.lora_A
+        if isinstance(module, lora.Linear) and name.rpartition(".")[2] in stacks
     }
+    return _drop_if_missing(model, wrappers, adapter, missing)
+
+
+def _drop_if_missing(
+    model: nn.Module, wrappers: dict[str, Any], adapter: str, missing: set[str]
+) -> set[str]:
+    wrappers = {name: wrapper for name, wrapper in wrappers.items() if adapter in wrapper.lora_A}
     keys = {f"{name}.lora_{side}.{adapter}.weight" for name in wrappers for side in "AB"}
     if not keys <= missing:
         return set()

@@ -119,6 +119,12 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
                 f"cannot take one; {remedy}, or name linear layers in target_modules"
             )
         with contextlib.ExitStack() as stack:
+            # peft wants all adapters to target the same parameters, which skipped experts upset.
+            for other in self.peft_config.values() if has_experts else ():
+                own = getattr(other, "target_parameters", None)
+                if own and other is not config and not packed_targets(model, other):
+                    stack.callback(setattr, other, "target_parameters", own)
+                    other.target_parameters = None
             if adapts_experts:
                 stack.enter_context(expert_lora.adapting_experts(model, config))
             elif has_experts:
@@ -145,13 +151,18 @@ def skip_unsaved_experts(model: Any, adapter: str, missing: Iterable[str]) -> se
     Returns the keys that are no longer `missing`. Their factors would otherwise keep their initial
     values, which transformers makes random.
     """
-    from .expert_lora import drop_if_missing
+    from .expert_lora import drop_from_experts, drop_from_namesakes
 
-    config = model.peft_config[adapter]
-    has_others = getattr(config, "target_modules", None)
-    if dropped := drop_if_missing(model, adapter, set(missing)) if has_others else set():
+    config, missing = model.peft_config[adapter], set(missing)
+    if not getattr(config, "target_modules", None):
+        return set()
+    if experts := drop_from_experts(model, adapter, missing):
         _skip_targets(config, packed_targets(model, config), "it has no tensors for them")
-    return dropped
+    if namesakes := drop_from_namesakes(model, adapter, missing):
+        name = min(namesakes).partition(".lora_")[0]
+        message = f"the adapter has no tensors for layers such as {name}; these get no adapter"
+        warnings.warn(message, stacklevel=1)
+    return experts | namesakes
 
 
 def _checking_merge(merge: Callable[..., Any]) -> Callable[..., Any]:

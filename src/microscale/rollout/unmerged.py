@@ -196,7 +196,7 @@ class Adapted:
 
     def take(self, pairs: Iterable[tuple[str, AnyTensor]]) -> Pairs:
         """Writes the adapters' tensors, and yields the others under the base model's names."""
-        from ..models.expert_lora import drop_if_missing
+        from ..models.expert_lora import drop_from_experts
 
         written: dict[Tensor, set[str]] = {}
         met: set[str] = set()
@@ -220,7 +220,7 @@ class Adapted:
         for adapter, config in self.configs.items():
             # An adapter may skip experts that only its target_modules name, as the policy's has.
             if missing and not packed_targets(self.model, config):
-                missing -= drop_if_missing(self.model, adapter or "default", missing)
+                missing -= drop_from_experts(self.model, adapter or "default", missing)
         if missing:
             raise ValueError(f"the weights lack {min(missing)}")
         self._params = {name: param for name, param in self._params.items() if param in written}

@@ -1,6 +1,7 @@
 """`load` and `quantize_model`, the two ways to get a model with packed (quantized) weights."""
 
 import contextlib
+import dataclasses
 import os
 from typing import Any, TypeVar
 
@@ -57,6 +58,7 @@ def load(
     """Loads a transformers causal language model whose weights stay packed.
 
     Only one tensor of the original is in memory at a time, or one layer while calibrating.
+    To write calibration text, the whole model is held in mxint8.
 
     Args:
         name_or_path: A folder with safetensors files, a GGUF file, or a name on the Hugging Face
@@ -146,6 +148,9 @@ def open_to_load(
     if requantize and checked is None:
         raise ValueError("requantizing needs a recipe to name the new formats; give one as well")
     source = open_checkpoint(name_or_path, dtype, mxfp6_proposal, hub, checked)
+    if is_exact:
+        source = without_activation_format(source)
+        checked = checked and dataclasses.replace(checked, activation_format=None)
     if checked is not None:
         if advises:
             advise(source, checked)
@@ -156,7 +161,7 @@ def open_to_load(
         )
     if offloads:
         layers_to_offload(source)
-    return without_activation_format(source) if is_exact else source, activation_format
+    return source, activation_format
 
 
 def prefers_mxint8(source: Checkpoint, device: torch.device | str, kind: str | None = None) -> bool:

@@ -1,6 +1,7 @@
 """The method best: its text, its gradients, quantized activations, and resuming."""
 
 import copy
+import dataclasses
 import json
 
 import pytest
@@ -9,13 +10,14 @@ import zoo
 from tiny_models import SAMPLE_TEXT, assert_same_weights, blocky, trained_tokenizer
 
 import microscale as mx
-from microscale.accuracy import calibration, projections, sampled_text, text
+from microscale.accuracy import calibration, expert_calibration, projections, sampled_text, text
 from microscale.accuracy.backward import fisher_sample, run_backward, trace_uses
-from microscale.accuracy.calibration_text import mixed_ids, short_windows
+from microscale.accuracy.calibration_text import mixed_ids, short_batches
 from microscale.accuracy.layerwise import Layerwise
 from microscale.accuracy.passes import Passes
 from microscale.accuracy.prompts import OPENINGS, REQUESTS
 from microscale.checkpoints import checkpoint_of, no_progress, no_stages
+from microscale.checkpoints.gguf.tokenizer import GgufVocabulary
 
 pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:rounding to nearest")
 
@@ -31,11 +33,17 @@ def calibrated(model, recipe, method, ids, **options):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "recipe"),
-    [("granitemoe", "mxfp4_moe"), ("gpt_oss", "nvfp4"), ("llama", "mxfp4")],
+    ("architecture", "recipe", "dtype"),
+    [
+        ("granitemoe", "mxfp4_moe", torch.bfloat16),
+        ("gpt_oss", "nvfp4", torch.float32),
+        ("llama", "mxfp4", torch.float32),
+    ],
 )
 @pytest.mark.usefixtures("given_text_only")
-def test_best_beats_gptq_on_other_text(architecture, recipe):
+def test_best_beats_gptq_on_other_text(architecture, recipe, dtype, monkeypatch):
+    for module in (projections, expert_calibration):
+        monkeypatch.setattr(module, "gemm_dtype", lambda _: dtype)
     changes = {} if architecture == "llama" else {"num_experts_per_tok": 4}  # routing cannot jump
     model, seen = blocky(architecture, **changes), narrow_text(4096)
     candidates = [calibrated(model, recipe, method, seen) for method in ("gptq", "best")]
@@ -124,12 +132,48 @@ def test_compare_does_not_sample_the_calibration_text():
 
 def test_short_windows_give_more_first_tokens_unless_there_is_a_bos():
     ids = torch.arange(24 * 64).view(24, 64)
-    short = short_windows(ids)
-    assert (
-        short.shape == (8, 16) and (short.diff() == 1).all() and len({*short[:, 0].tolist()}) == 8
-    )
+    source = checkpoint_of(blocky("llama"))
+    (short,) = short_batches(source, ids)
+    assert short.shape == (8, 16) and (short.diff() == 1).all() and len(short[:, 0].unique()) == 8
+    source.skeleton.config.mamba_chunk_size = 1024
+    assert [len(batch) for batch in short_batches(source, ids)] == [4, 4]
     ids[:, 0] = 1
-    assert short_windows(ids) is None
+    assert not short_batches(source, ids)
+
+
+def test_a_long_system_prompt_keeps_its_first_token_and_the_request(monkeypatch):
+    monkeypatch.setattr(text, "WINDOW", 256)
+    tokenizer = trained_tokenizer()
+    tokenizer.chat_template = "<s>" + "system text " * 90 + "{{ messages[0].content }}"
+    source = checkpoint_of(blocky("llama", max_position_embeddings=256), tokenizer)
+    chat = tokenizer.decode(sampled_text.sample_mixed_ids(source, 256, "cpu", no_progress)[0])
+    assert chat.startswith("<s>") and REQUESTS[0] in chat
+
+
+def test_text_is_sampled_without_a_readable_tokenizer():
+    source = checkpoint_of(blocky("llama"))
+    expected = sampled_text.sample_mixed_ids(source, 128, "cpu", no_progress)
+    source = dataclasses.replace(source, vocabulary=GgufVocabulary({"pre": "new"}, None, "a.gguf"))
+    with pytest.warns(UserWarning, match="without chats"):
+        assert torch.equal(sampled_text.sample_mixed_ids(source, 128, "cpu", no_progress), expected)
+
+
+def test_a_model_too_large_to_sample_takes_the_given_text(monkeypatch):
+    monkeypatch.setattr(sampled_text, "default_budget", lambda _: 1000)
+    given = list(range(256)) * 8
+    with pytest.warns(UserWarning, match="given text alone"):
+        ids = mixed_ids(checkpoint_of(blocky("llama")), given, 1024, "cpu", no_stages)
+    assert ids.flatten().tolist() == given[:1024]
+
+
+def test_exact_activations_are_calibrated_as_exact(tmp_path):
+    blocky("llama").save_pretrained(tmp_path)
+    options = {"method": "gptq", "calibration": narrow_text(512)}
+    recipe = mx.Recipe(linear="mxfp4", activation_format="mxfp4")
+    assert_same_weights(
+        mx.load(tmp_path, recipe, activation_format="none", **options),
+        mx.load(tmp_path, mx.Recipe(linear="mxfp4"), **options),
+    )
 
 
 @pytest.fixture
@@ -183,9 +227,9 @@ def test_an_interrupted_calibration_resumes(
     assert not list(tmp_path.rglob("*partial"))
 
 
-@pytest.mark.parametrize("change", ["weights", "config", "text", "option"])
+@pytest.mark.parametrize("change", ["weights", "config", "text", "template", "option"])
 def test_another_job_does_not_take_up_the_layers(quantize, change, tmp_path, monkeypatch):
-    options = ["--method", "gptq", "--recipe", "mxfp4_moe"]
+    options = ["--method", "best" if change == "template" else "gptq", "--recipe", "mxfp4_moe"]
     rounds = Spy(monkeypatch, calibration.Calibration, "_round")
     rounds.fails_at = 4
     assert quantize("a", *options)[0]
@@ -198,11 +242,33 @@ def test_another_job_does_not_take_up_the_layers(quantize, change, tmp_path, mon
         path.write_text(json.dumps(json.loads(path.read_text()) | {"rms_norm_eps": 0.01}))
     elif change == "text":
         (tmp_path / "text.txt").write_text(SAMPLE_TEXT[7:3000], encoding="utf-8")
+    elif change == "template":
+        (tmp_path / "original/chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     else:
         options += ["--activation-format", "mxfp4"]
     rounds.count, rounds.fails_at = 0, None
     status, _, err = quantize("a", *options)
     assert status == 0 and "starting anew" in err and rounds.count == 6
+
+
+def test_a_damaged_gradient_is_measured_again(quantize, tmp_path, monkeypatch):
+    options = ("--method", "best", "--recipe", "mxfp4_moe", "--no-sampled-text")
+    rounds = Spy(monkeypatch, calibration.Calibration, "_round")
+    rounds.fails_at = 4
+    assert quantize("a", *options)[0]
+    assert not list(tmp_path.rglob("gradient-0-0"))  # Its layer is finished.
+    (damaged,) = tmp_path.rglob("gradient-0-2")
+    damaged.write_bytes(b"")
+    assert "is damaged; delete it" in quantize("a", *options)[2]
+    damaged.unlink()
+    assert quantize("a", *options)[0] == quantize("whole", *options)[0] == 0
+    assert_same_weights(mx.load("a"), mx.load("whole"))
+
+
+def test_a_refusal_leaves_nothing_to_resume(quantize, tmp_path, monkeypatch):
+    monkeypatch.setattr(Layerwise, "logits", lambda _, hidden, ids: hidden * torch.nan)
+    status, _, err = quantize("a", "--method", "best", "--recipe", "mxfp4_moe", "--no-sampled-text")
+    assert status and "NaN" in err and "resume" not in err and not list(tmp_path.rglob("*partial"))
 
 
 def test_only_the_given_text_on_request(quantize, command, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import microscale as mx
+from microscale.accuracy import annealing
 from microscale.accuracy.annealing import anneal
 from microscale.accuracy.linear_calibration import LinearStatistics
 from microscale.accuracy.rounding import gptq, nearest, neighbours, weighted_search
@@ -109,6 +110,16 @@ def test_annealing_beats_gptq_and_gains_from_the_output_hessian(format):
     plain = gptq(weights, h, FORMATS[format])
     assert (error(one_sided, torch.eye(43)) < error(plain, torch.eye(43))).all()
     assert (error(both, g) < 0.8 * error(one_sided, g)).all()
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_a_tall_matrix_is_annealed_in_slabs(format, monkeypatch):
+    weights, format = torch.randn(1, 40, 64), FORMATS[format]
+    h, g = (Moments(x).add(x).hessian()[None] for x in (correlated(999, 64), correlated(999, 40)))
+    monkeypatch.setattr(annealing, "_SLAB_ROWS", 24)
+    whole = anneal(weights, h, g, format)
+    last = anneal(weights[:, 24:], h, g[:, 24:, 24:], format, whole.global_scale)
+    assert torch.equal(mx.dequantize(whole)[:, 24:], mx.dequantize(last))
 
 
 @pytest.mark.parametrize("size", [0, 1e-30, 1, 1e30])

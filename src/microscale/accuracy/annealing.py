@@ -23,6 +23,7 @@ _FIRST_FORCE = 0.3  # At 1, where it ends, a weight has no stable place but at a
 _MOMENTUM = 0.97
 _RATE = 3.3  # in units of one over the largest eigenvalue; it is stable under 2 × (1 + momentum)
 _COARSE_FIRST = 0.3  # The force grows as this power of the step, so that fine steps decide last.
+_SLAB_ROWS = 4096  # Taller matrices go in slabs, since a step costs the square of the rows.
 _INPUT_CAP, _OUTPUT_CAP = 10.0, 6.0
 # The last sweep restores this share of what H's cap cut off. That is enough for an attention sink,
 # and more would fit the calibration text too closely.
@@ -38,11 +39,18 @@ def anneal(
 ) -> QuantizedTensor:
     """Quantizes weights [E, N, K], given H [E, K, K] and G [E, N, N]. None is the identity."""
     rounder, results = Rounder(weights, format, global_scale), []
-    identity = torch.eye(weights.shape[1], device=weights.device)
     for e, hessian in enumerate(rounder.padded(hessians)):
         shared = None if rounder.global_scale is None else rounder.global_scale[e, None]
-        outputs = identity if output_hessians is None else output_hessians[e]
-        results.append(_Annealer(Rounder(weights[e, None], format, shared), hessian, outputs).run())
+        inputs, slabs = _capped(hessian, _INPUT_CAP), []
+        for first in range(0, weights.shape[1], _SLAB_ROWS):
+            rows = slice(first, first + _SLAB_ROWS)
+            slab = Rounder(weights[e, None, rows], format, shared)
+            if output_hessians is None:
+                outputs = torch.eye(slab.shape[1], device=weights.device)
+            else:
+                outputs = output_hessians[e, rows, rows]
+            slabs.append(_Annealer(slab, hessian, inputs, _capped(outputs, _OUTPUT_CAP)).run())
+        results.append([torch.cat(parts, 1) for parts in zip(*slabs, strict=True)])
     return rounder.pack(*map(torch.stack, zip(*results, strict=True)))
 
 
@@ -75,10 +83,10 @@ def _capped(hessian: Tensor, cap: float) -> _Capped:
 class _Annealer:
     """One matrix, as [K, N]. Errors are in units that give each weight a curvature of 1."""
 
-    def __init__(self, rounder: Rounder, hessian: Tensor, output_hessian: Tensor) -> None:
-        self._rounder, self._hessian = rounder, hessian
-        self._inputs = inputs = _capped(hessian, _INPUT_CAP)
-        outputs = _capped(output_hessian, _OUTPUT_CAP)
+    def __init__(
+        self, rounder: Rounder, hessian: Tensor, inputs: _Capped, outputs: _Capped
+    ) -> None:
+        self._rounder, self._hessian, self._inputs = rounder, hessian, inputs
         self._rate = _RATE / float(inputs.largest_eigenvalue * outputs.largest_eigenvalue)
         self._units = inputs.units.outer(outputs.units)
         self._weights = rounder.columns[0] * self._units

@@ -102,18 +102,28 @@ class Calibration:
 
     def _measure_gradients(self, batches: Sequence[Tensor], progress: Progress) -> None:
         """Stores the gradient at each layer's output in the journal, at a byte for each value."""
+        journal, layers = self._journal, []
 
         def store(batch: int, layer: int, gradient: Tensor) -> None:
-            self._journal.write(f"gradient-{batch}-{layer}", {"": quantize(gradient, "mxint8")})
+            journal.write(f"gradient-{batch}-{layer}", {"": quantize(gradient, "mxint8")})
+            layers.append(layer)
+
+        def is_done(batch: int) -> bool:
+            stored = journal.read(f"backward-{batch}").get("")
+            return stored is not None and all(
+                f"gradient-{batch}-{layer}" in journal or f"layer-{layer}" in journal
+                for layer in stored.tolist()
+            )
 
         def report(batch: int, done: int, total: int) -> None:
             progress(batch * total + done, len(batches) * total)
 
         for batch, ids in enumerate(batches):
-            if f"backward-{batch}" not in self._journal:
+            if not is_done(batch):
                 own = functools.partial(report, batch), functools.partial(store, batch)
                 run_backward(self._runner, ids, *own, seed=batch)
-                self._journal.write(f"backward-{batch}", {})
+                journal.write(f"backward-{batch}", {"": torch.tensor(layers)})
+                layers.clear()
                 trim_heap()
         progress(1, 1)
 
@@ -192,6 +202,8 @@ class Calibration:
             raise ValueError(f"layer {index} gives a NaN or an infinity on the calibration text")
         if names and not finished and self._journal.is_lasting:
             self._journal.write(step, {name: self._ready[name] for name in names})
+        for batch in range(len(hidden)) if names else ():
+            self._journal.remove(f"gradient-{batch}-{index}")
 
     def _stages(self, probe: Call, names: list[str]) -> list[list[str]]:
         """Groups the weights in order of use. Linear layers that share an input form one stage."""

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import Checkpoint, Stages
-from .sampled_text import sample_mixed_ids
+from .passes import BATCH_TOKENS
+from .sampled_text import has_room_to_sample, sample_mixed_ids
 from .text import Text, window_length, windows
 
 _SHORT_WINDOW = 16
@@ -27,6 +28,10 @@ def mixed_ids(
     source: Checkpoint, text: Text | None, tokens: int, device: torch.device | str, stages: Stages
 ) -> Tensor:
     """Takes up to half of the windows from the text, and lets the model write the others."""
+    if text is not None and not has_room_to_sample(source, device):
+        message = "calibrating on the given text alone, since the whole model must fit in memory"
+        warnings.warn(f"{message} to write more; give text of mixed kinds", stacklevel=1)
+        return calibration_ids(source, text, tokens, device, stages)
     parts = [] if text is None else [torch.stack(list(windows(source, text, max(tokens // 2, 1))))]
     missing = tokens - sum(part.numel() for part in parts)
     if missing >= window_length(source) or not parts:
@@ -34,7 +39,7 @@ def mixed_ids(
     return torch.cat(parts)
 
 
-def short_windows(ids: Tensor) -> Tensor | None:
+def short_batches(source: Checkpoint, ids: Tensor) -> list[Tensor]:
     """Cuts short windows out of ids [windows, length], unless those all start with one token.
 
     A window's first token becomes its attention sink, whose huge activations magnify errors. So a
@@ -42,6 +47,10 @@ def short_windows(ids: Tensor) -> Tensor | None:
     """
     count = ids.numel() // (_SHORT_WINDOW * _SHORT_SHARE)
     if not count or ids.shape[1] <= _SHORT_WINDOW or (ids[:, 0] == ids[0, 0]).all():
-        return None
+        return []
     pieces = ids.unfold(1, _SHORT_WINDOW, _SHORT_WINDOW).flatten(0, 1)
-    return pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))[:count]]
+    order = torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))
+    # Mamba 2 pads each window to a whole chunk, and its memory follows the padded length.
+    config = source.skeleton.config.get_text_config()
+    chunks = (getattr(config, key, None) or 0 for key in ("chunk_size", "mamba_chunk_size"))
+    return list(pieces[order[:count]].split(max(BATCH_TOKENS // max(_SHORT_WINDOW, *chunks), 1)))

@@ -8,6 +8,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,9 @@ class Journal:
                     os.fsync(file.fileno())
             draft.replace(self._folder / step)
 
+    def remove(self, step: str) -> None:
+        (self._folder / step).unlink(missing_ok=True)
+
     def close(self) -> None:
         if self._remove is not None:
             self._remove()
@@ -72,7 +76,7 @@ def journal_for(root: Path, source: Checkpoint, *settings: object) -> Journal:
     """Opens the journal under `root` of exactly these weights and settings, or starts it."""
     config = source.skeleton.config.to_diff_dict()
     config.pop("transformers_version", None)
-    digest = xxhash.xxh3_128(repr((config, settings)).encode())
+    digest = xxhash.xxh3_128(repr((version("microscale"), config, settings)).encode())
     for name, stored in source.tensors.items():
         digest.update(name.encode())
         for part in [[run] for run in stored.runs()] or [[]]:
@@ -102,13 +106,16 @@ def journals_in(root: Path) -> Iterator[Path]:
         lock.acquire()
     except filelock.Timeout:
         raise FileExistsError(f"another process is calibrating in {root}; wait for it") from None
-    is_done = False
+    worth_keeping = "*/*"
     try:
         yield root
-        is_done = True
+        worth_keeping = ""
+    except ValueError:  # A refusal would come again, so the text alone is no use.
+        worth_keeping = "*/*-*"  # any step of a layer or a batch
+        raise
     finally:
-        if is_done or not any(entry.is_dir() for entry in root.iterdir()):
-            shutil.rmtree(root, ignore_errors=True)
-        else:
+        if worth_keeping and any(root.glob(worth_keeping)):
             warnings.warn(f"the same command will resume from {root}", stacklevel=1)
+        else:
+            shutil.rmtree(root, ignore_errors=True)
         lock.release()

@@ -12,9 +12,10 @@ from ..models.plan import Plan, for_method
 from ..models.recipe import Recipe
 from . import text as texts
 from .calibration import Calibration
-from .calibration_text import calibration_ids, mixed_ids, short_windows
+from .calibration_text import calibration_ids, mixed_ids, short_batches
 from .journal import Journal, journal_for
 from .passes import batches_of
+from .sampled_text import chat_template
 
 METHODS = ("nearest", "search", "gptq", "best")
 _DEFAULT_TOKENS = {"search": 24576, "gptq": 24576, "best": 49152}
@@ -88,16 +89,16 @@ def quantize_by_method(
             journal = Journal()
         else:
             given = () if calibration is None else texts.windows(source, calibration, tokens)
-            settings = (recipe, result.record.activation_format, method, tokens, is_mixed)
+            template = chat_template(source) if is_mixed or calibration is None else None
+            rounding = result.record.activation_format
+            settings = (recipe, rounding, method, tokens, is_mixed, template)
             journal = journal_for(journals, source, *settings, [ids.tolist() for ids in given])
         if (ids := journal.read("text").get("")) is None:
             choose = mixed_ids if is_mixed else calibration_ids
             ids = choose(source, calibration, tokens, device, stages)
             journal.write("text", {"": ids})
         origin["calibration_tokens"] = ids.numel()
-        batches = batches_of(ids)
-        if method == "best" and (short := short_windows(ids)) is not None:
-            batches += batches_of(short)
+        batches = batches_of(ids) + (short_batches(source, ids) if method == "best" else [])
         layers = Calibration(source, result, plan, method, batches, device, journal, stages)
         for name in layers.formats:
             read = functools.partial(layers.read, name)

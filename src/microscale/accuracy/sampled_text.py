@@ -4,17 +4,19 @@ import glob
 import itertools
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..checkpoints import Checkpoint, Progress, quantized
+from ..models.engine.options import default_budget
 from ..models.engine.scheduler import Engine
 from ..models.generation import make_requests
 from ..models.recipe import Recipe
 from ..models.sampling import Sampling
 from ..models.text.prompts import encode_chat, encode_text
-from .layerwise import load_float32
+from .layerwise import load_float32, without_towers
 from .prompts import OPENINGS, REQUESTS
 from .text import window_length
 
@@ -38,11 +40,31 @@ def sample_mixed_ids(
     source: Checkpoint, tokens: int, device: torch.device | str, progress: Progress
 ) -> Tensor:
     """Samples windows to calibrate on: by turns a chat in the model's template, and a document."""
-    if source.vocabulary is None:
+    if (tokenizer := _tokenizer(source)) is None:
+        if source.vocabulary is not None:
+            message = "sampling without chats, since the model's tokenizer cannot be loaded"
+            warnings.warn(message, stacklevel=1)
         starts = _random_starts(source, _CALIBRATION_SEED)
     else:
-        starts = itertools.cycle(_mixed_starts(source))
+        starts = itertools.cycle(_mixed_starts(tokenizer))
     return _continued(source, starts, tokens, _CALIBRATION_SEED, device, progress)
+
+
+def chat_template(source: Checkpoint) -> object:
+    return getattr(_tokenizer(source), "chat_template", None)
+
+
+def has_room_to_sample(source: Checkpoint, device: torch.device | str) -> bool:
+    """Whether the whole model, at a byte for each weight, fits in 3/4 of the free memory."""
+    weights = sum(stored.count for stored in without_towers(source).tensors.values())
+    return weights < 1.5 * default_budget(torch.device(device))
+
+
+def _tokenizer(source: Checkpoint) -> Any:
+    try:
+        return source.tokenizer()
+    except (ValueError, OSError):
+        return None
 
 
 def _random_starts(source: Checkpoint, seed: int) -> Iterator[list[int]]:
@@ -54,8 +76,7 @@ def _random_starts(source: Checkpoint, seed: int) -> Iterator[list[int]]:
         yield [*start, int(torch.randint(config.vocab_size // 4, (), generator=generator))]
 
 
-def _mixed_starts(source: Checkpoint) -> list[list[int]]:
-    tokenizer = source.tokenizer()
+def _mixed_starts(tokenizer: Any) -> list[list[int]]:
     requests = [encode_text(tokenizer, f"{request}\n") for request in REQUESTS]
     if tokenizer.chat_template:
         chats = [[{"role": "user", "content": request}] for request in REQUESTS]
@@ -90,8 +111,9 @@ def _continued(
         source = quantized(source, Recipe(overrides=overrides), device, requantize=True)
     model = load_float32(source, "mxint8" if kinds else None, device)
 
-    # A long system prompt keeps its end, which has the request.
-    rows = [start[-(length // 2) :] for start in itertools.islice(starts, max(tokens // length, 1))]
+    # A long system prompt keeps its first token, which may be BOS, and its end, with the request.
+    chosen = itertools.islice(starts, max(tokens // length, 1))
+    rows = [[first, *rest[-max(length // 2 - 1, 1) :]] for first, *rest in chosen]
     done, total = 0, sum(length - len(row) for row in rows)
     for first in range(0, len(rows), _SAMPLED_TOGETHER):
         group = rows[first : first + _SAMPLED_TOGETHER]

@@ -73,10 +73,10 @@ def quantize(
     source = checkpoints.open_checkpoint(model, hub=hub, recipe=checked, to_gguf=place.is_gguf)
     checkpoints.refuse_lossy_overwrite(place, source, "quantizing cannot be undone")
 
+    folder = checkpoints.journal_folder(place.path)
     with contextlib.ExitStack() as stack, progress_stages() as stages:
         journals = None
         if methods.calibrates(method, method_text):
-            folder = checkpoints.journal_folder(place.path)
             journals = stack.enter_context(journal.journals_in(folder))
         if checked and not has_budget:
             advice.advise(source, checked)
@@ -102,6 +102,8 @@ def quantize(
             advice.advise_method(methods.planned(source, result))
         report = checkpoints.write(result, place, stages("Quantizing"))
     print(f"{output}: {report}")
+    if folder.exists():
+        warnings.warn(f"{folder} holds an unfinished calibration; you may delete it", stacklevel=1)
     if not has_budget and toml.exists() and to_toml(checked) != toml.read_text("utf-8", "replace"):
         warnings.warn(f"{toml} is left from before, and may not describe this model", stacklevel=1)
     if has_budget:

@@ -153,7 +153,7 @@ def test_a_long_system_prompt_keeps_its_first_token_and_the_request(monkeypatch)
 def test_text_is_sampled_without_a_readable_tokenizer():
     source = checkpoint_of(blocky("llama"))
     expected = sampled_text.sample_mixed_ids(source, 128, "cpu", no_progress)
-    source = dataclasses.replace(source, vocabulary=GgufVocabulary({"pre": "new"}, None, "a.gguf"))
+    source = dataclasses.replace(source, vocabulary=GgufVocabulary({"tokens": []}, None, "a.gguf"))
     with pytest.warns(UserWarning, match="without chats"):
         assert torch.equal(sampled_text.sample_mixed_ids(source, 128, "cpu", no_progress), expected)
 

@@ -6,7 +6,6 @@ The code is from Python's standard library. The chats are SmolLM2's answers in M
 """
 
 import argparse
-import datetime
 import fractions
 import inspect
 import json.decoder
@@ -19,7 +18,8 @@ from transformers import AutoTokenizer
 import microscale as mx
 
 TOKENS = 4096
-DATE = datetime.date(2026, 12, 31)  # Granite's template would put in today's.
+# Granite's template would put in today's date.
+FIXED_DATE = "{% macro strftime_now(_) %}December 31, 2026{% endmacro %}"
 WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = (
     "How do I keep basil alive indoors?",
@@ -55,7 +55,8 @@ def chat_ids(tokenizer: Any) -> list[int]:
     pairs = zip(asked, answers, strict=True)
     turns = [[*question, {"role": "assistant", "content": answer}] for question, answer in pairs]
     ids: list[int] = []
-    options = {"tokenizer_kwargs": {"verbose": False}, "strftime_now": DATE.strftime}
+    template = FIXED_DATE + tokenizer.get_chat_template()
+    options = {"tokenizer_kwargs": {"verbose": False}, "chat_template": template}
     for first in range(0, len(turns), 2):
         messages = [message for turn in turns[first:] + turns[:first] for message in turn]
         ids += tokenizer.apply_chat_template(messages, **options)["input_ids"][:512]

@@ -7,7 +7,7 @@ shape. So its own code chooses the targets, ranks, keys and shapes, as on the un
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from peft.tuners import lora
@@ -109,12 +109,6 @@ def _converted(model: nn.Module, config: Any) -> Any:
 @contextlib.contextmanager
 def adapting_experts(model: nn.Module, config: Any) -> Iterator[None]:
     """Lets peft inject an adapter, which has no `obstacle`, into the packed experts."""
-    for name, experts in _experts(model).items():
-        for attribute, _ in experts.named_parameters(recurse=False):
-            key = f".{name}.{attribute}".replace(".base_layer", "")
-            is_target = any(key.endswith(f".{target}") for target in config.target_parameters or ())
-            if is_target and experts.source.is_reordered(attribute):
-                _refuse_reordered(key[1:])
     try:
         with _as_parameters(model):
             yield
@@ -148,11 +142,17 @@ def keep_linear_namesakes(model: nn.Module, config: Any) -> None:
         }
 
 
-def _refuse_reordered(name: str) -> NoReturn:
-    raise ValueError(
-        f"target_parameters name {name}, which packed experts hold in another order, so that its "
-        "adapter would not fit the unpacked model; leave it out"
-    )
+def refuse_reordered(model: nn.Module, config: Any) -> None:
+    targets = getattr(config, "target_parameters", None) or ()
+    for name, experts in _experts(model).items():
+        for attribute, _ in experts.named_parameters(recurse=False):
+            key = f".{name}.{attribute}".replace(".base_layer", "")
+            is_target = any(key.endswith(f".{target}") for target in targets)
+            if is_target and experts.source and experts.source.is_reordered(attribute):
+                raise ValueError(
+                    f"target_parameters name {key[1:]}, which packed experts hold in another "
+                    "order, so that its adapter would not fit the unpacked model; leave it out"
+                )
 
 
 def _experts(model: nn.Module) -> dict[str, Any]:

@@ -105,6 +105,7 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
                 )
         from . import expert_lora
 
+        expert_lora.refuse_reordered(model, config)
         has_experts = any(_is_stack(module) for module in model.modules())
         obstacle = expert_lora.obstacle(model, config) if has_experts else None
         adapts_experts = has_experts and obstacle is None

@@ -122,6 +122,14 @@ def test_a_tall_matrix_is_annealed_in_slabs(format, monkeypatch):
     assert torch.equal(mx.dequantize(whole)[:, 24:], mx.dequantize(last))
 
 
+def test_the_rate_allows_for_a_lone_eigenvalue():
+    """Annealing diverges if the two sides' largest eigenvalues are together a sixth too low."""
+    for _ in range(8):
+        x = torch.randn(4000, 300) + 0.9 * torch.randn(4000, 1) * torch.randn(300) / 300**0.5
+        capped = annealing._capped(Moments(x).add(x).hessian(), 10.0)
+        assert capped.largest_eigenvalue > 0.95 * torch.linalg.eigvalsh(capped.matrix)[-1]
+
+
 @pytest.mark.parametrize("size", [0, 1e-30, 1, 1e30])
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8_e4m3"])
 def test_without_tokens_annealing_is_as_good_as_search(format, size):

@@ -22,6 +22,7 @@ _RESCALING_STEPS = (12, 24)  # Here scales and neighbours are chosen again, for 
 _FIRST_FORCE = 0.3  # At 1, where it ends, a weight has no stable place but at an element.
 _MOMENTUM = 0.97
 _RATE = 3.3  # in units of one over the largest eigenvalue; it is stable under 2 × (1 + momentum)
+_POWER_STEPS = 100  # Fewer can miss a lone eigenvalue, and the rate is then unstable.
 _COARSE_FIRST = 0.3  # The force grows as this power of the step, so that fine steps decide last.
 _SLAB_ROWS = 4096  # Taller matrices go in slabs, since a step costs the square of the rows.
 _INPUT_CAP, _OUTPUT_CAP = 10.0, 6.0
@@ -75,7 +76,7 @@ def _capped(hessian: Tensor, cap: float) -> _Capped:
         matrix /= roots.outer(roots)
         units *= roots * cap**0.5
     vector = torch.randn(len(units), generator=torch.Generator().manual_seed(0)).to(units.device)
-    for _ in range(12):
+    for _ in range(_POWER_STEPS):
         vector = matrix @ (vector / vector.norm())
     return _Capped(units, matrix.contiguous(), vector.norm())
 

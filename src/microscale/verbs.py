@@ -19,6 +19,7 @@ from .checkpoints import (
     layers_to_offload,
     load_expert_parallel,
     load_weights,
+    means_exact,
     no_stages,
     offloads_experts,
     open_checkpoint,
@@ -87,11 +88,10 @@ def load(
     with comm.raise_on_all_ranks() if comm else contextlib.nullcontext():
         if comm is not None:
             comm.follow(torch.device(device))
-        if expert_parallel is not None and calibrates(method, calibration):
-            raise ValueError("every rank would calibrate; quantize and save the model first")
-        check_cache_options(kv_cache_format)
-        if expert_parallel is not None:
+            if calibrates(method, calibration):
+                raise ValueError("every rank would calibrate; quantize and save the model first")
             refuse_offload_across_ranks(device, experts_device)
+        check_cache_options(kv_cache_format)
         source, activation_format = open_to_load(
             name_or_path,
             recipe,
@@ -140,7 +140,7 @@ def open_to_load(
     experts_device: torch.device | str | None = None,
 ) -> tuple[Checkpoint, str | None]:
     """Checks `load`'s arguments, and returns the checkpoint and activation format to load."""
-    is_exact = activation_format == "none"
+    is_exact = means_exact(activation_format)
     activation_format = None if is_exact else activation_format
     checked = check_options(recipe, activation_format, device, dtype)
     check_method(method, checked, calibration)

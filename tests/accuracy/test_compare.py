@@ -113,3 +113,11 @@ def test_different_tokenizers_are_not_compared(command, folder):
     assert (
         "different tokenizers" in command("compare", "original", "other", "--text", "text.txt")[2]
     )
+
+
+def test_none_measures_with_exact_activations():
+    model, ids = blocky("llama"), list(range(64))
+    rounding = mx.Recipe(linear="mxfp6", activation_format="mxfp4")
+    exact, rounded = mx.compare(model, ["mxfp6", rounding], ids)
+    (found,) = mx.compare(model, [rounding], ids, activation_format="None")
+    assert found.kl == exact.kl < rounded.kl

@@ -141,3 +141,13 @@ def test_the_package_decodes_what_we_write(tmp_path, format):
             dumps = (getattr(s, name).model_dump(exclude={"zp_dtype"}) for s in (scheme, preset))
             assert next(dumps) == next(dumps)
     assert torch.equal(zoo.logits(mx.load(tmp_path)), zoo.logits(model))
+
+
+@torch.no_grad()
+def test_one_experts_scale_may_be_a_power_of_two(tmp_path):
+    model = zoo.build("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=256, head_dim=64)
+    model.model.layers[0].mlp.experts.down_proj[1].clamp_(-0.2, 0.2)[0, 0] = 127.5 / 512
+    expected = compress(model, tmp_path, "W8A8", "int-quantized", strategy="tensor")
+    stored = load_file(tmp_path / "published/model.safetensors")
+    assert stored["model.layers.0.mlp.experts.1.down_proj.weight_scale"] == 1 / 512
+    assert_near_logits(load_and_save(tmp_path / "published", {"int8_g32"}), expected)

@@ -68,7 +68,7 @@ def test_every_architecture_comes_back(tmp_path, architecture, build):
         assert_same_logits(stripped, model)
 
 
-@pytest.mark.filterwarnings("ignore:(vLLM|stock transformers)")
+@pytest.mark.filterwarnings("ignore:stock transformers")
 @pytest.mark.parametrize(
     ("architecture", "format"),
     [
@@ -190,7 +190,7 @@ ROPES = [
 
 
 @pytest.mark.parametrize("rope", ROPES)
-def test_scaled_rotations(tmp_path, rope):
+def test_rope_scaling(tmp_path, rope):
     model = blocky("llama", rope_parameters={"rope_theta": 5e5} | rope)
     loaded = mx.load(rewrite(save(model, tmp_path / "a.gguf"), tmp_path / "b.gguf"))
     assert loaded.config.rope_parameters == model.config.rope_parameters

@@ -13,7 +13,7 @@ import microscale as mx
 from microscale.checkpoints.gguf import blocks
 from microscale.checkpoints.loading import open_checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore:(.*cannot stay packed|stock transformers|vLLM)")
+pytestmark = pytest.mark.filterwarnings("ignore:(.*cannot stay packed|stock transformers)")
 EXPANDED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "TQ1_0", "TQ2_0", *(f"Q{n}_K" for n in range(2, 7))]
 EXPANDED += ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"]
 EXPERTS = "model.layers.1.mlp.experts"

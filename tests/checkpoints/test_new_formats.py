@@ -9,9 +9,8 @@ from microscale import formats, rollout
 from microscale.models.modules import PackedWeight
 
 pytestmark = pytest.mark.filterwarnings("ignore:stock transformers")
-INT4 = formats.Element(bits=4, mantissa_bits=2, min_exponent=0, largest=7 / 4, is_integer=True)
 RECORDS = [
-    formats.Format("mxint4", INT4, "e8m0", 32, "rceil"),
+    formats.Format("mxint4", formats.INT4, "e8m0", 32, "rceil"),
     formats.Format("mxfp4_g16", formats.E2M1, "e8m0", 16, "even"),
 ]
 NAMES = [record.name for record in RECORDS]

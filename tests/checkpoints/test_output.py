@@ -243,6 +243,12 @@ def test_the_previous_models_tokenizer_goes_with_it(command, original, small):
     assert Path("prepared/tokenizer.json").is_file()
 
 
+def test_a_model_with_a_tokenizer_replaces_a_lone_one_whole(tmp_path, small):
+    trained_tokenizer().save_pretrained(tmp_path)
+    mx.save(small, tmp_path, force=True, tokenizer=sentencepiece_tokenizer())
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template is None
+
+
 # ---- The source
 
 

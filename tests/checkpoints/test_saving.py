@@ -25,7 +25,7 @@ import microscale as mx
 from microscale.checkpoints import raw_files
 from microscale.checkpoints.folders import shards
 
-pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:vLLM")
+pytestmark = pytest.mark.filterwarnings("ignore:stock transformers")
 
 
 def settings_of(folder):
@@ -241,3 +241,27 @@ def test_the_dtype_is_not_the_first_parameters(tmp_path, architecture):
     loaded = mx.load(tmp_path / "out")
     assert logits(loaded).dtype == torch.bfloat16
     assert len(mx.generate(loaded, [[5, 6]], 3, stop_token_ids=[]).token_ids[0]) == 3
+
+
+def test_a_second_recipe_keeps_int4s_scales_from_engines_that_would_round_them(tmp_path):
+    mx.save(mx.quantize_model(blocky("mixtral"), mx.Recipe(experts="int4_g32")), tmp_path / "a")
+    mx.save(mx.load(tmp_path / "a", mx.Recipe(linear="mxint8")), tmp_path / "b")
+    assert settings_of(tmp_path / "b")["quant_method"] == "microscale"
+
+
+@torch.no_grad()
+def test_float64_is_not_rounded_on_the_way_to_gguf(tmp_path):
+    model = blocky("llama").double()
+    model.model.norm.weight[0] = 1 + 2**-40
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is float64"):
+        mx.save(model, tmp_path / "a.gguf", tokenizer=trained_tokenizer())
+
+
+def test_a_global_scale_for_each_row_takes_our_own_layout(tmp_path):
+    model = mx.quantize_model(blocky("llama"), "nvfp4")
+    weight = model.model.layers[0].mlp.down_proj.weight
+    q, by_row = weight.tensor, torch.rand(128, 1) + 1
+    weight.replace(mx.QuantizedTensor("nvfp4", q.codes, q.scales, global_scale=by_row))
+    with pytest.warns(match="microscale's own layout"):
+        mx.save(model, tmp_path)
+    assert_same_weights(mx.load(tmp_path), model)

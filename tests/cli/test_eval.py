@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import datasets
 import lm_eval
@@ -15,6 +16,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from tiny_models import SAMPLE_TEXT
 
+from microscale.evaluation import running
 from microscale.evaluation.scores import paired_error
 
 TASKS = {
@@ -140,3 +142,11 @@ def test_mistakes_are_one_line(command, folder):
     ):
         status, _, err = command("eval", folder, *options)
         assert status == 1 and message in err and err.count("\n") == 1
+
+
+def test_tasks_that_shuffle_as_they_load_get_lm_evals_seed():
+    manager = mock.Mock(load=lambda _: (random.random(), np.random.rand()))
+    assert running._load_tasks(manager, []) == (
+        random.Random(0).random(),
+        np.random.RandomState(1234).rand(),
+    )

@@ -99,7 +99,7 @@ def test_mixed_precision_as_in_qwen3_6(tmp_path):
     config = json.loads((folder / "config.json").read_text())
     assert config.pop("quantization_config")["quant_algo"] == "MIXED_PRECISION"
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.warns(match="scales for activations or the cache"):
+    with pytest.warns(match="scales for activations or the KV cache"):
         model = mx.load(folder)
     assert model.lm_head.weight.tensor.format == "nvfp4"
     assert_near_logits(model, expected)

@@ -19,10 +19,12 @@ from ..checkpoints import (
     checkpoint_of,
     is_gguf_file,
     layers_to_offload,
+    means_exact,
     no_stages,
     offloads_experts,
     open_checkpoint,
     quantized,
+    without_activation_format,
 )
 from ..models.engine.options import check_cache_options
 from ..models.engine.requests import Request
@@ -82,7 +84,7 @@ def compare(
         max_tokens: Uses only the start of the text.
         layers: Also gives each weight's SQNR.
         device: Where the work is done.
-        activation_format: Overrides each quantized candidate's activation format.
+        activation_format: Overrides each quantized candidate's own; "none" keeps them exact.
         kv_cache_format: "mxint8" or "mxfp8" runs each candidate with that KV cache.
         requantize: Lets a recipe round a second time the weights of a quantized original.
         tokenizer: Encodes the text, if the original is in memory and its folder has none.
@@ -110,6 +112,8 @@ def run_comparison(
 ) -> list[Comparison]:
     if isinstance(candidates, str | os.PathLike | Recipe | nn.Module):
         candidates = [candidates]
+    is_exact = means_exact(activation_format)
+    activation_format = None if is_exact else activation_format
     check_options(None, activation_format, device, None)
     # With experts on the host, only a candidate's other layers go to the device.
     offloads, devices = offloads_experts(device, experts_device), (device, experts_device)
@@ -124,6 +128,8 @@ def run_comparison(
         quantized(source, recipe, device, requantize) if recipe else _saved(candidate, source, hub)
         for candidate, recipe in zip(candidates, recipes, strict=True)
     ]
+    if is_exact:
+        sources = [without_activation_format(checkpoint) for checkpoint in sources]
     for checkpoint in sources if offloads else ():
         layers_to_offload(checkpoint)
     if text is None:

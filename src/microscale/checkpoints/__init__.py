@@ -10,6 +10,7 @@ from .loading import (
     compute_buffers,
     is_gguf_file,
     load_weights,
+    means_exact,
     open_checkpoint,
     without_activation_format,
 )
@@ -49,6 +50,7 @@ __all__ = [
     "layers_to_offload",
     "load_expert_parallel",
     "load_weights",
+    "means_exact",
     "no_progress",
     "no_stages",
     "offloads_experts",

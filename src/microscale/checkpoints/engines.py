@@ -212,7 +212,7 @@ def unshared_scale(keys: Iterable[str], global_scales: Mapping[str, float]) -> s
 def llama_cpp(name: object, tensors: Iterable[str], kinds: Iterable[TensorType]) -> Verdict:
     """Returns whether llama.cpp can read a GGUF file with this architecture and these tensors."""
     if {kind.name for kind in kinds} & {fork.name for fork in FORK_TYPES}:
-        return Verdict(False, "has no MXFP6 or MXFP8 types, but in some forks")
+        return Verdict(False, "has no MXFP6 or MXFP8 types, except in some forks")
     unscaled = {kind for row in ARCHITECTURES if row.name == name for kind in row.unscaled_in_b9222}
     scaled = {
         "experts" if "_exps." in key else "linear" for key in tensors if key.endswith(".scale")

@@ -114,7 +114,7 @@ class Repository:
 
     @contextlib.contextmanager
     def opening(self, name: str, most: int) -> Iterator[Callable[[int], bytes]]:
-        """Gives a function that reads on from a file's start, for up to `most` bytes, uncached.
+        """Yields a `read(count)` function over the file's first `most` bytes, which are not cached.
 
         A failure just ends the bytes, since the download that follows retries and explains it.
         """

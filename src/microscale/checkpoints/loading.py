@@ -57,6 +57,10 @@ def check_options(
     return None if recipe is None else to_recipe(recipe, activation_format)
 
 
+def means_exact(activation_format: object) -> bool:
+    return isinstance(activation_format, str) and activation_format.lower() == "none"
+
+
 def without_activation_format(source: Checkpoint) -> Checkpoint:
     """Drops the saved activation format, for activation_format="none"."""
     record = dataclasses.replace(source.record, activation_format=None)
@@ -175,7 +179,7 @@ def load_weights(
 
 
 def loaded_with(model: nn.Module) -> tuple[Vocabulary | None, Carried | None]:
-    """Returns the tokenizer and unused tensors (a vision tower, say) kept by `load_weights`."""
+    """Returns the tokenizer and the carried tensors (MTP layers, say) kept by `load_weights`."""
     return vars(model).get(LOADED_WITH, (None, None))
 
 

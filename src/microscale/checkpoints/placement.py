@@ -10,7 +10,7 @@ Device = torch.device | str
 
 
 def offloads_experts(device: Device, experts_device: Device | None) -> bool:
-    """Checks `experts_device`, and says whether it parts the experts from the rest."""
+    """Checks `experts_device`, and says whether the experts go on a device of their own."""
     if experts_device is None:
         return False
     if str(experts_device) != "cpu":

@@ -34,7 +34,7 @@ class Target:
     def replaced_patterns(self) -> list[str]:
         """Returns glob patterns for the files of the model that is in the folder now.
 
-        A tokenizer with no model beside it is kept, since it was put there for the new model.
+        A tokenizer with no model beside it is not listed, since it may be meant for the new model.
         """
         patterns = [*CONFIG_FILES, *SHARD_FILES, *map(glob.escape, _indexed_shards(self.path))]
         if not self.keeps_tokenizer and matching(self.path, patterns):

@@ -156,7 +156,10 @@ def quantized(
     origin = source.record.origin
     if plan:
         kept = {key: value for key, value in origin.items() if key == _REQUANTIZED}
+        earlier, held = origin.get("scale_rules"), {stored.format for stored in tensors.values()}
+        rules = {f: r for f, r in earlier.items() if f in held} if isinstance(earlier, dict) else {}
         origin = describe_origin(recipe, plan) | kept
+        origin["scale_rules"] = rules | origin["scale_rules"]
     activation_format = recipe.activation_format or source.record.activation_format
     return dataclasses.replace(source, tensors=tensors, record=Record(origin, activation_format))
 

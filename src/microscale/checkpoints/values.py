@@ -108,7 +108,7 @@ def _part(matrix: AnyTensor, part: int, parts: int) -> AnyTensor:
 
 def as_matrix(values: AnyTensor) -> AnyTensor:
     if isinstance(values, Tensor):
-        return values.flatten(0, -2)
+        return torch.atleast_2d(values).flatten(0, -2)
     return _rearranged([by_rows(values)], lambda parts: parts[0].flatten(0, -2))
 
 

@@ -2,11 +2,15 @@
 
 import dataclasses
 import gc
+import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lm_eval
+import numpy as np
+import torch
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
 
 from ..accuracy.comparison import as_recipe
@@ -17,6 +21,7 @@ from ..checkpoints import (
     check_options,
     layers_to_offload,
     load_weights,
+    means_exact,
     offloads_experts,
 )
 from ..models.engine.options import check_cache_options, set_default_cache_format
@@ -79,7 +84,7 @@ def _open(models: Models) -> Iterator[tuple[Checkpoint, str | None, str]]:
     It yields each with its activation format and its device.
     """
     first, wanted = models.names[0], models.activation_format
-    check_options(None, None if wanted == "none" else wanted, models.device, None)
+    check_options(None, None if means_exact(wanted) else wanted, models.device, None)
     check_cache_options(models.kv_cache_format)
     offloads = offloads_experts(models.device, models.experts_device)
     recipes = [None, *map(as_recipe, models.names[1:])]
@@ -104,7 +109,7 @@ def _open(models: Models) -> Iterator[tuple[Checkpoint, str | None, str]]:
         if offloads and not is_on_host:
             layers_to_offload(source)
         yield source, format if is_packed else None, "cpu" if is_on_host else models.device
-    if wanted not in (None, "none") and not any_packed:
+    if wanted is not None and not means_exact(wanted) and not any_packed:
         raise ValueError("--activation-format applies to packed weights; give a recipe as well")
     if models.kv_cache_format and not any_packed and len(models.names) > 1:
         raise ValueError("among several models, --kv-cache-format applies to the packed ones only")
@@ -127,6 +132,10 @@ def _manager(tasks: Tasks) -> Any:
 
 
 def _load_tasks(manager: Any, names: list[str]) -> Any:
+    # Some tasks shuffle as they load, and lm-eval seeds before it loads them.
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    torch.manual_seed(DEFAULT_OTHER_SEED)
     try:
         return manager.load(names)
     except Exception as error:  # A task is a program, which downloads its data too.

@@ -11,7 +11,14 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING
 
 from ..arguments import check_shape
-from ..checkpoints import Checkpoint, HubOptions, open_checkpoint, parameters_of, quantized
+from ..checkpoints import (
+    Checkpoint,
+    HubOptions,
+    means_exact,
+    open_checkpoint,
+    parameters_of,
+    quantized,
+)
 from ..checkpoints.checkpoint import LazyTensor
 from ..checkpoints.folders.conversions import Reverter
 from ..checkpoints.folders.files import Folder
@@ -59,7 +66,7 @@ class Source:
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         self._config, self._device = vllm_config, device
         settings = self.settings = Settings.of(vllm_config)
-        if settings.activation_format != "none":
+        if not means_exact(settings.activation_format):
             get_activation_format(settings.activation_format)
         if settings.requantize and settings.recipe is None:
             raise ValueError(
@@ -81,7 +88,7 @@ class Source:
         experts = [name for name in self.formats if checkpoint.packable[name].kind == "experts"]
         self.gates = {name: self._gate(name) for name in experts}
         chosen = settings.activation_format or checkpoint.record.activation_format
-        self.activation_format = None if chosen == "none" else chosen
+        self.activation_format = None if means_exact(chosen) else chosen
         made_by = checkpoint.record.origin.get("recipe")
         self.scale_rule = made_by.get("scale_rule") if isinstance(made_by, dict) else None
 

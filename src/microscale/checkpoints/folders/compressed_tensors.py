@@ -150,7 +150,7 @@ def _declared_scheme(weights: Any, source: str) -> str | _Integers:
 
 def _follow_activations(parts: Parts, groups: list[dict[str, Any]]) -> None:
     """Adopts the MX format that every group's `input_activations` asks for, if there is one."""
-    if "microscale" in parts.settings:  # See `settings` for why ours may have FP8's unasked.
+    if "microscale" in parts.settings:  # We write FP8 inputs for vLLM, even if none were asked for.
         groups = [group for group in groups if group["weights"].get("strategy") != "block"]
     asked = [group.get("input_activations") for group in groups]
     if not any(asked):
@@ -198,7 +198,8 @@ def _read_integers(parts: Parts, key: str, codes_key: str, declared: set[_Intege
     codes = codes.mapped(lambda stored: stored.view(torch.uint8)[:, :nbytes] ^ flipped)
     repeated = _for_each_32(scales, (rows, -(-columns // 32)), size, 2 ** (bits - 2))
     parts.put(key, f"int{bits}_g32", (rows, columns), codes, repeated)
-    if bits == 8 and are_powers_of_two(scales.read().float() * 2 ** (bits - 2)):
+    # Only groups of 32 can be MXINT8. One expert's wider scales may be powers of two by chance.
+    if (bits, size) == (8, 32) and are_powers_of_two(scales.read().float() * 2 ** (bits - 2)):
         parts.change(key, "mxint8", as_mxint8)
 
 

@@ -18,18 +18,18 @@ from ..checkpoint import ALL, AnyTensor, LazyTensor
 from ..values import as_matrix, concatenate, stack, take
 from .naming import KeyMap
 
-Parts = list[tuple[str, str]]  # Each of a converter's inputs, as (key, the pattern that it matches)
+_Inputs = list[tuple[str, str]]  # A converter's inputs, each as (key, the pattern that it matches)
 
 
 class _Group(NamedTuple):
     rule: Any  # The reversed converter.
     key: str
-    parts: Parts
+    parts: _Inputs
 
 
 class Converter(KeyMap):
     def _run(
-        self, rule: Any, name: str, parts: Parts, read: Callable[[str], Tensor]
+        self, rule: Any, name: str, parts: _Inputs, read: Callable[[str], Tensor]
     ) -> dict[str, Tensor]:
         rule = copy.deepcopy(rule)
         for key, pattern in parts:
@@ -43,7 +43,7 @@ class Converter(KeyMap):
         return next(rule for rule in rules if pattern in rule.source_patterns)
 
     def converted(
-        self, name: str, parts: Parts, tensors: Mapping[str, LazyTensor], source: str
+        self, name: str, parts: _Inputs, tensors: Mapping[str, LazyTensor], source: str
     ) -> dict[str, LazyTensor]:
         """Returns the state dict entries that a converter makes of `parts`, lazily."""
         for pattern in {pattern for _, pattern in parts if "*" in pattern}:

@@ -1,7 +1,7 @@
 """The quant_method "fp8", which DeepSeek, Qwen, MiniMax, Mistral and others publish."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +10,9 @@ from ...formats import FORMATS
 from ...numerics.scales import as_e8m0
 from ...tensor import QuantizedTensor
 from ..checkpoint import ALL, Checkpoint, LazyTensor
-from .layouts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
+from .layouts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts, transposed
 from .naming import KeyMap
 
-Granularity = Literal["tensor", "channel", "block"]  # A block is 128 by 128.
 Block = tuple[int, int]  # The rows and columns that share a scale.
 
 _BLOCK = (128, 128)
@@ -42,7 +41,7 @@ def read(parts: Parts) -> None:
         if (key := stem + weight) in parts.tensors
         and parts.tensors[key].format.lower().startswith(_CODE_DTYPES)
     }
-    transposed = {key for key in scale_keys if _is_transposed(parts, key)}
+    swapped = {key for key in scale_keys if _is_transposed(parts, key)}
     for key, scale_key in scale_keys.items():
         codes = parts.take(key, (*E4M3_DTYPES, _FP4_DTYPE))
         scales = parts.take(scale_key, _SCALE_DTYPES)
@@ -56,23 +55,10 @@ def read(parts: Parts) -> None:
         if codes.format == _FP4_DTYPE:
             format = "mxfp4" if scales.format in E8M0_DTYPES else "fp4_g32"
             parts.put(key, format, (*codes.shape[:-1], 2 * codes.shape[-1]), codes, scales)
-        elif key in transposed:
-            _put(parts, key, _transposed(codes), _transposed(scales), block and block[::-1])
+        elif key in swapped:
+            put(parts, key, _transposed(codes), _transposed(scales), block and block[::-1])
         else:
-            _put(parts, key, codes, scales, block)
-
-
-def put_matrix(parts: Parts, key: str, scale_key: str, granularity: Granularity) -> None:
-    """Joins an E4M3 matrix and its multipliers, for layouts that declare their granularity."""
-    codes, scales = parts.take(key, E4M3_DTYPES, axes=2), parts.take(scale_key, _SCALE_DTYPES)
-    blocks = torch.Size(_grid(codes.shape, _BLOCK)).numel()
-    count = {"tensor": 1, "channel": codes.shape[0], "block": blocks}[granularity]
-    if scales.count != count:
-        raise ValueError(
-            f"{scale_key} has {scales.count} values in {parts.source}, but FP8 by "
-            f"{granularity} has {count}"
-        )
-    _put(parts, key, codes, scales, _BLOCK if granularity == "block" else None)
+            put(parts, key, codes, scales, block)
 
 
 def _declared_block(parts: Parts) -> Block | None:
@@ -114,11 +100,7 @@ def _is_transposed(parts: Parts, key: str) -> bool:
 
 
 def _transposed(stored: LazyTensor) -> LazyTensor:
-    if len(stored.shape) < 3:  # One scale for each expert.
-        return stored
-    experts, rows, columns = stored.shape
-    swapped = stored.mapped(lambda values: values.mT.contiguous())
-    return dataclasses.replace(swapped, shape=(experts, columns, rows))
+    return transposed(stored) if len(stored.shape) == 3 else stored  # or one scale for each expert
 
 
 def _grid(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
@@ -142,7 +124,7 @@ def _find_block(
     return (heights[per_matrix], columns) if per_matrix in heights else None
 
 
-def _put(
+def put(
     parts: Parts, key: str, codes: LazyTensor, scales: LazyTensor, declared: Block | None
 ) -> None:
     """Adds E4M3 codes in the coarsest format that holds their scales, each repeated as needed."""

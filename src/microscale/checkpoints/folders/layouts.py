@@ -177,3 +177,9 @@ def encode_gpt_oss(key: str, q: QuantizedTensor) -> dict[str, Tensor]:
     rows = rows.view(2, -1).T.flatten() if key.endswith("gate_up_proj") else rows
     blocks = q.codes[:, rows].unflatten(-1, (-1, 16))
     return {f"{key}_blocks": blocks, f"{key}_scales": q.scales[:, rows]}
+
+
+def transposed(matrix: LazyTensor) -> LazyTensor:
+    """Swaps the last two axes."""
+    shape = (*matrix.shape[:-2], *matrix.shape[:-3:-1])
+    return dataclasses.replace(matrix.mapped(lambda stored: stored.mT.contiguous()), shape=shape)

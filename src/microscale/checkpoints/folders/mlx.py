@@ -19,8 +19,8 @@ from ...numerics.elements import regroup
 from ...ops.codec import dequantize
 from ..checkpoint import ALL, AnyTensor, LazyTensor
 from ..values import chunks, concatenate
-from . import schemes
-from .layouts import FLOAT_SCALE_DTYPES, Parts
+from .layouts import FLOAT_SCALE_DTYPES, Parts, transposed
+from .naming import with_prefix
 
 _MODES = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4"}
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
@@ -43,7 +43,8 @@ def read(parts: Parts) -> None:
     if expanded:
         warnings.warn(
             f"{len(expanded)} layers of {parts.source} in MLX's affine mode, such as "
-            f"{expanded[0]}, are expanded to floats; a recipe can pack them again",
+            f"{expanded[0]}, are expanded to floats; a recipe with --requantize (requantize=True) "
+            "can pack them again",
             stacklevel=1,
         )
     for undo in (_join_experts, *MODEL_TYPES[parts.model_type]):
@@ -176,7 +177,7 @@ def _joined(parts: Parts, keys: list[str], join: Callable[[list[Any]], AnyTensor
 def _transpose_convolutions(parts: Parts) -> None:
     for key, stored in parts.tensors.items():
         if key.endswith("conv1d.weight") and len(stored.shape) == 3:
-            parts.tensors[key] = schemes.transposed(stored)
+            parts.tensors[key] = transposed(stored)
 
 
 def _unshift_norms(parts: Parts) -> None:
@@ -218,9 +219,7 @@ def _latent_projection(keys: LazyTensor, values: LazyTensor) -> LazyTensor:
 def _rename_text_model(parts: Parts) -> None:
     """Moves a multimodal model's layers from MLX's `language_model.model` back to their place."""
     prefixes = {"language_model.model.": "model.language_model.", "language_model.": ""}
-    for key in list(parts.tensors):
-        if old := next((prefix for prefix in prefixes if key.startswith(prefix)), None):
-            parts.tensors[prefixes[old] + key.removeprefix(old)] = parts.tensors.pop(key)
+    parts.tensors = {with_prefix(key, prefixes): stored for key, stored in parts.tensors.items()}
 
 
 _DELTA_NET = (_transpose_convolutions, _unshift_norms)

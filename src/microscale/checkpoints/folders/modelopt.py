@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from . import schemes
-from .layouts import Parts, gate_first
+from .layouts import Parts, gate_first, transposed
 
 
 class _Algorithm(NamedTuple):
@@ -85,7 +85,7 @@ def _read_stack(parts: Parts, key: str, declared: set[str]) -> None:
     for index in range(count):
         own = f"{key}.{index}"
         for suffix, part in stored.items():
-            part = schemes.transposed(part) if len(part.shape) == 3 else part
+            part = transposed(part) if len(part.shape) == 3 else part
             is_stacked = part.shape[:1] == (count,)
             parts.tensors[own + suffix] = schemes.expert_of(part, index) if is_stacked else part
         schemes.put_weight(parts, own, declared)

@@ -49,7 +49,7 @@ class Location(NamedTuple):
     matrices: int = 1
 
 
-def _with_prefix(name: str, prefixes: dict[str, str]) -> str:
+def with_prefix(name: str, prefixes: dict[str, str]) -> str:
     """Replaces the first of the `prefixes` that `name` starts with."""
     old = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
     return name if old is None else prefixes[old] + name.removeprefix(old)
@@ -73,7 +73,7 @@ class KeyMap:
         """Returns the state dict name for `key`, and the pattern of its converter if it has one."""
         if self._whole:
             name, pattern = self._whole._in_model(key)
-            name = _with_prefix(name, {theirs: own for own, theirs in self._prefixes.items()})
+            name = with_prefix(name, {theirs: own for own, theirs in self._prefixes.items()})
             if name in self._params:
                 return name, pattern
         name, pattern = self._rules.rename_source_key(
@@ -92,7 +92,7 @@ class KeyMap:
 
     def _in_file(self, name: str) -> str:
         if self._whole:
-            return self._whole._in_file(_with_prefix(name, self._prefixes))
+            return self._whole._in_file(with_prefix(name, self._prefixes))
         for rule in self._reversed_renamings:
             name = rule.rename_source_key(name)[0]
         for pattern, replacement in _CORRECTIONS.get(self._skeleton.config.model_type, ()):
@@ -101,7 +101,7 @@ class KeyMap:
 
     def key(self, name: str) -> str:
         """Returns the key that the model's published checkpoint uses for this tensor."""
-        return self._published.get(name) or _with_prefix(name, self._prefixes)
+        return self._published.get(name) or with_prefix(name, self._prefixes)
 
     @functools.cached_property
     def _published(self) -> dict[str, str]:

@@ -50,11 +50,11 @@ def read_layout(folder: Folder, shards: Shards) -> Parts:
         parts.left_out = "its settings for activations would be lost"
     if unused := [key for key in parts.tensors if _CALIBRATED_SCALES.search(key)]:
         warnings.warn(
-            f"{len(unused)} scales for activations or the cache, such as {unused[0]}, are left "
+            f"{len(unused)} scales for activations or the KV cache, such as {unused[0]}, are left "
             "out: microscale scales activations as they come, if activation_format asks for it",
             stacklevel=1,
         )
-        parts.left_out = "its scales for activations or the cache would be lost"
+        parts.left_out = "its scales for activations or the KV cache would be lost"
     for key in unused:
         del parts.tensors[key]
     return parts

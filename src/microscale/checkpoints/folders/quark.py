@@ -6,7 +6,7 @@ from typing import Any
 
 from ..checkpoint import LazyTensor
 from . import schemes
-from .layouts import Parts, gate_first
+from .layouts import Parts, gate_first, transposed
 
 _MX = {"qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
 # The settings of each scheme's quantizers. NVFP4 has a second one, for its block scales.
@@ -117,6 +117,6 @@ def _stack_gpt_oss(parts: Parts) -> None:
             raise ValueError(f"{parts.source} lacks expert {min(missing)} of {key}")
         stack = schemes.stack_of(key, [found[index] for index in sorted(found)], parts.source)
         is_float_matrix = not stack.is_packed and len(stack.shape) == 3
-        parts.tensors[key] = schemes.transposed(stack) if is_float_matrix else stack
+        parts.tensors[key] = transposed(stack) if is_float_matrix else stack
         if stack.is_packed and key.endswith("gate_up_proj"):
             gate_first(parts, key)

@@ -15,11 +15,7 @@ from .layouts import E4M3_DTYPES, E8M0_DTYPES, FLOAT_SCALE_DTYPES, Parts
 
 # A scheme is the name of a format, or one of these.
 FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK = "FP8 by tensor", "FP8 by channel", "FP8 by block"
-_GRANULARITIES: dict[str, fp8.Granularity] = {
-    FP8_TENSOR: "tensor",
-    FP8_CHANNEL: "channel",
-    FP8_BLOCK: "block",
-}
+_FP8_SCHEMES = (FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK)
 _SCALE_DTYPES = {"e8m0": E8M0_DTYPES, "e4m3": E4M3_DTYPES, "float32": FLOAT_SCALE_DTYPES}
 
 
@@ -41,7 +37,7 @@ def find_scheme(parts: Parts, key: str, codes_key: str, declared: Collection[str
 
 def _fits(scheme: str, codes: LazyTensor, scales: LazyTensor) -> bool:
     rows, width = codes.shape
-    if scheme in _GRANULARITIES:
+    if scheme in _FP8_SCHEMES:
         high, wide = FORMATS["fp8_b128"].scales_shape(codes.shape)
         shapes = {
             FP8_TENSOR: [(), (1,), (1, 1)],
@@ -65,16 +61,15 @@ def put_scheme(
 ) -> None:
     """Joins a matrix for which `find_scheme` returned `scheme`."""
     codes, scales = parts.tensors.pop(codes_key), parts.tensors.pop(f"{key}_scale")
-    if scheme not in _GRANULARITIES:
+    if scheme not in _FP8_SCHEMES:
         shape = codes.shape[0], codes.shape[1] * 8 // FORMATS[scheme].element.bits
         parts.put(key, scheme, shape, codes, scales, global_scale)
         return
     if scheme == FP8_BLOCK:
         blocks = FORMATS["fp8_b128"].scales_shape(codes.shape)
         scales = dataclasses.replace(scales.mapped(lambda s: s.reshape(blocks)), shape=blocks)
-    parts.tensors |= {key: codes, f"{key}_scale": scales}
     parts.types[key] = scheme
-    fp8.put_matrix(parts, key, f"{key}_scale", _GRANULARITIES[scheme])
+    fp8.put(parts, key, codes, scales, (128, 128) if scheme == FP8_BLOCK else None)
 
 
 def put_weight(parts: Parts, key: str, declared: Collection[str]) -> None:
@@ -112,9 +107,3 @@ def stack_of(key: str, experts: Sequence[LazyTensor], source: str) -> LazyTensor
 
     nbytes = sum(expert.nbytes for expert in experts)
     return LazyTensor((len(experts), *first.shape), first.format, nbytes, read, is_sliceable=True)
-
-
-def transposed(matrix: LazyTensor) -> LazyTensor:
-    """Swaps the last two axes."""
-    shape = (*matrix.shape[:-2], *matrix.shape[:-3:-1])
-    return dataclasses.replace(matrix.mapped(lambda stored: stored.mT.contiguous()), shape=shape)

@@ -136,6 +136,8 @@ class _Encoder:
         tensors: dict[str, Tensor] = {}
         metadata: dict[str, str] = {}
         for key, q in matrices:
+            if q.global_scale is not None and q.global_scale.numel() > 1:
+                raise _UnsharedScaleError(key)
             if self._method == "fp8":
                 tensors |= self._fp8.encode(key, q)
                 continue
@@ -190,7 +192,7 @@ class _Encoder:
 
 
 def _carried_modules(key: str) -> list[str]:
-    """Returns engines' module names for a tensor that we only copy, such as a vision tower's."""
+    """Returns engines' module names for a stored key that is no state dict name."""
     module, _, attribute = key.rpartition(".")
     stacks = {"gate_up_proj": ["gate_proj", "up_proj"], "up_proj": [], "down_proj": []}
     if attribute in stacks:
@@ -219,8 +221,9 @@ def _write(source: Checkpoint, target: Target, method: str | None, progress: Pro
     path, replaced = target.path, target.replaced_patterns()
     encoder = _Encoder(source, method, target.engine)
     verdicts = folder_verdicts(method, source, encoder.has_plain_keys)
+    if source.vocabulary is not None and not target.keeps_tokenizer:
+        replaced += TOKENIZER_FILES  # A leftover file would mix two tokenizers.
     loses_tokenizer = TOKENIZER_FILES[0] in replaced and matching(path, TOKENIZER_FILES)
-
     had_model, replaced = (path / "config.json").exists(), replaced + unedited_files(path)
 
     with new_folder(path, target.force, replaced) as draft, background_fsync() as flush:

@@ -24,7 +24,7 @@ from ..output import background_fsync, new_file, reporting_write_errors
 from ..raw_files import check_one_version
 from ..skeleton import build_skeleton, parameters_of
 from ..target import Target
-from ..values import can_repack, check_values, exact_floats, survives_as_floats
+from ..values import can_repack, check_values, exact_floats, is_exact_in, survives_as_floats
 from . import blocks, originals, provenance, rope_factors, settings, tokenizer
 from .architectures import for_model
 from .architectures.base import Architecture, kind_of
@@ -259,6 +259,8 @@ class _Encoder:
                 self._add_unpacked(name, layout, values)
 
     def _add_plain(self, name: str, layout: Layout, values: Tensor) -> None:
+        if values.dtype == torch.float64 and not is_exact_in(values, torch.float32):
+            raise ValueError(f"{name} is float64, which GGUF would round; save a folder instead")
         for key, piece in zip(layout.shapes, layout.to_file(values), strict=True):
             if not layout.is_exact:
                 check_values(key, piece)

@@ -28,7 +28,9 @@ def test_the_names_reach_our_modules():
 def test_the_documented_example():
     page = (Path(__file__).parents[2] / "docs/compat.md").read_text(encoding="utf-8")
     exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], names := {})
-    assert names["y"].shape == names["d"].shape == (8, 64)
+    assert names["y"].shape == (8, 64)
+    names["deep_gemm"].fp8_fp4_gemm_nt(names["a"], names["b"], d := names["d"].clone().zero_())
+    assert d.any() and d.equal(names["d"])
 
 
 def test_the_layout():
@@ -36,8 +38,10 @@ def test_the_layout():
     compat.install(layout="ascend")
     compat.install()
     assert importlib.import_module("deep_ep").__name__ == "microscale.compat.deep_ep_ascend"
-    assert importlib.import_module("deep_ep.buffer").Buffer._LAYOUT == "ascend"
-    assert importlib.import_module("deep_ep.utils").EventOverlap
+    for child, name in (("buffer", "Buffer"), ("utils", "EventOverlap")):
+        module = importlib.import_module(f"deep_ep.{child}")
+        assert getattr(sys.modules["deep_ep"], child) is module and hasattr(module, name)
+    assert sys.modules["deep_ep.buffer"].Buffer._LAYOUT == "ascend"
     with pytest.raises(ValueError, match="'deepep' or 'ascend'"):
         compat.install(layout="other")
 

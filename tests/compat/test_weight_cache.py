@@ -1,6 +1,5 @@
 """Prepared weights are kept only while they are current. An uncached call is the reference."""
 
-import contextlib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -208,10 +207,7 @@ def test_the_limit(prepared):
 
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_tracing_and_other_backends_get_no_copy(prepared, is_traced):
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            FlopCounterMode(display=False) if is_traced else mx.use_backend("reference")
-        )
+    with FlopCounterMode(display=False) if is_traced else mx.use_backend("reference"):
         assert_current(weights())
     assert not prepared
 

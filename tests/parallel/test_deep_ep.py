@@ -116,7 +116,7 @@ def test_the_normal_calls(on_ranks):
             "is_token_in_rank": is_in_rank,
             "num_tokens_per_expert": per_expert,
         }
-        came, local_ids, shares, counts, handle, _ = buffer.dispatch(
+        came, local_ids, routing_weights, counts, handle, _ = buffer.dispatch(
             x,
             topk_idx=ids,
             topk_weights=weights,
@@ -131,7 +131,7 @@ def test_the_normal_calls(on_ranks):
         assert counts == [(int((all_ids == 4 * rank + e).sum()) + 3) // 4 * 4 for e in range(4)]
         assert torch.equal(buffer.dispatch((x, -x), handle)[0][1], -came)
 
-        y, summed, _ = buffer.combine(came, handle, shares, bias=torch.ones_like(x))
+        y, summed, _ = buffer.combine(came, handle, routing_weights, bias=torch.ones_like(x))
         torch.testing.assert_close(y, x * is_in_rank.sum(1, True) + 1)
         assert torch.equal(summed, weights * (ids >= 0))
 
@@ -158,7 +158,7 @@ def test_the_calls_that_size_and_tune_a_buffer(on_ranks):
     assert (first + second, sms) == (2 * TOKENS * TOP_K, 24)
 
 
-def test_one_ranks_mistake_raises_everywhere(on_ranks):
+def test_one_ranks_error_raises_everywhere(on_ranks):
     def run(rank):
         buffer, x, weights = Buffer(None, timeout=5), torch.ones(2, 128), torch.ones(2, 1)
         ids = torch.tensor([[0], [2]])
@@ -395,3 +395,18 @@ def test_the_manuals_example(on_ranks):
         torch.testing.assert_close(names["y"].float(), expected, rtol=2**-7, atol=0)
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize(("dtype", "experts"), [(torch.int8, 128), (torch.uint8, 256)])
+def test_ids_that_fill_their_dtype(on_ranks, dtype, experts):
+    def run(rank):
+        buffer, ids = Buffer(None), torch.tensor([[0, experts - 1]], dtype=dtype)
+        per_rank, _, per_expert, is_in_rank, _ = buffer.get_dispatch_layout(ids, experts)
+        layout = per_rank, None, is_in_rank, per_expert
+        x, local, _, counts, handle, _ = buffer.dispatch(torch.ones(1, 8), None, *layout, ids)
+        # A column of a transposed row is contiguous to PyTorch, though its stride is not 1.
+        summed = buffer.combine(x, handle, torch.ones(1, 2).T)[1]
+        return local.tolist(), sum(counts), summed.tolist()
+
+    last = experts // 2 - 1
+    assert on_ranks(2, run) == [([[0, -1]] * 2, 2, [[2]]), ([[-1, last]] * 2, 2, [[2]])]

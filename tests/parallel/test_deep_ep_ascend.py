@@ -201,7 +201,7 @@ def test_the_layout_argument_reaches_the_port_and_keeps_a_subclass(on_ranks):
     on_ranks(2, run)
 
 
-def test_one_ranks_mistake_raises_everywhere(on_ranks):
+def test_one_ranks_error_raises_everywhere(on_ranks):
     def run(rank):
         buffer, (x, ids, weights) = Buffer(None, timeout=5), inputs(rank)
         came, *_, handle, _ = dispatch(buffer, x, ids, weights)
@@ -223,3 +223,15 @@ def test_one_ranks_mistake_raises_everywhere(on_ranks):
         buffer.combine(**back)
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize(("mode", "width"), [("mx_fp8_e4m3", 80), ("mx_fp4_e2m1", 40)])
+def test_the_padding_of_a_last_block_is_not_sent_as_data(on_ranks, mode, width):
+    def run(rank):
+        x, ids, _ = inputs(rank)
+        (data, _), *_ = Buffer(None).low_latency_dispatch(
+            x[:, :80], ids, 10, EXPERTS, quant_mode=mode
+        )
+        return data.shape[1]
+
+    assert on_ranks(2, run) == [width] * 2

@@ -70,9 +70,9 @@ def test_dispatch_and_combine_in_every_format(on_ranks, count, steps):
             torch.testing.assert_close(ep.combine(outputs, routed, weights), expected)
         return list(ep.local_experts)
 
-    shares = on_ranks(count, lambda rank: mx.use_backend(steps)(run)(rank))
-    assert [expert for share in shares for expert in share] == list(range(EXPERTS))
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+    shards = on_ranks(count, lambda rank: mx.use_backend(steps)(run)(rank))
+    assert [expert for shard in shards for expert in shard] == list(range(EXPERTS))
+    assert max(map(len, shards)) - min(map(len, shards)) <= 1
 
 
 @pytest.mark.parametrize("capacity", [None, 33])
@@ -192,7 +192,7 @@ def dispatch(experts=EXPERTS, format=None, capacity=None, x=None, ids=None):
         ),
     ],
 )
-def test_one_ranks_mistake_raises_everywhere_and_delivers_nothing(on_ranks, usual, odd, message):
+def test_one_ranks_error_raises_everywhere_and_delivers_nothing(on_ranks, usual, odd, message):
     def run(rank):
         with pytest.raises((ValueError, TypeError), match=message):
             dispatch(**usual | (odd if rank == 1 else {}))
@@ -201,7 +201,7 @@ def test_one_ranks_mistake_raises_everywhere_and_delivers_nothing(on_ranks, usua
     on_ranks(3, run)
 
 
-def test_mistakes_in_combine_and_moe(on_ranks):
+def test_errors_in_combine_and_moe(on_ranks):
     def run(rank):
         ep, (x, ids, weights) = ExpertParallel(EXPERTS), inputs(rank, 6)
         first, second = ep.dispatch(x, ids), ep.dispatch(x[:3], ids[:3])
@@ -241,10 +241,8 @@ def test_a_killed_rank(on_ranks):
         if rank == 2:
             time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGKILL)
-        start = time.monotonic()
         with pytest.raises(RuntimeError, match="a rank is gone"):  # so not at the timeout
             ep.dispatch(x, ids)
-        print(f"the error came {time.monotonic() - start - 0.2:.3f} s after the kill")
         return "told"
 
     assert on_ranks(3, run, is_last_use=True) == ["told", "told", None]
@@ -260,7 +258,7 @@ def test_a_stalled_rank(on_ranks, phase):
                 ep._dispatcher._send_back = lambda *_: None
                 routed = ep.dispatch(x, ids)
                 ep.start_combine(routed.tokens, routed, weights)
-            return
+            return "stalled"
         with pytest.raises(RuntimeError, match=f"while {phase}: no answer in 1 s"):
             routed = ep.dispatch(x, ids)
             ep.combine(routed.tokens, routed, weights)
@@ -268,8 +266,9 @@ def test_a_stalled_rank(on_ranks, phase):
             with pytest.raises(RuntimeError, match=r"earlier, .* make a new process group"):
                 retrying.dispatch(x, ids)
         dist.destroy_process_group()  # which would wait for a collective that is still running
+        return "told"
 
-    on_ranks(2, run, is_last_use=True)
+    assert on_ranks(2, run, is_last_use=True) == ["told", "stalled"]
 
 
 @pytest.mark.parametrize("capacity", [None, 6])

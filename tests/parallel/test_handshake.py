@@ -65,7 +65,7 @@ def test_every_mix_of_inline_and_later_payloads(on_ranks, ranks, room):
     assert later == 60 if room == 0 else 5 < later < 55
 
 
-def test_a_mistake_beside_a_payload_that_fills_the_slot(on_ranks):
+def test_an_error_beside_a_payload_that_fills_the_slot(on_ranks):
     def run(rank):
         ep, ids = ExpertParallel(2), torch.zeros(1000, 1).long()
         x = torch.randn(1000, 1024)
@@ -107,8 +107,8 @@ def test_a_view_keeps_its_buffer_on_loan():
 
 
 CUT_CABLE = """
-import os, subprocess, torch, torch.distributed as dist
-from microscale.parallel import ExpertParallel, communicator
+import subprocess, torch, torch.distributed as dist
+from microscale.parallel import ExpertParallel
 
 dist.init_process_group("gloo")
 rank, ep = dist.get_rank(), ExpertParallel(2, timeout=2.0)

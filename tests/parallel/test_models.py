@@ -26,7 +26,7 @@ def expert_bytes(model):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "name", "saved_in", "recipe", "rounding"),
+    ("architecture", "name", "saved_in", "recipe", "activation_format"),
     [
         ("granitemoe", "plain", None, "mxfp4_moe", None),
         ("mixtral", "plain", None, mx.Recipe("mxfp6"), "mxint8"),
@@ -36,7 +36,7 @@ def expert_bytes(model):
     ],
 )
 def test_ranks_with_their_own_prompts(
-    on_ranks, tmp_path, architecture, name, saved_in, recipe, rounding
+    on_ranks, tmp_path, architecture, name, saved_in, recipe, activation_format
 ):
     model, path = blocky(architecture), tmp_path / name
     mx.save(
@@ -48,7 +48,7 @@ def test_ranks_with_their_own_prompts(
     def load(**options):
         read, sizes = OpenFile.read, []
         OpenFile.read = lambda self, offset, count: sizes.append(count) or read(self, offset, count)
-        loaded = mx.load(path, recipe, activation_format=rounding, **options)
+        loaded = mx.load(path, recipe, activation_format=activation_format, **options)
         OpenFile.read = read
         return loaded, sum(sizes)
 
@@ -64,7 +64,7 @@ def test_ranks_with_their_own_prompts(
             )
             assert ours.token_ids == alone.token_ids
             torch.testing.assert_close(
-                ours.logprobs, alone.logprobs, rtol=0, atol=0.05 if rounding else 1e-4
+                ours.logprobs, alone.logprobs, rtol=0, atol=0.05 if activation_format else 1e-4
             )
         if rank == 1:
             with pytest.raises(ValueError, match="prompt 0 is empty"):
@@ -80,7 +80,7 @@ def test_ranks_with_their_own_prompts(
     on_ranks(3, run)
 
 
-def test_a_mistake_reaches_a_rank_that_only_serves(on_ranks, tmp_path):
+def test_an_error_reaches_a_rank_that_only_serves(on_ranks, tmp_path):
     blocky("granitemoe").save_pretrained(tmp_path)
 
     def run(rank):

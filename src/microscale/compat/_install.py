@@ -33,9 +33,11 @@ def install(layout: str | None, force: bool) -> list[str]:
         if force or not _is_real(name):
             _alias(name, importlib.import_module(f".{own}", __package__))
             if name == "deep_ep":  # Both projects' callers import from these too.
-                sys.modules["deep_ep.buffer"] = sys.modules[name]
+                package = sys.modules[name]
                 utils = importlib.import_module(".deep_ep.utils", __package__)
-                sys.modules["deep_ep.utils"] = utils
+                for child, module in (("buffer", package), ("utils", utils)):
+                    sys.modules[f"deep_ep.{child}"] = module
+                    setattr(package, child, module)
             installed.append(name)
     is_real = _is_real("mslk") or any(hasattr(torch.ops.mslk, name) for name in _MSLK_SCHEMAS)
     if force or not is_real or _register_mslk.cache_info().currsize:

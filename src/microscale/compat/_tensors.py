@@ -25,7 +25,7 @@ def wrap(format: str, codes: Tensor, scales: Tensor, shape: tuple[int, ...]) -> 
     return QuantizedTensor(format, codes, scales, shape)
 
 
-def scale_tiles(scales: Tensor) -> Tensor:
+def blocked_scales(scales: Tensor) -> Tensor:
     """Pads [..., rows, blocks] with zeros, in the order that Blackwell's GEMMs read block scales.
 
     Row 128 a + 32 j + i and block 4 b + c are at [..., a, b, i, j, c] of the view that it returns.

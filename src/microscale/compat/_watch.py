@@ -18,13 +18,13 @@ from ..torch_private import address_of, is_copy_on_write, make_copy_on_write
 _LINE = 64  # A sample is a cache line, which costs no more to read than one byte.
 _SAMPLES = 64
 
-# For the id of each flagged storage, a token that is replaced when the flag is found clear. Views
-# of one storage share its flag, so one view's watch must not hide a write from the others.
+# For the id of each flagged storage, its epoch: an object that is replaced when the flag is found
+# clear. Views of a storage share its flag, so one view's watch must not hide a write from another.
 _epochs: dict[int, object] = {}
 
 
 def _epoch(tensor: Tensor) -> object | None:
-    """Returns the token of the time in which PyTorch cannot have written to the tensor, or None."""
+    """Returns the storage's epoch, or None if PyTorch may have written since it was flagged."""
     key = id(tensor.untyped_storage())
     if not is_copy_on_write(tensor):
         _epochs.pop(key, None)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..arguments import INDEX_DTYPES, check_rank, check_tensor
 from ..parallel.communicator import Pending
-from ..parallel.dispatcher import Routed, check_weights
+from ..parallel.dispatcher import Routed, check_routing_weights
 from ..parallel.handshake import Call
 from . import deep_ep
 from .deep_ep import Config, EventOverlap, _by_expert, _by_rank, _payloads
@@ -88,7 +88,7 @@ class Buffer(deep_ep.Buffer):
                 dispatcher = self._endpoint.dispatcher(len(num_tokens_per_expert) // _rounds())
             check_tensor("topk_idx", topk_idx, INDEX_DTYPES)
             if topk_weights is not None:
-                check_weights(topk_weights, topk_idx.shape, topk_idx.device)
+                check_routing_weights(topk_weights, topk_idx.shape, topk_idx.device)
             parts, is_quantized_here = _normal_parts(x, quant_mode)
         self._endpoint.raise_if_failed(call)
         assert topk_idx is not None
@@ -144,23 +144,23 @@ class Buffer(deep_ep.Buffer):
         quant_mode: str | None = None,
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook]:
         """Sends x [T, H] to its experts. The weights apply in the combine, so none are sent."""
-        most, parts = num_max_dispatch_tokens_per_rank, [x]
+        capacity, parts = num_max_dispatch_tokens_per_rank, [x]
         call = self._endpoint.begin("low_latency_dispatch", x)
         with call.deferring_errors():
             is_cumulative = _counts_are_cumulative()
-            _by_expert.check_tokens(x, most, call)
+            _by_expert.check_tokens(x, capacity, call)
             if quant_mode is None:
                 eight_bits = "mx_fp8_e4m3" if use_ue8m0 else "int8"
                 quant_mode = "mx_fp4_e2m1" if use_mxfp4 else eight_bits if use_fp8 else "bf16"
             parts = _payloads.ascend_parts(x, quant_mode)
         stats = cumulative_local_expert_recv_stats
         results, origins, delivery = _by_expert.start_dispatch(
-            self._endpoint, call, parts, topk_idx, most, num_experts, stats, is_padded=False
+            self._endpoint, call, parts, topk_idx, capacity, num_experts, stats, is_padded=False
         )
         routed = delivery.routed.wait()
         counts = (routed.offsets if is_cumulative else routed.counts).clone()
-        ends = _ends_by_source(routed, origins, most, self.group_size)
-        handle = make_handle(delivery, None, ends, most, x.shape[1], num_experts, counts, None)
+        ends = _ends_by_source(routed, origins, capacity, self.group_size)
+        handle = make_handle(delivery, None, ends, capacity, x.shape[1], num_experts, counts, None)
         return (
             _received(results),
             counts,
@@ -249,8 +249,8 @@ def _received(results: list[Tensor]) -> Any:
     return (data, scales[0].flatten()) if scales else data
 
 
-def _ends_by_source(routed: Routed, origins: Tensor, most: int, ranks: int) -> Tensor:
+def _ends_by_source(routed: Routed, origins: Tensor, capacity: int, ranks: int) -> Tensor:
     """Returns int32 [local experts * ranks]: where each source rank's rows for an expert end."""
     experts = torch.repeat_interleave(routed.counts)
-    groups = experts * ranks + origins[: len(experts)] // most
+    groups = experts * ranks + origins[: len(experts)] // capacity
     return groups.bincount(minlength=len(routed.counts) * ranks).cumsum(0).int()

@@ -16,7 +16,7 @@ from ..arguments import INDEX_DTYPES, check_device, check_rank, check_shape, che
 from ..ops.codec import quantize
 from ..ops.matmul import grouped_linear, linear
 from ..tensor import QuantizedTensor
-from ._tensors import is_readable, scale_tiles, wrap
+from ._tensors import blocked_scales, is_readable, wrap
 from ._weight_cache import prepared
 
 __all__ = ["from_blocked", "mx8mx4bf16", "mx8mx4bf16_grouped_mm", "to_blocked", "to_mxfp8"]
@@ -77,7 +77,7 @@ def to_blocked(scales: Tensor) -> Tensor:
     """Converts row-major scales [rows, columns] to the flat blocked layout, in the same dtype."""
     check_tensor("scales", scales, (*_SCALE_DTYPES, torch.float8_e4m3fn))
     check_rank("scales", scales.shape, ("rows", "columns"))
-    return scale_tiles(scales.view(torch.uint8)).flatten().view(scales.dtype)
+    return blocked_scales(scales.view(torch.uint8)).flatten().view(scales.dtype)
 
 
 def from_blocked(blocked: Tensor, rows: int, columns: int) -> Tensor:

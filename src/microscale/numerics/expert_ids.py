@@ -23,5 +23,5 @@ def find_order(is_needed: Tensor) -> tuple[Tensor, list[int]]:
 
 def localize(ids: Tensor, experts: range) -> Tensor:
     """Turns global expert ids into indices within `experts`, and any other id into -1."""
-    is_foreign = (ids < experts.start) | (ids >= experts.stop)
-    return (ids.long() - experts.start).masked_fill_(is_foreign, -1)
+    local = ids.long() - experts.start  # PyTorch would wrap a bound to a narrower dtype.
+    return local.masked_fill_((local < 0) | (local >= len(experts)), -1)

@@ -26,10 +26,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..backends import CPU
-from ..tensor import materialized
 from ..torch_private import device_types
 from .handshake import HEADER_BYTES, Call, Header, read_headers, was_in_a_handshake, write_headers
-from .messages import BufferPool, Message
+from .messages import BufferPool, Message, as_bytes
 from .slots import Inbox, Outbox, header_rows
 
 Result = TypeVar("Result")
@@ -250,7 +249,7 @@ class Communicator:
         self, phase: str, rows: Tensor, sent: list[int], received: list[int]
     ) -> Pending[Tensor]:
         """Starts sending sent[r] rows to each rank r, and receiving received[r] rows from it."""
-        data = materialized(rows).contiguous().view(torch.uint8)
+        data = as_bytes(rows).contiguous()
         out = self.buffers.bytes((sum(received), data.shape[1]), rows.device)
         self.bytes_sent += (sum(sent) - sent[self.rank]) * data.shape[1]
         pending = self._start(phase, out, data, received, sent)

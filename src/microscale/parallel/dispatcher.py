@@ -1,8 +1,7 @@
 """TokenDispatcher: the dispatch all-to-all to the experts, and the combine all-to-all back."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -128,7 +127,7 @@ class TokenDispatcher:
         rows = (len(routed.counts), len(slots)) if self.capacity else (int(routed.counts.sum()),)
         check_shape("outputs", outputs.shape, (*rows, width), "for the routed tokens")
         check_device("outputs", outputs.device, "the routed tokens", slots.device)
-        check_weights(weights, (routed._route.tokens, slots.shape[1]), slots.device)
+        check_routing_weights(weights, (routed._route.tokens, slots.shape[1]), slots.device)
 
     def run_experts(
         self,
@@ -144,7 +143,7 @@ class TokenDispatcher:
         with call.deferring_errors():
             parts, rebuild = encode(x, self.format, call)
             check_tensor("expert_ids", ids, INDEX_DTYPES)
-            check_weights(weights, ids.shape, x.device)
+            check_routing_weights(weights, ids.shape, x.device)
             if dry_run:  # on zero tokens, so that every rank sees an error before the all-to-all
                 run(rebuild([part[:0] for part in parts]), ids[:0], weights[:0])
             parts.append(weights.float())
@@ -208,7 +207,7 @@ class TokenDispatcher:
         return counts, self.comm.all_to_all(payload.phase, payload.pack(), counts, counts)
 
     def _send_back(self, sums: Tensor, route: Route, dtype: torch.dtype) -> Pending[Tensor]:
-        padded = dataclasses.replace(route, tokens=self.capacity or route.tokens)
+        padded = replace(route, tokens=self.capacity or route.tokens)
         pending = send_back(self.comm, sums, padded)
         return pending._then(lambda total: total[: route.tokens].to(dtype))
 
@@ -227,7 +226,7 @@ def check_floats(name: str, value: Any) -> None:
         raise ValueError(_NO_GRADIENT.format(name))
 
 
-def check_weights(weights: Any, shape: Sequence[int], device: torch.device) -> None:
+def check_routing_weights(weights: Any, shape: Sequence[int], device: torch.device) -> None:
     check_floats("expert_weights", weights)
     check_shape("expert_weights", weights.shape, shape, "as expert_ids")
     check_device("expert_weights", weights.device, "the tokens", device)

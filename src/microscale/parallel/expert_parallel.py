@@ -75,7 +75,7 @@ class ExpertParallel:
     def start_combine(
         self, outputs: Tensor, routed: Routed, expert_weights: Tensor
     ) -> Pending[Tensor]:
-        """Starts `combine` and returns after the handshake. `.wait()` gives the result."""
+        """Runs `combine` until its last all-to-all has started. `.wait()` gives the result."""
         call = Call("combine", is_blocking=True)  # the routing weights are needed at once
         return self._dispatcher.combine(call, outputs, routed, expert_weights)
 

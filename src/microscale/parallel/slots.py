@@ -39,7 +39,7 @@ class Outbox:
 
     @classmethod
     def of_payload(cls, rank: int, message: Message, order: Tensor, counts: list[int]) -> "Outbox":
-        """Packs the rows in place. Any token stands in for a header, and our own rows come last."""
+        """Packs the rows, with ours last. Copies of token 0 reserve the room for each header."""
         width, tokens = message.width, order.numpy()
         gap = np.zeros(header_rows(width), np.int64)
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...parallel.dispatcher import Routed
 from ...parallel.handshake import Call
-from .._tensors import scale_tiles
+from .._tensors import blocked_scales
 from . import _by_expert, _by_rank, _payloads
 from ._endpoint import Endpoint, Handle, Hook, make_handle, state_of
 from .utils import EventHandle, EventOverlap
@@ -213,10 +213,10 @@ class Buffer:
         quant_mode: str | None = None,
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook]:
         """Sends x [T, H] to its experts, which receive [local experts, ranks * capacity, H]."""
-        most, parts = num_max_dispatch_tokens_per_rank, [x]
+        capacity, parts = num_max_dispatch_tokens_per_rank, [x]
         call = self._endpoint.begin("low_latency_dispatch", x)
         with call.deferring_errors():
-            _by_expert.check_tokens(x, most, call)
+            _by_expert.check_tokens(x, capacity, call)
             if use_mxfp4 or quant_mode:
                 raise ValueError(
                     "MX formats are the Ascend port's; make the Buffer with layout='ascend'"
@@ -227,7 +227,7 @@ class Buffer:
                 parts = _payloads.fp8_blocks(_payloads.floats(x), round_scale, use_ue8m0)
         stats = cumulative_local_expert_recv_stats
         results, origins, delivery = _by_expert.start_dispatch(
-            self._endpoint, call, parts, topk_idx, most, num_experts, stats, is_padded=True
+            self._endpoint, call, parts, topk_idx, capacity, num_experts, stats, is_padded=True
         )
         counts, token_indices = origins.new_empty(len(origins)), torch.empty_like(origins)
         ranges = origins.new_empty(len(origins), self.group_size, dtype=torch.int64)
@@ -239,14 +239,14 @@ class Buffer:
 
         def finish(routed: Routed) -> Routed:
             counts.copy_(routed.counts)
-            _describe_sources(origins, counts, most, token_indices, ranges)
+            _describe_sources(origins, counts, capacity, token_indices, ranges)
             if use_nvfp4:
-                tiles.copy_(scale_tiles(results[1]))
+                tiles.copy_(blocked_scales(results[1]))
             return routed
 
         pending = delivery.routed._then(finish)
         state = _by_expert.Delivery(delivery.dispatcher, pending)
-        handle = make_handle(state, token_indices, ranges, most, x.shape[1], num_experts)
+        handle = make_handle(state, token_indices, ranges, capacity, x.shape[1], num_experts)
         event, hook = self._endpoint.end(pending, async_finish, return_recv_hook)
         return received, counts, handle, event, hook
 
@@ -310,7 +310,7 @@ def _nvfp4_parts(
 
 
 def _describe_sources(
-    origins: Tensor, counts: Tensor, most: int, token_indices: Tensor, ranges: Tensor
+    origins: Tensor, counts: Tensor, capacity: int, token_indices: Tensor, ranges: Tensor
 ) -> None:
     """Fills the handle: each row's token index, and (first row << 32) + rows for each source rank.
 
@@ -319,6 +319,8 @@ def _describe_sources(
     rows = origins.shape[1]
     positions = torch.arange(rows + 1, dtype=torch.int32, device=origins.device)
     ordered = origins.masked_fill(positions[:rows] >= counts[:, None], rows)
-    bounds = torch.searchsorted(ordered, positions[::most].expand(len(origins), -1).contiguous())
-    torch.remainder(ordered, most, out=token_indices)
+    bounds = torch.searchsorted(
+        ordered, positions[::capacity].expand(len(origins), -1).contiguous()
+    )
+    torch.remainder(ordered, capacity, out=token_indices)
     torch.add(bounds[:, :-1] << 32, bounds.diff(), out=ranges)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ...arguments import INDEX_DTYPES, check_device, check_rank, check_shape, check_tensor
+from ...ops.checks import check_range
 from ...parallel.communicator import Pending
-from ...parallel.dispatcher import Routed, TokenDispatcher, check_floats, check_weights
+from ...parallel.dispatcher import Routed, TokenDispatcher, check_floats, check_routing_weights
 from ...parallel.handshake import Call
 from ._endpoint import Endpoint, state_of
 
@@ -23,16 +24,16 @@ class Delivery:
     routed: Pending[Routed]
 
 
-def check_tokens(x: Any, most: Any, call: Call) -> None:
+def check_tokens(x: Any, capacity: Any, call: Call) -> None:
     """Checks a low-latency dispatch's tokens against its capacity."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}, but must be a torch.Tensor")
     check_rank("x", x.shape, ["tokens", "hidden"])
-    if not isinstance(most, int) or most < 1:
-        raise ValueError(f"capacity is {most!r}, but must be an integer from 1 up")
-    if len(x) > most:
-        raise ValueError(f"x has {len(x)} tokens, over the capacity of {most}")
-    call.settings |= {"hidden size": x.shape[1], "most tokens": most}
+    if not isinstance(capacity, int) or capacity < 1:
+        raise ValueError(f"capacity is {capacity!r}, but must be an integer from 1 up")
+    if len(x) > capacity:
+        raise ValueError(f"x has {len(x)} tokens, over the capacity of {capacity}")
+    call.settings |= {"hidden size": x.shape[1], "capacity per rank": capacity}
 
 
 def start_dispatch(
@@ -40,24 +41,24 @@ def start_dispatch(
     call: Call,
     parts: list[Tensor],
     topk_idx: Tensor,
-    most: int,
+    capacity: int,
     experts: int,
     stats: Tensor | None,
     is_padded: bool,
 ) -> tuple[list[Tensor], Tensor, Delivery]:
     """Starts a low-latency dispatch, and returns the tensors that waiting for it will fill.
 
-    They are `parts` as received, and each row's origin: source rank * most + token index.
+    They are `parts` as received, and each row's origin: source rank * capacity + token index.
     """
     comm = endpoint.comm
     with call.deferring_errors():
         _check_ids(topk_idx, experts, is_padded)
-        first, device = comm.rank * most, parts[0].device
+        first, device = comm.rank * capacity, parts[0].device
         origins = torch.arange(first, first + len(parts[0]), dtype=torch.int32, device=device)
         parts = [*parts, origins[:, None]]
         kind = [(part.dtype, part.shape[1]) for part in parts]
-        dispatcher = endpoint.dispatcher(experts, most if is_padded else None, *kind)
-        local, rows = len(dispatcher.partition.local_experts), comm.world_size * most
+        dispatcher = endpoint.dispatcher(experts, capacity if is_padded else None, *kind)
+        local, rows = len(dispatcher.partition.local_experts), comm.world_size * capacity
         if stats is not None:
             name = "cumulative_local_expert_recv_stats"
             check_shape(name, stats.shape, (local,), "for this rank's experts")
@@ -85,9 +86,7 @@ def _check_ids(ids: Tensor, experts: int, is_padded: bool) -> None:
     check_tensor("topk_idx", ids, INDEX_DTYPES)
     check_rank("topk_idx", ids.shape, ["tokens", "k"])
     # The padded layout never reads ids back from a GPU, and skips those that are out of range.
-    for extreme in map(int, ids.aminmax()) if ids.is_cpu and ids.numel() else ():
-        if not -1 <= extreme < experts:
-            raise ValueError(f"topk_idx holds {extreme}, outside -1 to {experts - 1}")
+    check_range("topk_idx", ids, -1, experts - 1, "none to the last expert")
     if not is_padded:  # a repeated id would overflow the gapless buffer
         ordered = ids.sort(1).values
         if ((ordered.diff() == 0) & (ordered[:, 1:] >= 0)).any():
@@ -113,7 +112,7 @@ def start_combine(
     routed, outputs, weights = delivery.routed.wait(), x, topk_weights
     with call.deferring_errors():
         check_floats("x", x)
-        check_weights(topk_weights, topk_idx.shape, topk_idx.device)
+        check_routing_weights(topk_weights, topk_idx.shape, topk_idx.device)
         weights = topk_weights.masked_fill(topk_idx < 0, 0)
         if delivery.dispatcher.capacity is None:
             outputs = x[: int(routed.counts.sum())]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...arguments import INDEX_DTYPES, check_device, check_rank, check_shape, check_tensor
-from ...numerics.expert_ids import find_order
+from ...numerics.expert_ids import find_order, localize
 from ...parallel.communicator import Communicator, Pending
 from ...parallel.handshake import Call
 from ...parallel.messages import Message
@@ -27,8 +27,9 @@ class _Delivery:
 
 def count_tokens(partition: ExpertPartition, topk_idx: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the tokens for each rank and for each expert, and whether each goes to each rank."""
+    check_tensor("topk_idx", topk_idx, INDEX_DTYPES)
     # An id out of range is left for dispatch, which reports it on every rank.
-    ids = topk_idx.masked_fill((topk_idx < 0) | (topk_idx >= partition.experts), -1)
+    ids = localize(topk_idx, range(partition.experts))
     is_token_in_rank = partition.ranks_needing(ids).contiguous()
     per_expert = (ids.flatten() + 1).bincount(minlength=partition.experts + 1)[1:]
     return is_token_in_rank.sum(0).int(), per_expert.int(), is_token_in_rank

@@ -90,7 +90,8 @@ def _per_token(dtype: torch.dtype, largest: float, x: Tensor) -> list[Tensor]:
 
 def _mx(format: str, dtype: torch.dtype, x: Tensor) -> list[Tensor]:
     q = quantize(x, format, "floor")
-    return [q.codes.view(dtype), q.scales.view(torch.float8_e8m0fnu)]
+    width = (x.shape[1] + 1) // 2 if format == "mxfp4" else x.shape[1]  # without the padding
+    return [q.codes[:, :width].view(dtype), q.scales.view(torch.float8_e8m0fnu)]
 
 
 _ASCEND_MODES: dict[str, Callable[[Tensor], list[Tensor]]] = {

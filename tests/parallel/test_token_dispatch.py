@@ -1,4 +1,4 @@
-"""The native steps of a dispatch and the portable ones, against plain Python."""
+"""Each backend's `find_route`, `sort_choices` and `gather_rows`, against plain Python."""
 
 import pytest
 import torch
@@ -13,28 +13,31 @@ from microscale.parallel.partition import ExpertPartition
 )
 def test_routing_and_sorting(backend, tokens, top_k, experts, ranks):
     ids = torch.randint(-1, experts, (top_k, tokens), dtype=torch.int16).T
-    shares = [ExpertPartition(experts, rank, ranks) for rank in range(ranks)]
+    partitions = [ExpertPartition(experts, rank, ranks) for rank in range(ranks)]
     needed = [
-        [t for t, row in enumerate(ids.tolist()) if set(row) & set(s.local_experts)] for s in shares
+        [t for t, row in enumerate(ids.tolist()) if set(row) & set(s.local_experts)]
+        for s in partitions
     ]
-    order, sent = shares[0].find_route(ids)
+    order, sent = partitions[0].find_route(ids)
     assert [part.tolist() for part in order.split(sent)] == needed
 
     rows, span = torch.full((tokens, 4 * top_k + 5), 7, dtype=torch.uint8), slice(3, 3 + 4 * top_k)
     for row, own in zip(rows, ids.int().numpy(), strict=True):
         row[span] = torch.tensor(list(own.tobytes()), dtype=torch.uint8)
-    for share in shares:
-        choices = [(e, t, j) for e in share.local_experts for t, j in (ids == e).nonzero().tolist()]
+    for partition in partitions:
+        choices = [
+            (e, t, j) for e in partition.local_experts for t, j in (ids == e).nonzero().tolist()
+        ]
         expected = torch.full(ids.shape, -1)
         for place, (_, t, j) in enumerate(choices):
             expected[t, j] = place
         source_rows, positions, counts, ends = backend_for(rows.device).sort_choices(
-            rows, span, share.local_experts
+            rows, span, partition.local_experts
         )
         assert source_rows.tolist() == [t for _, t, _ in choices] and torch.equal(
             positions, expected
         )
-        assert counts.tolist() == [int((ids == e).sum()) for e in share.local_experts]
+        assert counts.tolist() == [int((ids == e).sum()) for e in partition.local_experts]
         assert torch.equal(ends, counts.cumsum(0))
 
 

@@ -201,7 +201,8 @@ def test_dummy_weights_in_float16(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     policy = blocky("glm4_moe", head_dim=32)  # Its routing bias is a buffer.
     policy.save_pretrained(tmp_path)
-    weights = policy.state_dict()
+    weights, bias = policy.state_dict(), "model.layers.1.mlp.gate.e_score_correction_bias"
+    weights[bias].normal_()
     with started(tmp_path, load_format="dummy", dtype="float16") as llm:
         with pytest.raises(ValueError, match=r"lack .*mlp\.gate\.weight"):
             reload(llm, without(weights, "mlp.gate.weight"))
@@ -213,7 +214,11 @@ def test_dummy_weights_in_float16(tmp_path, monkeypatch):
             pytest.raises(ValueError, match=r"e_score_correction_bias.*only dummy values"),
         ):
             reload(llm, policy.named_parameters())
+        with pytest.warns(UserWarning, match="mixture .*e_score_correction_bias"):
+            vllm_model(llm).load_weights(policy.named_parameters())
+            llm.generate([{"prompt_token_ids": [5]}], SamplingParams(max_tokens=1))
         reload(llm, weights)
+        assert torch.equal(vllm_model(llm).state_dict()[bias].half(), weights[bias].half())
 
 
 def test_vllms_own_lora_over_packed_weights(tmp_path):

@@ -5,6 +5,7 @@ import re
 import threading
 import weakref
 
+import expert_models
 import peft
 import pytest
 import torch
@@ -153,7 +154,7 @@ def test_adapters_are_merged_as_peft_merges_them(architecture, settings):
         if parameter.requires_grad:
             torch.nn.init.normal_(parameter, std=0.1)
     engine.update_weights(through_one_buffer(policy.named_parameters()))
-    # The order of a product's sum may move a rare weight by one place.
+    # The matmul's order of summation may move a rare weight by one step.
     expected = logits(twin(policy.merge_and_unload(), "mxint8", "mxint8"))
     assert (logits(engine.model) - expected).abs().max() < 0.02 < (before - expected).abs().mean()
 
@@ -195,6 +196,9 @@ def test_stored_buffers_follow_the_policy(tmp_path):
     assert not torch.equal(logits(engine.model), before)
     with pytest.warns(match="lack buffers such as .*e_score_correction_bias"):
         rollout.Engine(tmp_path).update_weights(policy.named_parameters())
+    expected = logits(engine.model)
+    config = peft.LoraConfig(target_modules=[], target_parameters=["gate.weight"])
+    assert torch.equal(logits(rollout.Engine(peft.get_peft_model(policy, config)).model), expected)
 
 
 def test_a_tied_head_that_differs_only_in_its_global_scale():
@@ -430,3 +434,10 @@ def test_an_engine_requantizes_only_when_asked(tmp_path):
         rollout.Engine(tmp_path, "mxfp4")
     engine = rollout.Engine(tmp_path, "mxfp4", requantize=True)
     assert_same_logits(engine.model, twin(twin(policy, "fp8_g128", "fp8_g128"), "mxfp4", "mxfp4"))
+
+
+def test_an_adapter_that_fits_two_stacks_is_refused():
+    policy = expert_models.build("nemotron_h", moe_intermediate_size=64, moe_latent_size=64)
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(ValueError, match="fits several"):
+        rollout.Engine(peft.get_peft_model(policy, config))

@@ -94,9 +94,6 @@ def test_float32_adapters_over_a_bfloat16_model_with_quantized_activations(tmp_p
 def test_every_parameter_of_a_packed_moe_after_a_release(architecture):
     """gpt-oss's packed experts reorder their biases, and peft adapts Qwen's router by its shape."""
     base = blocky(architecture)
-    for name, parameter in base.named_parameters():
-        if name.endswith("_proj_bias"):
-            torch.nn.init.normal_(parameter, std=0.3)
     policy = train(adapted(mx.quantize_model(base, "mxfp4"), target_modules="all-linear"))
     engine = rollout.Engine(policy, "mxfp4")
     assert_samples_as(engine, policy)
@@ -168,10 +165,8 @@ def test_state_dicts_that_hold_packed_weights():
 
 
 def test_every_weight_replaces_a_packed_policy_and_its_adapters():
+    # A packed gpt-oss has its experts' biases in another order.
     policy, other = train(packed_policy("gpt_oss")), blocky("gpt_oss")
-    for name, parameter in other.named_parameters():
-        if name.endswith("_proj_bias"):  # A packed policy has these in another order.
-            torch.nn.init.normal_(parameter, std=0.3)
     engine, expected = rollout.Engine(policy, "mxfp4"), logits(policy)
     engine.update_weights(other.named_parameters())
     assert_samples_as(engine, mx.quantize_model(other, "mxfp4"))

@@ -24,6 +24,7 @@ from ..models.engine.options import bind_with_cache, check_cache_options, set_de
 from ..models.engine.reuse import forget_prefixes
 from ..models.generation import Generation, Prompt, generate
 from ..models.host_experts import host_experts
+from ..models.layers import find_layers
 from ..models.modules import PackedWeight
 from ..models.packing import embedding_weight
 from ..models.plan import describe_origin
@@ -146,10 +147,15 @@ class Engine:
         recipe = dataclasses.replace(recipe, overrides={**kept, **recipe.overrides})
         skeleton = with_new_skeleton(source, source.skeleton.dtype).skeleton
         self._loader = WeightLoader(skeleton, recipe, self._dither)
-        tensors = {}
+        tensors, routers = {}, {weight.names[0] for weight in find_layers(skeleton).routers}
         for name, stored in source.tensors.items():
             if name in shared and self._loader.formats.get(name) != get_format(stored.format):
                 raise other_recipe(name, shared[name])
+            if stored.is_packed and name in routers:
+                raise ValueError(
+                    f"{name} is a router in {stored.format}, but an Engine keeps routers in "
+                    "floats; make the engine from the float model"
+                )
             if stored.is_packed and name not in self._loader.formats:
                 raise ValueError(
                     f"{name} is {stored.format} already, but the recipe leaves it out; give it a "
@@ -333,7 +339,8 @@ class Engine:
 
     def _policy_buffers(self) -> NamedTensors:
         policy = self._policy()
-        return () if policy is None else policy.named_buffers()
+        buffers = () if policy is None else policy.named_buffers()
+        return ((base_name(name), values) for name, values in buffers)  # peft may wrap a router.
 
     def _write(self, entries: Pairs) -> set[str]:
         """Returns the names that were written. Each is owed until the update has succeeded."""

@@ -177,6 +177,10 @@ class LoraMerger:
             stack = stack.mT if self._is_transposed(f"{module}.{attribute}") else stack
             rank, left = divmod(len(a), len(stack))
             if (a.shape[1:], b.shape, left) == (stack.shape[2:], (stack.shape[1], len(a)), 0):
+                if sum(other.shape == base.shape for other in bases.values()) > 1:
+                    raise ValueError(
+                        f"{module}.lora_A fits several of that module's weights; merge it first"
+                    )
                 key = module if attribute == "weight" else f"{module}.{attribute}"
                 gain = _alpha(config, key) / (math.sqrt(rank) if config.use_rslora else rank)
                 # A's rows are ordered [expert, rank], and B's columns [rank, expert].

@@ -30,10 +30,11 @@ def mismatch(
     kept = valid.any(-1).cpu().flatten()
     train, rollout, valid = (torch.atleast_2d(t.cpu())[kept] for t in (train, rollout, valid))
     train, rollout, lengths = train.double(), rollout.double(), valid.sum(1)
-    by_token, by_sequence = (train - rollout)[valid], (train - rollout).sum(1)
-    ratios = by_token.clamp(-_BOUND, _BOUND).exp()
+    logs = train - rollout
+    by_token, by_sequence = logs[valid], logs.sum(1)
+    all_ratios = logs.clamp(-_BOUND, _BOUND).exp() * valid
+    ratios = all_ratios[valid]
     weights, gaps = ratios.clamp(max=threshold), -by_sequence / lengths
-    all_ratios = (train - rollout).clamp(-_BOUND, _BOUND).exp() * valid
     mean_ratios = all_ratios.sum(1) / lengths
     mean_weights = all_ratios.clamp(max=threshold).sum(1) / lengths
 

@@ -143,7 +143,7 @@ def _noise(device: torch.device) -> Tensor:
 
 
 def warn_of_ties(name: str, values: Tensor) -> None:
-    if values.dtype != torch.float32 or values.numel() < _SAMPLE:
+    if values.numel() < _SAMPLE:
         return
     matrix = values[(0,) * (values.ndim - 2)]
     sample = matrix[: _SAMPLE // matrix.shape[1] + 1].flatten()

@@ -1,6 +1,5 @@
 """The quantization config that vLLM knows us by. It imports the rest only once it is used."""
 
-import re
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ _SUPPORTED = "0.36"
 
 
 def check_version() -> None:
-    if not re.match(rf"{re.escape(_SUPPORTED)}\.", vllm.__version__):
+    if not vllm.__version__.startswith(f"{_SUPPORTED}."):
         raise ValueError(
             f"microscale's plug-in supports vLLM {_SUPPORTED}, but this is {vllm.__version__}; "
             f"run `pip install 'vllm=={_SUPPORTED}.*'`"

@@ -200,7 +200,7 @@ def _shards(slot: _Slot, source: Source, like: Tensor) -> tuple[list[Shard], Ten
 
 def _check_split(name: str, first: int, width: int, source: Source) -> None:
     whole = packed_shape(source.skeleton, name)[-1]
-    # Every rank judges by the width alone, so that all of them raise.
+    # All ranks have the same width, so if that cuts a block, all of them raise.
     if (format := source.formats.get(name)) and width != whole and (first | width) % format.block:
         is_experts = source.checkpoint.packable[name].kind == "experts"
         raise ValueError(

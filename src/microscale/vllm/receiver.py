@@ -22,6 +22,7 @@ from ..models.towers import in_tower
 from ..ops.codec import dequantize
 from ..rollout.loader import Received, WeightLoader, complete_tensors
 from ..rollout.lora import NamedTensors, plain_name, unwrapped
+from ..rollout.unmerged import base_name
 from ..rollout.weights import check_fits, untied
 from .fingerprints import fingerprint
 from .layers import Packing
@@ -118,13 +119,14 @@ class Receiver:
             pairs = itertools.chain(ahead, pairs)
         # What is not a named tensor is left for `unwrapped` to refuse.
         names = (pair[0] for pair in ahead if isinstance(pair, tuple | list) and pair)
-        keys = (_without_lora(plain_name(name)) for name in names if isinstance(name, str))
+        keys = (base_name(plain_name(name)) for name in names if isinstance(name, str))
         if any(self._loader.has_come(key, self._update.received) for key in keys):
             self._forget()
         return pairs
 
     def _sent(self, weights: NamedTensors) -> Entries:
-        named = ((_without_lora(key), values) for key, values in unwrapped(weights))
+        # With vLLM's own LoRA, trainers name base weights as its wrappers hold them.
+        named = ((base_name(key), values) for key, values in unwrapped(weights))
         loader, update = self._loader, self._update
         updates = loader.located(named, update.received)
         for name, values in complete_tensors(loader, updates, self._like.device, update.received):
@@ -156,7 +158,8 @@ class Receiver:
     def _apply_if_whole(self) -> None:
         """Remakes the tensors that derive from weights, since the caller may never ask for that."""
         update = self._update
-        is_whole = self._needed <= update.written
+        is_whole = not self._lacking()
+        self._has_dummies &= not is_whole
         update.needs_warning = not is_whole and bool(update.received.seen or update.received.parts)
         if is_whole and self._reloads.is_open:
             self._refresh()  # vLLM's own hooks must wait for the end of its reload.
@@ -172,17 +175,29 @@ class Receiver:
         update, loader = self._update, self._loader
         update.received.check_nothing_waits()
         # verl writes the tensors that are buffers in vLLM by itself, without `load_weights`.
-        buffers = {n for n, param in loader.params.items() if not isinstance(param, nn.Parameter)}
-        spared = self._elsewhere | (buffers & dict(self._model.named_buffers()).keys())
+        spared = self._elsewhere | (self._buffers & dict(self._model.named_buffers()).keys())
         loader.check_complete(update.received.seen, spared)
         if missing := self._packing.shards.keys() - update.written:
             raise ValueError(f"the weights lack {listed(missing)}; send all of them")
-        dummies = {loader.first_names[name] for name in buffers} - spared - update.written
-        if self._has_dummies and dummies:
+        if dummies := self._dummies():
             raise ValueError(
                 f"the weights lack {listed(dummies)}, for which vLLM has only dummy values; send "
                 "state_dict() in place of named_parameters()"
             )
+
+    def _dummies(self) -> set[str]:
+        """The stored buffers that still have the dummy values that vLLM started with."""
+        if not self._has_dummies:
+            return set()
+        ours = self._buffers - dict(self._model.named_buffers()).keys()
+        return {self._loader.first_names[n] for n in ours} - self._elsewhere - self._update.written
+
+    def _lacking(self) -> set[str]:
+        return (self._needed - self._update.written) | self._dummies()
+
+    @functools.cached_property
+    def _buffers(self) -> set[str]:
+        return {n for n, p in self._loader.params.items() if not isinstance(p, nn.Parameter)}
 
     @functools.cached_property
     def _loader(self) -> WeightLoader:
@@ -213,7 +228,7 @@ class Receiver:
                 self._update.needs_warning = False
                 warnings.warn(
                     "vLLM is running a mixture of old and new weights, since an update lacks "
-                    f"{listed(self._needed - self._update.written)}; send all of them",
+                    f"{listed(self._lacking())}; send all of them",
                     stacklevel=1,
                 )
             return compute_logits(*args, **kwargs)
@@ -235,8 +250,3 @@ class Receiver:
             for shard in shards:
                 shard.discard_staged()
         self._reloads.close()
-
-
-def _without_lora(key: str) -> str:
-    """With vLLM's own LoRA, trainers name base weights as its wrappers hold them."""
-    return key.replace(".base_layer.", ".")

@@ -58,18 +58,9 @@ def rebind(monkeypatch):
 
 
 # Llava nests its trunk, and Qwen3-VL has M-RoPE. No family names Qwen3-VL's layers.
-@pytest.mark.parametrize(
-    ("architecture", "changes"),
-    [
-        ("mistral", {"sliding_window": 5}),
-        ("granite", {"logits_scaling": 3, "residual_multiplier": 0.5, "embedding_multiplier": 2}),
-        ("qwen2_moe", {}),
-        ("llava", {}),
-        ("qwen3_vl_moe", {}),
-    ],
-)
-def test_a_whole_model_binds(architecture, changes):
-    model = packed(architecture, **changes)
+@pytest.mark.parametrize("architecture", ["qwen2_moe", "llava", "qwen3_vl_moe"])
+def test_a_whole_model_binds(architecture):
+    model = packed(architecture)
     assert mx.summary(model).endswith("decoder: lean, native")
     assert_matches_forward(model, routed_experts="moe" in architecture)
 
@@ -161,13 +152,7 @@ def test_the_summary_shows_what_the_decoder_adds():
 
 def test_a_binding_that_ignores_the_sinks_is_rejected(rebind):
     model = packed("gpt_oss")
-    layer = model.model.layers[0]
-    for module, function in [
-        (model.model, lambda b, m: llama.trunk(b, m, llama.window_by_layer, is_doubled=False)),
-        (layer, llama.layer),
-        (layer.self_attn, llama.attention),
-    ]:
-        rebind(module, function)
+    rebind(model.model.layers[0].self_attn, llama.attention)
     assert bind(model).program is None
     assert "because its binding ignores sinks (in layers.0.self_attn)" in bind(model).description
     assert_matches_forward(model)

@@ -145,7 +145,7 @@ def test_lora(family, targets):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_moe", "gemma4"])
 def test_the_pytorch_primitives_agree(family):
-    """These are what a GPU runs between its GEMMs."""
+    """These run whatever a device's own primitives do not support."""
     model = packed(family)
     with mx.use_backend("reference"):
         assert_decodes_like(model, rounded(family), [TEXT[:20], TEXT[30:33]], 3, TOLERANCE)

@@ -117,10 +117,13 @@ def test_routed_experts_where_layers_differ_in_top_k():
     assert (experts[:, 0] >= 0).all() and (experts[:, 1] >= 0).sum(-1).eq(2).all()
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2_moe"])
+@pytest.mark.parametrize("decoder", ["lean", "transformers"])
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
-def test_a_model_left_in_train_mode(architecture, dropout):
-    model = tiny(architecture, attention_dropout=dropout).train()
+def test_a_model_left_in_train_mode(decoder, dropout):
+    model = tiny("qwen2_moe", attention_dropout=dropout).train()
+    if decoder == "transformers":
+        model.register_forward_hook(lambda *_: None)
+    assert decoder_in_use(model).startswith(decoder)
     model.gradient_checkpointing_enable()
     model.lm_head.eval()
     modes = [module.training for module in model.modules()]

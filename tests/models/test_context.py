@@ -9,7 +9,7 @@ import transformers
 from tiny_models import tiny
 
 import microscale as mx
-from microscale.models.generation import check_prompts
+from microscale.models.generation import check_prompts, decoder_in_use
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -46,11 +46,14 @@ def test_an_answer_reaches_the_scaled_context_and_every_cut_is_reported(rope, co
 
 
 @pytest.mark.parametrize("rope", [rope for rope, context in SCALINGS if context == 256])
-@pytest.mark.parametrize("architecture", ["llama", "qwen2_moe"])  # lean, and transformers' own
-def test_beyond_the_stated_length_each_sequence_is_as_transformers_has_it(architecture, rope):
-    model = mx.quantize_model(scaled(architecture, rope), "mxfp6")
+@pytest.mark.parametrize("decoder", ["lean", "transformers"])
+def test_beyond_the_stated_length_each_sequence_is_as_transformers_has_it(decoder, rope):
+    model = mx.quantize_model(scaled("llama", rope), "mxfp6")
     prompts = [torch.randint(3, 131, (length,)).tolist() for length in (120, 70, 64, 61, 3)]
     fresh = copy.deepcopy(model)
+    if decoder == "transformers":
+        model.register_forward_hook(lambda *_: None)
+    assert decoder_in_use(model).startswith(decoder)
     out = mx.generate(model, prompts, 6, stop_token_ids=[])
     options = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
     for prompt, logprobs in zip(prompts, out.logprobs, strict=True):

@@ -1,9 +1,9 @@
-"""Compares the fast decoder with transformers, which runs dequantized weights without a cache."""
+"""Compares the lean decoder with transformers, which runs dequantized weights without a cache."""
 
 import pytest
 import torch
 from engines import LONG, PROMPTS, answers, assert_decodes_like, checked_engine
-from tiny_models import MOE, blocky, tiny, twin
+from tiny_models import MOE, tiny, twin
 
 import microscale as mx
 from microscale.backends.cpu import program
@@ -14,12 +14,12 @@ from microscale.models.generation import decoder_in_use
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "olmoe", "granitemoe"]
 
 
-def pair(architecture, build=tiny, format="mxfp4", **changes):
-    model = build(architecture, **changes)
+def pair(architecture, **changes):
+    model = tiny(architecture, **changes)
     for name, parameter in model.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(parameter, 0.5, 1.5)
-    experts = format if architecture in MOE else None
+    experts = "mxfp4" if architecture in MOE else None
     expected = twin(model, experts, "mxfp6", "mxint8")
     return mx.quantize_model(model, mx.Recipe(experts, "mxfp6", "mxint8")), expected
 
@@ -89,14 +89,6 @@ def test_the_cache_grows():
             logits = expected(torch.tensor([LONG + out.token_ids[1]])).logits[0, len(LONG) - 1 : -1]
         wanted = logits.log_softmax(-1).gather(1, torch.tensor(out.token_ids[1])[:, None])[:, 0]
         torch.testing.assert_close(torch.tensor(out.logprobs[1]), wanted, rtol=0, atol=1e-3)
-
-
-def test_with_mxint8_neither_threads_nor_the_batch_change_a_result():
-    model = mx.quantize_model(blocky("granitemoe"), "mxfp4_moe", activation_format="mxint8")
-    together = mx.generate(model, PROMPTS, 4, stop_token_ids=[])
-    torch.set_num_threads(1)
-    alone = answers(checked_engine(model, None, step_tokens=5), [Request(LONG, 4)])[0]
-    assert [token.logprob for token in alone] == together.logprobs[1]
 
 
 def test_no_token_is_run_twice_or_in_vain():

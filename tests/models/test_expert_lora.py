@@ -275,3 +275,21 @@ def test_sft_trainer(config, tmp_path):
         results.append(peft.get_peft_model_state_dict(trainer.model))
     assert all(values.any() for values in results[0].values())
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "targets"),
+    [("llama4_text", EXPERTS), ("jetmoe", ["input_linear.weight", "output_linear.weight"])],
+)
+def test_adapters_add_no_layer_to_the_routed_experts(architecture, targets):
+    models = pair(architecture)[0], adapted(pair(architecture)[0], lora(targets))
+    plain, tuned = (mx.generate(m, [[5, 6, 7]], 1, routed_experts=True) for m in models)
+    assert tuned.routed_experts[0].shape == plain.routed_experts[0].shape
+
+
+def test_a_saved_adapter_may_reach_the_experts_by_target_modules_alone(tmp_path):
+    packed, floats = pair()
+    tuned = adapted(floats, lora(None, MLP))
+    assert any(".experts." in name and "lora_A" in name for name in tuned.state_dict())
+    tuned.save_pretrained(tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(packed, tmp_path / "0"), tuned)

@@ -21,7 +21,7 @@ from microscale.checkpoints.inspection import inspect
 
 VERSION_1 = Path(__file__).parents[1] / "checkpoints/version_1"
 CASES = int(os.environ.get("MUTATIONS", 40))  # for each container
-SPARE_BYTES, PATIENCE_SECONDS = 1 << 30, 30
+SPARE_BYTES, TIMEOUT_SECONDS = 1 << 30, 30
 ODD_VALUES = [None, True, -1, 0, 1, 3, 2**24, 2**31, 2**63, 0.5, 1e300, "", "x", [], [1], {}]
 ODD_BYTES = [b"\0" * 4, b"\xff" * 4, b"\xff" * 8, b"\xff\xff\xff\x7f", b"\0\0\0\1"]
 
@@ -43,37 +43,37 @@ def places(node):
             yield from places(node[key])
 
 
-def change_a_value(text, chance):
+def change_a_value(text, rng):
     tree = json.loads(text)
-    node, key = chance.choice(list(places(tree)))
+    node, key = rng.choice(list(places(tree)))
     before = node.pop(key)
-    if chance.random() < 0.1:
+    if rng.random() < 0.1:
         return json.dumps(tree).encode(), f"{key} is gone"
-    value = chance.choice(ODD_VALUES)
+    value = rng.choice(ODD_VALUES)
     node.update({key: value}) if isinstance(node, dict) else node.insert(key, value)
     return json.dumps(tree).encode(), f"{key} is {value!r}, not {str(before)[:40]}"
 
 
-def change_bytes(data, spots, chance):
-    place = chance.choice(spots)
-    new = chance.choice([chance.randbytes(1), chance.choice(ODD_BYTES)])
+def change_bytes(data, spots, rng):
+    place = rng.choice(spots)
+    new = rng.choice([rng.randbytes(1), rng.choice(ODD_BYTES)])
     return data[:place] + new + data[place + len(new) :], f"{data[place - 30 : place]} has {new}"
 
 
-def damaged(path, data, chance):
+def damaged(path, data, rng):
     """The file's new bytes, and what was done."""
     if path.suffix == ".json":
-        return change_a_value(data, chance)
+        return change_a_value(data, rng)
     if path.suffix == ".gguf":
         end = next(iter(read_header(path).tensors.values())).offset
         # Not in the vocabulary, nor in the padding, which are most of the header.
         words = range(data.index(b"tokenizer.ggml.tokens") + 64, data.index(b"microscale.record"))
         spots = [i for i in range(end) if i not in words and data[i : i + 16].strip(b" \0")]
-        return change_bytes(data, spots, chance)
+        return change_bytes(data, spots, rng)
     end = 8 + int.from_bytes(data[:8], "little")
-    if chance.random() < 0.5:
-        return change_bytes(data, range(end), chance)
-    header, change = change_a_value(data[8:end], chance)
+    if rng.random() < 0.5:
+        return change_bytes(data, range(end), rng)
+    header, change = change_a_value(data[8:end], rng)
     return len(header).to_bytes(8, "little") + header + data[end:], change
 
 
@@ -109,18 +109,18 @@ def test_a_damaged_header_loads_or_gives_a_message(on_ranks, tmp_path, name):
 
     def run(rank):
         warnings.simplefilter("ignore")
-        original, chance, faults, refused = use(source), random.Random(name), [], 0
+        original, rng, faults, refused = use(source), random.Random(name), [], 0
         cap_memory()
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        for file in chance.choices(files, k=CASES):
+        for file in rng.choices(files, k=CASES):
             whole = file.read_bytes()
-            data, change = damaged(file, whole, chance)
+            data, change = damaged(file, whole, rng)
             file.write_bytes(data)
-            signal.alarm(PATIENCE_SECONDS)
+            signal.alarm(TIMEOUT_SECONDS)
             try:
                 model = use(source)
                 if file.suffix == ".safetensors":
-                    # Without its note, a global scale comes from its inverse, one place off.
+                    # Without its note, a global scale comes from its inverse, one ulp off.
                     assert_close(values_of(model)[0], values_of(original)[0], rtol=3e-7, atol=0)
             except (ValueError, FileNotFoundError) as error:
                 refused += 1

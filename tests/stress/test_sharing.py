@@ -17,9 +17,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # about other en
 PROMPTS = [[3 + i, 4, 5 + 2 * i] for i in range(12)]
 
 
-@pytest.mark.parametrize("architecture", ["granitemoe", "gpt_oss"])  # lean, and transformers' own
-def test_threads_share_a_model(architecture):
-    model = mx.quantize_model(tiny(architecture), "mxfp4_moe", activation_format="mxint8")
+@pytest.mark.parametrize("decoder", ["lean", "transformers"])
+def test_threads_share_a_model(decoder):
+    model = mx.quantize_model(tiny("granitemoe"), "mxfp4_moe", activation_format="mxint8")
+    if decoder == "transformers":
+        model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: None)
+    assert f"decoder: {decoder}" in mx.summary(model)
 
     def answer(prompt):
         out = mx.generate(model, [prompt], 12, 1.0, [], seed=1, routed_experts=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import Checkpoint
-from ..models.generation import unscaled_context_length
+from ..models.engine.rope import unscaled_context_length
 
 # A str is the text itself, and a Path names a text file. Token ids need no tokenizer.
 Text = str | os.PathLike[str] | Sequence[int] | Tensor

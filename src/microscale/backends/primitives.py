@@ -214,11 +214,13 @@ class GatedDelta(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Runs Python, such as a module's own forward. It takes and returns float32 [rows, width]."""
+    """Runs Python, such as a module's own forward. It takes and returns float32 [rows, width].
+
+    It runs between two CUDA graphs, on the unpadded rows.
+    """
 
     inputs: tuple[Value, ...]
     function: Callable[..., Tensor]
-    fits_cuda_graphs: bool = False  # If not, it runs between two graphs, on the unpadded rows.
 
 
 Stateful = Attention | CausalConv | GatedDelta

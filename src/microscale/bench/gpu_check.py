@@ -49,7 +49,7 @@ def _run_part(name: str, device: torch.device, quick: bool, *arguments: Any) -> 
     if name in _NEED_THE_CORE:
         use_built_core()
     part = getattr(importlib.import_module(f".{module}", __package__), function)
-    if device == CPU and name not in _NEED_THE_CORE:  # a rehearsal, in Triton's interpreter
+    if device == CPU and name not in _NEED_THE_CORE:  # a dry run, in Triton's interpreter
         with use_backend("triton"):
             yield from part(device, quick, *arguments)
     else:

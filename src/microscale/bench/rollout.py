@@ -1,6 +1,7 @@
 """`microscale bench rollout`: syncing an RL policy's weights, and sampling a batch from it."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from ..checkpoints import open_checkpoint
+from ..models.recipe import to_recipe
 from ..rollout import Engine, dither
 from ..torch_private import copy_all
 from ..verbs import load
@@ -76,7 +78,8 @@ def _sampling(
     jobs = {}
     for dtype, policy in policies.items():
         for recipe in recipes:
-            engine = Engine(policy, recipe, activation_format=activations)
+            own = dataclasses.replace(to_recipe(recipe), activation_format=activations)
+            engine = Engine(policy, own)
             jobs["microscale", Path(recipe).stem, dtype] = functools.partial(ours, engine, policy)
         jobs["transformers", dtype, dtype] = functools.partial(theirs, policy)
     times = dict(zip(jobs, time_jobs(list(map(Job, jobs.values())), 0), strict=True))

@@ -27,10 +27,12 @@ from ..checkpoints import (
     open_checkpoint,
     quantized,
     with_new_skeleton,
+    without_activation_format,
     write,
 )
 from ..display import size_text
-from ..models.generation import decoder_in_use, generate, unscaled_context_length
+from ..models.engine.rope import unscaled_context_length
+from ..models.generation import decoder_in_use, generate
 from ..models.recipe import to_recipe, to_toml
 from .configs import read_config, with_layers
 from .peers import llama_cpp_uses_amx
@@ -78,7 +80,8 @@ class Subject:
 
     def checkpoint(self, weights: str) -> Checkpoint:
         own, recipe = with_new_skeleton(self.source, None), self.recipes[weights]
-        return quantized(own, to_recipe(recipe), self.options.device) if recipe else own
+        packed = quantized(own, to_recipe(recipe), self.options.device) if recipe else own
+        return without_activation_format(packed)  # Only the command's option decides it.
 
     def load(self, weights: str) -> Any:
         options = self.options

@@ -95,6 +95,8 @@ def bench(
         raise ValueError("--layers and --keep are for random weights; give --config as well")
     if len(recipe or ()) > 1 and (config or benchmark in ("arrivals", "mixed")):
         raise ValueError("--config, arrivals and mixed take one --recipe")
+    if len({Path(name).stem for name in recipe or ()}) < len(recipe or ()):
+        raise ValueError("two --recipe values have the same name; rename one")
     chosen = tuple(row.strip() for row in rows.split(",")) if rows else ()
     if unknown := [row for row in chosen if row not in _ROWS]:
         raise ValueError(f"--rows has {unknown[0]!r}, but the rows are {', '.join(_ROWS)}")

@@ -12,8 +12,12 @@ Model = Annotated[
     str,
     typer.Argument(help="A folder, a GGUF file, or a Hub name: org/repo, or org/repo:Q4_K_M."),
 ]
-RECIPE_HELP = "A format such as mxfp4, the same with _moe or _dense after it, or a TOML file."
-Recipe = Annotated[str | None, typer.Option(help=RECIPE_HELP)]
+Recipe = Annotated[
+    str | None,
+    typer.Option(
+        help="A format such as mxfp4, the same with _moe or _dense after it, or a TOML file."
+    ),
+]
 FastActivationFormat = Annotated[
     str | None,
     typer.Option(

@@ -15,7 +15,7 @@ from . import options
 def quantize(
     model: options.Model,
     output: options.Output,
-    recipe: Annotated[str | None, typer.Option(help=options.RECIPE_HELP)] = None,
+    recipe: options.Recipe = None,
     method: Annotated[str, typer.Option(help="nearest, search, gptq or best.")] = "nearest",
     calibration: Annotated[
         Path | None, typer.Option(help="A text file, for search, gptq, best and budgets.")

@@ -109,12 +109,11 @@ def _adapters(given: list[str], model_name: str) -> dict[str, str]:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Takes the port before the model loads, so that a mistake shows at once."""
+    """Binds before the model loads, so that a port that is being served fails at once."""
     listener = None
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -103,7 +102,7 @@ def generate(
         frequency_penalty: The same, once for each time that a token is there.
         logit_bias: {token id: a number to add to its logit}.
         top_logprobs: Also returns this many of the likeliest tokens at each step.
-        prompt_logprobs: Also returns those of the prompt's tokens, at temperature 1.
+        prompt_logprobs: Also returns each prompt token's log-probability, at temperature 1.
         logprobs_mode: As in vLLM, "raw_logprobs" are taken before every option, and
             "processed_logprobs" after them all. It cannot be combined with `top_logprobs`.
         routed_experts: Also returns the experts that were chosen, if the model has any.
@@ -336,12 +335,6 @@ def warn_of_cut(answer: str, config: Any) -> None:
 def decoder_in_use(model: Any) -> str:
     program, _, description = bind_with_cache(model, "none")
     return description + ", with CUDA graphs" * bool(program and replays_graphs(program))
-
-
-def unscaled_context_length(config: Any) -> float:
-    """The context length without RoPE scaling, which sizes calibration and benchmark windows."""
-    stated = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return stated if stated and stated > 0 else math.inf  # XLNet states -1 for no limit.
 
 
 def stop_tokens(model: Any, given: Sequence[int] | None) -> set[int]:

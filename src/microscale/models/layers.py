@@ -14,7 +14,6 @@ from .experts import (
     moe_shape,
     output_norm,
     own_gate,
-    routed_calls,
     to_moe_order,
 )
 from .probes import find_gate, is_grouped_linear, linear_groups, only_looks_up, runs_as_grouped
@@ -35,7 +34,6 @@ __all__ = [
     "own_gate",
     "owner_of",
     "packed_shape",
-    "routed_calls",
     "to_moe_order",
 ]
 

@@ -45,5 +45,5 @@ def recording_routing(root: nn.Module | None) -> Iterator[list[list[Tensor]]]:
                 stack.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
             else:
                 continue
-            covered.update(module.children())
+            covered.update(module.modules())
         yield list(calls.values())

@@ -22,7 +22,7 @@ _ROWS_WITH_CALLS = 32
 
 
 class _Gap(NamedTuple):
-    """Where a Call that cannot be captured finds its inputs, and leaves its result."""
+    """Where a Call finds its inputs, and leaves its result."""
 
     inputs: list[Tensor]
     result: Tensor
@@ -127,23 +127,25 @@ def bucket(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def addresses(executor: Executor) -> list[Any] | None:
-    """Describes all that a graph of this program holds but the pools, or None if that is unknown.
+def device_settings(device: torch.device) -> tuple[Any, ...]:
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return device, backend_for(device).describe(device), autocast
+
+
+def addresses(executor: Executor) -> list[Any]:
+    """Describes all that a graph of this program holds but the pools.
 
     A graph reads weights when it replays, so only their addresses and layouts matter.
     """
-    program, device = executor.program, executor.program.device
-    if any(isinstance(op, Call) and op.fits_cuda_graphs for _, op in program.instructions):
-        return None
+    program = executor.program
 
     def describe(field: Any) -> Any:
         if isinstance(field, Tensor):
             return field.data_ptr(), field.shape, field.stride(), field.dtype
         return tuple(map(describe, storage(field))) if isinstance(field, QuantizedTensor) else field
 
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     return [
-        (device, backend_for(device).describe(device), autocast),
+        device_settings(program.device),
         (program.inputs, program.output, program.routings, program.kinds, executor.pools),
         *(
             (made, type(op), op.inputs if isinstance(op, Call) else tuple(map(describe, op)))

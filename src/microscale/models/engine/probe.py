@@ -59,13 +59,8 @@ def _cached(model: Any, b: Builder, probe: Callable[[], Verdict]) -> Verdict:
     root: Any = b.spans[-1].module
     configs = (model.config, model.config.get_text_config()) if root is model else ()
     kinds = [type(span.module) for span in b.spans] + [type(module) for module, _ in b.own_forwards]
-    key: Any = (
-        tuple(b.structure),
-        tuple(kinds),
-        tuple(map(_settings, (root, *configs))),
-        b.device,
-    )
-    key = key, torch.get_default_dtype()
+    settings = tuple(map(_settings, (root, *configs)))
+    key = tuple(b.structure), tuple(kinds), settings, b.device, torch.get_default_dtype()
     verdicts = _verdicts.setdefault(model, {})
     verdict, mark = verdicts.get(key, (None, None))
     # A failure may be the weights' doing, as with a router of zeros whose scores all tie.

@@ -91,11 +91,7 @@ class Executor:
         routers = [i for i, (value, _) in enumerate(instructions) if value in program.routings]
         cuts = [max(found, default=-1) + 1 for found in (stateful, stateful + routers)]
         changes = [i for i in range(1, len(owners)) if owners[i] is not owners[i - 1]]
-        calls = {
-            i: op
-            for i, (_, op) in enumerate(instructions)
-            if isinstance(op, Call) and not op.fits_cuda_graphs
-        }
+        calls = {i: op for i, (_, op) in enumerate(instructions) if isinstance(op, Call)}
         stages = sorted({0, *calls, *(i + 1 for i in calls), len(instructions)})
         edges = sorted({*stages, *cuts, *changes})
         self._cuts = [edges.index(cut) for cut in cuts]

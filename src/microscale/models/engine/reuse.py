@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...backends import backend_for
 from ...backends.primitives import PAGE, Call, Linear, Moe
 from ...tensor import QuantizedTensor, storage
-from .graphs import Graphs, addresses
+from .graphs import Graphs, addresses, device_settings
 from .prefixes import make_key
 from .requests import Request, Runner
 from .runner import LONG_PROMPT, PagedRunner
@@ -119,9 +118,8 @@ def _fingerprint(runner: PagedRunner, tokens: int) -> list[Any] | None:
     with torch.inference_mode():
         positions = torch.arange(length, device=device)
         ropes = [_checksum(rope(positions, [length] * length)) for rope in program.ropes]
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     return [
-        (device, backend_for(device).describe(device), autocast, ropes),
+        (device_settings(device), ropes),
         (program.kinds, program.routings, runner.executor.pools, runner.has_graphs),
         *((type(op), *map(describe, op)) for op in operations),
     ]

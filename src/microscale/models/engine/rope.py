@@ -10,11 +10,16 @@ from torch import Tensor
 from ...torch_private import with_own_buffers
 
 
+def unscaled_context_length(config: Any) -> float:
+    """The context length without RoPE scaling, which sizes calibration and benchmark windows."""
+    stated = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return stated if stated and stated > 0 else math.inf  # XLNet states -1 for no limit.
+
+
 def context_length(config: Any) -> float:
     """Returns max_position_embeddings, or more if RoPE scaling extends the context."""
     config = config.get_text_config()
-    stated = getattr(config, "max_position_embeddings", None)
-    if not stated or stated < 0:  # XLNet states -1.
+    if (stated := unscaled_context_length(config)) == math.inf:
         return math.inf
     lengths = [stated]
     for rope in _parameter_sets(config):

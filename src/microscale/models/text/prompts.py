@@ -21,7 +21,10 @@ def tokenizer_of(model: Any) -> Any:
         vocabulary = getattr(model, LOADED_WITH, (None,))[0]
         folder = None if vocabulary else find_folder(model.config)
         if not vocabulary and not (folder and cache_special_tokens(model).has_tokenizer):
-            raise ValueError("the model came without a tokenizer; pass tokenizer=, or token ids")
+            raise ValueError(
+                "the model came without a tokenizer, which text prompts, stop strings and stream "
+                "need; pass tokenizer="
+            )
         try:
             _tokenizers[model] = vocabulary.load() if vocabulary else _from_folder(folder)
         except Exception as error:  # transformers and tokenizers raise many types.

@@ -7,7 +7,7 @@ from ....backends.primitives import Value
 from ..builder import Builder
 from ..registry import binds
 from . import llama
-from .common import causal_lm, check_attention, window_by_layer
+from .common import causal_lm, window_by_layer
 
 binds("gpt_oss.GptOssRMSNorm")(llama.rms_norm)
 binds("gpt_oss.GptOssDecoderLayer")(llama.layer)
@@ -16,10 +16,7 @@ binds("gpt_oss.GptOssForCausalLM")(causal_lm)
 
 @binds("gpt_oss.GptOssAttention")
 def attention(b: Builder, m: Any, x: Value, cos_sin: Value, window: int | None) -> Value:
-    check_attention(m, window)
-    q, k, v = llama.projections(b, m, x)
-    q, k = (b.emit(p.Rope(part, cos_sin, m.head_dim)) for part in (q, k))
-    return b(m.o_proj, b.attention(q, k, v, m.head_dim, m.scaling, window, m.sinks))
+    return b(m.o_proj, llama.attend(b, m, llama.projections(b, m, x), cos_sin, window, m.sinks))
 
 
 @binds("gpt_oss.GptOssTopKRouter")

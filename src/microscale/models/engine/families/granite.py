@@ -6,18 +6,14 @@ from ....backends import primitives as p
 from ....backends.primitives import Value
 from ..builder import Builder
 from ..registry import binds
-from . import llama, mixtral
+from . import gpt_oss, llama, mixtral
 from .common import causal_lm
 
 binds("granite.GraniteRMSNorm", "granitemoe.GraniteMoeRMSNorm")(llama.rms_norm)
 binds("granite.GraniteAttention", "granitemoe.GraniteMoeAttention")(llama.attention)
 binds("granite.GraniteMLP")(llama.mlp)
 binds("granitemoe.GraniteMoeTopKRouter")(mixtral.router)
-
-
-@binds("granitemoe.GraniteMoeMoE")
-def moe(b: Builder, m: Any, x: Value) -> Value:
-    return b.experts(m.experts, x, b.require(m.router, x))
+binds("granitemoe.GraniteMoeMoE")(gpt_oss.moe)
 
 
 @binds("granite.GraniteDecoderLayer", "granitemoe.GraniteMoeDecoderLayer")

@@ -24,11 +24,13 @@ def projections(b: Builder, m: Any, x: Value) -> list[Value]:
     return [b(part, x) for part in (m.q_proj, m.k_proj, m.v_proj)]
 
 
-def attend(b: Builder, m: Any, qkv: list[Value], cos_sin: Value, window: int | None) -> Value:
+def attend(
+    b: Builder, m: Any, qkv: list[Value], cos_sin: Value, window: int | None, sinks: Any = None
+) -> Value:
     """Applies RoPE and attention, which leaves the output projection."""
     check_attention(m, window)
     q, k = (b.emit(p.Rope(part, cos_sin, m.head_dim)) for part in qkv[:2])
-    return b.attention(q, k, qkv[2], m.head_dim, m.scaling, window)
+    return b.attention(q, k, qkv[2], m.head_dim, m.scaling, window, sinks)
 
 
 @binds("llama.LlamaAttention", "mistral.MistralAttention", "qwen2.Qwen2Attention")

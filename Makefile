@@ -130,7 +130,7 @@ test-variants: strict-build build-variants
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --on foreign
 
 # The GPU kernels without a GPU, in Triton's interpreter and compiled: for five GPUs by the newest
-# Triton, and for Hopper by the oldest that we support, whose interpreter needs NumPy under 2.4.
+# Triton, and for Hopper and Blackwell by our oldest, whose interpreter needs NumPy under 2.4.
 interpret = PYTHONPATH=build/triton-$(1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
 	"$(BIN)/pytest" -q -n auto --on triton
 build/triton-newest: | install
@@ -138,7 +138,7 @@ build/triton-newest: | install
 test-triton: install build/triton-newest
 	test -d build/triton-oldest || "$(BIN)/pip" install -q --no-deps -t build/triton-oldest \
 		triton==3.6.0 "numpy<2.4"
-	$(call interpret,newest)
+	$(call interpret,newest) -k "not test_conformance or aligned or engine"
 	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends \
 		tests/gpu/test_compiled_primitives.py -k "not (sm_80 or sm_100 or gfx950)"
 

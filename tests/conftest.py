@@ -46,7 +46,14 @@ FOREIGN = {
 
 # These variants add only GEMMs to another, so unless one is the default it runs only their tests.
 ADDING_GEMMS = {"avx_vnni", "avx512", "avx512_vbmi", "avx512_bf16", "amx"}
-GEMM_TESTS = {"test_products", "test_moe", "test_int4", "test_native"}
+GEMM_TESTS = {"test_matmuls", "test_moe", "test_int4", "test_native"}
+
+# These choose among the CPU's kernels. On Triton they would repeat another case of their test.
+REPEATS_ON_TRITON = {
+    "test_linear_matches_float64_for_every_pair": ("rows", [1, 2, 3, 4]),
+    "test_integer_sums_do_not_saturate": ("rows", [1, 4]),
+    "test_opposite_extremes_cancel": ("rows", [1]),
+}
 
 
 def pytest_addoption(parser):
@@ -100,7 +107,7 @@ def backends(config):
 def pytest_generate_tests(metafunc):
     has_gemms = metafunc.definition.path.stem in GEMM_TESTS
     left_out = set() if has_gemms else ADDING_GEMMS - {native.core.available_isas()[-1]}
-    if metafunc.definition.path.stem != "test_products":  # Emulation is slow.
+    if metafunc.definition.path.stem != "test_matmuls":  # Emulation is slow.
         left_out = left_out | {"bf16-emulated"}
     for fixture, names in backends(metafunc.config).items():
         if fixture in metafunc.fixturenames:
@@ -114,7 +121,14 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "gpu" and config.getoption("on") != "triton") or None
 
 
+def repeats_on_triton(item):
+    name, values = REPEATS_ON_TRITON.get(item.originalname, (None, ()))
+    return name is not None and item.callspec.params[name] in values
+
+
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("on") == "triton":
+        items[:] = [item for item in items if not repeats_on_triton(item)]
     if config.getoption("on") != "local":
         fixtures = backends(config).keys()
         items[:] = [

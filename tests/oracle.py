@@ -77,14 +77,14 @@ def exact_values(q):
 
 
 def rounded(x, activation_format):
-    """The activations that a product should use, in float64."""
+    """The activations that a matmul should use, in float64."""
     if activation_format is None:
         return x.double()
     with mx.use_backend("reference"):
         return exact_values(mx.quantize(x[..., None, :], activation_format))[..., 0, :]
 
 
-def assert_product(result, x, w, bias=None, random=True):
+def assert_matmul(result, x, w, bias=None, random=True):
     """Within float32 accumulation of x @ w.T, which are float64.
 
     A sum of K terms, in any order, errs by at most K * 2^-24 of the sum of their magnitudes. With
@@ -143,7 +143,15 @@ def activation(both, gate, gate_alpha=1.702, gate_limit=7):
 
 
 def expert_layer(
-    x, gate_up, down, ids, weights, gate="silu", biases=(None, None), rounding=None, **constants
+    x,
+    gate_up,
+    down,
+    ids,
+    weights,
+    gate="silu",
+    biases=(None, None),
+    activation_format=None,
+    **constants,
 ):
     """A token at a time, in float64, in a way that autograd can follow."""
     rows = []
@@ -154,7 +162,9 @@ def expert_layer(
                 continue
             both = gate_up[expert] @ x[token] + (0 if biases[0] is None else biases[0][expert])
             inner = activation(both, gate, **constants)
-            inner = inner if rounding is None else rounded(inner.float(), rounding)
+            inner = (
+                inner if activation_format is None else rounded(inner.float(), activation_format)
+            )
             total = total + weight * (
                 down[expert] @ inner + (0 if biases[1] is None else biases[1][expert])
             )

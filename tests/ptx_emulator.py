@@ -40,7 +40,6 @@ INSTRUCTIONS = {
     "add.u32": lambda a, b: a + b,
     "sub.u32": lambda a, b: a - b,
     "mad.lo.u32": lambda a, b, c: a * b + c,
-    "popc.b32": lambda a: sum(a >> i & 1 for i in range(32)),
     "setp.eq.u32": lambda a, b: a == b,
     "setp.eq.and.u32": lambda a, b, c: (a == b) & (c == 1),
     "selp.b32": lambda a, b, c: np.where(c, a, b),
@@ -53,7 +52,7 @@ def emulate(ptx, inputs, outputs):
     """Registers $0 and on are the outputs, and the inputs follow. Each is an array of threads."""
     threads = len(inputs[0])
     given = {f"${outputs + index}": values for index, values in enumerate(inputs)}
-    registers = {"%lanemask_eq": np.uint64(1) << np.arange(threads, dtype=np.uint64) % 32}
+    registers = {}
 
     def read(name):
         if name[0] == "{":

@@ -16,11 +16,10 @@ from tiny_models import (
 import microscale as mx
 from microscale import formats
 from microscale.accuracy.rounding import gptq
-from microscale.formats import E2M1, Element, Format
+from microscale.formats import E2M1, INT4, Format
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no kernels for", "ignore:stock transformers")
 
-INT4 = Element(bits=4, mantissa_bits=2, min_exponent=0, largest=1.75, is_integer=True)
 RECORDS = [
     Format("mxint4", INT4, "e8m0", 32, "rceil"),
     Format("mxfp4_b16", E2M1, "e8m0", 16, "rceil"),

@@ -71,6 +71,7 @@ void set_global_scales(const Buffer& x, Rule rule, const Tensor& tensor, int thr
         table.finite_amax(element_at(x, index / tasks * length + first), x.dtype,
                           std::min(kTaskElements, length - first) / block, block);
   });
+  // This runs on one thread, but inside parallel_for, which keeps subnormals.
   parallel_for(1, tensor.matrices, [&](int64_t matrix, int) {
     const auto first = largest.begin() + matrix * tasks;
     const float amax = tasks ? *std::max_element(first, first + tasks) : 0.0f;

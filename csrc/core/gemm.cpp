@@ -106,7 +106,7 @@ void Gemm::run(std::span<const Band> bands, FunctionRef<Row(int64_t, float*)> ro
   for (const Target& target : targets) panels += target.layer->weights.panels;
   if (panels == 0 || bands.empty()) return;
   auto& places = reused_vector<std::pair<size_t, int>>();  // each row's band, and its index there
-  const auto distinct = is_one_row && !bands.empty() ? bands.first(1) : bands;
+  const auto distinct = is_one_row ? bands.first(1) : bands;
   for (size_t b = 0; b < distinct.size(); ++b) {
     staged_bytes += stager_.band_bytes(bands[b].rows);
     tallest = std::max<int64_t>(tallest, bands[b].rows);

@@ -307,7 +307,8 @@ struct Kernels {
   bool (*split_bf16)(const float* values, int64_t spans, int terms, Bf16Tile*, int row);
   Bf16Policy bf16_policy;
 
-  // In these, `out` may be one of the inputs. A null `weight` or `x` stands for ones.
+  // In these, `out` may be one of the inputs. A null `weight` stands for ones, and so does a null
+  // `x` in sigmoid_gate.
   void (*round_floats)(const float* x, Dtype, int64_t count, float* out);
   void (*add)(const float* x, float x_factor, const float* y, float y_factor, int64_t count,
               float* out);

@@ -109,6 +109,7 @@ void moe(const TensorArgument& x_argument, const std::string& activation_format,
   const std::vector<int64_t> ids = copy_indices(expert_ids, count, "expert_ids");
   const auto floats = std::make_unique_for_overwrite<float[]>(size_t(out.size + count));
   float *const totals = floats.get(), *const weights = totals + out.size;
+  // This runs on one thread, but inside parallel_for, which keeps subnormals.
   parallel_for(1, 1, [&](int64_t, int) {
     table.to_floats(expert_weights.data, expert_weights.dtype, count, weights);
   });

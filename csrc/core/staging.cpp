@@ -49,20 +49,19 @@ const Format* find_activation_format(const std::string& name) {
 Stager::Stager(const Kernels& table, const Tensor& weights, Source source,
                const Format* activation_format)
     : table_(table),
-      weights_(weights.range == Range::kExtreme ? nullptr
-                                                : &table.gemms[weights.format - kFormats]),
+      gemms_(weights.range == Range::kExtreme ? nullptr : &table.gemms[weights.format - kFormats]),
       columns_(weights.columns),
       chunks_(ceil_div(columns_, kChunk)),
       source_(source.format),
       quantize_to_(activation_format == source_ ? nullptr : activation_format),
       format_(activation_format ? activation_format : source_),
-      integers_(weights_ && weights_->integers && fits_integer_chunks(format_)),
+      integers_(gemms_ && gemms_->integers && fits_integer_chunks(format_)),
       terms_(terms_for(format_, source.dtype)),
       tile_rows_(least_tile_rows(weights)) {}
 
 int Stager::least_tile_rows(const Tensor& weights) const {
   const Bf16Policy& policy = table_.bf16_policy;
-  if (weights.range != Range::kModerate || !weights_->bf16 || terms_ > policy.terms) return 0;
+  if (weights.range != Range::kModerate || !gemms_->bf16 || terms_ > policy.terms) return 0;
   // With mxint8 a row's result must not depend on the batch. The bfloat16 GEMM can give the integer
   // GEMM's bits where both add up 32 products at a time, and never gives the float32 GEMM's.
   if (integers_) return weights.format->block == kIntegerBlock ? policy.integer_rows : 0;
@@ -145,7 +144,7 @@ void Stager::stage_integers(const Row& row, float* values, IntegerChunk* to, int
       const bool present = block * kIntegerBlock < count;
       to->scale[block] = present ? e8m0_value(row.scales[k / kIntegerBlock + block]) * step : 0.0f;
     }
-    weights_->set_starts(*to);
+    gemms_->set_starts(*to);
   }
 }
 
@@ -168,7 +167,7 @@ void Stager::stage_digits(const Row& row, float* bare_values, Staged& band) cons
     band.leftovers[band.leftover_count++] = k;
     if (band.leftover_count > blocks / 4) return;
   }
-  for (int64_t i = 0; i < chunks_ * kDigits; ++i) weights_->set_starts(band.integers[i]);
+  for (int64_t i = 0; i < chunks_ * kDigits; ++i) gemms_->set_starts(band.integers[i]);
   band.has_digits = true;
 }
 

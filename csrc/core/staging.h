@@ -66,7 +66,7 @@ class Stager {
          const Format* activation_format);
 
   // The weights' kernels, or null if they take the slow fallback, which reads only floats.
-  const GemmKernels* gemms() const { return weights_; }
+  const GemmKernels* gemms() const { return gemms_; }
 
   int terms() const { return terms_; }
   bool uses_tiles(int64_t rows) const { return tile_rows_ > 0 && rows >= tile_rows_; }
@@ -87,7 +87,7 @@ class Stager {
 
  private:
   bool uses_digits(int64_t rows) const {
-    return !integers_ && rows == 1 && weights_ && weights_->digits;
+    return !integers_ && rows == 1 && gemms_ && gemms_->digits;
   }
 
   int least_tile_rows(const Tensor& weights) const;
@@ -99,7 +99,7 @@ class Stager {
   void stage_digits(const Row& row, float* bare_values, Staged& band) const;
 
   const Kernels& table_;
-  const GemmKernels* const weights_;
+  const GemmKernels* const gemms_;
   const int64_t columns_, chunks_;
   const Format *const source_, *const quantize_to_;
   const Format* const format_;  // the rows' format after any quantization

@@ -66,10 +66,10 @@ void find_route(Buffer expert_ids, int64_t top_k, Buffer first_buffer, Buffer or
   }
 }
 
-void gather_rows(const ByteColumns& source_argument, Buffer pick_buffer,
+void gather_rows(const ByteColumns& source_argument, Buffer source_row_buffer,
                  const ByteColumns& out_argument, int64_t bytes, int64_t threads) {
   const Columns source(source_argument, bytes), out(out_argument, bytes);
-  const auto source_rows = copy_indices(pick_buffer, out.rows, "source_rows");
+  const auto source_rows = copy_indices(source_row_buffer, out.rows, "source_rows");
   for (const int64_t row : source_rows)
     require(row >= 0 && row < source.rows, "a row is out of range");
   if (bytes == 0) return;
@@ -83,13 +83,14 @@ void gather_rows(const ByteColumns& source_argument, Buffer pick_buffer,
   });
 }
 
-void sort_choices(const ByteColumns& id_argument, int64_t top_k, int64_t first, Buffer pick_buffer,
-                  Buffer place_buffer, Buffer count_buffer, Buffer end_buffer) {
+void sort_choices(const ByteColumns& id_argument, int64_t top_k, int64_t first,
+                  Buffer source_row_buffer, Buffer position_buffer, Buffer count_buffer,
+                  Buffer end_buffer) {
   const Columns ids(id_argument, checked_size({top_k, sizeof(int32_t)}));
   const int64_t choices = checked_size({ids.rows, top_k}), experts = count_buffer.size;
   checked_size({first});
-  int64_t* const source_rows = indices_to_fill(pick_buffer, choices, "source_rows");
-  int64_t* const positions = indices_to_fill(place_buffer, choices, "positions");
+  int64_t* const source_rows = indices_to_fill(source_row_buffer, choices, "source_rows");
+  int64_t* const positions = indices_to_fill(position_buffer, choices, "positions");
   int64_t* const counts = indices_to_fill(count_buffer, experts, "counts");
   int64_t* const ends = indices_to_fill(end_buffer, experts, "ends");
 

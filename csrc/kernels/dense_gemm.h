@@ -25,17 +25,17 @@ inline Reg<float> sum_each(const F32 (&v)[kCount]) {
 
 // Multiplies kTokens rows of x, starting at `token`, by all the weight rows.
 template <Dtype kDtype, int kTokens>
-MICROSCALE_KERNEL void dense_rows(const DenseGemm dots, int64_t token) {
+MICROSCALE_KERNEL void dense_rows(const DenseGemm task, int64_t token) {
   // Four accumulators hide the FMA latency. A tile has more where the registers allow.
   constexpr int kRows = kParts == 1 || kTokens == 1 ? 4 : 2;
-  const int64_t columns = dots.columns, row_bytes = columns * size_of(kDtype);
+  const int64_t columns = task.columns, row_bytes = columns * size_of(kDtype);
   const Hint hint = kTokens == 1 ? streaming.hint : Hint::kL1;
-  const float* const x = dots.x + token * dots.x_stride;
-  for (int64_t first = 0; first < dots.rows; first += kRows) {
-    const int64_t count = lesser<int64_t>(kRows, dots.rows - first);
+  const float* const x = task.x + token * task.x_stride;
+  for (int64_t first = 0; first < task.rows; first += kRows) {
+    const int64_t count = lesser<int64_t>(kRows, task.rows - first);
     const char* row[kRows];
     unroll<kRows>([&](int r) {
-      row[r] = static_cast<const char*>(dots.matrix) + (first + (r < count ? r : 0)) * row_bytes;
+      row[r] = static_cast<const char*>(task.matrix) + (first + (r < count ? r : 0)) * row_bytes;
     });
     F32 sums[kTokens][kRows] = {};
     const auto accumulate = [&](auto weight_at, auto x_at) {
@@ -54,15 +54,15 @@ MICROSCALE_KERNEL void dense_rows(const DenseGemm dots, int64_t token) {
             prefetch(hint, row[r], ahead);
             return load_floats<kDtype>(row[r], i);
           },
-          [&](int t) { return load<float>(x + t * dots.x_stride + i); });
+          [&](int t) { return load<float>(x + t * task.x_stride + i); });
     }
     if (i < columns) {
       accumulate([&](int r) { return load_partial<kDtype>(row[r], i, columns); },
-                 [&](int t) { return load_partial(x + t * dots.x_stride, i, columns); });
+                 [&](int t) { return load_partial(x + t * task.x_stride, i, columns); });
     }
     unroll<kTokens>([&](int t) {
       const Reg<float> results = sum_each(sums[t]);
-      float* const to = dots.out + (token + t) * dots.out_stride + first;
+      float* const to = task.out + (token + t) * task.out_stride + first;
       if (count == kRows) {
         std::memcpy(to, &results, sizeof(float) * kRows);
       } else {
@@ -83,11 +83,11 @@ inline void for_each_row_tile(int64_t count, Body body) {
   }
 }
 
-inline void dense_gemm(const DenseGemm& dots) {
+inline void dense_gemm(const DenseGemm& task) {
   constexpr int kTokens = kParts == 1 ? 6 : kParts == 2 ? 3 : 2;
-  with_dtype(dots.dtype, [&](auto type) {
-    for_each_row_tile<kTokens>(dots.tokens, [&](int64_t token, auto tokens) {
-      dense_rows<type(), tokens()>(dots, token);
+  with_dtype(task.dtype, [&](auto type) {
+    for_each_row_tile<kTokens>(task.tokens, [&](int64_t token, auto tokens) {
+      dense_rows<type(), tokens()>(task, token);
     });
   });
 }

@@ -7,16 +7,16 @@
 
 namespace microscale::MICROSCALE_ISA {
 
-MICROSCALE_KERNEL inline void dense_tile_gemm(const DenseGemm& dots, const Bf16Tile* tokens) {
+MICROSCALE_KERNEL inline void dense_tile_gemm(const DenseGemm& task, const Bf16Tile* tokens) {
   constexpr int kRows = 2 * kTileRows;
-  const int64_t spans = dots.columns / kTileColumns, stride = 2 * dots.columns;
+  const int64_t spans = task.columns / kTileColumns, stride = 2 * task.columns;
   alignas(64) float results[2][kRows][kLanes];
   float* const sums[] = {results[0][0], results[1][0]};
   Accumulators accumulators;
-  for (int64_t row = 0; row < dots.rows; row += kRows) {
-    const char* const weights = static_cast<const char*>(dots.matrix) + row * stride;
-    for (int64_t token = 0; token < dots.tokens; token += 2 * kLanes) {
-      const int count = int(lesser<int64_t>(2 * kLanes, dots.tokens - token));
+  for (int64_t row = 0; row < task.rows; row += kRows) {
+    const char* const weights = static_cast<const char*>(task.matrix) + row * stride;
+    for (int64_t token = 0; token < task.tokens; token += 2 * kLanes) {
+      const int count = int(lesser<int64_t>(2 * kLanes, task.tokens - token));
       const Bf16Tile* const x = tokens + token / kLanes * spans;
       accumulators.start(sums, kRows, true);
       for (int64_t span = 0; span < spans; ++span) {
@@ -29,7 +29,7 @@ MICROSCALE_KERNEL inline void dense_tile_gemm(const DenseGemm& dots, const Bf16T
       }
       accumulators.finish(sums, kRows);
       for (int t = 0; t < count; ++t) {
-        float* const to = dots.out + (token + t) * dots.out_stride + row;
+        float* const to = task.out + (token + t) * task.out_stride + row;
         for (int r = 0; r < kRows; ++r) to[r] = results[t / kLanes][r][t % kLanes];
       }
     }

@@ -32,6 +32,12 @@ inline F32 load_floats(const void* base, int64_t index) {
   }
 }
 
+// Decodes 16 E8M0 scales. Byte 255 gives infinity rather than NaN.
+inline F32 load_e8m0(const uint8_t* scales) {
+  const I32 bits = view<int32_t>(widen_bytes(scales) << 23);
+  return view<float>(max(bits, splat(int32_t(as_bits(0x1p-127f)))));
+}
+
 template <Dtype kDtype>
 inline void store_floats(void* base, int64_t index, F32 v) {
   if constexpr (kDtype == Dtype::kFloat32) {

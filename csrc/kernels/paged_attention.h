@@ -163,11 +163,10 @@ MICROSCALE_KERNEL void decode_page_of(const PageLayout layout, const uint8_t* co
   const uint8_t* scales = codes + width * kPage;
   // Scale byte 255 gives infinity. Its block's codes are zero, so the block decodes to NaN.
   const auto next_scales = [&] {
-    const I32 bits = view<int32_t>(widen_bytes(scales) << 23);
+    const F32 factors = load_e8m0(scales);
     prefetch_to_keep(next, uint64_t(scales - codes));
     scales += kPage;
-    return view<float>(max(bits, splat(int32_t(as_bits(0x1p-127f))))) *
-           (kIsInteger ? 0x1p-6f : 256);
+    return factors * (kIsInteger ? 0x1p-6f : 256);
   };
   const auto decode_pair = [&](int64_t at, F32 factor) {
     prefetch_to_keep(next, uint64_t(at));

@@ -48,8 +48,7 @@ class Panel {
     if constexpr (kScale == Scale::kFloat32) {
       return load<float>(scales) * kUnit;
     } else if constexpr (kScale == Scale::kE8M0) {
-      const I32 bits = view<int32_t>(widen_bytes(scales) << 23);
-      return view<float>(max(bits, splat(int32_t(as_bits(0x1p-127f))))) * kUnit;
+      return load_e8m0(scales) * kUnit;
     } else {
       uint16_t halves[kLanes];  // each E4M3 scale divided by 256, as float16 bits
       for (int i = 0; i < kLanes; ++i) halves[i] = uint16_t(int8_t(scales[i]) * 128) & 0xBF80;

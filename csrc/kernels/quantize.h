@@ -362,12 +362,7 @@ class Encoder {
       const F32 error = (scaled - from_codes(kElement, to_codes(kElement, scaled))) * unit;
       squares = squares + error * error;
     }
-    float sums[kLanes];
-    store(sums, squares);
-    for (int width = kLanes / 2; width > 0; width /= 2) {
-      for (int i = 0; i < width; ++i) sums[i] += sums[i + width];
-    }
-    return sums[0];
+    return reduce_sum(squares);
   }
 
   const Blocks blocks_;

@@ -19,7 +19,7 @@ class Layout(Protocol):
     """A backend's memory layout for a prepared tensor. Axes before the last two stay first.
 
     It may also have `try_linear`, a shortcut for the usual call: see backends/cpu/shortcut.py.
-    A layout that pickles may hold in an earlier form has `is_outdated`.
+    If old pickles may hold an earlier form of the layout, it has `is_outdated(tensor)`.
     """
 
     @property

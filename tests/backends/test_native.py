@@ -11,7 +11,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from oracle import assert_identical, assert_product, exact_values
+from oracle import assert_identical, assert_matmul, exact_values
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import microscale as mx
@@ -100,6 +100,7 @@ def damage(value, rng):
 @pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_b128"])
 def test_damaged_arguments_are_refused_or_harmless(variant, monkeypatch, format):
     """A crash fails this test in any build, and the sanitized build catches stray accesses too."""
+    torch.set_num_threads(2)  # The calls record it, and large counts are left out below.
     rng, refused, calls = random.Random(0), 0, record_calls(monkeypatch, format)
     for name, arguments in calls * 60:
         damaged = damage(convert(arguments, "Tensor", torch.clone), rng)
@@ -134,8 +135,8 @@ def test_no_bit_depends_on_how_weights_are_prefetched():
 
     def results():
         inputs = [x[:1].bfloat16(), x[:2], x[:4], x]
-        names = (None, "mxint8")
-        return torch.cat([mx.linear(a, w, activation_format=n) for a in inputs for n in names])
+        options = [{"activation_format": n, "out_dtype": torch.float32} for n in (None, "mxint8")]
+        return torch.cat([mx.linear(a, w, **option) for a in inputs for option in options])
 
     own, expected = native.core.current_streaming(), results()
     try:
@@ -167,7 +168,7 @@ def test_calls_from_several_python_threads():
     w, xs = mx.prepare(mx.quantize(torch.randn(256, 512), "mxfp4")), torch.randn(32, 9, 512)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda x: mx.linear(x, w), xs))
-    assert_product(torch.stack(results), xs.double(), exact_values(w))
+    assert_matmul(torch.stack(results), xs.double(), exact_values(w))
 
 
 def test_more_than_2_to_the_31_elements():
@@ -180,7 +181,7 @@ def test_more_than_2_to_the_31_elements():
     q, row = mx.prepare(q), torch.randn(1, columns)
     assert_identical(q[-1].codes, ends[1].codes)
     result = mx.linear(row, q)
-    assert_product(result[:, [0, -1]], row.double(), exact_values(ends))
+    assert_matmul(result[:, [0, -1]], row.double(), exact_values(ends))
     assert not result[:, 1:-1].any()
 
 
@@ -203,9 +204,11 @@ def test_the_variant_can_be_pinned():
 def test_a_forked_child_does_not_hang():
     code = """
 import os, torch, microscale as mx
+torch.set_num_threads(2)
 x, w = torch.ones(64, 512), mx.prepare(mx.quantize(torch.ones(512, 512), "mxfp4"))
 mx.linear(x, w)
 if os.fork() == 0:
+    torch.set_num_threads(2)
     os._exit(int(mx.linear(x, w)[0, 0].item() != 512))
 print(os.wait()[1])
 """

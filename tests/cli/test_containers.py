@@ -32,9 +32,9 @@ def test_through_every_container_and_back(command, original):
     assert command("convert", "d", "-o", "d", "--force")[0] == 0
     assert_same_weights(mx.load("d"), mx.load("original", "mxfp6_moe"))
     answers = {
-        command("run", name, "def", "--max-new-tokens", 5)[1] for name in ("a", "c.gguf", "d")
+        command("run", name, "def", "--max-new-tokens", 5)[:2] for name in ("a", "c.gguf", "d")
     }
-    assert len(answers) == 1
+    assert [status for status, _ in answers] == [0]
 
     assert command("convert", "c.gguf", "-o", "plain", "--dequantize")[2].count("warning") == 0
     plain = transformers.AutoModelForCausalLM.from_pretrained("plain")

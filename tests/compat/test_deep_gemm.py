@@ -3,7 +3,7 @@ import contextlib
 import oracle
 import pytest
 import torch
-from oracle import assert_product
+from oracle import assert_matmul
 from torch.utils.flop_counter import FlopCounterMode
 
 from microscale.compat import deep_gemm as dg
@@ -65,11 +65,11 @@ def test_dense(backend, kind):
     a, b = activations(5), WEIGHT_CASTS[kind](torch.randn(N, K))
     d = torch.empty(5, N, dtype=torch.bfloat16)
     (dg.fp8_gemm_nt if kind.startswith("fp8") else dg.fp8_fp4_gemm_nt)(a, b, d)
-    assert_product(d, values(a), values(b))
+    assert_matmul(d, values(a), values(b))
     c = torch.randn(5, N)
     d = c.clone()
     dg.fp8_fp4_gemm_nt(a, b, d, c=d)
-    assert_product(d, values(a), values(b), c)
+    assert_matmul(d, values(a), values(b), c)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_contiguous(backend, kind, prefix_sums):
     d = torch.full((512, N), 7, dtype=torch.bfloat16)
     dg.m_grouped_fp8_fp4_gemm_nt_contiguous(a, b, d, layout, use_psum_layout=prefix_sums)
     for group, (first, end) in enumerate(ranges):
-        assert_product(d[first:end], values(a)[first:end], values(b)[group])
+        assert_matmul(d[first:end], values(a)[first:end], values(b)[group])
     assert not d[groups < 0].any()
 
 
@@ -104,7 +104,7 @@ def test_masked(backend, kind):
     d, counts = torch.full((3, 8, N), 7, dtype=torch.bfloat16), [8, 0, 1]
     dg.m_grouped_fp8_gemm_nt_masked(a, b, d, torch.tensor(counts, dtype=torch.int32), 4)
     for group, count in enumerate(counts):
-        assert_product(d[group, :count], values(a)[group, :count], values(b)[group])
+        assert_matmul(d[group, :count], values(a)[group, :count], values(b)[group])
         assert (d[group, count:] == 7).all()
 
 
@@ -119,7 +119,7 @@ def test_recipes_and_the_hopper_names():
     )
     dg.m_grouped_fp8_fp4_gemm_nt_contiguous_sm90_fused_wgmma(flat, b, d[2, 0], rows, gran_k=32)
     for result in d:
-        assert_product(result[0], values(flat), values(b)[0])
+        assert_matmul(result[0], values(flat), values(b)[0])
 
 
 def test_bad_input():
@@ -164,7 +164,7 @@ def test_padding_may_hold_any_scale_and_a_bad_one_shows():
     scales[0, 2], scales[0, 3] = 1.5, 0
     b, d = WEIGHT_CASTS["fp4_g32"](torch.randn(1, N, K)), torch.zeros(1, 4, N)
     dg.m_grouped_fp8_fp4_gemm_nt_masked((data, scales), b, d, torch.tensor([3]), 1)
-    assert_product(d[0, :1], values((data, scales))[0, :1], values(b)[0])
+    assert_matmul(d[0, :1], values((data, scales))[0, :1], values(b)[0])
     assert d[0, 1:3].isnan().all() and not d[0, 3].any()
 
 
@@ -180,7 +180,7 @@ def test_prefix_sums_follow_the_alignment(alignment, either_path, zero_padding):
             a, b, d, ends, use_psum_layout=True, ensure_zero_padding=zero_padding
         )
     for group, (first, end) in enumerate(ranges):
-        assert_product(d[first:end], values(a)[first:end], values(b)[group])
+        assert_matmul(d[first:end], values(a)[first:end], values(b)[group])
     padding = torch.cat([d[100:224], d[424:448], d[449:672]])
     assert (padding == (0 if zero_padding else 7)).all() and (d[672:] == 7).all()
 
@@ -192,7 +192,7 @@ def test_groups_in_any_order(either_path, groups):
     with either_path:
         dg.m_grouped_fp8_gemm_nn_contiguous(a, (b[0].mT, b[1].mT), d, torch.tensor(groups).int())
     for row, group in enumerate(groups):
-        assert_product(d[row, None], values(a)[row, None], values(b)[group] * (group >= 0))
+        assert_matmul(d[row, None], values(a)[row, None], values(b)[group] * (group >= 0))
 
 
 @pytest.mark.parametrize("last", [(64,), (None,), (True, 64), (False,), (False, 64), (64, False)])
@@ -215,9 +215,9 @@ def test_packed_scales(backend, cast, columns):
     dg.m_grouped_fp8_gemm_nt_contiguous(
         (x[1], x_scales[1]), (w, w_scales), d[2, 1], torch.ones(5).int(), **options
     )
-    assert_product(d[0, 0, :3], values(a)[0, :3], values(b)[0])
+    assert_matmul(d[0, 0, :3], values(a)[0, :3], values(b)[0])
     for result, rows in zip(d[:, 1], (2, 5, 5), strict=True):
-        assert_product(result[:rows], values(a)[1, :rows], values(b)[1])
+        assert_matmul(result[:rows], values(a)[1, :rows], values(b)[1])
 
 
 @pytest.mark.parametrize("recipe", [None, (1, 32, 32)])
@@ -228,10 +228,10 @@ def test_blocks_of_32_by_32(recipe):
         torch.empty(3, N),
     )
     dg.fp8_gemm_nt(a, b, d, recipe=recipe)
-    assert_product(d, values(a), values(b))
+    assert_matmul(d, values(a), values(b))
     scales = dg.transform_sf_into_required_layout(b[1], N, K, (1, 32, 32), is_sfa=False)
     dg.fp8_gemm_nt(a, (b[0], scales), d.zero_(), recipe=(1, 32, 32))
-    assert_product(d, values(a), values(b))
+    assert_matmul(d, values(a), values(b))
 
 
 @pytest.mark.parametrize("form", ["nt", "nn", "tn", "tt"])
@@ -246,13 +246,13 @@ def test_transposed_forms(form, kind):
     a, b, d = activations(6), WEIGHT_CASTS[kind](varied(N)), torch.empty(6, N)
     left, right = a if form[0] == "n" else flipped(*a), b if form[1] == "t" else flipped(*b)
     getattr(dg, f"fp8_fp4_gemm_{form}")(left, right, d)
-    assert_product(d, values(a), values(b))
+    assert_matmul(d, values(a), values(b))
 
 
 def test_fp4_bytes_that_are_only_strided():
     a, b, d = activations(2), WEIGHT_CASTS["fp4_g128"](varied(N)), torch.empty(2, N)
     dg.fp8_fp4_gemm_nt_sm90_fused_wgmma(a, (b[0].T.contiguous().T, b[1]), d, gran_k=128)
-    assert_product(d, values(a), values(b))
+    assert_matmul(d, values(a), values(b))
 
 
 def test_a_compiled_call_reads_the_weights_that_it_is_given():
@@ -267,7 +267,7 @@ def test_a_compiled_call_reads_the_weights_that_it_is_given():
         b[0].data[1, 5, 5] += 1
         compiled((a[0], packed(a[1])), b, d, torch.ones(3).int())
         for result in d:
-            assert_product(result, values(a), values(b)[1])
+            assert_matmul(result, values(a), values(b)[1])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -278,10 +278,10 @@ def test_gemms_without_scales(dtype):
     dg.m_grouped_bf16_gemm_nt_masked(a, b, d[1], torch.tensor([0, 2]), 1)
     dg.m_grouped_bf16_gemm_nn_contiguous(a[1], b.mT, d[2, 1], torch.tensor([1, 1, -1]))
     for result in d[:3, 1, :2]:
-        assert_product(result, a[1, :2].double(), b[1].double())
+        assert_matmul(result, a[1, :2].double(), b[1].double())
     assert (d[1, 0] == 7).all() and (d[1, 1, 2] == 7).all() and not d[2, 1, 2].any()
     dg.cublaslt_gemm_nt(a[0], b[0], d[3, 0], c=c)
-    assert_product(d[3, 0], a[0].double(), b[0].double(), c)
+    assert_matmul(d[3, 0], a[0].double(), b[0].double(), c)
 
 
 def test_settings(monkeypatch):

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 import torch
-from oracle import assert_product, exact_values
+from oracle import assert_matmul, exact_values
 from torch.utils.flop_counter import FlopCounterMode
 from torchao.prototype.mx_formats import utils as torchao_layout
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
@@ -29,7 +29,7 @@ def test_to_mxfp8_is_torchaos():
 
 
 @pytest.mark.parametrize("rows", [0, 1, 130])
-def test_the_product(backend, rows):
+def test_the_gemm(backend, rows):
     x, w = torch.randn(rows, 160), mx.quantize(torch.randn(140, 160), "mxfp4")
     scales, data = mslk.to_mxfp8(x)
     arguments = (
@@ -41,7 +41,7 @@ def test_the_product(backend, rows):
     output = torch.empty(rows, 140, dtype=torch.bfloat16)
     assert mslk.mx8mx4bf16(*arguments, output) is output
     assert torch.equal(mslk.mx8mx4bf16(*arguments), output)
-    assert_product(output, exact_values(mx.quantize(x, "mxfp8")), exact_values(w))
+    assert_matmul(output, exact_values(mx.quantize(x, "mxfp8")), exact_values(w))
 
 
 def test_bad_input():
@@ -72,14 +72,14 @@ def grouped_operands(sizes, spare_rows=0):
 
 
 @pytest.mark.parametrize("is_traced", [False, True])
-def test_the_grouped_product(is_traced):
+def test_the_grouped_gemm(is_traced):
     arguments, x, w = grouped_operands([0, 1, 130, 0, 128, 40], spare_rows=100)
     output = torch.full((399, 130), 7, dtype=torch.bfloat16)
     with FlopCounterMode(display=False) if is_traced else contextlib.nullcontext():
         fresh = mslk.mx8mx4bf16_grouped_mm(*arguments)
         assert mslk.mx8mx4bf16_grouped_mm(*arguments, output) is output
     for group, (first, end) in enumerate(itertools.pairwise([0, *arguments[-1].tolist()])):
-        assert_product(fresh[first:end], x[first:end], w[group])
+        assert_matmul(fresh[first:end], x[first:end], w[group])
     assert torch.equal(output[:299], fresh[:299])
     assert not fresh[299:].any() and (output[299:] == 7).all()
 
@@ -108,7 +108,7 @@ def test_the_operators_have_shape_functions_and_compile():
     arguments, x, w = grouped_operands([3, 4])
     for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
         result = run(*arguments, output := torch.zeros(3, 130, dtype=torch.bfloat16))
-        assert_product(output, x[:3], w[0])
-        assert_product(result[3:], x[3:], w[1])
+        assert_matmul(output, x[:3], w[0])
+        assert_matmul(result[3:], x[3:], w[1])
     result = layer(*(torch.empty_like(tensor, device="meta") for tensor in (*arguments, output)))
     assert (result.shape, result.dtype, result.is_meta) == ((7, 130), torch.bfloat16, True)

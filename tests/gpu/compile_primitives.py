@@ -4,20 +4,15 @@ Like compile_ahead.py, it is a script whose arguments are a target and a JSON li
 """
 
 import re
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
+import sass
 import torch
-import triton
-from compile_ahead import main
+from compile_ahead import TARGET, main
 
 from microscale.backends import primitives as p
 from microscale.backends.triton import program, runtime
 from microscale.numerics.gates import Gate
 
-TARGET = runtime.interpreted_target = runtime.GpuTarget(sys.argv[1])
 kernels = {}
 
 
@@ -25,20 +20,12 @@ def compile_launch(kernel, grid, *arguments, **options):
     compiled = kernel.run(*arguments, grid=grid, warmup=True, **runtime.launch_options(options))
     if compiled.hash in kernels:
         return
-    assembly, usage = compiled.asm["ptx" if TARGET.capability else "amdgcn"], "REG:0 STACK:0"
-    if TARGET.capability:
-        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(compiled.asm["cubin"])
-            file.flush()
-            usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    assembly = compiled.asm["ptx" if TARGET.capability else "amdgcn"]
     dots = re.findall(r"(?:wgmma\.mma_|tcgen05\.mma|mma\.sync|v_mfma)\S+", assembly)
     kernels[compiled.hash] = {
         "name": compiled.name,
         "dots": sorted(set(dots)),
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "shared_bytes": compiled.metadata.shared,
+        "spilled_bytes": sass.resources(compiled)["spilled_bytes"] if TARGET.capability else 0,
         "fits": compiled.metadata.shared <= TARGET.shared_bytes,
         "prefetches": "cp.async" in assembly,
         "in_flight": bool(re.search(r"wgmma\.wait_group\S* [1-9]", assembly)),

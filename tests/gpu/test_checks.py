@@ -17,7 +17,7 @@ from microscale.ops.primitive_checks import CHECKS
 ABSENT = ["gguf", "tomli_w", "fastapi", "uvicorn", "pydantic", "llguidance", "torchao", "peft"]
 
 
-def test_a_rehearsal_of_gpu_check(tmp_path):
+def test_a_dry_run_of_gpu_check(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
     )

@@ -100,13 +100,13 @@ def test_fp4_main_loops_keep_their_budgets_on_hopper(kind):
 
 
 # FP4 that misses the budgets for instructions, with the figure that it holds in their place.
-UNFOLDED = {
+OVER_BUDGET = {
     ("gemm", "fp8_g128", "fp4_g32", 16): 260,
     ("gemm", "fp8_g128", "mxfp4", 16, "dense", 2048, False): 370,
     ("gemm", "bfloat16", "mxfp4", 16, "dense", 2048, False): 385,
 }
 SHORT_GROUPS = [
-    *UNFOLDED,
+    *OVER_BUDGET,
     ("gemm", "fp8_g128", "fp4_g128", 1024, "masked"),
     ("gemm", "fp8_g128", "fp8_b128", 1024, "masked"),
     ("gemm", "bfloat16", "mxfp6", 128, "contiguous"),
@@ -133,8 +133,8 @@ def test_the_other_main_loops_on_hopper():
             assert_pipelined(call, kernel)
         if call in SHORT_GROUPS + SHORT_STEPS:
             assert_four_blocks(call, kernel)
-        if call in UNFOLDED:
-            assert kernel["loops"][0]["instructions"] <= UNFOLDED[call], call
+        if call in OVER_BUDGET:
+            assert kernel["loops"][0]["instructions"] <= OVER_BUDGET[call], call
         if call in SHORT_GROUPS:
             assert_weights_in_flight(call, kernel, get_format(call[2]).element.bits)
 

@@ -1,10 +1,10 @@
-"""Tests other GPUs' main loops, unknown formats, bad indices, autotuning and gpu-check."""
+"""Tests other GPUs' main loops, unknown formats, bad indices and autotuning."""
 
 import oracle
 import pytest
 import torch
 import triton
-from oracle import assert_product, exact_values
+from oracle import assert_matmul, exact_values
 from tiny_models import assert_same_logits, tiny, twin
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -59,12 +59,12 @@ def test_each_gpus_mainloop(monkeypatch, plans, target, x_format, w_format, k, m
             mx.quantize(torch.randn(2, 40, k), w_format),
         )
     w, values, bias = mx.prepare(w), exact_values(w), torch.randn(40)
-    assert_product(
+    assert_matmul(
         mx.linear(x[:3], w[1], bias, out_dtype=torch.float32), exact_values(x)[:3], values[1], bias
     )
     result = mx.grouped_linear(x, w, torch.tensor([2, 21]), out_dtype=torch.float32)
-    assert_product(result[:2], exact_values(x)[:2], values[0])
-    assert_product(result[2:], exact_values(x)[2:], values[1])
+    assert_matmul(result[:2], exact_values(x)[:2], values[0])
+    assert_matmul(result[2:], exact_values(x)[2:], values[1])
     assert {plan.mainloop for plan in plans} == {mainloop}
 
 
@@ -74,9 +74,9 @@ def test_tensors_prepared_by_one_backend_serve_the_others(format):
     with mx.use_backend("cpu"):
         panels = mx.prepare(w)
     rows = mx.prepare(panels)
-    assert_product(mx.linear(x, panels), x.double(), exact_values(w))
+    assert_matmul(mx.linear(x, panels), x.double(), exact_values(w))
     with mx.use_backend("cpu"):
-        assert_product(mx.linear(x, rows), x.double(), exact_values(w))
+        assert_matmul(mx.linear(x, rows), x.double(), exact_values(w))
     oracle.assert_identical(mx.dequantize(rows[[129, 3]]), exact_values(w)[[129, 3]].float())
 
 
@@ -148,11 +148,13 @@ def test_expert_ids_out_of_range_are_skipped():
 
 def test_no_call_reads_a_value_back(monkeypatch):
     """On meta tensors anything that a CUDA graph could not capture raises an error."""
-    experts = layer()
-    gate_up, down = (mx.prepare(w) for w in experts[:2])
-    for w in (gate_up, down):
+
+    def on_meta(w):
         own = storage(w)
-        w = from_storage(*own._replace(codes=own.codes.to("meta"), scales=own.scales.to("meta")))
+        return from_storage(*own._replace(codes=own.codes.to("meta"), scales=own.scales.to("meta")))
+
+    experts = layer()
+    gate_up, down = map(on_meta, experts[:2])
     launches = []
     monkeypatch.setattr(
         runtime, "launch", lambda kernel, *arguments, **options: launches.append(kernel)
@@ -197,7 +199,7 @@ def test_autotuning_is_opt_in_and_kept_on_disk(monkeypatch, tmp_path, plans):
     assert timed == [] and plans[-1].tile.block_n == heuristics._TILES["bf16"][0].block_n
 
     monkeypatch.setenv("MICROSCALE_AUTOTUNE", "1")
-    assert_product(mx.linear(x, w), x.double(), exact_values(w))
+    assert_matmul(mx.linear(x, w), x.double(), exact_values(w))
     assert (plans[-1].tile.block_n, plans[-1].tile.stages) == (128, 2)
     (cached,) = tmp_path.glob("microscale/tiles/*")
     for damaged in (False, True):

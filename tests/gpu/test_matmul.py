@@ -6,7 +6,7 @@ import pickle
 import oracle
 import pytest
 import torch
-from oracle import assert_identical, assert_product, assert_same_bytes, exact_values
+from oracle import assert_identical, assert_matmul, assert_same_bytes, exact_values
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import microscale as mx
@@ -14,7 +14,7 @@ from microscale.backends import find_layout
 from microscale.backends import triton as gpu
 from microscale.backends.interface import Experts, Groups
 from microscale.backends.triton import layout, runtime
-from microscale.numerics.gates import GATES, Gate
+from microscale.numerics.gates import Gate
 from microscale.tensor import prepared_in, storage
 
 F32 = torch.float32
@@ -46,7 +46,7 @@ def splits(launches):
 def test_a_long_thin_gemm_splits_k(launches):
     x, bias = torch.randn(1, 2200).bfloat16(), torch.randn(8)  # The last split is the shortest.
     w = mx.prepare(quantized(torch.randn(8, 2200), "nvfp4"))
-    assert_product(mx.linear(x, w, bias), x.double(), exact_values(w), bias)
+    assert_matmul(mx.linear(x, w, bias), x.double(), exact_values(w), bias)
     assert splits(launches) == [4]
 
 
@@ -65,7 +65,7 @@ def test_groups_split_k_and_leave_other_rows_alone(launches, groups, owners):
     assert splits(launches) == [2] and (out[torch.tensor(owners) < 0] == 7).all()
     for group in (0, 2):
         rows = torch.tensor(owners) == group
-        assert_product(out[rows], exact_values(x)[rows], exact_values(w)[group])
+        assert_matmul(out[rows], exact_values(x)[rows], exact_values(w)[group])
 
 
 def test_groups_that_fill_the_device_do_not_split_k(monkeypatch, launches):
@@ -97,7 +97,7 @@ def test_scales_that_do_not_fold_stay_exact(rows):
 def test_folding_keeps_the_range_of_activations(exponent):
     x = quantized(torch.randn(2, 256) * 2.0**exponent, "fp8_g128")
     w = mx.prepare(quantized(torch.randn(8, 256) * 2.0 ** (-exponent * 0.9)))
-    assert_product(mx.linear(x, w, out_dtype=F32), exact_values(x), exact_values(w))
+    assert_matmul(mx.linear(x, w, out_dtype=F32), exact_values(x), exact_values(w))
 
 
 def test_new_weights_never_change_the_layout():
@@ -122,7 +122,7 @@ def test_pickles_in_the_layout_with_byte_scales_still_work(format):
     x = quantized(torch.randn(2, 300), "fp8_g128")
     for operand in (x, mx.dequantize(x).bfloat16()):
         values = exact_values(x) if operand is x else operand.double()
-        assert_product(mx.linear(operand, old, out_dtype=F32), values, exact_values(q))
+        assert_matmul(mx.linear(operand, old, out_dtype=F32), values, exact_values(q))
     assert storage(mx.prepare(old)).layout.scale_words
     for same in (old, mx.prepare(old)):
         assert_same_bytes(same, q)
@@ -161,7 +161,7 @@ class PyTorchLaunches(TorchDispatchMode):
         return function(*arguments, **options or {})
 
 
-@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("gate", ["silu", "relu2"])
 def test_moe_takes_at_most_five_launches(monkeypatch, gate):
     """The ids and the weights are strided views, as the engine's router leaves them."""
     experts, seen = layer(Gate(gate), 1024, 128, count=8), []

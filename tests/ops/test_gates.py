@@ -130,9 +130,9 @@ def test_bad_gates_are_refused(options, message):
         mx.moe(*layer(CASES[0], 2)[0], **options)
 
 
-def test_a_gate_pickled_by_the_last_release_still_loads():
+def test_a_gate_pickled_as_name_alpha_and_limit_still_loads():
     stored = (
-        b"cmicroscale.numerics.gates\nGate\n)\x81(dVname\nVclamped_swiglu\nsValpha\nF1.5\n"
+        b"cmicroscale.backends.interface\nGate\n)\x81(dVname\nVclamped_swiglu\nsValpha\nF1.5\n"
         b"sVlimit\nF4.0\nsb."
     )
     assert pickle.loads(stored).formula == Gate("clamped_swiglu", 1.5, 4.0).formula

@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from oracle import assert_identical, assert_product
+from oracle import assert_identical, assert_matmul
 
 import microscale as mx
 from microscale.tensor import storage
@@ -30,8 +30,8 @@ def test_every_code_under_scales_of_either_sign(backend, rows):
     assert_identical(mx.dequantize(w), values.float())
     for format in (None, "mxint8", "mxfp4"):
         result = mx.linear(x, w, activation_format=format, out_dtype=torch.float32)
-        assert_product(result, oracle.rounded(x, format), values)
-    assert_product(mx.linear(q[:rows], w, out_dtype=torch.float32), values[:rows], values)
+        assert_matmul(result, oracle.rounded(x, format), values)
+    assert_matmul(mx.linear(q[:rows], w, out_dtype=torch.float32), values[:rows], values)
 
 
 @pytest.mark.parametrize("rows", [1, 9])

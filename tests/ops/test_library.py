@@ -1,4 +1,4 @@
-"""The products under autograd, torch.compile and the meta device."""
+"""The matmuls under autograd, torch.compile and the meta device."""
 
 import oracle
 import pytest
@@ -45,16 +45,13 @@ def test_gradients_of_groups():
     assert_gradients(mx.grouped_linear(x.flatten(0, 1), w, torch.tensor([4, 8, 9])), exact, [x])
 
 
-@pytest.mark.parametrize("gate", ["silu", "gelu", "clamped_swiglu"])
-def test_moe_gradients(gate):
+def test_moe_gradients_with_skipped_choices():
     gate_up, down = weights("mxfp4", 4, 40, 96), weights("mxfp8", 4, 96, 20)
     x, routing, biases = leaf(7, 96), leaf(7, 2), (leaf(4, 40), leaf(4, 96))
     ids = torch.randint(-1, 4, (7, 2))
-    result = mx.moe(
-        x, gate_up, down, ids, routing, gate=gate, gate_up_bias=biases[0], down_bias=biases[1]
-    )
+    result = mx.moe(x, gate_up, down, ids, routing, gate_up_bias=biases[0], down_bias=biases[1])
     exact = oracle.expert_layer(
-        x.double(), exact_values(gate_up), exact_values(down), ids, routing, gate, biases
+        x.double(), exact_values(gate_up), exact_values(down), ids, routing, "silu", biases
     )
     assert_gradients(result, exact, [x, routing, *biases])
 

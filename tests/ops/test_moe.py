@@ -51,7 +51,9 @@ def test_moe_matches_float64(backend, format, tokens):
 @pytest.mark.parametrize("activation_format", oracle.ROW_WISE)
 def test_activation_format_rounds_both_inputs(backend, activation_format):
     x, *rest = layer("mxfp4", 4)
-    exact = expected(oracle.rounded(x, activation_format), *rest, rounding=activation_format)
+    exact = expected(
+        oracle.rounded(x, activation_format), *rest, activation_format=activation_format
+    )
     assert_close(mx.moe(x, *rest, activation_format=activation_format), exact)
 
 

@@ -5,7 +5,7 @@ import math
 import oracle
 import pytest
 import torch
-from oracle import assert_identical, assert_product, exact_values
+from oracle import assert_identical, assert_matmul, exact_values
 from primitive_runs import assert_close, compiled, owner, run, stateless_step, values
 
 import microscale as mx
@@ -48,16 +48,16 @@ def test_float_linear(backend, rows):
         weight = torch.randn(groups, n, k).to(dtype)
         matrix = torch.block_diag(*weight.double())
         result = run(p.Linear, groups * n, [x], weight.squeeze(0), bias)
-        assert_product(result, x.double(), matrix, bias)
+        assert_matmul(result, x.double(), matrix, bias)
     weight = torch.randn(19, 18)
     result = run(p.Linear, 19, [x], weight, input_dtype=torch.bfloat16)
-    assert_product(result, x.bfloat16().double(), weight.double())
+    assert_matmul(result, x.bfloat16().double(), weight.double())
 
 
 def test_bfloat16_linear_in_whole_tiles(variant):
     x, weight, bias = torch.randn(85, 96), torch.randn(352, 96).bfloat16(), torch.randn(352)
     whole = run(p.Linear, 352, [x], weight, bias, input_dtype=torch.bfloat16)
-    assert_product(whole, x.bfloat16().double(), weight.double(), bias)
+    assert_matmul(whole, x.bfloat16().double(), weight.double(), bias)
     for rows in (1, 16, 17, 33):
         part = run(p.Linear, 352, [x[-rows:]], weight, bias, input_dtype=torch.bfloat16)
         assert torch.equal(part, whole[-rows:])
@@ -84,7 +84,7 @@ def test_linears_that_share_an_input(backend, rows):
     ):
         format = op.activation_format
         exact = oracle.rounded(x if format else x.to(op.input_dtype), format)
-        assert_product(result, exact, exact_values(op.weight), op.bias)
+        assert_matmul(result, exact, exact_values(op.weight), op.bias)
 
 
 def test_columns_and_join(backend):

@@ -130,15 +130,16 @@ def send(server, body, missing=0):
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
-def test_a_full_queue_and_a_client_that_leaves(server, is_streamed):
-    worker, steps = server.service.worker, server.service.metrics.registry.get_sample_value
-    before = steps("microscale_generated_tokens_total")
+def test_a_full_queue_and_a_client_that_leaves(server, monkeypatch, is_streamed):
+    worker, steps = server.service.worker, []
+    step = worker._engines[0].step
+    monkeypatch.setattr(worker._engines[0], "step", lambda: steps.append(None) or step())
     with send(server, ENDLESS | {"n": 64, "stream": is_streamed}):
         wait_until(lambda: worker.sequences == 64)
         with pytest.raises(openai.RateLimitError, match="limit of 64"):
             server.client.completions.create(model="tiny", prompt="a")
     wait_until(lambda: not worker.sequences)
-    assert steps("microscale_generated_tokens_total") - before < 64 * 1000
+    assert len(steps) < 1000
     assert server.client.completions.create(model="tiny", prompt="a", n=64, max_tokens=1).choices
 
 

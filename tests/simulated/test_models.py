@@ -14,6 +14,7 @@ from tiny_models import assert_same_weights, tiny
 import microscale as mx
 from microscale.models.engine.requests import NoTokenError, Request
 from microscale.models.engine.scheduler import Engine
+from microscale.models.engine.states import States
 from microscale.models.penalties import Penalties
 from microscale.models.sampling import Sampling
 
@@ -82,9 +83,18 @@ def test_a_bias_that_leaves_no_token():
         mx.generate(model, [[5]], logit_bias=bias)
 
 
-def test_a_long_prompt_is_reused():
+def test_a_long_prompt_is_reused(monkeypatch):
+    matches, find = [], States.find
+
+    def watch(states, key):
+        matches.append(find(states, key))
+        return matches[-1]
+
+    monkeypatch.setattr(States, "find", watch)
     for end in (5, 6):
+        matches.clear()
         assert_generates_like(*pair("qwen3_moe"), [[*range(10, 80), end]], steps=2)
+    assert matches and all(match.length for match in matches)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import microscale as mx
 pytestmark = pytest.mark.parametrize("format", ["mxfp4", "mxfp6", "nvfp4", "fp8_b128"])
 
 
-def products(format, device, activation_format):
+def matmuls(format, device, activation_format):
     generator = torch.Generator().manual_seed(0)
     shapes = (6, 72), (3, 80, 72), (3, 72, 40), (3, 80), (6, 2)
     x, gate_up, down, bias, weights = (
@@ -36,14 +36,14 @@ def products(format, device, activation_format):
 
 @pytest.mark.parametrize("activation_format", [None, "mxfp8"])
 def test_kernels(format, activation_format):
-    found, log = products(format, SIM, activation_format)
+    found, log = matmuls(format, SIM, activation_format)
     assert not log
-    torch.testing.assert_close(found, products(format, "cpu", activation_format)[0])
+    torch.testing.assert_close(found, matmuls(format, "cpu", activation_format)[0])
 
 
 def test_the_reference_backend_mixes_no_devices(format):
     with mx.use_backend("reference"):
-        found, expected = (products(format, device, None)[0] for device in (SIM, "cpu"))
+        found, expected = (matmuls(format, device, None)[0] for device in (SIM, "cpu"))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 

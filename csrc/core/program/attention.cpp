@@ -59,7 +59,7 @@ class PagedAttention : public Operation {
   }
 
   void run(const Frame& frame) const override {
-    const Pool pool = frame.pool(pool_, cache_.dtype, cache_.heads * cache_.head_size());
+    const Pool pool = frame.pool(pool_, cache_.dtype, cache_.heads * cache_.head_page_size());
     auto& all_queries = reused_vector<Queries>();
     auto& tasks = reused_vector<Task>();
     const int64_t shared_floats = plan(frame, pool, all_queries, tasks);

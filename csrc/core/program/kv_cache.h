@@ -10,10 +10,12 @@ struct KvCache {
 
   // The columns of a head's page, and its size in elements of `dtype`.
   int64_t width() const { return layout.key_dim + (layout.is_latent ? 0 : layout.value_dim); }
-  int64_t head_size() const { return kPage * (width() + (format ? width() / kCacheBlock : 0)); }
+  int64_t head_page_size() const {
+    return kPage * (width() + (format ? width() / kCacheBlock : 0));
+  }
 
   char* head_page(const Pool& pool, int64_t page, int64_t head) const {
-    return pool.data + page * pool.entry_bytes + head * head_size() * size_of(dtype);
+    return pool.data + page * pool.entry_bytes + head * head_page_size() * size_of(dtype);
   }
 
   // Stores one head's key and value at `slot` of its page. `scratch` holds 2 * width() floats.

@@ -133,7 +133,7 @@ Bound bind_float_linear(Fields& fields) {
       const int64_t tokens = std::min(kTaskTokens, frame.rows - token);
       const int64_t count = std::min(task_rows, rows - row), first = group * rows + row;
       float* to = frame.row(out, token) + first;
-      const DenseGemm dots{x + token * input.x.width + group * columns,
+      const DenseGemm task{x + token * input.x.width + group * columns,
                            tokens,
                            input.x.width,
                            element_at(weight, first * columns),
@@ -143,9 +143,9 @@ Bound bind_float_linear(Fields& fields) {
                            to,
                            out.width};
       if (tiles) {
-        frame.table.dense_tile_gemm(dots, tiles + token / kTileRows * (columns / 32));
+        frame.table.dense_tile_gemm(task, tiles + token / kTileRows * (columns / 32));
       } else {
-        frame.table.dense_gemm(dots);
+        frame.table.dense_gemm(task);
       }
       if (bias.dtype == Dtype::kNone) return;
       float biases[kMaxRows];

@@ -190,7 +190,7 @@ def _matmul(*arguments: Any) -> Tensor:
 
 
 @_matmul.register_fake
-def _multiply_shape(*arguments: Any) -> Tensor:
+def _matmul_shape(*arguments: Any) -> Tensor:
     x, w, *_, dtype = unflatten(arguments, 2)
     return torch.empty(_result_shape(x, w), dtype=dtype, device=x.device)
 
@@ -200,13 +200,13 @@ def _multiply_shape(*arguments: Any) -> Tensor:
     mutates_args=(),
     schema=f"({flat_schema('w')}, Tensor? ends, Tensor? counts, Tensor gradient) -> Tensor",
 )
-def _multiply_backward(*arguments: Any) -> Tensor:
+def _matmul_backward(*arguments: Any) -> Tensor:
     w, ends, counts, gradient = unflatten(arguments, 1)
     return matmul_gradient(gradient, w, Groups(ends, counts))
 
 
-@_multiply_backward.register_fake
-def _multiply_backward_shape(*arguments: Any) -> Tensor:
+@_matmul_backward.register_fake
+def _matmul_backward_shape(*arguments: Any) -> Tensor:
     w, *_, gradient = unflatten(arguments, 1)
     return torch.empty(*gradient.shape[:-1], w.shape[-1], dtype=torch.float32, device=w.device)
 
@@ -222,7 +222,7 @@ def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if ctx.needs_input_grad[0]:
-        gradients[0] = _multiply_backward(*saved_arguments(ctx), gradient)
+        gradients[0] = _matmul_backward(*saved_arguments(ctx), gradient)
     if ctx.needs_input_grad[_BIAS]:
         rows = gradient.reshape(math.prod(gradient.shape[:-1]), gradient.shape[-1])
         gradients[_BIAS] = rows.sum(0, dtype=torch.float32)

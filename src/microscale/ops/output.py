@@ -17,7 +17,7 @@ def refuse_out_with_gradient(out: Tensor | None) -> None:
     if out is not None:
         raise RuntimeError(
             "out= cannot carry a gradient, but an argument requires one; "
-            "leave out= away, or use torch.no_grad()"
+            "call it without out=, or use torch.no_grad()"
         )
 
 

@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp
 
 from .errors import ApiError
-from .gate import Gate
+from .middleware import RequestMiddleware
 from .protocol import Body, ChatBody, CompletionBody
 from .responses import ChatWriter, CompletionWriter, Json, Vocabulary, Writer
 from .service import Service
@@ -73,7 +73,7 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
     def count(status: int) -> None:
         service.metrics.requests.labels(status).inc()
 
-    return Gate(app, api_key, service.limits.body_bytes, count)
+    return RequestMiddleware(app, api_key, service.limits.body_bytes, count)
 
 
 async def _respond(writer: Writer, events: AsyncIterator[Event], body: Body) -> Response:
@@ -93,7 +93,7 @@ async def _respond(writer: Writer, events: AsyncIterator[Event], body: Body) -> 
 
 
 def _dumps(value: Any) -> str:
-    # Escapes keep U+2028 and its kin, at which some clients split lines, out of the stream.
+    # ASCII escapes keep out Unicode line separators such as U+2028, at which some clients split.
     return json.dumps(value, separators=(",", ":"))
 
 
@@ -109,7 +109,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def _invalid(found: Any) -> ApiError:
-    """Words pydantic's finding. Its location names a union's members too, which are left out."""
+    """Turns a pydantic error into ours. Its location also names union members, left out here."""
     if found["type"] == "json_invalid":
         return ApiError(f"the body is not JSON: {found['ctx']['error']}")
     steps = [str(step) for step in found["loc"][1:]]

@@ -40,7 +40,7 @@ class Ticket:
 
 
 class Worker:
-    """Engines take turns, a step each. `select` makes the model fit the one with that index."""
+    """Steps the engines in turn. `select(index)` activates that engine's LoRA adapter."""
 
     def __init__(self, engines: list[Engine], select: Callable[[int], None]) -> None:
         self._engines, self._select = engines, select

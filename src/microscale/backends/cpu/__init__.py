@@ -5,14 +5,13 @@ import warnings
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ...formats import Format
 from ...tensor import QuantizedTensor, empty_quantized, format_of, storage, unprepared
 from ..interface import Experts, Groups, Operand
 from ..primitives import Primitives
 from . import native, program
-from .native import ByteColumns, TensorArgument, argument, buffer
+from .native import ByteColumns, TensorArgument, argument, buffer, to_dlpack
 from .panels import LAYOUTS, Panels, is_prepared, prepare
 
 __all__ = ["LAYOUTS", "prepare"]

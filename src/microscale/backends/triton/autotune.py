@@ -33,7 +33,8 @@ def find_tile(problem: Problem, device: torch.device, run: Callable[[Tile], None
             return choose_tile(problem)  # Timing would break the CUDA graph capture.
         with torch.cuda.device(device if device.type == "cuda" else -1):
             _best[path] = min(candidates(problem), key=lambda tile: _time(run, tile))
-        _store(path, repr(_best[path]))
+        with contextlib.suppress(OSError):  # The tile still serves this process.
+            _store(path, repr(_best[path]))
     return _best[path]
 
 

@@ -30,11 +30,11 @@ class RowMap(NamedTuple):
 
 
 def _in_words(scales: Tensor) -> Tensor:
-    """Views byte scales four to an int32 if they lie so, because only words are prefetched."""
+    """Views aligned byte scales four to an int32, because only words are prefetched."""
     *strides, last = scales.stride()
     sizes = (*strides, scales.shape[-1], scales.storage_offset(), scales.data_ptr())
-    lies_so = scales.dtype == torch.uint8 and last == 1 and not any(size % 4 for size in sizes)
-    return scales.view(torch.int32) if lies_so and scales.numel() else scales
+    is_aligned = scales.dtype == torch.uint8 and last == 1 and not any(size % 4 for size in sizes)
+    return scales.view(torch.int32) if is_aligned and scales.numel() else scales
 
 
 class Gemm:

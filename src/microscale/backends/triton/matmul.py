@@ -47,8 +47,8 @@ def moe(
 ) -> None:
     """Sorts, runs two GEMMs and combines. A first GEMM that splits K takes a fifth launch.
 
-    With a bfloat16 `x`, the values between the GEMMs are bfloat16 if `out` is too, or with
-    `keeps_input_dtype`. Otherwise they are float32, which takes three dots in place of one.
+    With a bfloat16 `x` and no `activation_format`, the values between the GEMMs are bfloat16 if
+    `out` is too, or with `keeps_input_dtype`. Otherwise they are float32, which takes three dots.
     """
     (tokens, top_k), (count, hidden, inner) = expert_ids.shape, experts.down.shape
     if 0 in (out.numel(), top_k, count):

@@ -88,10 +88,8 @@ def linear(op: p.Linear, x: Held, width: int, dtype: torch.dtype) -> Held:
     weight, bias = op.weight, op.bias
     if not isinstance(weight, Tensor):
         out, format = x.empty(width, dtype), get_activation_format(op.activation_format)
-        if format is None:
-            matmul(x.dense(op.input_dtype), weight, Groups(), bias, None, out)
-        else:
-            matmul(x.quantized(format), weight, Groups(), bias, None, out.unsqueeze(1))
+        rows = x.dense(op.input_dtype) if format is None else x.quantized(format)
+        matmul(rows, weight, Groups(), bias, None, out)
         return Held(out)
     is_uniform = weight.dtype == op.input_dtype and (bias is None or bias.dtype == weight.dtype)
     if is_uniform and weight.ndim == 2:  # This is the model's own layer, and rounds as it does.

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import ALL, DTYPES, MX, ROW_WISE, SPECS, assert_identical, assert_product, exact_values
+from oracle import ALL, DTYPES, MX, ROW_WISE, SPECS, assert_identical, assert_matmul, exact_values
 
 import microscale as mx
 
@@ -23,17 +23,17 @@ def test_linear_matches_float64_for_every_pair(backend, format, rows):
     w, bias, x = weights(format, 70, 290), torch.randn(70), torch.randn(rows, 290)
     values = exact_values(w)
     for dtype in DTYPES:
-        assert_product(
+        assert_matmul(
             mx.linear(x.to(dtype), w, bias.to(dtype)), x.to(dtype).double(), values, bias.to(dtype)
         )
-        assert_product(mx.linear(x.to(dtype), w, out_dtype=F32), x.to(dtype).double(), values)
+        assert_matmul(mx.linear(x.to(dtype), w, out_dtype=F32), x.to(dtype).double(), values)
     for name in ROW_WISE:
-        assert_product(
+        assert_matmul(
             mx.linear(x, w, bias, activation_format=name), oracle.rounded(x, name), values, bias
         )
     for name in ALL:
         q = mx.quantize(x, name)
-        assert_product(mx.linear(q, w, out_dtype=F32), exact_values(q), values)
+        assert_matmul(mx.linear(q, w, out_dtype=F32), exact_values(q), values)
 
 
 @given(
@@ -51,7 +51,7 @@ def test_linear_of_any_size(backend, rows, n, k, format, activation_format, dtyp
         mx.quantize(torch.randn(n, k) ** power, format),
     )
     result = mx.linear(x, w, activation_format=activation_format, out_dtype=F32)
-    assert_product(result, oracle.rounded(x, activation_format), exact_values(w))
+    assert_matmul(result, oracle.rounded(x, activation_format), exact_values(w))
 
 
 @pytest.mark.parametrize("format", MX)
@@ -85,7 +85,8 @@ def test_no_operand_is_rounded_again(backend, format, dtype):
     w = weights(format, 20, 256)
     assert torch.equal(mx.linear(torch.eye(256, dtype=dtype), w, out_dtype=F32), mx.dequantize(w).T)
 
-    identity = mx.quantize(torch.eye(512), "mxfp4" if format == "nvfp4" else format, "rceil")
+    with mx.use_backend("reference"):
+        identity = mx.quantize(torch.eye(512), "mxfp4" if format == "nvfp4" else format, "rceil")
     if format == "nvfp4":  # elements of 4, under E4M3 scales of 1
         ones = torch.full((512, 32), 0x38, dtype=torch.uint8)
         identity = mx.QuantizedTensor(format, identity.codes, ones, None, torch.tensor(0.25))
@@ -105,10 +106,10 @@ def test_integer_sums_do_not_saturate(backend, format, rows):
     for code in (127, 128, 129):
         codes = torch.full((rows, 256), code, dtype=torch.uint8)
         x = mx.QuantizedTensor("mxint8", codes, torch.full((rows, 8), 127, dtype=torch.uint8))
-        assert_product(mx.linear(x, w, out_dtype=F32), exact_values(x), exact_values(w))
+        assert_matmul(mx.linear(x, w, out_dtype=F32), exact_values(x), exact_values(w))
     for value in (255 / 128, -255 / 128, 1.98, 2 - 2.0**-21):
         x = torch.full((rows, 256), value)
-        assert_product(mx.linear(x, w), x.double(), exact_values(w), random=False)
+        assert_matmul(mx.linear(x, w), x.double(), exact_values(w), random=False)
 
 
 @pytest.mark.parametrize("format", ALL)
@@ -121,7 +122,7 @@ def test_opposite_extremes_cancel(backend, format, exponent, rows):
         result = mx.linear(x, w, activation_format=name, out_dtype=F32)
         # Documented: a GPU's weights end where bfloat16 does, at 2^-133.
         values = mx.dequantize(w, torch.bfloat16 if backend == "triton" and format in MX else F32)
-        assert_product(result, oracle.rounded(x, name), values.double())
+        assert_matmul(result, oracle.rounded(x, name), values.double())
 
 
 @pytest.mark.parametrize(
@@ -170,9 +171,9 @@ def test_tails_ignore_their_surroundings(backend, format, k):
     for rows in (1, 5):
         x = surrounded(torch.randn(rows, k).bfloat16())[0]
         out, memory = surrounded(torch.zeros(rows, 19))
-        assert_product(mx.linear(x, hostile(w), out=out), x.double(), exact_values(w))
+        assert_matmul(mx.linear(x, hostile(w), out=out), x.double(), exact_values(w))
         q = mx.quantize(x, format)
-        assert_product(mx.linear(hostile(q), hostile(w), out=out), exact_values(q), exact_values(w))
+        assert_matmul(mx.linear(hostile(q), hostile(w), out=out), exact_values(q), exact_values(w))
         assert (memory[:4096] == 0xFF).all() and (memory[-4096:] == 0xFF).all()
 
 
@@ -194,8 +195,8 @@ def test_ragged_and_empty_groups(backend, format, activation_format):
     assert not unused.any()
     for group, count in enumerate(counts):
         x = oracle.rounded(padded[group, :count], activation_format)
-        assert_product(parts[group], x, exact_values(w)[group])
-        assert_product(masked[group, :count], x, exact_values(w)[group])
+        assert_matmul(parts[group], x, exact_values(w)[group])
+        assert_matmul(masked[group, :count], x, exact_values(w)[group])
         assert not masked[group, count:].any()
 
 
@@ -205,7 +206,7 @@ def test_masked_rows_of_quantized_activations(backend, format):
     w, out = weights("mxfp4", 2, 9, 64), torch.full((2, 131, 9), 7.0)
     assert mx.masked_linear(x, w, torch.tensor([2, 130]), out=out) is out
     for group, count in enumerate([2, 130]):
-        assert_product(out[group, :count], exact_values(x)[group, :count], exact_values(w)[group])
+        assert_matmul(out[group, :count], exact_values(x)[group, :count], exact_values(w)[group])
         assert (out[group, count:] == 7).all()
 
 
@@ -213,14 +214,14 @@ def test_quantized_activations_are_rounded_again_only_to_another_format(backend)
     x, w = mx.quantize(torch.randn(3, 64), "mxfp6", "ceil"), weights("mxfp4", 9, 64)
     assert_identical(mx.linear(x, w, activation_format="mxfp6"), mx.linear(x, w))
     again = oracle.rounded(mx.dequantize(x), "mxfp4")
-    assert_product(mx.linear(x, w, activation_format="mxfp4"), again, exact_values(w))
+    assert_matmul(mx.linear(x, w, activation_format="mxfp4"), again, exact_values(w))
 
 
 def test_a_global_scale_for_each_row_of_the_weights(backend):
     q = mx.quantize(torch.randn(40, 48), "nvfp4")
     w = mx.QuantizedTensor("nvfp4", q.codes, q.scales, global_scale=torch.randn(40, 1) * 9)
     for x in (torch.randn(1, 48).bfloat16(), torch.randn(7, 48)):
-        assert_product(mx.linear(x, w, out_dtype=F32), x.double(), exact_values(w))
+        assert_matmul(mx.linear(x, w, out_dtype=F32), x.double(), exact_values(w))
 
 
 @pytest.mark.parametrize("format", ALL)
@@ -281,12 +282,12 @@ def test_tiles_with_every_kind_of_tail(variant, format, rows, n, k):
     w, x = mx.quantize(values, format), torch.randn(rows, k)
     for dtype in DTYPES:
         result = mx.linear(x.to(dtype), w, out_dtype=F32)
-        assert_product(result, x.to(dtype).double(), exact_values(w))
+        assert_matmul(result, x.to(dtype).double(), exact_values(w))
 
 
 def test_more_rows_than_are_staged_at_once():
     x, w = torch.randn(2500, 2100), weights("mxfp4", 17, 2100)
-    assert_product(mx.linear(x, w), x.double(), exact_values(w))
+    assert_matmul(mx.linear(x, w), x.double(), exact_values(w))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What every request passes first: the API key, the limit on size, and a watch on its client."""
+"""ASGI middleware: checks the API key and the body's size, and notices a client that leaves."""
 
 import contextlib
 import secrets
@@ -13,7 +13,7 @@ _BODY_SECONDS = 60  # A client that stalls must not hold memory, or a shutdown, 
 _CLIENT_LEFT = 499
 
 
-class Gate:
+class RequestMiddleware:
     """ASGI middleware. It cancels the handler of a client that leaves.
 
     A handler puts what it holds into `request.state.cleanup`, which closes however the request

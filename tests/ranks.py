@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+from unittest import mock
 
 import cloudpickle
 
@@ -67,3 +68,11 @@ class Ranks:
         for process, _ in self.workers:
             process.kill()
         self.workers = []
+
+
+def with_bytes_read(load):
+    """Returns load(), and the number of bytes that it read from checkpoints."""
+    from microscale.checkpoints.raw_files import OpenFile
+
+    with mock.patch.object(OpenFile, "read", autospec=True, side_effect=OpenFile.read) as read:
+        return load(), sum(call.args[2] for call in read.call_args_list)

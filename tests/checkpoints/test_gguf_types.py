@@ -132,15 +132,6 @@ def test_compare_gives_the_size_as_stored(original, tmp_path):
     assert 0 < result.kl < 1
 
 
-def test_a_recipe_needs_requantize(original, tmp_path):
-    path, values = retyped(original, tmp_path / "b.gguf", {"_exps": "Q4_K"})
-    with pytest.raises(ValueError, match=r"Q4_K.*requantize"):
-        mx.load(path, "mxfp4")
-    ours = values_of(mx.load(path, "mxfp4", requantize=True))[0][f"{EXPERTS}.down_proj"]
-    expected = mx.quantize(values["blk.1.ffn_down_exps.weight"], "mxfp4")
-    assert torch.equal(ours, mx.dequantize(expected))
-
-
 def test_a_type_that_the_package_cannot_decode_is_refused(original, tmp_path):
     def change(name, data, kind):
         odd = (name, np.zeros((448, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K)

@@ -1,8 +1,8 @@
 """Loading the layouts that others publish."""
 
 import pytest
-from published import publish, write_deepseek, write_gpt_oss, write_nvfp4
-from tiny_models import assert_same_logits, assert_same_weights, tiny, values_of
+from published import write_deepseek, write_gpt_oss, write_nvfp4
+from tiny_models import assert_same_logits, assert_same_weights, values_of
 
 import microscale as mx
 
@@ -36,25 +36,3 @@ def test_nvfp4_experts_keep_a_global_scale_each(tmp_path, layout):
 def test_deepseek_block_fp8(tmp_path, inner, formats):
     write_deepseek(tmp_path, inner)
     check(tmp_path, {"fp8_b128"} | formats)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"quant_method": "gptq"}, "quant_method 'gptq'"),
-        ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "INT4_AWQ"),
-        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size"),
-        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "cannot apply"),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "config_groups": {"a": {"weights": {"num_bits": 3}}},
-            },
-            "num_bits 3",
-        ),
-    ],
-)
-def test_other_schemes_are_refused(tmp_path, settings, message):
-    publish(tiny("llama"), tmp_path, settings, lambda key, tensor: None)
-    with pytest.raises(ValueError, match=message):
-        mx.load(tmp_path / "published")

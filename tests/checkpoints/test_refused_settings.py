@@ -28,6 +28,10 @@ def quark(weight=FP4, **more):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"quant_method": "gptq"}, "quant_method 'gptq'"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "cannot apply"),
+        (compressed({"num_bits": 3}), "num_bits 3"),
+        (modelopt("INT4_AWQ"), "INT4_AWQ"),
         (compressed(INT4 | {"symmetric": False}), "symmetric False"),
         (compressed(INT4 | {"actorder": "group"}), "actorder 'group'"),
         (compressed(INT4 | {"group_size": 16}), "group_size 16"),

@@ -195,6 +195,7 @@ def test_codecs_compile_to_exact_arithmetic(target):
     ]
     for call, kernels in compiled(target, calls):
         assert len(kernels) == (3 if call[1] == "nvfp4" else 2)
+        # The pattern is PTX's, so on gfx950 this shows only that the codecs compile.
         assert not any(kernel["flushes"] for kernel in kernels), call
 
 

@@ -10,6 +10,7 @@ from tiny_models import assert_same_logits, tiny, values_of
 from torch import nn
 
 import microscale as mx
+from microscale import rollout
 from microscale.models import layers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # about unpacked convolutions
@@ -104,6 +105,8 @@ def test_a_checkpoint_with_packed_routers_keeps_its_values(architecture, tmp_pat
     formats = values_of(model)[1]
     assert any(ROUTERS[architecture] in name for name in formats)
     assert_same_logits(mx.load(tmp_path), rounded(original, formats))
+    with pytest.warns(match="routers that are stored packed"):
+        assert_same_logits(rollout.Engine(tmp_path, "mxfp6").model, rounded(original, formats))
 
 
 def test_an_override_may_leave_a_router_alone_but_not_pack_it():

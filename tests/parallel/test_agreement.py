@@ -8,10 +8,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import with_bytes_read
 from tiny_models import blocky, logits, trained_tokenizer, twin
 
 import microscale as mx
-from microscale.checkpoints.raw_files import OpenFile
 from microscale.parallel import ExpertParallel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # about other engines
@@ -93,12 +93,9 @@ def test_copies_of_a_checkpoint_are_each_read_once(on_ranks, saved, tmp_path):
     experts = sum(p.nbytes for p in model.parameters() if p.ndim == 3)
 
     def bytes_read(load):
-        read, sizes = OpenFile.read, []
-        OpenFile.read = lambda self, offset, count: sizes.append(count) or read(self, offset, count)
-        loaded = load()
-        OpenFile.read = read
+        loaded, size = with_bytes_read(load)
         assert_logits(loaded, expected)
-        return sum(sizes)
+        return size
 
     whole = bytes_read(lambda: mx.load(path, "mxfp4_moe"))
     read = on_ranks(3, lambda rank: bytes_read(lambda: spread([path, path, tmp_path / "b"][rank])))

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import with_bytes_read
 from tiny_models import blocky, trained_tokenizer
 
 import microscale as mx
-from microscale.checkpoints.raw_files import OpenFile
 from microscale.models.modules import PackedExperts
 
 pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:llama.cpp builds")
@@ -46,11 +46,8 @@ def test_ranks_with_their_own_prompts(
     )
 
     def load(**options):
-        read, sizes = OpenFile.read, []
-        OpenFile.read = lambda self, offset, count: sizes.append(count) or read(self, offset, count)
-        loaded = mx.load(path, recipe, activation_format=activation_format, **options)
-        OpenFile.read = read
-        return loaded, sum(sizes)
+        options["activation_format"] = activation_format
+        return with_bytes_read(lambda: mx.load(path, recipe, **options))
 
     def run(rank):
         (whole, all_read), (part, own_read) = load(), load(expert_parallel=dist.group.WORLD)

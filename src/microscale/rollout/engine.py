@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from ..models.packing import embedding_weight
 from ..models.plan import describe_origin
 from ..models.recipe import Recipe, RecipeLike
 from ..models.special_tokens import inherit_special_tokens
+from ..ops.codec import dequantize
 from ..tensor import QuantizedTensor
 from .loader import Received, WeightLoader, complete_tensors, copy_of, same_values
 from .lora import NamedTensors, unwrapped
@@ -152,10 +154,9 @@ class Engine:
             if name in shared and self._loader.formats.get(name) != get_format(stored.format):
                 raise other_recipe(name, shared[name])
             if stored.is_packed and name in routers:
-                raise ValueError(
-                    f"{name} is a router in {stored.format}, but an Engine keeps routers in "
-                    "floats; make the engine from the float model"
-                )
+                message = "routers that are stored packed become floats, as the policy has them"
+                warnings.warn(message, stacklevel=1)
+                stored = stored.mapped(dequantize, "float32")
             if stored.is_packed and name not in self._loader.formats:
                 raise ValueError(
                     f"{name} is {stored.format} already, but the recipe leaves it out; give it a "

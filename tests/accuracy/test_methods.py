@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tiny_models import MOE, SAMPLE_TEXT, assert_same_weights, blocky, trained_t
 
 import microscale as mx
 from microscale.accuracy import budget, methods
+from microscale.accuracy.budget import cheapest_within
 from microscale.checkpoints import no_progress, no_stages
 from microscale.checkpoints.saving import checkpoint_of
 from microscale.formats import FORMAT_NAMES, FORMATS, Element, Format
@@ -175,6 +177,12 @@ def test_max_kl(command, original, tmp_path):
     status, _, err = command(*arguments, fine / 100, "-o", "b")
     assert status == 1 and re.search("no mix reaches .* the best, of .* has", err)
     assert not (tmp_path / "b").exists()
+
+
+def test_max_kl_leaves_room_for_the_error_of_other_text():
+    kls = [1.0, 0.9, 0.8, 0.7, 0.6]
+    found = [SimpleNamespace(kl=kl, kl_standard_error=0.1) for kl in kls]
+    assert cheapest_within(kls, 1.0, found.__getitem__) == (3, found[3])
 
 
 @pytest.mark.parametrize(

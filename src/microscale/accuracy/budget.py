@@ -24,6 +24,9 @@ from .text import Text
 
 LADDER = ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3")
 _TOKENS = 8192  # half are used to choose the formats, and the other half to validate the choice
+_SPREAD = 8  # Neighbouring windows are alike, so they are taken from this many times as much text.
+# In standard errors. Other text has an error of its own, so this is 1.8 errors of the difference.
+_MARGIN = 2.5
 _MAX_TRIALS = 6
 _AIM = 0.97  # the search aims at this fraction of the KL limit, so that its picks tend to pass
 
@@ -79,12 +82,15 @@ class Budget:
                 f"no mix fits in {size_text(max_bytes)}; the smallest, all in MXFP4, takes "
                 f"{math.ceil(self._smallest / 1e4) / 100:g} MB"
             )
-        ids = calibration_ids(self._source, text, _TOKENS, self._device, stages)
+        tokens = _TOKENS if text is None else _SPREAD * _TOKENS
+        ids = calibration_ids(self._source, text, tokens, self._device, stages)
+        count = min(len(ids), _TOKENS // ids.shape[1])
+        ids = ids[torch.arange(count) * len(ids) // count]
         if len(ids) < 2:
             raise ValueError(
                 "the text is too short: a budget needs a window to choose on, and one more"
             )
-        seen, unseen = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+        seen, unseen = ids[1::2], ids[::2]
         options = self._measure_options(seen, stages)
         ceiling = math.inf if max_bytes is None else max_bytes - self._fixed
         mixes = frontier(options, ceiling)
@@ -152,8 +158,8 @@ def cheapest_within(
 ) -> tuple[int, Distance]:
     """Returns the index and Distance of the smallest mix measured within `limit`, or the largest.
 
-    Each measurement rescales the `predicted` KLs. KL plus one standard error must meet `limit`,
-    because picking a mix for passing favours measurements that came out low by chance.
+    Each measurement rescales the `predicted` KLs. KL must meet `limit` with a margin, because the
+    user's text is another sample, and picking a mix for passing favours low measurements.
     """
     trials: dict[int, Distance] = {}
     too_lossy, enough, factor = -1, len(predicted), 1.0
@@ -161,7 +167,7 @@ def cheapest_within(
         between = range(too_lossy + 1, enough)
         index = next((i for i in between if factor * predicted[i] <= _AIM * limit), between[-1])
         trials[index] = found = measure(index)
-        cautious = found.kl + found.kl_standard_error
+        cautious = found.kl + _MARGIN * found.kl_standard_error
         factor = cautious / max(predicted[index], 1e-30)
         too_lossy, enough = (too_lossy, index) if cautious <= limit else (index, enough)
         if _AIM**3 * limit <= cautious <= limit:

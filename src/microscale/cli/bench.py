@@ -107,12 +107,13 @@ def bench(
 
     from ..backends import kernel_device
     from ..bench import codec, dispatch, matmul, report
+    from ..checkpoints import means_exact
     from .progress import quiet_libraries
 
     quiet_libraries()
     where = kernel_device(device)
     name = activation_format or ("none" if benchmark is Benchmark.rollout else "mxint8")
-    activations = None if name.lower() == "none" else name
+    activations = None if means_exact(name) else name
     if benchmark in _GENERATING:
         from ..bench.subject import Options
 

@@ -174,9 +174,7 @@ class Receiver:
     def _check_complete(self) -> None:
         update, loader = self._update, self._loader
         update.received.check_nothing_waits()
-        # verl writes the tensors that are buffers in vLLM by itself, without `load_weights`.
-        spared = self._elsewhere | (self._buffers & dict(self._model.named_buffers()).keys())
-        loader.check_complete(update.received.seen, spared)
+        loader.check_complete(update.received.seen, self._spared())
         if missing := self._packing.shards.keys() - update.written:
             raise ValueError(f"the weights lack {listed(missing)}; send all of them")
         if dummies := self._dummies():
@@ -185,12 +183,16 @@ class Receiver:
                 "state_dict() in place of named_parameters()"
             )
 
+    def _spared(self) -> set[str]:
+        """verl writes the tensors that are buffers in vLLM by itself, without `load_weights`."""
+        return self._elsewhere | (self._buffers & dict(self._model.named_buffers()).keys())
+
     def _dummies(self) -> set[str]:
         """The stored buffers that still have the dummy values that vLLM started with."""
         if not self._has_dummies:
             return set()
-        ours = self._buffers - dict(self._model.named_buffers()).keys()
-        return {self._loader.first_names[n] for n in ours} - self._elsewhere - self._update.written
+        stored = {self._loader.first_names[name] for name in self._buffers}
+        return stored - self._spared() - self._update.written
 
     def _lacking(self) -> set[str]:
         return (self._needed - self._update.written) | self._dummies()

@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import torch
-from tiny_models import assert_same_weights, blocky, logits
+from tiny_models import assert_same_weights, blocky, logits, tiny
 
 import microscale as mx
 from microscale import rollout
@@ -252,3 +252,33 @@ def test_adapters_alone_are_refused_where_they_are_not_enough():
         engine.update_weights(list(base.named_parameters())[:3])
     with pytest.raises(ValueError, match="adapters alone"):
         engine.update_weights(factors(floats), peft_config=config)
+
+
+@pytest.mark.parametrize(
+    ("is_packed", "send"),
+    [
+        (False, torch.nn.Module.named_parameters),
+        (False, torch.nn.Module.state_dict),
+        (True, torch.nn.Module.named_parameters),
+        (True, torch.nn.Module.state_dict),
+        (True, peft.get_peft_model_state_dict),
+    ],
+)
+def test_a_trained_router_keeps_its_own_bias(is_packed, send):
+    experts = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+    sizes = {"moe_intermediate_size": 32, "q_lora_rank": 32, "num_key_value_heads": 4}
+    base = tiny("deepseek_v3", first_k_dense_replace=1, **experts, **sizes)
+    recipe = mx.Recipe(experts="mxfp8")
+    base = mx.quantize_model(base, recipe) if is_packed else base
+    twin = copy.deepcopy(base)
+    policy = adapted(base, target_modules=["o_proj"], modules_to_save=["gate"])
+    engine = rollout.Engine(policy, recipe)
+    bias = torch.tensor([9.0, -9.0, 9.0, -9.0])
+    base.model.layers[1].mlp.gate.modules_to_save["default"].e_score_correction_bias.copy_(bias)
+    engine.update_weights(send(policy))
+
+    twin = twin if is_packed else mx.quantize_model(twin, recipe)
+    stale = logits(twin)
+    twin.model.layers[1].mlp.gate.e_score_correction_bias.copy_(bias)
+    assert not torch.allclose(logits(twin), stale, atol=1e-3)
+    torch.testing.assert_close(logits(engine.model), logits(twin))

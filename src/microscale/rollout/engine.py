@@ -34,12 +34,11 @@ from ..models.special_tokens import inherit_special_tokens
 from ..ops.codec import dequantize
 from ..tensor import QuantizedTensor
 from .loader import Received, WeightLoader, complete_tensors, copy_of, same_values
-from .lora import NamedTensors, unwrapped
+from .lora import NamedTensors, base_name, unwrapped
 from .unmerged import (
     Adapted,
     Pairs,
     adapter_configs,
-    base_name,
     frozen_packed_weights,
     is_of_adapter,
     peek,
@@ -316,7 +315,7 @@ class Engine:
         if self._adapted is None or self._adapted.configs != configs:
             self._adapted = Adapted(self._model, configs)
         received, owed = Received(), set(self._owed)
-        pairs = without_packed(self._adapted.take(pairs), shared)
+        pairs = without_packed(self._adapted.take(pairs, self._policy_buffers()), shared)
         others = self._loader.located(self._weights.in_own_order(pairs, shared), received)
         written = self._write(complete_tensors(self._loader, others, self._device, received))
         received.check_nothing_waits()
@@ -330,18 +329,17 @@ class Engine:
         owed |= {self._loader.first_names.get(name, name) for name in needed}
         if missing := owed - written:
             raise ValueError(f"the weights lack {min(missing)}")
-        for name, values in unwrapped(self._policy_buffers()):
-            if name in self._loader.params and name not in written:
+        for key, values in self._policy_buffers():
+            if (name := base_name(key)) in self._loader.params and name not in written:
                 self._weights.write(name, values, False)
         self._was_replaced &= not shared
 
     def _replaces(self, shared: Mapping[str, QuantizedTensor], key: str) -> bool:
         return self._loader.entry_of(base_name(key)) in shared
 
-    def _policy_buffers(self) -> NamedTensors:
+    def _policy_buffers(self) -> Pairs:
         policy = self._policy()
-        buffers = () if policy is None else policy.named_buffers()
-        return ((base_name(name), values) for name, values in buffers)  # peft may wrap a router.
+        return unwrapped(() if policy is None else policy.named_buffers())
 
     def _write(self, entries: Pairs) -> set[str]:
         """Returns the names that were written. Each is owed until the update has succeeded."""

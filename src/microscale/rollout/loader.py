@@ -90,11 +90,11 @@ class WeightLoader:
         """
         received = Received()
         seen = received.seen
-        # The buffers that the trainer did not send. This runs last, when `seen` is complete.
-        spare = ((k, v) for k, v in unwrapped(buffers) if k in self.params and k not in seen)
         merger = LoraMerger(peft_config, self._is_transposed)
-        merged = merger.merged(unwrapped(named_tensors))
-        yield from self.located(itertools.chain(merged, spare), received)
+        yield from self.located(merger.merged(unwrapped(named_tensors)), received)
+        in_use = merger.in_use(buffers).items()
+        unsent = [(k, v) for k, v in in_use if k in self.params and k not in seen]
+        yield from self.located(unsent, received)
         received.check_nothing_waits()
         if not partial:
             merger.check_complete()

@@ -21,6 +21,7 @@ _WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.|_fsdp_wrapped_module\.|base_model\.model\.)+"
     r"|(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
+_BASE_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
 # Names of base weights and LoRA factors. peft nests one ".base_layer" per adapted parameter.
 _BASE = re.compile(r"(?P<module>.+?)(?P<wraps>(\.base_layer)+)\.(?P<attribute>\w+)")
 _FACTOR = re.compile(
@@ -64,6 +65,11 @@ def unwrapped(named_tensors: NamedTensors) -> Iterator[tuple[str, AnyTensor]]:
 
 def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
+
+
+def base_name(name: str) -> str:
+    """Returns the name that a weight had before peft wrapped its module."""
+    return _BASE_WRAPPERS.sub("", name)
 
 
 def active_adapters(model: Any) -> dict[str, Any] | None:
@@ -128,6 +134,17 @@ class LoraMerger:
                 originals[key] = copy.deepcopy(values)
         yield from self._release(None, is_last=True)
         yield from originals.items()
+
+    def in_use(self, buffers: NamedTensors) -> dict[str, AnyTensor]:
+        """Returns buffers by their unwrapped names. A module's trained copy replaces the module."""
+        found: dict[str, AnyTensor] = {}
+        adapters = self._given if isinstance(self._given, Mapping) else [self._only]
+        for name, values in unwrapped(buffers):
+            if (saved := _SAVED.fullmatch(name)) is None:
+                found.setdefault(base_name(name), values)
+            elif saved["adapter"] in adapters:
+                found[f"{saved['module']}.{saved['rest']}"] = values
+        return found
 
     def check_complete(self) -> None:
         """Raises if an expected adapter never came. If none came, they are assumed merged."""

@@ -20,7 +20,7 @@ from ..models.peft_support import packed_targets
 from ..tensor import QuantizedTensor, unprepared
 from ..torch_private import children_of
 from .loader import copy_of, same_values
-from .lora import MERGED, active_adapters, check_plain, plain_name
+from .lora import MERGED, active_adapters, base_name, check_plain, plain_name
 
 Pairs = Iterator[tuple[str, AnyTensor]]
 
@@ -29,18 +29,12 @@ _ADAPTER = re.compile(
     r"(?P<table>.+\.(lora_\w+|modules_to_save))"
     r"(\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?P<rest>(\..+)?)"
 )
-_BASE_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
 # peft's own state dicts may hold biases, and hold the embeddings or the head if they are adapted.
 _SAVED_WITH_ADAPTERS = re.compile(r"\.bias$|\b(embed_tokens|lm_head)\.base_layer\.")
 
 
 def is_of_adapter(name: str) -> bool:
     return _ADAPTER.fullmatch(name) is not None
-
-
-def base_name(name: str) -> str:
-    """Returns the name that a weight had before peft wrapped its module."""
-    return _BASE_WRAPPERS.sub("", name)
 
 
 def peek(pairs: Pairs, peft_config: Any) -> tuple[Pairs, bool]:
@@ -193,13 +187,22 @@ class Adapted:
         self.model.eval().requires_grad_(False)
         named = self.model.named_parameters(remove_duplicate=False)
         self._params = {name: param for name, param in named if is_of_adapter(name)}
+        # A module's trained copy has buffers of its own, such as a router's bias.
+        buffers = self.model.named_buffers(remove_duplicate=False)
+        self._buffers = {name: buffer for name, buffer in buffers if is_of_adapter(name)}
 
-    def take(self, pairs: Iterable[tuple[str, AnyTensor]]) -> Pairs:
-        """Writes the adapters' tensors, and yields the others under the base model's names."""
+    def take(self, pairs: Iterable[tuple[str, AnyTensor]], buffers: Pairs) -> Pairs:
+        """Writes the adapters' tensors, and yields the others under the base model's names.
+
+        The policy's `buffers` fill in for those of the adapters that `pairs` lacks.
+        """
         from ..models.expert_lora import drop_from_experts
 
         written: dict[Tensor, set[str]] = {}
         met: set[str] = set()
+        for name, values in buffers:
+            if is_of_adapter(name) and (key := self._key(name, set())) in self._buffers:
+                _write_buffer(name, self._buffers[key], values)
         for name, values in pairs:
             if (key := self._key(name, met)) is None:
                 continue
@@ -209,6 +212,8 @@ class Adapted:
                     raise ValueError(f"{name} comes twice in the weights")
                 keys.add(key)
                 _write(name, param, values)
+            elif key in self._buffers:
+                _write_buffer(name, self._buffers[key], values)
             elif is_of_adapter(key):
                 raise ValueError(
                     f"the weights hold {name}, which the sampler has no place for; pass the policy "
@@ -235,7 +240,7 @@ class Adapted:
                 ".".join([*parts[:at], f"modules_to_save.{only}", *parts[at:]])
                 for at in range(1, len(parts))
             )
-            return next((key for key in copies if key in self._params), name)
+            return next((k for k in copies if k in self._params or k in self._buffers), name)
         adapter = found["adapter"] or only or "default"
         if None in self.configs:
             met.add(adapter)
@@ -247,6 +252,12 @@ class Adapted:
         elif adapter not in self.configs:
             return None
         return f"{found['table']}.{adapter}{found['rest']}"
+
+
+def _write_buffer(name: str, buffer: Tensor, values: AnyTensor) -> None:
+    if not isinstance(values, Tensor) or values.shape != buffer.shape:
+        raise ValueError(f"{name} must be a plain tensor of shape {list(buffer.shape)}")
+    check_finite(name, buffer.copy_(values))
 
 
 def _write(name: str, param: Tensor, values: AnyTensor) -> None:

@@ -21,8 +21,7 @@ from ..models.layers import from_moe_order, owner_of
 from ..models.towers import in_tower
 from ..ops.codec import dequantize
 from ..rollout.loader import Received, WeightLoader, complete_tensors
-from ..rollout.lora import NamedTensors, plain_name, unwrapped
-from ..rollout.unmerged import base_name
+from ..rollout.lora import NamedTensors, base_name, plain_name, unwrapped
 from ..rollout.weights import check_fits, untied
 from .fingerprints import fingerprint
 from .layers import Packing

@@ -12,7 +12,7 @@ from verl.workers.rollout.base import BaseRollout
 from ...models.generation import Generation, stop_tokens
 from ...models.sampling import PROCESSED, RAW
 from ..engine import Engine
-from ..unmerged import base_name
+from ..lora import base_name
 from . import MERGE_REMEDY, check_version, gets_adapters, wants_dither
 from .patches import shed_patches
 

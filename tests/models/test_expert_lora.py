@@ -201,6 +201,15 @@ def test_shared_experts_get_adapters_where_routed_ones_do_not(modules, dropout, 
     assert found - {""} == {f"shared_expert.{name}" for name in MLP}
 
 
+@pytest.mark.parametrize("architecture", ["qwen2_moe", "mixtral", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("modules", [["q_proj", *MLP], r".*_proj"])
+def test_an_adapter_that_skips_the_experts_moves_both_ways(architecture, modules, tmp_path):
+    tuned = adapted(pair(architecture)[0], lora(None, modules, lora_dropout=0.1))
+    tuned.save_pretrained(tmp_path)
+    for base in pair(architecture):
+        assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "0", "0"), tuned)
+
+
 @contextlib.contextmanager
 def stock_peft(monkeypatch):
     """peft without our wrapper makes the adapters that the first release's users have."""

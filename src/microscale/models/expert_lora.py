@@ -6,12 +6,12 @@ shape. So its own code chooses the targets, ranks, keys and shapes, as on the un
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft.tuners import lora
-from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import Tensor, nn
 
@@ -36,6 +36,7 @@ _UNSUPPORTED = (
     "monteclora_config",
     "layer_replication",
 )
+_EXTENDED_TO_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
 # peft recognizes this class by its name.
@@ -118,28 +119,39 @@ def adapting_experts(model: nn.Module, config: Any) -> Iterator[None]:
                 module.__class__ = ParamWrapper
 
 
-def keep_linear_namesakes(model: nn.Module, config: Any) -> None:
-    """Spells out the targeted linear layers that share a stack's name, as shared experts' do.
+@contextlib.contextmanager
+def skipping_experts(model: nn.Module, config: Any) -> Iterator[dict[str, str]]:
+    """Lets peft inject an adapter into the other layers. Yields the `packed_targets` that it skips.
 
-    peft drops a target such as "down_proj" if it also matches a packed stack, which is a module.
+    The stacks are excluded meanwhile: they are modules, which a target like "down_proj" matches.
     """
-    if config.peft_type != "LORA":
-        return
-    stacks = _stack_names(model)
-    if isinstance(config.target_modules, str) and all(e.source for e in _experts(model).values()):
+    skipped: dict[str, str] = {}
+    if config.peft_type == "LORA" and all(e.source for e in _experts(model).values()):
         with contextlib.suppress(ValueError):
-            resolved = _converted(model, config)
-            if isinstance(resolved.target_modules, set) and stacks & resolved.target_modules:
-                config.target_modules = resolved.target_modules
-                config.target_parameters = resolved.target_parameters
-    if isinstance(config.target_modules, set):
-        shared = stacks & config.target_modules
-        config.target_modules |= {
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear) and name.rpartition(".")[2] in shared
-            if check_target_module_exists(config, name)
-        }
+            skipped = packed_targets(model, _converted(model, config))
+    stacks = {f"{path}.{name}" for path, m in _experts(model).items() for name in children_of(m)}
+    with contextlib.ExitStack() as stack:
+        if hasattr(config, "exclude_modules"):
+            stack.callback(setattr, config, "exclude_modules", own := config.exclude_modules)
+            if own and isinstance(own, str):
+                config.exclude_modules = "|".join([own, *map(re.escape, stacks)])
+            else:
+                config.exclude_modules = stacks.union(own or ())
+        yield skipped
+    if config.peft_type == "LORA" and isinstance(config.target_modules, set):
+        _qualify_targets(model, config)
+
+
+def _qualify_targets(model: nn.Module, config: Any) -> None:
+    """Names a layer such as a shared expert's "up_proj" together with its parent.
+
+    On the original model peft would extend the bare name to the experts, which have no adapter.
+    """
+    bare = config.target_modules & _EXTENDED_TO_EXPERTS
+    paths = (name.split(".") for name, m in model.named_modules() if isinstance(m, lora.Linear))
+    found = [path for path in paths if path[-1] in bare]
+    config.target_modules -= {path[-1] for path in found}
+    config.target_modules |= {".".join(path[-2:]) for path in found}
 
 
 def refuse_reordered(model: nn.Module, config: Any) -> None:

@@ -119,6 +119,7 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
                 f"the adapter's target_parameters name {min(packed.values())}, which is packed and "
                 f"cannot take one; {remedy}, or name linear layers in target_modules"
             )
+        skipped: dict[str, str] = {}
         with contextlib.ExitStack() as stack:
             # peft wants all adapters to target the same parameters, which skipped experts upset.
             for other in self.peft_config.values() if has_experts else ():
@@ -129,16 +130,16 @@ def _checking_targets(inject: Callable[..., None]) -> Callable[..., None]:
             if adapts_experts:
                 stack.enter_context(expert_lora.adapting_experts(model, config))
             elif has_experts:
-                expert_lora.keep_linear_namesakes(model, config)
+                skipped = stack.enter_context(expert_lora.skipping_experts(model, config))
             inject(self, model, adapter_name, *rest, **more)
-        if packed := packed_targets(model, config, adapts_experts):
+        if packed := skipped | packed_targets(model, config, adapts_experts):
             _skip_targets(config, packed, remedy)
 
     return inject_adapter
 
 
 def _skip_targets(config: Any, packed: dict[str, str], remedy: str) -> None:
-    config.target_parameters = sorted(set(config.target_parameters) - packed.keys()) or None
+    config.target_parameters = sorted(set(config.target_parameters or ()) - packed.keys()) or None
     warnings.warn(
         f"the adapter's targets also name packed weights, such as {min(packed.values())}; "
         f"these get no adapter: {remedy}",

@@ -227,6 +227,17 @@ def test_an_interrupted_calibration_resumes(
     assert not list(tmp_path.rglob("*partial"))
 
 
+def test_a_calibration_resumes_after_its_output_has_been_made(quantize, tmp_path, monkeypatch):
+    options = ("--method", "gptq", "--recipe", "mxfp4_moe")
+    rounds = Spy(monkeypatch, calibration.Calibration, "_round")
+    rounds.fails_at = 4
+    assert quantize("a", *options)[0]
+    (tmp_path / "a").mkdir()
+    rounds.fails_at = None
+    status, _, err = quantize("a", *options)
+    assert status == 0 and "resuming" in err and not list(tmp_path.rglob("*partial"))
+
+
 @pytest.mark.parametrize("change", ["weights", "config", "text", "template", "option"])
 def test_another_job_does_not_take_up_the_layers(quantize, change, tmp_path, monkeypatch):
     options = ["--method", "best" if change == "template" else "gptq", "--recipe", "mxfp4_moe"]

@@ -72,7 +72,7 @@ def test_a_narrow_integer_format_is_calibrated(monkeypatch):
         monkeypatch.setitem(table, "mxint4", Format("mxint4", element, "e8m0", 32, "rceil"))
     source, recipe = checkpoint_of(blocky("llama")), mx.Recipe(linear="mxint4")
     with warnings.catch_warnings(action="error"):
-        methods.quantize_by_method(source, recipe, "gptq", narrow_text(512), None, "cpu", no_stages)
+        methods.quantize_by_method(source, recipe, "gptq", narrow_text(512), 512, "cpu", no_stages)
 
 
 @pytest.mark.parametrize("method", ["search", "gptq"])
@@ -183,6 +183,18 @@ def test_max_kl_leaves_room_for_the_error_of_other_text():
     kls = [1.0, 0.9, 0.8, 0.7, 0.6]
     found = [SimpleNamespace(kl=kl, kl_standard_error=0.1) for kl in kls]
     assert cheapest_within(kls, 1.0, found.__getitem__) == (3, found[3])
+
+
+def test_max_kl_gets_past_a_floor():
+    predicted = [0.9**step for step in range(40)]
+    found = [SimpleNamespace(kl=0.98 + kl / 10, kl_standard_error=0) for kl in predicted]
+    first = next(index for index, distance in enumerate(found) if distance.kl <= 1)
+    assert first <= cheapest_within(predicted, 1.0, found.__getitem__)[0] <= first + 8 < 39
+
+
+def test_a_short_text_is_reported():
+    with pytest.warns(UserWarning, match="gives .* of the 24,576 tokens"):
+        mx.quantize_model(blocky("llama"), "mxfp4", method="search", calibration=narrow_text(512))
 
 
 @pytest.mark.parametrize(

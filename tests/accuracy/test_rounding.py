@@ -185,3 +185,11 @@ def test_a_fit_corrects_a_sink_only_where_other_tokens_do_not_pay(sink_size):
     others = torch.arange(4096) % 512 != 0
     assert left[others].norm() < 1.01 * error[others].norm()
     assert (left[0].norm() < 0.5 * error[0].norm()) == (sink_size > 1)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"])
+def test_gptq_leaves_a_block_of_zeros_alone(format):
+    weights, x = torch.randn(1, 16, 96), correlated(300, 96)
+    weights[..., 32:64] = 0
+    found = gptq(weights, (x.T @ x + torch.eye(96))[None], FORMATS[format])
+    assert not mx.dequantize(found)[..., 32:64].any()

@@ -8,6 +8,7 @@ from ..formats import get_format
 from ..models.layers import packed_shape
 from ..models.plan import Plan
 from ..models.recipe import Recipe, to_recipe
+from .methods import check_method
 
 
 def advise(source: Checkpoint, recipe: Recipe) -> None:
@@ -30,8 +31,12 @@ def advise(source: Checkpoint, recipe: Recipe) -> None:
         warnings.warn(f"the recipe {better} packs the embeddings too: {sizes}", stacklevel=1)
 
 
-def advise_method(plan: Plan) -> None:
+def advise_method(recipe: Recipe, plan: Plan) -> None:
     """Warns if a plan that is rounded to nearest has 4-bit weights that calibration can improve."""
+    try:
+        check_method("best", recipe, None)
+    except ValueError:
+        return
     formats = {get_format(name) for weight, name in plan if weight.kind != "embeddings"}
     if any(format.element.bits == 4 and "search" in format.rules for format in formats):
         warnings.warn(

@@ -16,7 +16,7 @@ from ..display import size_text
 from ..formats import get_format
 from ..models.recipe import Recipe
 from ..ops.codec import dequantize, quantize
-from .calibration_text import calibration_ids
+from .calibration_text import calibration_ids, warn_if_short
 from .layerwise import find_stack, layer_index, load_float32
 from .reference import Distance, Reference
 from .sensitivity import visit_sensitivities
@@ -90,6 +90,7 @@ class Budget:
             raise ValueError(
                 "the text is too short: a budget needs a window to choose on, and one more"
             )
+        warn_if_short(ids, _TOKENS)
         seen, unseen = ids[1::2], ids[::2]
         options = self._measure_options(seen, stages)
         ceiling = math.inf if max_bytes is None else max_bytes - self._fixed
@@ -107,9 +108,13 @@ class Budget:
             index, distance = cheapest_within(predicted, max_kl, lambda i: measure(mixes[i]))
         if distance.kl > max_kl:
             size = size_text(self._fixed + sum(options[n][f].nbytes for n, f in mixes[-1].items()))
+            mix = "mix" if max_bytes is None else f"mix within {size_text(max_bytes)}"
             raise ValueError(
-                f"no mix reaches a KL of {max_kl:g}; the best, of {size}, has {distance.kl:.3g}"
+                f"no {mix} reaches a KL of {max_kl:g}; the best, of {size}, has {distance.kl:.3g}"
             )
+        if _cautious(distance) > max_kl:
+            message = f"even the largest mix is barely under a KL of {max_kl:g}"
+            warnings.warn(f"{message}, so other text may exceed that", stacklevel=1)
         return self._as_recipe(mixes[index]), distance
 
     def _measure_options(self, ids: Tensor, stages: Stages) -> Options:
@@ -153,6 +158,10 @@ def frontier(options: Options, ceiling: float) -> list[Mix]:
         mixes.append(mix)
 
 
+def _cautious(distance: Distance) -> float:
+    return distance.kl + _MARGIN * distance.kl_standard_error
+
+
 def cheapest_within(
     predicted: list[float], limit: float, measure: Callable[[int], Distance]
 ) -> tuple[int, Distance]:
@@ -162,14 +171,18 @@ def cheapest_within(
     user's text is another sample, and picking a mix for passing favours low measurements.
     """
     trials: dict[int, Distance] = {}
-    too_lossy, enough, factor = -1, len(predicted), 1.0
+    too_lossy, enough, factor, failures = -1, len(predicted), 1.0, 0
     while enough - too_lossy > 1 and len(trials) < _MAX_TRIALS:
         between = range(too_lossy + 1, enough)
         index = next((i for i in between if factor * predicted[i] <= _AIM * limit), between[-1])
+        if failures >= _MAX_TRIALS // 2:
+            # Rescaling creeps if much of the KL is a floor, as it is with rounded activations.
+            index = between[len(between) // 2]
         trials[index] = found = measure(index)
-        cautious = found.kl + _MARGIN * found.kl_standard_error
+        cautious = _cautious(found)
         factor = cautious / max(predicted[index], 1e-30)
         too_lossy, enough = (too_lossy, index) if cautious <= limit else (index, enough)
+        failures += cautious > limit
         if _AIM**3 * limit <= cautious <= limit:
             break
     index = min(enough, len(predicted) - 1)

@@ -39,6 +39,13 @@ def mixed_ids(
     return torch.cat(parts)
 
 
+def warn_if_short(ids: Tensor, tokens: int) -> None:
+    """Warns if ids [windows, length] fall a window or more short of the wanted `tokens`."""
+    if ids.numel() + ids.shape[1] <= tokens:
+        message = f"the calibration text gives {ids.numel():,} of the {tokens:,} tokens wanted"
+        warnings.warn(f"{message}; a longer one would give a better result", stacklevel=1)
+
+
 def short_batches(source: Checkpoint, ids: Tensor) -> list[Tensor]:
     """Cuts short windows out of ids [windows, length], unless those all start with one token.
 

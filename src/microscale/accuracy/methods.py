@@ -12,7 +12,7 @@ from ..models.plan import Plan, for_method
 from ..models.recipe import Recipe
 from . import text as texts
 from .calibration import Calibration
-from .calibration_text import calibration_ids, mixed_ids, short_batches
+from .calibration_text import calibration_ids, mixed_ids, short_batches, warn_if_short
 from .journal import Journal, journal_for
 from .passes import batches_of
 from .sampled_text import chat_template
@@ -97,6 +97,7 @@ def quantize_by_method(
             choose = mixed_ids if is_mixed else calibration_ids
             ids = choose(source, calibration, tokens, device, stages)
             journal.write("text", {"": ids})
+        warn_if_short(ids, tokens)
         origin["calibration_tokens"] = ids.numel()
         batches = batches_of(ids) + (short_batches(source, ids) if method == "best" else [])
         layers = Calibration(source, result, plan, method, batches, device, journal, stages)

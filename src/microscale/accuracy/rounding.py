@@ -154,6 +154,9 @@ def gptq(
         scales = torch.empty_like(rounder.columns[:, :: format.block], dtype=torch.uint8)
     else:
         scales = rounder.every_scale(rounder.columns, importance.gather(1, back))
+    # A block of zeros has the least scale. Codes under it would mend nothing, and GGUF's float16
+    # scales could not hold them.
+    is_open = rounder.columns.unflatten(1, (-1, format.block)).any(2) | is_blockwise
 
     columns, size = rounder.columns[stack, order], format.block if is_blockwise else PANEL
     elements, errors = torch.empty_like(columns), torch.empty_like(columns)
@@ -163,7 +166,8 @@ def gptq(
         if is_blockwise:
             chosen = rounder.best_scales(panel, importance[:, span, None])
             scales[stack, blocks[:, first, None]] = chosen
-        factors = rounder.factors(scales[stack, blocks[:, span]])
+        at = (stack, blocks[:, span])
+        factors = rounder.factors(scales[at]) * is_open[at]
         own = (t[:, span] for t in (columns, elements, errors))
         sweep(format.element, panel, spread[:, span, span].mT, factors, *own)
     return rounder.pack(elements[stack, back], scales)

@@ -125,7 +125,9 @@ def recover(path: Path, force: bool) -> None:
 def journal_folder(path: Path) -> Path:
     """Names the folder for an unfinished calibration: in the output, or beside it if it is new."""
     name = _staging_name(path).removeprefix(".").removesuffix(_STAGING_SUFFIX)
-    return (path if path.is_dir() else path.parent) / f"{name}.calibration{_STAGING_SUFFIX}"
+    beside = path.parent / f"{name}.calibration{_STAGING_SUFFIX}"
+    # The output may have been made since that calibration was interrupted.
+    return path / beside.name if path.is_dir() and not beside.exists() else beside
 
 
 def _staging_name(path: Path) -> str:

@@ -99,9 +99,12 @@ def quantize(
             journals=journals,
         )
         if method == "nearest":
-            advice.advise_method(methods.planned(source, result))
+            advice.advise_method(checked, methods.planned(source, result))
         report = checkpoints.write(result, place, stages("Quantizing"))
     print(f"{output}: {report}")
+    # A GGUF tensor's type depends on its scales, which a method may change after the choice.
+    if max_bytes is not None and place.is_gguf and place.path.stat().st_size > max_bytes:
+        raise ValueError(f"{output} was written, but is over --max-size; give a lower limit")
     if folder.exists():
         warnings.warn(f"{folder} holds an unfinished calibration; you may delete it", stacklevel=1)
     if not has_budget and toml.exists() and to_toml(checked) != toml.read_text("utf-8", "replace"):

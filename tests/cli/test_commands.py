@@ -110,3 +110,21 @@ def test_a_broken_chat_template(command, folder):
     (folder / "chat_template.jinja").write_text("{% if")
     status, _, err = command("run", folder, "w1")
     assert status == 1 and re.fullmatch("microscale: error: .*chat template fails.*\n", err)
+
+
+def test_cycles_are_collected_at_exit():
+    """Otherwise Triton's bindings report their types as leaked, after every command."""
+    program = """
+import os
+from microscale.cli import main
+
+class Cycle:
+    def __del__(self, write=os.write):
+        write(1, b"collected")
+
+cycle = Cycle()
+cycle.own = cycle
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", program, "--version"], capture_output=True)
+    assert done.stdout.count(b"collected") == 1

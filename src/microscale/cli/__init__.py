@@ -1,6 +1,5 @@
 """The command line. Commands import torch only when they run, so that --help is quick."""
 
-import atexit
 import gc
 import os
 import signal
@@ -61,10 +60,10 @@ def _say(kind: str, message: object) -> None:
 
 
 def _tune_process() -> None:
-    # Collect garbage rarely: it takes a third of the time spent importing transformers and exiting.
+    # Collect garbage rarely: it takes a third of the time spent importing transformers. The last
+    # collection, at exit, must still run, or Triton's bindings print a page of leaks.
     gc.set_threshold(1_000_000)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages speed up large tensors
-    atexit.register(gc.freeze)
     for number in (signal.SIGTERM, signal.SIGHUP):  # SystemExit lets partial output be removed
         # Leave an ignored signal ignored, as SIGHUP is under nohup.
         if signal.getsignal(number) != signal.SIG_IGN:

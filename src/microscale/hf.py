@@ -67,8 +67,6 @@ class _Quantizer(HfQuantizer):
         remove_guard(config)
         return config
 
-    update_tp_plan = update_attn_implementation  # transformers 5.17 calls this hook instead.
-
     def update_device_map(self, device_map: Any) -> Any:
         if isinstance(device_map, str):  # A string names a strategy, such as "auto".
             device_map = {"": "cuda:0" if torch.cuda.is_available() else "cpu"}

@@ -80,7 +80,7 @@ def quantized(operand: Operand, padded: bool = False, used: int | None = None) -
     If only the first `used` rows of each matrix will be read, only their scales are converted.
     """
     name, data, scales, shape, tile, _ = operand
-    format = _FORMATS[_BITS[data.dtype], tile][scales.dtype not in _FLOAT_SCALES]
+    format = _FORMATS[_BITS[data.dtype], tile][0 if scales.dtype in _FLOAT_SCALES else 1]
     if format != "fp8_b128":
         scales = _scales.repeat_rows(scales, tile[0], shape[-2])
     blocks, wants_bytes = ceil_div(shape[-1], tile[1]), format in _WITH_BYTE_SCALES

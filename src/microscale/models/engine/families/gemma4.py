@@ -22,8 +22,8 @@ binds("gemma4.Gemma4TextMLP")(llama.mlp)
 
 @binds("gemma4.Gemma4RMSNorm")
 def rms_norm(b: Builder, m: Any, x: Value, size: int | None = None) -> Value:
-    epsilon = m.variance_epsilon if hasattr(m, "variance_epsilon") else m.eps  # as in 5.17
-    return b.emit(p.RmsNorm(x, m.weight if m.with_scale else None, size or x.width, epsilon))
+    weight = m.weight if m.with_scale else None
+    return b.emit(p.RmsNorm(x, weight, size or x.width, m.variance_epsilon))
 
 
 @binds("gemma4.Gemma4TextScaledWordEmbedding")

@@ -38,7 +38,7 @@ def advise_method(recipe: Recipe, plan: Plan) -> None:
     except ValueError:
         return
     formats = {get_format(name) for weight, name in plan if weight.kind != "embeddings"}
-    if any(format.element.bits == 4 and "search" in format.rules for format in formats):
+    if any(format.element.bits == 4 for format in formats):
         warnings.warn(
             "4-bit weights are rounded to nearest; --method best takes far longer, but writes the "
             "same formats with about half of the loss",

@@ -81,12 +81,12 @@ class WeightLoader:
         named_tensors: NamedTensors,
         peft_config: Any,
         partial: bool = False,
-        buffers: NamedTensors = (),
+        buffers: Iterable[tuple[str, AnyTensor]] = (),
     ) -> Iterator[Update]:
         """Yields the trainer's tensors, validated and with LoRA adapters merged.
 
-        `buffers` fills in for buffers that were not sent. Unless `partial`, raises if a weight is
-        missing.
+        `buffers`, which are `unwrapped` already, fill in for those that were not sent. Unless
+        `partial`, raises if a weight is missing.
         """
         received = Received()
         seen = received.seen

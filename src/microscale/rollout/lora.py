@@ -135,11 +135,11 @@ class LoraMerger:
         yield from self._release(None, is_last=True)
         yield from originals.items()
 
-    def in_use(self, buffers: NamedTensors) -> dict[str, AnyTensor]:
+    def in_use(self, buffers: Iterable[tuple[str, AnyTensor]]) -> dict[str, AnyTensor]:
         """Returns buffers by their unwrapped names. A module's trained copy replaces the module."""
         found: dict[str, AnyTensor] = {}
         adapters = self._given if isinstance(self._given, Mapping) else [self._only]
-        for name, values in unwrapped(buffers):
+        for name, values in buffers:
             if (saved := _SAVED.fullmatch(name)) is None:
                 found.setdefault(base_name(name), values)
             elif saved["adapter"] in adapters:

@@ -127,6 +127,14 @@ def test_a_hook_around_attention_leaves_the_model_to_transformers(path):
     assert bind(model).description.startswith("transformers, because hooks are attached")
 
 
+def test_a_model_that_was_set_up_for_training_stays_native():
+    model = packed("mixtral")
+    before = bind(model).description, mx.generate(model, PROMPTS, 3).token_ids
+    model.enable_input_require_grads()
+    assert "native" in before[0]
+    assert (bind(model).description, mx.generate(model, PROMPTS, 3).token_ids) == before
+
+
 def test_a_failed_probe_is_made_again_once_the_weights_change():
     model = packed("mixtral")
     routers = [layer.mlp.gate.weight.data for layer in model.model.layers]

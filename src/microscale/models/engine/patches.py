@@ -15,8 +15,14 @@ from .. import towers
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "microscale.")
 _MODELS = "transformers.models."
-# These leave hooks that change nothing: they record hidden states or routing, or refuse images.
-_OBSERVERS = ("transformers.utils.", "microscale.models.routed_experts", towers.__name__)
+# These leave hooks that change no value. They record hidden states or routing, refuse images, or
+# ask for the embeddings' gradient, as gradient checkpointing does.
+_OBSERVERS = (
+    "transformers.utils.",
+    "microscale.models.routed_experts",
+    towers.__name__,
+    "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.",
+)
 
 
 class Code(NamedTuple):
@@ -37,9 +43,12 @@ def has_hooks(module: nn.Module) -> bool:
     if forward is not None and type(forward).__module__ != towers.__name__:
         return True
     hooks = forward_hooks(module)
-    return bool(hooks) and not all(
-        str(getattr(hook, "__module__", "")).startswith(_OBSERVERS) for hook in hooks
-    )
+    return bool(hooks) and not all(map(_only_observes, hooks))
+
+
+def _only_observes(hook: object) -> bool:
+    name = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
+    return name.startswith(_OBSERVERS)
 
 
 def code_of(kind: type) -> Code:

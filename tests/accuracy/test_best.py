@@ -19,7 +19,7 @@ from microscale.accuracy.prompts import OPENINGS, REQUESTS
 from microscale.checkpoints import checkpoint_of, no_progress, no_stages
 from microscale.checkpoints.gguf.tokenizer import GgufVocabulary
 
-pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:rounding to nearest")
+pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:calibration does not")
 
 
 def narrow_text(count):

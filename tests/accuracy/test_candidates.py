@@ -108,7 +108,7 @@ def test_a_gguf_file_against_its_vision_language_original(tmp_path, kind):
 def test_a_tower_that_a_recipe_names_is_rounded_without_calibration():
     recipe = mx.Recipe("mxfp4", overrides={"*.visual.blocks.*": "mxfp4"})
     ours, searched = zoo.build("qwen3_vl_moe"), zoo.build("qwen3_vl_moe")
-    with pytest.warns(UserWarning, match="without calibration, for the towers.*visual"):
+    with pytest.warns(UserWarning, match="does not apply to the towers.*visual"):
         mx.quantize_model(ours, recipe, method="gptq", calibration=torch.randint(3, 200, (256,)))
     mx.quantize_model(searched, recipe, method="search")
     torch.testing.assert_close(ours.model.visual.state_dict(), searched.model.visual.state_dict())

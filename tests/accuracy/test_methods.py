@@ -13,7 +13,7 @@ from tiny_models import MOE, SAMPLE_TEXT, assert_same_weights, blocky, trained_t
 import microscale as mx
 from microscale.accuracy import budget, methods
 from microscale.accuracy.budget import cheapest_within
-from microscale.checkpoints import no_progress, no_stages
+from microscale.checkpoints import SizeEstimator, no_progress, no_stages
 from microscale.checkpoints.saving import checkpoint_of
 from microscale.formats import FORMAT_NAMES, FORMATS, Element, Format
 from microscale.models import plan
@@ -60,7 +60,7 @@ def test_an_expert_without_tokens_gets_the_search():
 
 
 def test_weights_that_are_not_calibrated_are_named():
-    with pytest.warns(UserWarning, match="without calibration.* in mxint8: .*embed_tokens"):
+    with pytest.warns(UserWarning, match="does not apply to .* in mxint8, .*embed_tokens"):
         mx.quantize_model(
             blocky("granitemoe"), "mxfp4_moe", method="gptq", calibration=narrow_text(512)
         )
@@ -177,6 +177,31 @@ def test_max_kl(command, original, tmp_path):
     status, _, err = command(*arguments, fine / 100, "-o", "b")
     assert status == 1 and re.search("no mix reaches .* the best, of .* has", err)
     assert not (tmp_path / "b").exists()
+
+
+def test_max_kl_warns_if_no_mix_has_the_margin(command, original):
+    arguments = ["quantize", "original", "--calibration", "text.txt", "-o", "mix", "--max-kl"]
+    least = float(re.search(r"the best, of .* has (\S+)", command(*arguments, 1e-12)[2])[1])
+    status, _, err = command(*arguments, 1.01 * least)
+    assert status == 0 and "barely under" in err
+
+
+def test_a_file_that_ends_up_over_max_size_is_an_error(command, original, tmp_path, monkeypatch):
+    command("quantize", "original", "-o", "least.gguf", "--recipe", "mxfp4_moe")
+    limit = size_of(tmp_path / "least.gguf") + 100_000
+    monkeypatch.setattr(SizeEstimator, "exact", lambda self, q: 0)  # Every format seems to fit.
+    arguments = ["--calibration", "text.txt", "--max-size", f"{limit / 1000}kB"]
+    status, _, err = command("quantize", "original", "-o", "mix.gguf", *arguments)
+    assert status == 1 and "over --max-size" in err and size_of(tmp_path / "mix.gguf") > limit
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(b"Some text.", "is bytes"), ([[5, 6], [7]], "different lengths"), (["a", "b"], "strings")],
+)
+def test_text_of_the_wrong_type(text, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mx.compare(blocky("llama"), ["mxfp4"], text)
 
 
 def test_max_kl_leaves_room_for_the_error_of_other_text():

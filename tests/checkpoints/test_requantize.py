@@ -24,7 +24,7 @@ import microscale as mx
 from microscale.checkpoints import checkpoint, transforms
 from microscale.checkpoints.folders import shards, stacks
 
-pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:rounding to nearest")
+pytestmark = pytest.mark.filterwarnings("ignore:stock transformers", "ignore:calibration does not")
 
 
 @pytest.fixture(scope="module")

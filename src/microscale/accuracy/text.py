@@ -30,8 +30,13 @@ def check_text(text: Text | None, max_tokens: int | None = None) -> None:
     """Checks the arguments before a model is opened."""
     if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
         raise ValueError(f"the number of tokens is {max_tokens!r}, but must be positive")
-    if isinstance(text, list | tuple) and any(isinstance(item, str) for item in text):
+    items = text if isinstance(text, list | tuple) else ()
+    if any(isinstance(item, str) for item in items):
         raise TypeError("the text is a list of strings; join them into one")
+    if isinstance(text, bytes | bytearray):
+        raise TypeError("the text is bytes; decode it, or give its file as a Path")
+    if len({len(item) for item in items if isinstance(item, list | tuple)}) > 1:
+        raise ValueError("the text is token ids in lists of different lengths; join them into one")
     if isinstance(text, str | os.PathLike) and not any(piece.strip() for piece in _pieces(text)):
         raise ValueError(f"{_describe(text)} is empty; give some text")
 

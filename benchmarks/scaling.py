@@ -39,7 +39,7 @@ def moe(tokens: int, experts: int) -> Work:
 
 def generate(prompts: int, new_tokens: int) -> Work:
     model = mx.load("HuggingFaceTB/SmolLM2-135M-Instruct", "mxint8_moe", activation_format="mxint8")
-    batch = torch.randint(1000, (prompts, 16)).tolist()
+    batch = torch.randint(10, 1000, (prompts, 16)).tolist()
     return functools.partial(mx.generate, model, batch, new_tokens, stop_token_ids=[])
 
 

@@ -286,6 +286,28 @@ def test_sft_trainer(config, tmp_path):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize(("bf16", "is_patched"), [(False, False), (True, False), (True, True)])
+def test_a_trained_model_decodes_natively(tmp_path, bf16, is_patched):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    add_tokenizer(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, eos_token="w2", pad_token="w0")
+    packed, floats = pair("granitemoe")
+    if is_patched:  # The user's own forward is then under the trainer's.
+        packed.forward = functools.partial(packed.forward)
+    settings = {"learning_rate": 0.1, "optim": "sgd", "save_strategy": "no", "use_cpu": True}
+    arguments = trl.SFTConfig(tmp_path, max_steps=1, bf16=bf16, **settings)
+    data = datasets.Dataset.from_dict({"input_ids": IDS.tolist()})
+    config = lora(None, ["q_proj"])
+    trainer = trl.SFTTrainer(packed, arguments, None, data, None, tokenizer, peft_config=config)
+    trainer.train()
+    assert ("decoder: lean" in mx.summary(trainer.model)) != is_patched
+    if not is_patched:
+        trainer.model.save_pretrained(tmp_path / "adapter")
+        assert_generates_as(
+            trainer.model.eval(), peft.PeftModel.from_pretrained(floats, tmp_path / "adapter")
+        )
+
+
 @pytest.mark.parametrize(
     ("architecture", "targets"),
     [("llama4_text", EXPERTS), ("jetmoe", ["input_linear.weight", "output_linear.weight"])],

@@ -1,5 +1,6 @@
 """Reads the code of a module: its hooks, its monkey patches, and what its forward consists of."""
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -40,10 +41,29 @@ _codes: dict[type, Code] = {}
 def has_hooks(module: nn.Module) -> bool:
     # A text model with towers attached has a `forward` of ours, which passes text straight on.
     forward = vars(module).get("forward")
-    if forward is not None and type(forward).__module__ != towers.__name__:
+    is_replaced = forward is not None and type(forward).__module__ != towers.__name__
+    if is_replaced and _without_trainers(forward) != types.MethodType(type(module).forward, module):
         return True
     hooks = forward_hooks(module)
     return bool(hooks) and not all(map(_only_observes, hooks))
+
+
+def _without_trainers(forward: Any) -> Any:
+    """Removes the wrappers that a trainer leaves on a model. Any that is not known stays.
+
+    TRL's passes every call on unless it asks for the fused loss. accelerate's only autocasts, which
+    decoding in the model's own dtype can do without.
+    """
+    with contextlib.suppress(AttributeError, KeyError):
+        function = forward.__func__
+        match function.__code__.co_qualname:
+            case "add_fused_lm_head.<locals>._fused_forward":
+                inner = inspect.getclosurevars(function).nonlocals["original_forward"]
+                return _without_trainers(inner)
+            case "convert_outputs_to_fp32.<locals>.forward":
+                inner = function.__wrapped__.model_forward.__wrapped__
+                return _without_trainers(types.MethodType(inner, forward.__self__))
+    return forward
 
 
 def _only_observes(hook: object) -> bool:

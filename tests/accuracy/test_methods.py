@@ -60,7 +60,7 @@ def test_an_expert_without_tokens_gets_the_search():
 
 
 def test_weights_that_are_not_calibrated_are_named():
-    with pytest.warns(UserWarning, match="does not apply to .* in mxint8, .*embed_tokens"):
+    with pytest.warns(UserWarning, match="does not apply to .* in mxint8; .*embed_tokens"):
         mx.quantize_model(
             blocky("granitemoe"), "mxfp4_moe", method="gptq", calibration=narrow_text(512)
         )
@@ -196,11 +196,11 @@ def test_a_file_that_ends_up_over_max_size_is_an_error(command, original, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
-    [(b"Some text.", "is bytes"), ([[5, 6], [7]], "different lengths"), (["a", "b"], "strings")],
+    "text",
+    [b"Text.", [b"a"], [[5, 6], [7]], [[5, 6], 7], [*torch.ones(2, 2)], [[{"role": "user"}]], {}],
 )
-def test_text_of_the_wrong_type(text, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+def test_text_of_the_wrong_type(text):
+    with pytest.raises(TypeError, match="give a str, a Path, or ids"):
         mx.compare(blocky("llama"), ["mxfp4"], text)
 
 

@@ -52,7 +52,7 @@ def _formats_to_calibrate(formats: dict[str, Format]) -> dict[str, Format]:
 
 def _warn_uncalibrated(names: list[str], reason: str) -> None:
     if names:
-        message = f"calibration does not apply to {reason}, so they get the nearest values"
+        message = f"calibration does not apply to {reason}; they get searched scales alone"
         warnings.warn(f"{message}: {listed(names)}", stacklevel=1)
 
 

@@ -30,13 +30,16 @@ def check_text(text: Text | None, max_tokens: int | None = None) -> None:
     """Checks the arguments before a model is opened."""
     if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
         raise ValueError(f"the number of tokens is {max_tokens!r}, but must be positive")
-    items = text if isinstance(text, list | tuple) else ()
-    if any(isinstance(item, str) for item in items):
+    if isinstance(text, list | tuple) and any(isinstance(item, str) for item in text):
         raise TypeError("the text is a list of strings; join them into one")
-    if isinstance(text, bytes | bytearray):
-        raise TypeError("the text is bytes; decode it, or give its file as a Path")
-    if len({len(item) for item in items if isinstance(item, list | tuple)}) > 1:
-        raise ValueError("the text is token ids in lists of different lengths; join them into one")
+    if text is not None and not isinstance(text, str | os.PathLike):
+        try:
+            torch.as_tensor(text)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(
+                f"the text is a {type(text).__name__} that does not make a tensor of token ids; "
+                "give a str, a Path, or ids in one list or in lists of one length"
+            ) from None
     if isinstance(text, str | os.PathLike) and not any(piece.strip() for piece in _pieces(text)):
         raise ValueError(f"{_describe(text)} is empty; give some text")
 

@@ -83,7 +83,8 @@ def _table(results: "list[Comparison]") -> str:
     footer = (
         f"On {first.tokens:,} tokens. The original's perplexity is {first.original_perplexity:.3f}."
     )
-    lines = [aligned(rows, left=1), footer]
+    legend = "Sizes are in memory, ± is KL's standard error, and rerouted counts changed experts."
+    lines = [aligned(rows, left=1), footer, legend]
     if towers := max(r.tower_bytes for r in results):
         lines.append(f"Sizes are the text model's. Its towers take up to {size_text(towers)} more.")
     if expanded := [r.name for r in results if r.is_expanded]:

@@ -1,20 +1,26 @@
 """Real processes, joined by gloo over loopback. They are kept, since importing is slow."""
 
+import faulthandler
 import multiprocessing
 import os
+import signal
 import tempfile
+import time
 import traceback
+from pathlib import Path
 from unittest import mock
 
 import cloudpickle
 
 
-def serve(connection):
+def serve(connection, stacks_file):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    stacks = stacks_file.open("w")  # It stays open until the process is killed.
+    faulthandler.register(signal.SIGUSR1, stacks)
     while True:
         function, rank, ranks, store = cloudpickle.loads(connection.recv_bytes())
         try:
@@ -31,6 +37,16 @@ def serve(connection):
 class Ranks:
     def __init__(self):
         self.workers = []
+        self._folder = tempfile.TemporaryDirectory()
+
+    def _stacks_file(self, rank):
+        return Path(self._folder.name) / str(rank)
+
+    def _where(self, rank):
+        """Returns the stacks of a rank that has not answered."""
+        os.kill(self.workers[rank][0].pid, signal.SIGUSR1)
+        time.sleep(1)
+        return f"it hangs, on rank {rank}:\n{self._stacks_file(rank).read_text()}"
 
     def __call__(self, count, function, is_last_use=False):
         """Calls function(rank) on each rank. One that dies gives None."""
@@ -38,20 +54,21 @@ class Ranks:
         context.set_forkserver_preload(["microscale.verbs", "transformers.modeling_utils"])
         while len(self.workers) < count:
             ours, theirs = context.Pipe()
-            self.workers.append((context.Process(target=serve, args=[theirs], daemon=True), ours))
+            arguments = theirs, self._stacks_file(len(self.workers))
+            self.workers.append((context.Process(target=serve, args=arguments, daemon=True), ours))
             self.workers[-1][0].start()
             theirs.close()
         used, replies = [connection for _, connection in self.workers[:count]], []
         with tempfile.TemporaryDirectory() as folder:
             for rank, connection in enumerate(used):
                 connection.send_bytes(cloudpickle.dumps((function, rank, count, f"{folder}/store")))
-            for connection in used:
+            for rank, connection in enumerate(used):
                 try:
                     has_answered = connection.poll(120)
                     replies.append(
                         cloudpickle.loads(connection.recv_bytes())
                         if has_answered
-                        else (None, "it hangs")
+                        else (None, self._where(rank))
                     )
                 except EOFError:
                     replies.append((None, None if is_last_use else "it died"))

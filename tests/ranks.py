@@ -59,25 +59,26 @@ class Ranks:
             self.workers[-1][0].start()
             theirs.close()
         used, replies = [connection for _, connection in self.workers[:count]], []
-        with tempfile.TemporaryDirectory() as folder:
-            for rank, connection in enumerate(used):
-                connection.send_bytes(cloudpickle.dumps((function, rank, count, f"{folder}/store")))
-            for rank, connection in enumerate(used):
-                try:
-                    has_answered = connection.poll(120)
-                    replies.append(
-                        cloudpickle.loads(connection.recv_bytes())
-                        if has_answered
-                        else (None, self._where(rank))
-                    )
-                except EOFError:
-                    replies.append((None, None if is_last_use else "it died"))
-            failures = [failure for _, failure in replies if failure]
-            if failures or is_last_use:
-                self.close()
-            else:
-                for connection in used:
-                    connection.send_bytes(b"")
+        # The ranks destroy their FileStore after this returns, and it hangs if its folder is gone.
+        store = f"{tempfile.mkdtemp(dir=self._folder.name)}/store"
+        for rank, connection in enumerate(used):
+            connection.send_bytes(cloudpickle.dumps((function, rank, count, store)))
+        for rank, connection in enumerate(used):
+            try:
+                has_answered = connection.poll(120)
+                replies.append(
+                    cloudpickle.loads(connection.recv_bytes())
+                    if has_answered
+                    else (None, self._where(rank))
+                )
+            except EOFError:
+                replies.append((None, None if is_last_use else "it died"))
+        failures = [failure for _, failure in replies if failure]
+        if failures or is_last_use:
+            self.close()
+        else:
+            for connection in used:
+                connection.send_bytes(b"")
         assert not failures, "\n".join(failures)
         return [result for result, _ in replies]
 

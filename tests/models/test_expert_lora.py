@@ -259,52 +259,43 @@ def test_experts_on_the_host_refuse_adapters(tmp_path):
         peft.PeftModel.from_pretrained(packed, tmp_path / "0")
 
 
+def trained_by_trl(model, config, folder, **settings):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    add_tokenizer(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, eos_token="w2", pad_token="w0")
+    arguments = trl.SFTConfig(
+        folder, learning_rate=0.1, optim="sgd", use_cpu=True, save_strategy="no", **settings
+    )
+    data = datasets.Dataset.from_dict({"input_ids": IDS.tolist()})
+    trainer = trl.SFTTrainer(
+        model, arguments, None, data, None, tokenizer, peft_config=copy.deepcopy(config)
+    )
+    trainer.train()
+    return trainer.model
+
+
 @pytest.mark.parametrize("config", [lora(None, ["q_proj"]), lora(), lora(modules=["q_proj"])])
 def test_sft_trainer(config, tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    add_tokenizer(tmp_path)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, eos_token="w2", pad_token="w0")
-    results = []
-    for model in pair("granitemoe"):
-        arguments = trl.SFTConfig(
-            tmp_path,
-            max_steps=2,
-            learning_rate=0.1,
-            optim="sgd",
-            bf16=False,
-            use_cpu=True,
-            gradient_checkpointing=True,
-            save_strategy="no",
-        )
-        data = datasets.Dataset.from_dict({"input_ids": IDS.tolist()})
-        trainer = trl.SFTTrainer(
-            model, arguments, None, data, None, tokenizer, peft_config=copy.deepcopy(config)
-        )
-        trainer.train()
-        results.append(peft.get_peft_model_state_dict(trainer.model))
+    settings = {"max_steps": 2, "bf16": False, "gradient_checkpointing": True}
+    results = [
+        peft.get_peft_model_state_dict(trained_by_trl(model, config, tmp_path, **settings))
+        for model in pair("granitemoe")
+    ]
     assert all(values.any() for values in results[0].values())
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize(("bf16", "is_patched"), [(False, False), (True, False), (True, True)])
 def test_a_trained_model_decodes_natively(tmp_path, bf16, is_patched):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    add_tokenizer(tmp_path)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, eos_token="w2", pad_token="w0")
     packed, floats = pair("granitemoe")
     if is_patched:  # The user's own forward is then under the trainer's.
         packed.forward = functools.partial(packed.forward)
-    settings = {"learning_rate": 0.1, "optim": "sgd", "save_strategy": "no", "use_cpu": True}
-    arguments = trl.SFTConfig(tmp_path, max_steps=1, bf16=bf16, **settings)
-    data = datasets.Dataset.from_dict({"input_ids": IDS.tolist()})
-    config = lora(None, ["q_proj"])
-    trainer = trl.SFTTrainer(packed, arguments, None, data, None, tokenizer, peft_config=config)
-    trainer.train()
-    assert ("decoder: lean" in mx.summary(trainer.model)) != is_patched
+    model = trained_by_trl(packed, lora(None, ["q_proj"]), tmp_path, max_steps=1, bf16=bf16)
+    assert ("decoder: lean" in mx.summary(model)) != is_patched
     if not is_patched:
-        trainer.model.save_pretrained(tmp_path / "adapter")
+        model.save_pretrained(tmp_path / "adapter")
         assert_generates_as(
-            trainer.model.eval(), peft.PeftModel.from_pretrained(floats, tmp_path / "adapter")
+            model.eval(), peft.PeftModel.from_pretrained(floats, tmp_path / "adapter")
         )
 
 

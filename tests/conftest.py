@@ -3,6 +3,7 @@
 `backend` is any backend, `kernels` any but the reference, and `variant` a native one.
 """
 
+import gc
 import sys
 import time
 import warnings
@@ -119,6 +120,17 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "simulated":  # test_simulated_device.py gives it its own process.
         return True
     return (collection_path.name == "gpu" and config.getoption("on") != "triton") or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports and test items live for the whole run, so the collector need not walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def repeats_on_triton(item):

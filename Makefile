@@ -7,6 +7,10 @@ WERROR ?=
 BIN := $(CURDIR)/.venv/bin
 SYSTEM_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
+# Tests start many processes, and without bytecode each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+# Under `make --jobs`, Ninja would look for a job server that it cannot reach, and print an error.
+unexport MAKEFLAGS
 
 CORE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE_SOURCES) $(shell find tests/native -name '*.h' -o -name '*.cpp')
@@ -28,12 +32,15 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 
 install: .venv/installed
 
+.venv/tools: pyproject.toml
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet $$("$(BIN)/python" -c "$(BUILD_PACKAGES)")
+	touch $@
+
 # Python files are used where they lie. A change to the C++ or to a format installs again, which
 # compiles only what changed, since build/local and the build's tools are kept.
-.venv/product: pyproject.toml CMakeLists.txt $(CORE_SOURCES) src/microscale/formats.py \
+.venv/product: .venv/tools CMakeLists.txt $(CORE_SOURCES) src/microscale/formats.py \
 		csrc/generate_formats.py
-	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/python" -m pip install --quiet "$(TORCH)" $$("$(BIN)/python" -c "$(BUILD_PACKAGES)")
 	@echo "Compiling the kernels, which takes a few minutes."
 	"$(BIN)/python" -m pip install --quiet "$(TORCH)" --editable . --no-build-isolation \
 		--config-settings=build-dir=build/local \
@@ -74,10 +81,17 @@ test-publishers: install
 # llama.cpp for this processor, without the parts that Python does not load. GCC 12 drops the stores
 # that configure its AMX tiles, unless it gets these flags.
 LLAMA_FLAGS := $(shell grep -qs amx_int8 /proc/cpuinfo && echo -fno-tree-dse -fno-dse)
+LLAMA_OPTIONS := -DLLAVA_BUILD=OFF \
+	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/tests/peers/llama_cpp.cmake
+install_llama = CXXFLAGS="$(LLAMA_FLAGS)" CMAKE_ARGS="$(LLAMA_OPTIONS) $(1)" \
+	"$(BIN)/python" -m pip install --quiet llama-cpp-python
 llama-cpp: install
-	CXXFLAGS="$(LLAMA_FLAGS)" \
-		CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/tests/peers/llama_cpp.cmake" \
-		"$(BIN)/python" -m pip install --quiet llama-cpp-python
+	$(call install_llama)
+
+# The tests' own llama.cpp compiles in half the time, and is too slow to be a baseline. So it stays
+# out of .venv, and out of pip's cache, which would give it to the next install.
+build/llama-cpp: | install
+	$(call install_llama,-DONLY_FOR_TESTS=ON) diskcache --no-deps --no-cache-dir -t $@
 
 # Our GGUF files in the real llama.cpp; and our plug-in in the real verl, which pins an older
 # transformers and so comes without its own list.
@@ -85,8 +99,9 @@ VERL := verl==0.9.1 tensordict==0.10.0 ray pyvers orjson codetiming msgpack prot
 	hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 importlib_metadata cachetools
 build/verl/cachetools: | install
 	"$(BIN)/pip" install -q --upgrade --no-deps -t build/verl $(VERL)
-test-peers: install test-publishers llama-cpp build/verl/cachetools
-	PYTHONPATH=build/verl "$(BIN)/pytest" -q tests/peers $(PUBLISHER_TESTS:%=--ignore=%)
+test-peers: install build/llama-cpp build/verl/cachetools test-publishers
+	PYTHONPATH=build/llama-cpp:build/verl "$(BIN)/pytest" -q tests/peers \
+		$(PUBLISHER_TESTS:%=--ignore=%)
 
 # vLLM pins other releases of our own dependencies, so it gets an environment over .venv. Its list
 # of requirements ends with the GPU's, from torch on. xgrammar would bring Triton.
@@ -109,23 +124,24 @@ build/vllm/installed: | install
 # allows it, this runs with no network but loopback.
 ISOLATED = $(shell unshare --map-root-user --net true 2>/dev/null && echo unshare --map-root-user --net)
 test-vllm: build/vllm/installed build/verl/cachetools build/triton-newest
-	PYTHONPATH=tests:tests/in_vllm:tests/in_vllm/platform:build/verl PYTHONDONTWRITEBYTECODE= \
+	PYTHONPATH=tests:tests/in_vllm:tests/in_vllm/platform:build/verl \
 		OMP_NUM_THREADS=1 $(ISOLATED) $(VLLM_PYTHON) -m pytest -q -n 2 tests/in_vllm
 
 # The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
 # under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
-# Most of each build is one file, so they run side by side.
-build-emulated:
-	$(call build,emulated,core_server,-DMICROSCALE_EMULATE_AVX512=ON \
-		"-DMICROSCALE_ISAS=avx512bw;avx512;avx512_vbmi;avx512_bf16;amx" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
-build-arm:
-	$(call build,arm,core_server,-DMICROSCALE_ISAS=neon -DCMAKE_SYSTEM_NAME=Linux \
+# $(call build_variant,FOLDER,FLAGS,OPTIONS) takes a fraction of the time of a release's flags.
+build_variant = $(call build,$(1),core_server,-DCMAKE_UNITY_BUILD=ON $(3) \
+	"-DCMAKE_CXX_FLAGS_RELEASE=-DMICROSCALE_TEST_BUILD $(2)")
+build-emulated: .venv/tools
+	$(call build_variant,emulated,-O1,-DMICROSCALE_EMULATE_AVX512=ON \
+		"-DMICROSCALE_ISAS=avx512bw;avx512;avx512_vbmi;avx512_bf16;amx")
+build-arm: .venv/tools
+	$(call build_variant,arm,-O2,-DMICROSCALE_ISAS=neon -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
-build-sanitized:
-	$(call build,sanitized,core_server,-DMICROSCALE_ISAS=avx2 \
-		"-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
-build-variants: install
-	$(MAKE) -j3 build-sanitized build-arm build-emulated
+SANITIZERS := -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all
+build-sanitized: .venv/tools
+	$(call build_variant,sanitized,-Og -g1 $(SANITIZERS),-DMICROSCALE_ISAS=avx2)
+build-variants: build-sanitized build-arm build-emulated
 test-variants: strict-build build-variants
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --on foreign
 
@@ -135,9 +151,9 @@ interpret = PYTHONPATH=build/triton-$(1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
 	"$(BIN)/pytest" -q -n auto --on triton
 build/triton-newest: | install
 	"$(BIN)/pip" install -q --no-deps -t $@ triton
-test-triton: install build/triton-newest
-	test -d build/triton-oldest || "$(BIN)/pip" install -q --no-deps -t build/triton-oldest \
-		triton==3.6.0 "numpy<2.4"
+build/triton-oldest: | install
+	"$(BIN)/pip" install -q --no-deps -t $@ triton==3.6.0 "numpy<2.4"
+test-triton: install build/triton-newest build/triton-oldest
 	$(call interpret,newest) -k "not test_conformance or aligned or engine"
 	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends \
 		tests/gpu/test_compiled_primitives.py -k "not (sm_80 or sm_100 or gfx950)"

@@ -71,25 +71,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("on") == "triton":
-        patch_the_interpreter_once_a_launch()
+        from triton_interpreter import speed_up
 
-
-def patch_the_interpreter_once_a_launch():
-    """Triton redoes its patching at every call of a helper, which would take half of the run."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-
-    def launch_afresh(*arguments, **options):
-        patched.clear()
-        return launch(*arguments, **options)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+        speed_up()
 
 
 def backends(config):

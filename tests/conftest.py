@@ -117,6 +117,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # At exit, nanobind would report the frozen objects as leaks.
+
+
 def repeats_on_triton(item):
     name, values = REPEATS_ON_TRITON.get(item.originalname, (None, ()))
     return name is not None and item.callspec.params[name] in values

@@ -26,6 +26,10 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 	-DCMAKE_BUILD_TYPE=Release -DMICROSCALE_WERROR=ON $(3) && \
 	"$(BIN)/cmake" --build build/$(1) --target $(2)
 
+# $(call install_folder,PACKAGES) makes the target a folder of packages. It gets its name only when
+# it is whole, so an interrupted install is not taken for a finished one.
+install_folder = "$(BIN)/pip" install --quiet --no-deps --upgrade -t $@.part $(1) && mv $@.part $@
+
 .PHONY: install demo test test-models models-table test-peers test-publishers test-variants \
 	test-vllm test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized build-variants \
 	llama-cpp dist format clean
@@ -73,8 +77,9 @@ PUBLISHERS := nvidia-modelopt==0.49.0 amd-quark==0.13 mlx==0.32.5 mlx-cpu==0.32.
 	scipy==1.17.1 pulp==3.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 nvidia-ml-py==13.620.70 \
 	onnx==1.22.0 onnxslim==0.1.99 colorama==0.4.6 protobuf==7.37.1 sentencepiece==0.2.3
 PUBLISHER_TESTS := $(patsubst %,tests/peers/test_%.py,modelopt quark mlx)
-test-publishers: install
-	test -d build/publishers || "$(BIN)/pip" install -q --no-deps -t build/publishers $(PUBLISHERS)
+build/publishers: | install
+	$(call install_folder,$(PUBLISHERS))
+test-publishers: install build/publishers
 	PYTHONPATH=build/publishers TORCH_EXTENSIONS_DIR=build/publishers/extensions HF_HUB_OFFLINE=1 \
 		OMP_NUM_THREADS=1 "$(BIN)/pytest" -q $(PUBLISHER_TESTS)
 
@@ -83,23 +88,23 @@ test-publishers: install
 LLAMA_FLAGS := $(shell grep -qs amx_int8 /proc/cpuinfo && echo -fno-tree-dse -fno-dse)
 LLAMA_OPTIONS := -DLLAVA_BUILD=OFF \
 	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/tests/peers/llama_cpp.cmake
-install_llama = CXXFLAGS="$(LLAMA_FLAGS)" CMAKE_ARGS="$(LLAMA_OPTIONS) $(1)" \
-	"$(BIN)/python" -m pip install --quiet llama-cpp-python
+llama_settings = CXXFLAGS="$(LLAMA_FLAGS)" CMAKE_ARGS="$(LLAMA_OPTIONS) $(1)"
 llama-cpp: install
-	$(call install_llama)
+	$(call llama_settings) "$(BIN)/python" -m pip install --quiet llama-cpp-python
 
 # The tests' own llama.cpp compiles in half the time, and is too slow to be a baseline. So it stays
 # out of .venv, and out of pip's cache, which would give it to the next install.
 build/llama-cpp: | install
-	$(call install_llama,-DONLY_FOR_TESTS=ON) diskcache --no-deps --no-cache-dir -t $@
+	$(call llama_settings,-DONLY_FOR_TESTS=ON) \
+		$(call install_folder,--no-cache-dir llama-cpp-python diskcache)
 
 # Our GGUF files in the real llama.cpp; and our plug-in in the real verl, which pins an older
 # transformers and so comes without its own list.
 VERL := verl==0.9.1 tensordict==0.10.0 ray pyvers orjson codetiming msgpack protobuf zipp \
 	hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 importlib_metadata cachetools
-build/verl/cachetools: | install
-	"$(BIN)/pip" install -q --upgrade --no-deps -t build/verl $(VERL)
-test-peers: install build/llama-cpp build/verl/cachetools test-publishers
+build/verl: | install
+	$(call install_folder,$(VERL))
+test-peers: install build/llama-cpp build/verl test-publishers
 	PYTHONPATH=build/llama-cpp:build/verl "$(BIN)/pytest" -q tests/peers \
 		$(PUBLISHER_TESTS:%=--ignore=%)
 
@@ -123,24 +128,24 @@ build/vllm/installed: | install
 # The plug-in and our folders in the real vLLM, and verl sampling through it. Where the system
 # allows it, this runs with no network but loopback.
 ISOLATED = $(shell unshare --map-root-user --net true 2>/dev/null && echo unshare --map-root-user --net)
-test-vllm: build/vllm/installed build/verl/cachetools build/triton-newest
+test-vllm: build/vllm/installed build/verl build/triton-newest
 	PYTHONPATH=tests:tests/in_vllm:tests/in_vllm/platform:build/verl \
 		OMP_NUM_THREADS=1 $(ISOLATED) $(VLLM_PYTHON) -m pytest -q -n 2 tests/in_vllm
 
 # The conformance tests on the variants that an x86-64 Linux machine may be unable to load, and
 # under sanitizers. Needs Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
-# $(call build_variant,FOLDER,FLAGS,OPTIONS) takes a fraction of the time of a release's flags.
-build_variant = $(call build,$(1),core_server,-DCMAKE_UNITY_BUILD=ON $(3) \
-	"-DCMAKE_CXX_FLAGS_RELEASE=-DMICROSCALE_TEST_BUILD $(2)")
+# NEON is compiled as it ships. The other two never ship, and take flags that compile sooner.
+quick_build = $(call build,$(1),core_server,-DCMAKE_UNITY_BUILD=ON \
+	"-DCMAKE_CXX_FLAGS_RELEASE=$(2)" $(3))
 build-emulated: .venv/tools
-	$(call build_variant,emulated,-O1,-DMICROSCALE_EMULATE_AVX512=ON \
+	$(call quick_build,emulated,-O1,-DMICROSCALE_EMULATE_AVX512=ON \
 		"-DMICROSCALE_ISAS=avx512bw;avx512;avx512_vbmi;avx512_bf16;amx")
 build-arm: .venv/tools
-	$(call build_variant,arm,-O2,-DMICROSCALE_ISAS=neon -DCMAKE_SYSTEM_NAME=Linux \
+	$(call build,arm,core_server,-DMICROSCALE_ISAS=neon -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
 SANITIZERS := -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all
 build-sanitized: .venv/tools
-	$(call build_variant,sanitized,-Og -g1 $(SANITIZERS),-DMICROSCALE_ISAS=avx2)
+	$(call quick_build,sanitized,-Og -g1 $(SANITIZERS),-DMICROSCALE_ISAS=avx2)
 build-variants: build-sanitized build-arm build-emulated
 test-variants: strict-build build-variants
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n auto --on foreign
@@ -150,9 +155,9 @@ test-variants: strict-build build-variants
 interpret = PYTHONPATH=build/triton-$(1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
 	"$(BIN)/pytest" -q -n auto --on triton
 build/triton-newest: | install
-	"$(BIN)/pip" install -q --no-deps -t $@ triton
+	$(call install_folder,triton)
 build/triton-oldest: | install
-	"$(BIN)/pip" install -q --no-deps -t $@ triton==3.6.0 "numpy<2.4"
+	$(call install_folder,triton==3.6.0 "numpy<2.4")
 test-triton: install build/triton-newest build/triton-oldest
 	$(call interpret,newest) -k "not test_conformance or aligned or engine"
 	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends \

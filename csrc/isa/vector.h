@@ -8,9 +8,9 @@
 #include "core/streaming.h"
 #include MICROSCALE_ISA_HEADER
 
-// Marks a kernel whose helpers must all be inlined for its vectors to stay in registers. That takes
-// the compiler minutes, so portable vectors and the builds that only tests run go without.
-#if defined(MICROSCALE_REGISTER_CONSTRAINT) && !defined(MICROSCALE_TEST_BUILD)
+// Marks a kernel whose helpers must all be inlined for its vectors to stay in registers. Portable,
+// emulated and sanitized vectors expand to so much code that this would take the compiler minutes.
+#if defined(MICROSCALE_REGISTER_CONSTRAINT) && !defined(__SANITIZE_ADDRESS__)
 #define MICROSCALE_KERNEL __attribute__((flatten, noinline))
 #else
 #define MICROSCALE_KERNEL __attribute__((noinline))

@@ -37,8 +37,11 @@ _MOE_LEAST_DB = {None: 42, "fp8_g128": 21}
 class _Timer:
     def __init__(self, device: torch.device, quick: bool) -> None:
         self.device, self.quick = device, quick
-        source = torch.zeros(1 << (10 if quick else 29), dtype=torch.uint8, device=device)
-        self.copy_rate = 2 * source.nbytes / self.seconds(torch.empty_like(source).copy_, [source])
+        source = torch.rand(1 << (8 if quick else 27), device=device)
+        target = torch.empty_like(source)
+        # In a graph `copy_` goes to the copy engines, which are slower than a kernel on an H100.
+        copies = target.copy_, partial(torch.neg, out=target)
+        self.copy_rate = 2 * source.nbytes / min(self.seconds(call, [source]) for call in copies)
 
     def normal(self, *shape: int, seed: int = 0) -> Tensor:
         return normal(*shape, seed=seed).to(self.device)

@@ -89,12 +89,13 @@ def _agrees(matmul: Callable[..., Tensor], tolerance: Tensor | float) -> bool:
 def _sum_tolerance(x: Tensor, w: QuantizedTensor, format: str | None = None) -> Tensor:
     """Bounds the accumulation error: K roundings of 2^-24 of the sum of the terms' magnitudes.
 
-    FP8 tensor cores add more, because they accumulate 128 terms in about 14 bits.
+    FP8 tensor cores add more, because they truncate sums of 128 terms to about 14 bits. Where all
+    the terms have one sign, an H100's result is 2^-11 too small.
     """
     with use_backend("reference"):
         largest = dequantize(w).abs().reshape(-1, *w.shape[-2:]).amax(0)
     in_fp8 = x.is_cuda and format in _FP8_FORMATS
-    return (x.shape[-1] * 2.0**-24 + in_fp8 * 2.0**-11) * (x.float().abs() @ largest.T)
+    return (x.shape[-1] * 2.0**-24 + in_fp8 * 2.0**-10) * (x.float().abs() @ largest.T)
 
 
 def _linear(format: str, device: torch.device, thorough: bool) -> Iterator[str]:

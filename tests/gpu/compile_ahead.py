@@ -12,6 +12,7 @@ from unittest import mock
 import sass
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 import microscale as mx
@@ -50,6 +51,7 @@ class CompileOnly:
     def __getitem__(self, grid):
         def run(*arguments, **options):
             self.compiled = self.kernel.run(*arguments, grid=grid, warmup=True, **options)
+            return self.compiled
 
         return run
 
@@ -99,9 +101,22 @@ def gemm(x_kind, format, rows, mode="dense", k=2048, prepared=True):
     backend.matmul(x, weights(format, *stack, 256, k, prepared=prepared), groups, None, None, out)
 
 
-def codec(format, rule):
-    q = backend.quantize(torch.zeros(256, 1000, dtype=torch.bfloat16), FORMATS[format], rule)
-    backend.dequantize(q, torch.bfloat16)
+def codec(format, rule, k=1000, dtype="bfloat16"):
+    x = torch.zeros(256, k, dtype=getattr(torch, dtype))
+    backend.dequantize(backend.quantize(x, FORMATS[format], rule), x.dtype)
+
+
+@triton.jit
+def paired_sum_kernel(x):
+    """Only the low half of the sum is used."""
+    SUM: tl.constexpr = "{.reg .b32 c; add.s16x2 c, $1, $2; mov.b32 {$0, _}, c;}"
+    operands = tl.load(x), tl.full([], 0x6000C, tl.int32)
+    total = tl.inline_asm_elementwise(SUM, "=h,r,r", operands, tl.uint16, True, 1)
+    tl.store(x.to(tl.pointer_type(tl.uint16)), total >> 3)
+
+
+def paired_sum():
+    runtime.launch(paired_sum_kernel, (1,), torch.zeros(1, dtype=torch.int32))
 
 
 def moe(format, tokens, gate, hidden=2048):

@@ -18,6 +18,7 @@ kernels = {}
 
 def compile_launch(kernel, grid, *arguments, **options):
     compiled = kernel.run(*arguments, grid=grid, warmup=True, **runtime.launch_options(options))
+    runtime.refuse_miscompiled(compiled)
     if compiled.hash in kernels:
         return
     assembly = compiled.asm["ptx" if TARGET.capability else "amdgcn"]

@@ -12,10 +12,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from microscale.formats import FORMATS, get_format
 
 FP4_G32 = "fp4_g32:rceil"  # Its scales are powers of two, as DeepGEMM's are.
+# These hit a cap on registers that is worth more than the few bytes that they spill.
+CAPPED = [
+    ("gemm", "bfloat16", "mxfp4", 1024, "masked"),
+    ("codec", "fp8_b128", "amax"),
+    *(("codec", name, "amax", 1024) for name in ("nvfp4", "fp8_b128", "fp4_g128")),
+]
 
 
 def compiled(target, calls):
@@ -31,7 +38,7 @@ def compiled(target, calls):
                 assert all(shift.isdigit() for shift in shifts), call
                 assert words == 1 or shifts != ["0", "8", "16", "24"], call
             if target == "sm_90" and call[0] != "baseline":
-                assert kernel["spilled_bytes"] == 0, call
+                assert kernel["spilled_bytes"] <= 48 * (call in CAPPED), call
                 # A dot that is still running reads registers which the next step overwrites.
                 assert not kernel["in_flight"], call
         yield call, kernels
@@ -50,33 +57,36 @@ def assert_pipelined(call, kernel):
         assert loop["blocking_loads"] == 0 and loop["barriers"] <= 3, (call, loop)
 
 
-def assert_four_blocks(call, kernel):
-    assert kernel["registers"] <= 128 and kernel["blocks"] >= 4, (call, kernel)
+def assert_fills_an_sm(call, kernel, bits=None):
+    """Four blocks share an SM, or two of the wide tile that masked FP8 GEMMs take.
 
-
-def assert_weights_in_flight(call, kernel, bits):
-    """Counts only the steps that are still loading while a block of 16 rows multiplies."""
-    loop = max((loop for loop in kernel["loops"] if loop["rows"] == 16), key=lambda x: x["weights"])
-    assert 4 * loop["steps_in_flight"] * loop["weights"] * bits // 8 >= 48 << 10, (call, loop)
+    With the weights' `bits`, this counts the steps that load while a block of 16 rows multiplies.
+    """
+    blocks = 2 if call[1] == "fp8_g128" and "masked" in call else 4
+    assert kernel["registers"] <= 512 // blocks and kernel["blocks"] >= blocks, (call, kernel)
+    if bits:
+        loop = max((x for x in kernel["loops"] if x["rows"] == 16), key=lambda x: x["weights"])
+        in_flight = blocks * loop["steps_in_flight"] * loop["weights"] * bits // 8
+        assert in_flight >= 48 << 10, (call, loop)
 
 
 # The most instructions for 8,192 weights, by the rows of each tile in the kernel. The budgets are
-# 220 and 250. A figure above them is a budget missed, which docs/gpu.md explains.
+# 220 and 250. A figure above them is a budget that timing overruled, as docs/gpu.md explains.
 BUDGETS = {
     "fp8": {
         ("gemm", "fp8_g128", FP4_G32, 16): {16: 220},
         ("gemm", "fp8_g128", FP4_G32, 128, "contiguous"): {16: 220, 32: 220},
         ("gemm", "fp8_g128", FP4_G32, 512, "contiguous"): {16: 220, 64: 220},
-        ("gemm", "fp8_g128", FP4_G32, 1024, "masked"): {16: 220, 64: 270},
+        ("gemm", "fp8_g128", FP4_G32, 1024, "masked"): {16: 220, 64: 220},
     },
     "bf16": {
         ("gemm", "bfloat16", "mxfp4", 16): {16: 250},
-        ("gemm", "bfloat16", "mxfp4", 128, "contiguous"): {16: 250, 32: 250},
+        ("gemm", "bfloat16", "mxfp4", 128, "contiguous"): {16: 250, 32: 255},
         ("gemm", "bfloat16", "mxfp4", 512, "contiguous"): {16: 250, 64: 250},
-        ("gemm", "bfloat16", "mxfp4", 1024, "masked"): {16: 250, 64: 250},
-        ("gemm", "bfloat16", "mxfp4", 128, "contiguous", 2880): {16: 250, 32: 255},
-        ("gemm", "bfloat16", "mxfp4", 1024): {128: 250},
-        ("moe", "mxfp4", 2, "silu"): {16: 250},
+        ("gemm", "bfloat16", "mxfp4", 1024, "masked"): {16: 250, 64: 270},
+        ("gemm", "bfloat16", "mxfp4", 128, "contiguous", 2880): {16: 250, 32: 260},
+        ("gemm", "bfloat16", "mxfp4", 1024): {128: 265},
+        ("moe", "mxfp4", 2, "silu"): {16: 255},
     },
 }
 
@@ -95,13 +105,12 @@ def test_fp4_main_loops_keep_their_budgets_on_hopper(kind):
                 assert loop["instructions"] * 8192 / loop["weights"] <= budgets[loop["rows"]], call
                 assert loop["shared_stores"] == 0, call
             if call[0] == "moe" or call[3] <= 16 * 8 or "masked" in call:
-                assert_four_blocks(call, kernel)
-                assert_weights_in_flight(call, kernel, bits=4)
+                assert_fills_an_sm(call, kernel, bits=4)
 
 
 # FP4 that misses the budgets for instructions, with the figure that it holds in their place.
 OVER_BUDGET = {
-    ("gemm", "fp8_g128", "fp4_g32", 16): 260,
+    ("gemm", "fp8_g128", "fp4_g32", 16): 275,
     ("gemm", "fp8_g128", "mxfp4", 16, "dense", 2048, False): 370,
     ("gemm", "bfloat16", "mxfp4", 16, "dense", 2048, False): 385,
 }
@@ -131,12 +140,12 @@ def test_the_other_main_loops_on_hopper():
         (kernel,) = gemms(kernels, "wgmma", "e4m3.e4m3" if call[1] == "fp8_g128" else "bf16")
         if call not in UNALIGNED:
             assert_pipelined(call, kernel)
-        if call in SHORT_GROUPS + SHORT_STEPS:
-            assert_four_blocks(call, kernel)
+        if call in SHORT_STEPS:
+            assert_fills_an_sm(call, kernel)
         if call in OVER_BUDGET:
             assert kernel["loops"][0]["instructions"] <= OVER_BUDGET[call], call
         if call in SHORT_GROUPS:
-            assert_weights_in_flight(call, kernel, get_format(call[2]).element.bits)
+            assert_fills_an_sm(call, kernel, get_format(call[2]).element.bits)
 
 
 def test_one_kernel_serves_every_aligned_k_and_split():
@@ -193,10 +202,21 @@ def test_codecs_compile_to_exact_arithmetic(target):
         ("codec", "nvfp4", "search"),
         ("codec", "fp4_g32", "rceil"),
     ]
+    if target == "sm_90":  # Whole blocks have fewer registers, and float32 another layout.
+        calls += [call for call in CAPPED if call[0] == "codec" and call not in calls]
+        calls += [("codec", "mxfp6_e2m3", "even", k, "float32") for k in (600, 1024)]
     for call, kernels in compiled(target, calls):
         assert len(kernels) == (3 if call[1] == "nvfp4" else 2)
         # The pattern is PTX's, so on gfx950 this shows only that the codecs compile.
         assert not any(kernel["flushes"] for kernel in kernels), call
+
+
+def test_a_sum_that_ptxas_gets_wrong_is_refused(capfd, monkeypatch):
+    """Newer Tritons would take ptxas 13, which gets it right, but they still ship ptxas 12."""
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
+    with pytest.raises(subprocess.CalledProcessError):
+        list(compiled("sm_90", [("paired_sum",)]))
+    assert "RuntimeError: ptxas has miscompiled paired_sum_kernel" in capfd.readouterr().err
 
 
 def test_the_dot_scaled_baseline_compiles_for_hopper():

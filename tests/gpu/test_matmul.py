@@ -44,10 +44,10 @@ def splits(launches):
 
 
 def test_a_long_thin_gemm_splits_k(launches):
-    x, bias = torch.randn(1, 2200).bfloat16(), torch.randn(8)  # The last split is the shortest.
+    x, bias = torch.randn(1, 2200).bfloat16(), torch.randn(8)  # The last two splits are empty.
     w = mx.prepare(quantized(torch.randn(8, 2200), "nvfp4"))
     assert_matmul(mx.linear(x, w, bias), x.double(), exact_values(w), bias)
-    assert splits(launches) == [4]
+    assert splits(launches) == [8]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_groups_split_k_and_leave_other_rows_alone(launches, groups, owners):
     x = quantized(torch.randn(9, 1024), "fp8_g128")
     w, out = mx.prepare(quantized(torch.randn(3, 8, 1024))), torch.full((9, 8), 7.0)
     gpu.matmul(x, w, groups, None, None, out)
-    assert splits(launches) == [2] and (out[torch.tensor(owners) < 0] == 7).all()
+    assert splits(launches) == [4] and (out[torch.tensor(owners) < 0] == 7).all()
     for group in (0, 2):
         rows = torch.tensor(owners) == group
         assert_matmul(out[rows], exact_values(x)[rows], exact_values(w)[group])
@@ -73,6 +73,27 @@ def test_groups_that_fill_the_device_do_not_split_k(monkeypatch, launches):
     w = quantized(torch.randn(3, 8, 1024))
     mx.grouped_linear(torch.randn(3, 1024).bfloat16(), w, torch.tensor([0, 0, 0]))
     assert splits(launches) == [1]
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp4_g128", "fp8_b128"])
+def test_wide_tiles_of_groups_that_fill_the_device(monkeypatch, launches, format):
+    """The spare programs, past the groups' own, must write nothing."""
+    monkeypatch.setattr(runtime, "interpreted_target", runtime.GpuTarget("sm_90", sms=2))
+    x, w = quantized(torch.randn(24, 256), "fp8_g128"), quantized(torch.randn(3, 200, 256), format)
+    out = torch.full((24, 200), 7.0)
+    gpu.matmul(x, mx.prepare(w), Groups(ends=torch.tensor([20, 20, 22])), None, None, out)
+    assert launches == [("gemm", (3 * 2, 1))] and (out[22:] == 7).all()
+    for group, rows in ((0, slice(20)), (2, slice(20, 22))):
+        assert_matmul(out[rows], exact_values(x)[rows], exact_values(w)[group])
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "nvfp4", "int4_g32"])
+def test_slabs_hold_every_row_of_every_matrix(format):
+    q = quantized(torch.randn(2, 3, 5, 300), format)
+    w = mx.prepare(q)
+    assert storage(w).layout.slabs and mx.prepare(w) is w
+    for index in (slice(None), 1, (slice(None), slice(None, None, 2)), (1, 2, [4, 0, 4])):
+        assert_same_bytes(w[index], q[index])
 
 
 @pytest.mark.parametrize("rows", [3, 40])
@@ -109,11 +130,11 @@ def test_new_weights_never_change_the_layout():
     assert after.codes is before.codes and after.scales is before.scales
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "nvfp4"])
-def test_pickles_in_the_layout_with_byte_scales_still_work(format):
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "nvfp4", "fp4_g128"])
+def test_pickles_in_the_layout_of_plain_rows_still_work(format):
     q = quantized(torch.randn(20, 300), format)
     bits = storage(q).format.element.bits
-    halves = format.startswith("mxfp") and bits < 8
+    halves = format != "nvfp4" and bits < 8
     rows = object.__new__(layout.Rows)
     vars(rows).update(halves=halves, byte_scales=False)
     codes = layout._to_halves(q.codes, bits) if halves else q.codes
@@ -123,7 +144,7 @@ def test_pickles_in_the_layout_with_byte_scales_still_work(format):
     for operand in (x, mx.dequantize(x).bfloat16()):
         values = exact_values(x) if operand is x else operand.double()
         assert_matmul(mx.linear(operand, old, out_dtype=F32), values, exact_values(q))
-    assert storage(mx.prepare(old)).layout.scale_words
+    assert storage(mx.prepare(old)).layout == storage(mx.prepare(q)).layout != rows
     for same in (old, mx.prepare(old)):
         assert_same_bytes(same, q)
 
@@ -179,7 +200,7 @@ def test_moe_takes_at_most_five_launches(monkeypatch, gate):
 
 @pytest.mark.parametrize(
     ("gate", "hidden", "inner", "expected"),
-    [("clamped_swiglu", 512, 20, [2, 1]), ("relu2", 512, 20, [2, 1]), ("silu", 20, 512, [1, 2])],
+    [("clamped_swiglu", 512, 20, [4, 1]), ("relu2", 512, 20, [4, 1]), ("silu", 20, 512, [1, 4])],
 )
 def test_either_gemm_of_moe_splits_k(launches, gate, hidden, inner, expected):
     experts, x, out = (

@@ -13,7 +13,14 @@ from ...tensor import QuantizedTensor, empty_quantized, format_of, materialized,
 from . import runtime
 from .kernels.codec import dequantize_kernel, matrix_amax_kernel, quantize_kernel
 
-_TILE_ELEMENTS = 4096  # Each of 256 threads takes 16 elements.
+_TILE_ELEMENTS = 4096
+
+
+def _shape_to_launch(format: Format, shape: torch.Size) -> torch.Size:
+    """Gives each whole block a row of its own. One kernel then serves every K, and divides less."""
+    if format.block_rows > 1 or shape[-1] % format.block:
+        return shape
+    return torch.Size([*shape[:-2], math.prod(shape[-2:]) // format.block, format.block])
 
 
 def _launch_config(
@@ -28,7 +35,9 @@ def _launch_config(
         count, programs = format.block_rows, math.prod(format.scales_shape(shape))
     options = {"COLUMNS": shape[-1], "FORMAT": format, "COUNT": count}
     # A fused multiply-add rounds differently from the reference, which would change the codes.
-    options |= {"num_warps": 8 if format.block_rows == 1 else 16, "enable_fp_fusion": False}
+    options["enable_fp_fusion"] = False
+    # A thread takes 32 elements, or half as many where short blocks need masks and their registers.
+    options["num_warps"] = 16 if format.block_rows > 1 else 8 if shape[-1] % format.block else 4
     if runtime.target_of(device).capability:
         options["maxnreg"] = 128  # Without this, ptxas spills in order to save a few registers.
     return (programs,), (total_rows, height), options
@@ -36,23 +45,29 @@ def _launch_config(
 
 def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
     q = empty_quantized(format, x)
-    grid, rows, options = _launch_config(format, x.shape, x.device)
-    flat = materialized(x).reshape(rows[0], x.shape[-1])
+    shape = _shape_to_launch(format, x.shape) if x.is_contiguous() else x.shape
+    grid, rows, options = _launch_config(format, shape, x.device)
+    flat = materialized(x).reshape(rows[0], shape[-1])
+    options["PARTS"] = min(format.block // 8, 4) if format.block_rows == 1 else 2
+    if rule == "search":  # The search keeps several candidate scales in registers.
+        options["num_warps"] = 16
+    elif "maxnreg" in options and shape[-1] % format.block == 0:
+        options["maxnreg"] = 64  # Whole blocks need no more, and twice the threads hide the loads.
     if q.global_scale is not None:
         amax = torch.zeros_like(q.global_scale, dtype=torch.int32)
         runtime.launch(matrix_amax_kernel, grid, flat, amax, *rows, *flat.stride(), **options)
         q.global_scale.copy_(choose_global_scale(amax.view(torch.float32), format.element, rule))
-    if rule == "search":  # The search keeps several candidate scales in registers.
-        options["num_warps"] = 16
     parts = (q.codes, q.scales, q.global_scale)
     runtime.launch(quantize_kernel, grid, flat, *parts, *rows, *flat.stride(), RULE=rule, **options)
     return q
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    q = unprepared(q)
+    q, format = unprepared(q), format_of(q)
     out = q.codes.new_empty(q.shape, dtype=dtype)
-    grid, rows, options = _launch_config(format_of(q), q.shape, q.device)
+    grid, rows, options = _launch_config(format, _shape_to_launch(format, q.shape), q.device)
+    if "maxnreg" in options and format.block_rows > 1 and q.shape[-1] % format.block == 0:
+        options["maxnreg"] = 64  # Two of these large programs then share an SM.
     global_scales = None if q.global_scale is None else q.global_scale.contiguous()
     rows_per_scale = 1 if global_scales is None else rows[0] // max(global_scales.numel(), 1)
     parts = (q.codes.contiguous(), q.scales.contiguous(), global_scales)

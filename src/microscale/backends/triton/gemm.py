@@ -48,12 +48,12 @@ class Gemm:
         bias: Tensor | None,
         row_map: RowMap,
         m: int,
-        has_gate: bool = False,
         mainloop: Mainloop | None = None,
     ) -> None:
         count, (n, k) = math.prod(w.shape[:-2]), w.shape[-2:]
         target, layout = runtime.target_of(w.device), storage(w).layout
         order = layout.order if isinstance(layout, Rows) else "public"
+        self.slabs = isinstance(layout, Rows) and layout.slabs
         w = layout.stored(w) if isinstance(layout, Rows) else unprepared(w)
 
         self.x_format = None if isinstance(x, Tensor) else format_of(x)
@@ -71,9 +71,10 @@ class Gemm:
 
         grouping: Grouping = "none"
         self.bounds, self.group_slots, self.row_map, max_m = None, 1, row_map, m
+        if groups.ends is not None or groups.counts is not None:
+            self.group_slots = max(triton.next_power_of_2(count), 32)
         if groups.ends is not None:
             grouping, self.bounds, max_m = "ends", groups.ends.contiguous(), row_map.max_m or m
-            self.group_slots = max(triton.next_power_of_2(count), 32)
         elif groups.counts is not None:
             grouping, self.bounds, max_m = "counts", groups.counts.contiguous(), m // count
 
@@ -88,7 +89,7 @@ class Gemm:
             (0, 0) if w.global_scale is None else w.global_scale.expand(count, n, 1).stride()[:2]
         )
         self.problem = Problem(
-            target, mainloop, format_of(w), order, terms, grouping, count, has_gate, m, max_m, n, k
+            target, mainloop, format_of(w), order, terms, grouping, count, m, max_m, n, k
         )
 
     def run(self, with_tile: Callable[[Tile], None]) -> None:
@@ -110,6 +111,7 @@ class Gemm:
             k_unit=next(unit for unit in (tile.block_k, 32, 8, 1) if k % unit == 0),
             w_format=problem.w_format,
             order=problem.order,
+            slabs=self.slabs,
             x_format=self.x_format,
             terms=problem.terms,
             grouping=problem.grouping,
@@ -122,7 +124,7 @@ class Gemm:
             is_hopper=capability == 90,
         )
         if problem.grouping == "ends":  # Each non-empty group may end in a partial tile.
-            m_tiles = m // tile.block_m + min(count, m)
+            m_tiles = (m + min(count, m) * (tile.block_m - 1)) // tile.block_m
         else:
             m_tiles = count * triton.cdiv(problem.max_m, tile.block_m)
         columns = problem.n // (2 if plan.is_gated else 1)

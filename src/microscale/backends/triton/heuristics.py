@@ -1,7 +1,7 @@
 """Which formats the kernels serve, and which main loop and tile each GEMM gets.
 
-A GEMM is x [M, K] by weights [N, K]. The tiles were chosen by reading compiled code, and have not
-been timed on a GPU.
+A GEMM is x [M, K] by weights [N, K]. Hopper's tiles were chosen by timing an H100. The others were
+chosen by reading compiled code, and have not been timed.
 """
 
 from dataclasses import dataclass, replace
@@ -43,7 +43,6 @@ class Problem(NamedTuple):
     terms: int
     grouping: Grouping
     groups: int
-    has_gate: bool
     m: int  # The rows of all the groups together.
     max_m: int  # The most rows that one group can have.
     n: int
@@ -72,6 +71,7 @@ class Plan:
     k_unit: int  # A number that divides K.
     w_format: Format  # The weights' stored format. fp4_g32 with power-of-two scales is mxfp4.
     order: Order
+    slabs: bool
     x_format: Format | None  # None for float activations.
     terms: int  # How many bfloat16 values sum to one activation: 2 for float16, 3 for float32.
     grouping: Grouping
@@ -111,10 +111,15 @@ def _tile(block_m: int, block_n: int, block_k: int, warps: int, stages: int) -> 
 
 
 # A GEMM gets the first tile of its main loop with block_m >= max_m, or else the last.
-_FP8_TILES = [_tile(16, 64, 128, warps=4, stages=5), _tile(64, 64, 128, warps=4, stages=4)]
+_FP8_TILES = [
+    _tile(16, 64, 128, warps=4, stages=5),
+    _tile(32, 64, 128, warps=4, stages=4),
+    _tile(64, 64, 128, warps=4, stages=4),
+]
 _TILES: dict[Mainloop, list[Tile]] = {
     "bf16": [
         _tile(16, 64, 128, warps=4, stages=4),
+        _tile(32, 64, 128, warps=4, stages=3),
         _tile(64, 64, 128, warps=4, stages=3),
         _tile(128, 128, 64, warps=8, stages=3),
     ],
@@ -167,18 +172,27 @@ def choose_tile(problem: Problem) -> Tile:
 
 
 def _fit_to_hopper(problem: Problem, tile: Tile) -> Tile:
-    """Short groups wait on memory and need many blocks. Long ones need few instructions."""
+    """Short groups wait on memory and need many blocks. Long ones need few instructions.
+
+    A wide tile has 128 rows of the weights, and so halves the loop's own cost and the reads of
+    activations. Two such blocks share an SM, and one decodes while the other multiplies.
+    """
     is_masked = problem.grouping == "counts"  # Only the device knows how long these groups are.
-    if tile.block_m > 16 and problem.m > 16 * problem.groups and not is_masked:
-        if problem.order == "fragments" and problem.terms == 1:
-            # Twice the weights in a step halve the loop's own cost, and the reads of activations.
-            return replace(tile, block_n=128, block_k=128)
-        return tile
+    is_long = tile.block_m > 32 and problem.m > 16 * problem.groups and not is_masked
+    is_fragments = problem.order == "fragments" and problem.terms == 1
+    if tile.block_m == 128:  # Longer decoders gain more from a third block than from a wide tile.
+        return replace(tile, block_n=128 if is_fragments else 64, warps=4)
+    wide = replace(tile, block_n=128)
+    if problem.mainloop == "folded" or (problem.mainloop, problem.w_format.block) == ("fp8", 128):
+        fills_device = _programs(problem, wide) >= 1.5 * problem.target.sms
+        if fills_device or is_long or (is_masked and tile.block_m > 32):
+            has_room = problem.w_format.element.bits == 4 and tile.block_m > 16
+            return replace(wide, stages=4, small_stages=5 if has_room else 4)
+    elif is_long:
+        return wide if is_fragments else tile
     # Four blocks share an SM if each takes 128 registers and 56 KiB, in its taller tile too.
-    if tile.block_m > 16:
-        is_fp8_g128 = problem.mainloop == "fp8" and problem.w_format.block == 128
-        fits_64_rows = is_fp8_g128 or (problem.order == "fragments" and problem.terms == 1)
-        tile = replace(tile, block_m=64 if is_masked and fits_64_rows else 32)
+    if not (is_masked and is_fragments):
+        tile = replace(tile, block_m=min(tile.block_m, 32))
     stages, small_stages = (_choose_stages(problem, tile, rows) for rows in (tile.block_m, 16))
     return replace(tile, stages=stages, small_stages=small_stages, max_registers=128)
 
@@ -195,16 +209,18 @@ def _choose_stages(problem: Problem, tile: Tile, rows: int) -> int:
     return 1 + max(min(fit, wanted, 8), 1)
 
 
-def _choose_split_k(problem: Problem, tile: Tile) -> int:
-    """Returns the largest split of K with at most 4 programs per SM and at least 4 steps each."""
-    row_tiles = min(problem.groups, problem.m)  # Masked groups are taken to be short.
+def _programs(problem: Problem, tile: Tile) -> int:
+    """Estimates the programs that have rows. Masked groups are taken to be short."""
+    row_tiles = min(problem.groups, problem.m)
     if problem.grouping != "counts":
         row_tiles = max(row_tiles, -(-problem.m // tile.block_m))
-    programs, sms = row_tiles * -(-problem.n // tile.block_n), problem.target.sms
-    if problem.has_gate and programs >= sms:  # A split would move the gate to a launch of its own.
-        return 1
-    steps = -(-problem.k // tile.block_k)
-    most = min(4 * sms // programs, steps // 4, _SPLIT_BYTES // (4 * problem.m * problem.n))
+    return row_tiles * -(-problem.n // tile.block_n)
+
+
+def _choose_split_k(problem: Problem, tile: Tile) -> int:
+    """Returns the largest split of K with at most 2 programs per SM and at least 2 steps each."""
+    steps, room = -(-problem.k // tile.block_k), 2 * problem.target.sms // _programs(problem, tile)
+    most = min(room, steps // 2, _SPLIT_BYTES // (4 * problem.m * problem.n))
     return next((split_k for split_k in (8, 4, 2) if split_k <= most), 1)
 
 

@@ -1,6 +1,12 @@
-"""The layout of prepared weights on a GPU. Codes stay row-major, and scales are column-major.
+"""The layout of prepared weights on a GPU, in which one step of a GEMM reads long runs of memory.
 
-A tile's scales are thus contiguous. With `scale_words`, four byte scales of a row share an int32.
+With `slabs`, K is padded to a multiple of 128, and a matrix's codes are [K / 128, N, bytes]. Each
+slab is laid out as a matrix of 128 columns would be. Without them a step reads only 64 bytes of
+each row of 4-bit codes, and an H100's memory then gives 70% of its speed. 8-bit codes do not need
+slabs, and stay row-major.
+
+Scales are column-major. With `scale_words`, four byte scales of a row share an int32.
+
 4-bit and 6-bit codes are reordered, so that the bytes a thread loads hold the elements that the
 MMA instruction needs from it. With `halves`, in groups of 32:
 
@@ -8,7 +14,7 @@ MMA instruction needs from it. With `halves`, in groups of 32:
   6 bits  A row holds the low four bits of its codes as above, and then the top two bits: byte j
           of each 8 holds them for elements j, j + 8, j + 16 and j + 24, from its low end.
 
-With `fragments`, which is for MXFP4, a row is padded to a multiple of 64 elements. Word j of each 8
+With `fragments`, which is for MXFP4, word j of each 8
 holds elements 2j and 2j + 1 of each 16. Their magnitudes are the low three bits of its nibbles, in
 order. The signs of the first four are bit 7 of its bytes, and those of the others are bit 3. One
 more word follows each row's scales: see `_row_scales`.
@@ -34,7 +40,6 @@ from ...tensor import (
     from_storage,
     prepared_in,
     storage,
-    take_rows,
     unprepared,
 )
 from ..byte_scales import stored_format, with_byte_scales
@@ -43,6 +48,7 @@ from .heuristics import Order
 
 # Codes are rearranged in chunks of this size, because the temporaries are about 30 times larger.
 _CHUNK_BYTES = 1 << 22
+_SLAB = 128
 _NAN_BITS = 0x7FC00000
 
 
@@ -50,8 +56,9 @@ _NAN_BITS = 0x7FC00000
 class Rows:
     halves: bool
     byte_scales: bool
-    scale_words: bool = False  # Earlier pickles lack these two fields, and get the defaults.
+    scale_words: bool = False  # Earlier pickles lack the fields from here on, and get the defaults.
     fragments: bool = False
+    slabs: bool = False
     ordinary = True
 
     @property
@@ -61,6 +68,7 @@ class Rows:
             "-fragments": self.fragments,
             "-e8m0": self.byte_scales,
             "-words": self.scale_words,
+            "-slabs": self.slabs,
         }
         return "triton-rows" + "".join(mark for mark, is_set in marks.items() if is_set)
 
@@ -69,8 +77,10 @@ class Rows:
         return "fragments" if self.fragments else "halves" if self.halves else "public"
 
     def is_outdated(self, tensor: QuantizedTensor) -> bool:
-        """Whether `prepare` now packs the scales. The kernels still read the tensor, if slower."""
-        return not self.scale_words and _takes_scale_words(self.stored(tensor))
+        """Whether `prepare` now does more. The kernels still read the tensor, if slower."""
+        stored = self.stored(tensor)
+        lacks_words = not self.scale_words and _takes_scale_words(stored)
+        return lacks_words or (not self.slabs and _takes_slabs(stored))
 
     def stored(self, q: QuantizedTensor) -> QuantizedTensor:
         """Wraps the prepared codes and scales as they are, in the format of the stored scales."""
@@ -80,18 +90,27 @@ class Rows:
     def unpack(self, tensor: QuantizedTensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         if rows is None:
             rows = torch.arange(math.prod(tensor.shape[:-1]), device=tensor.device)
-        taken, k = take_rows(self.stored(tensor), rows), tensor.shape[-1]
-        codes, scales, format = taken.codes, taken.scales, format_of(taken)
+        stored = self.stored(tensor)
+        format, (n, k) = format_of(stored), tensor.shape[-2:]
+        bits, matrix, row = format.element.bits, rows // n, rows % n
+        matrices = math.prod(tensor.shape[:-2])
+        slabs, width = (
+            (-(-k // _SLAB), _SLAB * bits // 8) if self.slabs else (1, stored.codes.shape[-1])
+        )
+        codes = stored.codes.reshape(matrices, slabs, n, width)[matrix, :, row]
+        scales = stored.scales.reshape(matrices, *stored.scales.shape[-2:])
+        scales = scales[matrix, row // format.block_rows]
         if self.halves:
-            codes = _by_chunks(codes, partial(_from_halves, bits=format.element.bits))
+            codes = _by_chunks(codes, partial(_from_halves, bits=bits))
         if self.fragments:
-            codes = _by_chunks(codes, _from_fragments)[:, : format.padded(k) // 2].contiguous()
+            codes = _by_chunks(codes, _from_fragments)
+        codes = codes.flatten(1)[:, : format.padded(k) * bits // 8].contiguous()
         if self.scale_words:
             scales = from_words(scales)[:, : format.blocks(k)].contiguous()
         return codes, scale_values(scales, format) if self.byte_scales else scales
 
 
-LAYOUTS = [Rows(*flags) for flags in itertools.product((True, False), repeat=4)]
+LAYOUTS = [Rows(*flags) for flags in itertools.product((True, False), repeat=5)]
 
 
 def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
@@ -102,24 +121,45 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
         return q
     source, target = with_byte_scales(unprepared(q)), runtime.target_of(q.device)
     codes, scales, format = source.codes, source.scales, format_of(source)
-    bits, scale_words = format.element.bits, _takes_scale_words(source)
-    # The block-scaled MMA reads FP4 in the public order. NVFP4's blocks are too short to reorder.
-    public_order = format.element == E2M1 and target.has_block_scales
-    reorders = bits in (4, 6) and format.block % 32 == 0 and not public_order
+    bits, scale_words, slabs = format.element.bits, _takes_scale_words(source), _takes_slabs(source)
+    reorders = _may_rearrange(source) and format.block % 32 == 0  # NVFP4's blocks are too short.
     # Fragments are decoded in PTX, so they would gain nothing on AMD.
-    fragments = reorders and format.element == E2M1 and scale_words and target.capability > 0
+    fragments = (
+        reorders and format.element == E2M1 and scale_words and slabs and target.capability > 0
+    )
     if scale_words:
         scales = to_words(scales)
+    if slabs:
+        codes = _to_slabs(codes, _SLAB * bits // 8)
     if fragments:
         scales = torch.cat([scales, _row_scales(source)], -1)
-        codes = _by_chunks(codes, _to_fragments, width=-(-codes.shape[-1] // 32) * 32)
+        codes = _by_chunks(codes, _to_fragments)
     elif reorders:
         codes = _by_chunks(codes, partial(_to_halves, bits=bits))
     else:
         codes = codes.clone(memory_format=torch.contiguous_format)
+    if slabs:
+        codes = codes.view(*q.shape[:-1], codes.shape[-3] * codes.shape[-1])
     scales = scales.mT.clone(memory_format=torch.contiguous_format).mT
-    layout = Rows(reorders and not fragments, format != format_of(q), scale_words, fragments)
+    layout = Rows(reorders and not fragments, format != format_of(q), scale_words, fragments, slabs)
     return prepared_in(q, codes, scales, layout)
+
+
+def _may_rearrange(q: QuantizedTensor) -> bool:
+    """8-bit codes gain nothing, and the block-scaled MMA reads FP4 in the public layout."""
+    element = format_of(q).element
+    is_block_scaled = element == E2M1 and runtime.target_of(q.device).has_block_scales
+    return element.bits in (4, 6) and not is_block_scaled
+
+
+def _takes_slabs(q: QuantizedTensor) -> bool:
+    """Offsets within a matrix of slabs are int32."""
+    n, k = q.shape[-2:]
+    return (
+        _may_rearrange(q)
+        and k >= _SLAB
+        and n * (k + _SLAB) < (1 << 34) // format_of(q).element.bits
+    )
 
 
 def _takes_scale_words(q: QuantizedTensor) -> bool:
@@ -159,8 +199,14 @@ def _by_chunks(codes: Tensor, convert: Callable[[Tensor], Tensor], width: int = 
     return result
 
 
+def _to_slabs(codes: Tensor, width: int) -> Tensor:
+    """Returns [..., slabs, N, width], as a view if the rows need no padding."""
+    if missing := -codes.shape[-1] % width:
+        codes = functional.pad(codes, (0, missing))
+    return codes.unflatten(-1, (codes.shape[-1] // width, width)).transpose(-2, -3)
+
+
 def _to_fragments(packed: Tensor) -> Tensor:
-    packed = functional.pad(packed, (0, -packed.shape[1] % 32))
     pairs = packed.reshape(len(packed), -1, 4, 8).mT  # A byte is a pair, and a word has four.
     signs = torch.stack([pairs << 4, pairs], -1).flatten(-2) & 0x80
     return (pairs & 0x77 | signs[..., :4] | signs[..., 4:] >> 4).flatten(1)

@@ -112,7 +112,7 @@ def _matmul(
     if out.numel() == 0 or 0 in w.shape[:-2]:
         return
     columns = w.shape[-2] // (2 if gate and gate.is_gated else 1)
-    gemm = Gemm(x, w, groups, bias, row_map, out.numel() // columns, gate is not None, mainloop)
+    gemm = Gemm(x, w, groups, bias, row_map, out.numel() // columns, mainloop)
 
     def run(tile: Tile) -> None:
         if tile.split_k == 1:

@@ -3,6 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 interpreted_target = GpuTarget("sm_90")
 # The interpreter has no inline assembly, unless a test gives it an emulator.
 runs_ptx = not INTERPRETED
+_vetted: set[str] = set()
 
 
 def target_of(device: torch.device) -> GpuTarget:
@@ -68,4 +73,27 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     scope: contextlib.AbstractContextManager[object]
     scope = np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(arguments[0].device)
     with scope:
-        kernel[grid](*arguments, **launch_options(options))
+        compiled = kernel[grid](*arguments, **launch_options(options))
+    if not INTERPRETED:
+        refuse_miscompiled(compiled)
+
+
+def refuse_miscompiled(compiled: Any) -> None:
+    """Catches a fault of ptxas 12.8 and 12.9, which gives wrong numbers without any error.
+
+    LLVM may pair two narrow integer sums. If only one is then used, ptxas adds 0 in place of a
+    constant. Kernels are specialized to a user's shapes, so tests alone cannot rule that out.
+    """
+    if compiled.hash in _vetted:
+        return
+    if "add.s16x2" in compiled.asm.get("ptx", ""):
+        with tempfile.NamedTemporaryFile() as cubin:
+            Path(cubin.name).write_bytes(compiled.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
+            sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        if re.search(r"VIADD\.16x2 \S+ \S+ 0x0\b", sass):
+            raise RuntimeError(
+                f"ptxas has miscompiled {compiled.name}; please report this, and meanwhile make "
+                "the call under microscale.use_backend('reference')"
+            )
+    _vetted.add(compiled.hash)

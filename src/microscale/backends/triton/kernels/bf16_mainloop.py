@@ -15,6 +15,8 @@ from . import fragments, nibbles
 from .loads import (
     load_columns,
     load_fragments,
+    load_in_slab,
+    load_nibbles,
     load_packed,
     load_row_scales,
     load_scale,
@@ -23,7 +25,6 @@ from .loads import (
     step_column,
 )
 from .numbers import (
-    INFINITY_BITS,
     INTERPRETED,
     as_bf16,
     as_bits,
@@ -32,61 +33,60 @@ from .numbers import (
     load_codes,
     load_floats,
     scale_values,
+    split_scale,
     to_bf16,
     with_specials,
 )
 
 
 @triton.jit
-def split_scale(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Factors a float32 scale into a normal power of two and a remainder."""
-    power = tl.minimum(tl.maximum(as_bits(scale) & INFINITY_BITS, 1 << 23), 253 << 23)
-    return as_float(power), scale * as_float((254 << 23) - power)
-
-
-@triton.jit
-def _load_codes(rows: tl.tensor, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _load_codes(w: tl.tuple, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Loads one step's 6-bit or 8-bit weight codes, as int32."""
     FORMAT: tl.constexpr = PLAN.w_format
     BLOCK_K: tl.constexpr = PLAN.tile.block_k
+    rows = w[0]
     if FORMAT.element.bits == 8:
         codes = load_packed(rows, k, k_end, BLOCK_K, FORMAT, PLAN).to(tl.int32)
     elif PLAN.order == "halves":
-        blocks = (k_end + 31) // 32
-        packed = load_packed(rows, k, k_end, BLOCK_K, FORMAT, PLAN)
-        tops = load_columns(rows + blocks * 16, k >> 2, BLOCK_K // 4, blocks * 8, PLAN.even_k)
+        packed = load_nibbles(w, k, k_end, BLOCK_K, PLAN)
+        if PLAN.slabs:
+            tops = load_in_slab(w, k, BLOCK_K, 4, 64)
+        else:
+            blocks = (k_end + 31) // 32
+            tops = load_columns(rows + blocks * 16, k >> 2, BLOCK_K // 4, blocks * 8, PLAN.even_k)
         tops = tl.reshape(tops, [rows.shape[0], BLOCK_K // 32, 8]).to(tl.int32)
         tops = tl.join(tl.join(tops, tops >> 4), tl.join(tops >> 2, tops >> 6))
         tops = tl.reshape(tl.permute(tops, [0, 1, 3, 4, 2]), [rows.shape[0], BLOCK_K])
         codes = nibbles.interleave(packed & 15, packed >> 4, True).to(tl.int32) | (tops & 3) << 4
     else:
-        at = k + tl.arange(0, BLOCK_K)[None, :]
-        codes = load_codes(rows[:, None], at, at < k_end, 6)
+        at = (k >> 2) + tl.arange(0, BLOCK_K // 4)[None, :]
+        codes = load_codes(rows[:, None], at, at < (k_end + 3) >> 2, 6)
+        codes = tl.reshape(codes, [rows.shape[0], BLOCK_K])
     return codes
 
 
 @triton.jit
-def _load_elements(
-    rows: tl.tensor, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr
-) -> tl.tensor:
+def _load_elements(w: tl.tuple, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     FORMAT: tl.constexpr = PLAN.w_format
     ELEMENT: tl.constexpr = FORMAT.element
     if ELEMENT.is_integer:
-        packed = load_packed(rows, k, k_end, PLAN.tile.block_k, FORMAT, PLAN)
         if ELEMENT.bits == 4:  # In the high half of a byte, an int4 is the int8 of equal value.
+            packed = load_nibbles(w, k, k_end, PLAN.tile.block_k, PLAN)
             packed = nibbles.interleave(packed << 4, packed & 0xF0, PLAN.order == "halves")
+        else:
+            packed = load_packed(w[0], k, k_end, PLAN.tile.block_k, FORMAT, PLAN)
         elements = to_bf16(packed.to(tl.int8, bitcast=True).to(tl.float32) * (1 / 64))
     elif ELEMENT.largest == 448 and PLAN.is_hopper and not INTERPRETED:  # Hopper converts E4M3.
-        rows = rows.to(tl.pointer_type(tl.float8e4nv))
+        rows = w[0].to(tl.pointer_type(tl.float8e4nv))
         elements = load_packed(rows, k, k_end, PLAN.tile.block_k, FORMAT, PLAN).to(tl.bfloat16)
     else:
         # Move the code's fields into a bfloat16, then multiply to correct the exponent bias.
         if ELEMENT.bits == 4:
             tl.static_assert(ELEMENT.mantissa_bits == 1, "needs E2M1")
-            packed = load_packed(rows, k, k_end, PLAN.tile.block_k, FORMAT, PLAN)
+            packed = load_nibbles(w, k, k_end, PLAN.tile.block_k, PLAN)
             bits = nibbles.to_bfloat16(packed, PLAN.order == "halves", PLAN.use_ptx)
         else:
-            codes = _load_codes(rows, k, k_end, PLAN)
+            codes = _load_codes(w, k, k_end, PLAN)
             magnitude = codes & ((1 << (ELEMENT.bits - 1)) - 1)
             bits = with_specials(magnitude << (7 - ELEMENT.mantissa_bits), magnitude, 16, ELEMENT)
             bits |= codes >> (ELEMENT.bits - 1) << 15
@@ -97,7 +97,7 @@ def _load_elements(
 @triton.jit
 def _accumulate(
     weights: tl.tensor,
-    x: tl.tensor,
+    x: tl.tuple,
     k: tl.tensor,
     k_end: tl.tensor,
     factor: tl.tensor,
@@ -111,8 +111,9 @@ def _accumulate(
     Several dots into one accumulator are also reported to go wrong on Blackwell.
     """
     factors = tl.broadcast_to(factor[:, None], acc.shape)
-    if x.dtype.element_ty == tl.bfloat16 and not INTERPRETED:
-        values = tl.trans(load_columns(x, k, PLAN.tile.block_k, k_end, PLAN.even_k))
+    rows, live = x
+    if rows.dtype.element_ty == tl.bfloat16 and not INTERPRETED:
+        values = tl.trans(load_columns(rows, k, PLAN.tile.block_k, k_end, PLAN.even_k, live))
         if PLAN.is_hopper and PLAN.w_format.scale != "float32":
             acc = tl.inline_asm_elementwise(
                 "mov.b32 $0, $1;", "=r,r", [tl.dot(weights, values, acc)], tl.float32, True, 1
@@ -121,7 +122,7 @@ def _accumulate(
             acc = tl.fma(tl.dot(weights, values), factors, acc)
     else:
         at = k + tl.arange(0, PLAN.tile.block_k)[None, :]
-        rest = load_floats(x[:, None] + at, at < k_end)
+        rest = load_floats(rows[:, None] + at, live[:, None] & (at < k_end))
         # Splitting off every term before the first dot lets them share one barrier.
         TERMS: tl.constexpr = PLAN.terms
         terms: tl.tuple = ()
@@ -143,13 +144,13 @@ def _load_scaled(
     """Loads one step's weights times their byte scales."""
     FORMAT: tl.constexpr = PLAN.w_format
     BLOCK_K: tl.constexpr = PLAN.tile.block_k
-    codes, scales, stride = w
+    codes, scales, stride, _ = w
     if PLAN.order == "fragments":
-        words = load_fragments(codes, k, k_end, BLOCK_K, PLAN)
+        words = load_fragments(w, k, BLOCK_K, PLAN)
         word = load_scale_word(scales, stride, k, k_end, FORMAT, PLAN)
         weights = fragments.to_bfloat16(words, word, row_scales, PLAN.use_ptx)
     else:
-        elements = _load_elements(codes, k, k_end, PLAN)
+        elements = _load_elements(w, k, k_end, PLAN)
         stored = load_scales(scales, stride, k, k_end, FORMAT, PLAN)
         if FORMAT.scale == "e4m3" and PLAN.is_hopper and not INTERPRETED:
             values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
@@ -167,14 +168,14 @@ def _load_scaled(
 
 @triton.jit
 def bf16_mainloop(
-    x: tl.tensor,
+    x: tl.tuple,
     w: tl.tuple,
     row_scales: tl.tensor,
     span: tl.tuple,
     STAGES: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """`w` and `span` are as in quantized_mainloops.py, and `x` has a pointer to each row.
+    """`w` and `span` are as in quantized_mainloops.py, and so is `x`, but it has no scales.
 
     `row_scales` is the power of two in NVFP4's global scale. Fragments bring their own.
     """
@@ -186,16 +187,16 @@ def bf16_mainloop(
     tl.static_assert(
         (FORMAT.block % BLOCK_K if FORMAT.scale == "float32" else BLOCK_K % FORMAT.block) == 0
     )
-    codes, scales, stride = w
+    codes, scales, stride, _ = w
     first_k, last_k, k_end = span
     if PLAN.order == "fragments":
         row_scales = load_row_scales(scales, stride, k_end)
-    acc = tl.zeros([codes.shape[0], x.shape[0]], tl.float32)
+    acc = tl.zeros([codes.shape[0], x[0].shape[0]], tl.float32)
     for counter in tl.range(first_k, last_k, BLOCK_K, num_stages=STAGES):
         k = step_column(counter, PLAN)
         if FORMAT.scale == "float32":
             power, rest = split_scale(load_scale(scales, stride, k, k_end, FORMAT.block, PLAN))
-            weights = to_bf16(_load_elements(codes, k, k_end, PLAN) * to_bf16(power)[:, None])
+            weights = to_bf16(_load_elements(w, k, k_end, PLAN) * to_bf16(power)[:, None])
         else:
             weights = _load_scaled(w, row_scales, k, k_end, PLAN)
             rest = tl.full(codes.shape, 1.0, tl.float32)

@@ -10,6 +10,7 @@ import triton.language as tl
 from .numbers import (
     E4M3,
     INFINITY_BITS,
+    INTERPRETED,
     NAN_BITS,
     as_bits,
     as_float,
@@ -19,6 +20,7 @@ from .numbers import (
     load_floats,
     power_of_two,
     scale_values,
+    split_scale,
     store_floats,
     to_codes,
 )
@@ -59,11 +61,18 @@ def _load_blocks(
     column_stride: tl.tensor,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns each block's values, amax and whether it is finite. Non-finite blocks are zeroed."""
-    k = block * FORMAT.block + tl.arange(0, FORMAT.block)[None, :]
-    mask = valid if COLUMNS % FORMAT.block == 0 else valid & (k < COLUMNS)
-    values = load_floats(x + row * row_stride + k * column_stride, mask)
+    """Returns each block's values, amax and whether it is finite. Non-finite blocks are zeroed.
+
+    A thread takes some of each of a block's PARTS, so that fewer threads repeat a block's work.
+    """
+    RUN: tl.constexpr = FORMAT.block // PARTS
+    within = tl.arange(0, PARTS)[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    k = block[:, :, None] * FORMAT.block + within[None, :, :]
+    mask = valid[:, :, None] if COLUMNS % FORMAT.block == 0 else valid[:, :, None] & (k < COLUMNS)
+    values = load_floats(x + row[:, :, None] * row_stride + k * column_stride, mask)
+    values = tl.reshape(values, [row.shape[0], FORMAT.block])
     amax = tl.max(as_bits(values) & 0x7FFFFFFF, 1, keep_dims=True)  # As bits, NaN is largest.
     if FORMAT.block_rows > 1:
         amax = tl.maximum(amax, tl.max(amax, 0, keep_dims=True))
@@ -80,6 +89,29 @@ def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def _unscale(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return tl.where(scale != 0, _divide(values, scale), values * 0.0)
+
+
+@triton.jit
+def _to_elements(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Does the work of `_unscale` with one division for each block.
+
+    One step of refinement makes a product with the rounded reciprocal the correctly rounded
+    quotient (Brisebarre, Muller and Raina, 2004). Only quotients under 2^-77 may differ, and those
+    round to zero. The operands are negated so that a zero keeps its sign.
+    """
+    power, rest = split_scale(tl.where(scale != 0, scale, 1.0))
+    unit = tl.where(scale != 0, as_float((254 << 23) - as_bits(power)), 0.0)
+    negated, reciprocal = values * (unit * -1.0), _divide(tl.full([1, 1], -1, tl.float32), rest)
+    quotient = negated * reciprocal
+    return _fma(_fma(quotient, rest, negated), reciprocal, quotient)
+
+
+@triton.jit
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # The interpreter would round the product, which float64 holds exactly.
+        return (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    else:
+        return tl.fma(a, tl.broadcast_to(b, a.shape), c)
 
 
 @triton.jit
@@ -144,16 +176,19 @@ def _store_codes(to: tl.tensor, codes: tl.tensor, valid: tl.tensor, BITS: tl.con
     BLOCK: tl.constexpr = codes.shape[1]
     if BITS == 8:
         tl.store(to + tl.arange(0, BLOCK)[None, :], codes.to(tl.uint8), valid)
-    else:
+    elif BITS == 4:
         even, odd = tl.split(tl.reshape(codes, [COUNT, BLOCK // 2, 2]))
-        pairs = even | odd << BITS
-        if BITS == 4:
-            tl.store(to + tl.arange(0, BLOCK // 2)[None, :], pairs.to(tl.uint8), valid)
-        else:
-            first, second = tl.split(tl.reshape(pairs, [COUNT, BLOCK // 4, 2]))
-            words, pointers = first | second << 12, to + 3 * tl.arange(0, BLOCK // 4)[None, :]
-            for byte in tl.static_range(3):
-                tl.store(pointers + byte, (words >> 8 * byte).to(tl.uint8), valid)
+        tl.store(to + tl.arange(0, BLOCK // 2)[None, :], (even | odd << 4).to(tl.uint8), valid)
+    else:  # Sixteen codes fill three words, which neighbouring threads store.
+        even, odd = tl.split(tl.reshape(codes, [COUNT, BLOCK // 2, 2]))
+        even, odd = tl.split(tl.reshape(even | odd << 6, [COUNT, BLOCK // 4, 2]))
+        even, odd = tl.split(tl.reshape(even | odd << 12, [COUNT, BLOCK // 16, 2, 2]))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        words = tl.join(tl.join(a | b << 24, c >> 16 | d << 8), tl.join(b >> 8 | c << 16, d))
+        slot = tl.arange(0, BLOCK // 4)[None, :]
+        pointers = to.to(tl.pointer_type(tl.int32)) + slot - slot // 4
+        tl.store(pointers, tl.reshape(words, [COUNT, BLOCK // 4]), valid & (slot % 4 < 3))
 
 
 @triton.jit(do_not_specialize=["total_rows", "height"])
@@ -167,11 +202,14 @@ def matrix_amax_kernel(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     COUNT: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     """Accumulates each matrix's amax over its finite blocks into `amax_bits`, as int32 bits."""
     BLOCKS: tl.constexpr = (COLUMNS + FORMAT.block - 1) // FORMAT.block
     row, block, _, valid = _locate(total_rows, height, BLOCKS, FORMAT, COUNT)
-    _, amax, _ = _load_blocks(x, row, block, valid, row_stride, column_stride, COLUMNS, FORMAT)
+    _, amax, _ = _load_blocks(
+        x, row, block, valid, row_stride, column_stride, COLUMNS, FORMAT, PARTS
+    )
     # Most blocks here belong to one matrix, so reduce the first matrix's blocks and update its amax
     # with one atomic. Blocks of later matrices each issue their own atomic.
     matrix, bits = row // height, as_bits(amax)
@@ -193,13 +231,14 @@ def quantize_kernel(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     COUNT: tl.constexpr,
+    PARTS: tl.constexpr,
     RULE: tl.constexpr,
 ) -> None:
     ELEMENT: tl.constexpr = FORMAT.element
     BLOCKS: tl.constexpr = (COLUMNS + FORMAT.block - 1) // FORMAT.block
     row, block, scale_index, valid = _locate(total_rows, height, BLOCKS, FORMAT, COUNT)
     values, amax, finite = _load_blocks(
-        x, row, block, valid, row_stride, column_stride, COLUMNS, FORMAT
+        x, row, block, valid, row_stride, column_stride, COLUMNS, FORMAT, PARTS
     )
 
     if FORMAT.scale == "e8m0":
@@ -216,15 +255,16 @@ def quantize_kernel(
             error = _e4m3_error(values, for_four, global_scale, FORMAT)
             better = error < _e4m3_error(values, code, global_scale, FORMAT)
             code = tl.where(better, for_four, code)
-        elements = _unscale(values, from_codes(code, E4M3) * global_scale)
+        elements = _to_elements(values, from_codes(code, E4M3) * global_scale)
         stored = tl.where(finite, code, 0x7F).to(tl.uint8)
     else:
         if RULE == "amax":  # The clamp matches the one in numerics/scales.py.
             quotient = _divide(amax, tl.full([1, 1], ELEMENT.largest, tl.float32))
             scale = as_float(tl.minimum(tl.maximum(as_bits(quotient), 1 << 22), 0x7F010203))
+            elements = _to_elements(values, scale)
         else:
-            scale = power_of_two(_rule_exponent(amax, ELEMENT, RULE))
-        elements = _divide(values, scale)
+            exponent = _rule_exponent(amax, ELEMENT, RULE)
+            scale, elements = power_of_two(exponent), values * power_of_two(-exponent)
         stored = as_float(tl.where(finite, as_bits(scale), NAN_BITS))
 
     writes_scale = valid if FORMAT.block_rows == 1 else tl.arange(0, COUNT)[:, None] == 0
@@ -250,8 +290,16 @@ def dequantize_kernel(
     BLOCKS: tl.constexpr = (COLUMNS + FORMAT.block - 1) // FORMAT.block
     row, block, scale_index, valid = _locate(total_rows, height, BLOCKS, FORMAT, COUNT)
     within = tl.arange(0, FORMAT.block)[None, :]
-    start = codes + (row * BLOCKS + block) * (FORMAT.block * ELEMENT.bits // 8)
-    values = from_codes(load_codes(start, within, valid, ELEMENT.bits), ELEMENT)
+    if ELEMENT.bits == 8:
+        stored = load_codes(codes + (row * BLOCKS + block) * FORMAT.block, within, valid, 8)
+    else:  # The tile's bytes are one run, and a flat load lets neighbouring threads share a sector.
+        tl.static_assert(FORMAT.block_rows == 1, "2D blocks need 8 bits")
+        UNITS: tl.constexpr = FORMAT.block // (2 if ELEMENT.bits == 4 else 4)
+        at = tl.program_id(0).to(tl.int64) * (COUNT * UNITS) + tl.arange(0, COUNT * UNITS)
+        stored = load_codes(
+            codes, at, at < total_rows.to(tl.int64) * (BLOCKS * UNITS), ELEMENT.bits
+        )
+    values = from_codes(tl.reshape(stored, [COUNT, FORMAT.block]), ELEMENT)
     values *= scale_values(tl.load(scales + scale_index, valid, 0), FORMAT)
     if FORMAT.scale == "e4m3":
         values *= tl.load(global_scales + row // rows_per_global_scale, valid, 1.0)

@@ -11,9 +11,9 @@ N side. A small group of tokens is therefore padded to only 16 rows.
 import triton
 import triton.language as tl
 
-from .bf16_mainloop import bf16_mainloop, split_scale
+from .bf16_mainloop import bf16_mainloop
 from .gates import apply_gate
-from .numbers import INFINITY_BITS, as_bits, load_floats, store_floats
+from .numbers import INFINITY_BITS, as_bits, load_floats, split_scale, store_floats
 from .quantized_mainloops import (
     block_scaled_mainloop,
     folded_mainloop,
@@ -28,29 +28,35 @@ def _clamp(bound: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _find_rows(
-    tile: tl.tensor, bounds: tl.tensor, rows: tl.tensor, groups: tl.tensor, PLAN: tl.constexpr
+def _find_tile(
+    program: tl.tensor, bounds: tl.tensor, rows: tl.tensor, groups: tl.tensor, PLAN: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Returns the tile's group, first row and group end. Bounds are clamped to the rows of x."""
+    """Returns a program's tile of columns, its group, its first row and the group's end.
+
+    Row tiles vary fastest, so that programs which share weights run together and hit in L2. Only
+    those with rows are counted, so the grid's spare programs come last, past the last column.
+    """
     BLOCK_M: tl.constexpr = PLAN.tile.block_m
-    if PLAN.grouping == "ends":
-        slot = tl.arange(0, PLAN.group_slots)
-        ends = _clamp(tl.load(bounds + slot, slot < groups, 0), rows)
-        starts = _clamp(tl.load(bounds + slot - 1, (slot > 0) & (slot < groups), 0), ends)
-        tiles = ((ends - starts + BLOCK_M - 1) // BLOCK_M).to(tl.int64)
-        before = tl.cumsum(tiles, 0) - tiles
-        mine = (before <= tile) & (tile < before + tiles)
-        group = tl.sum(tl.where(mine, slot, 0), 0)
-        first = tl.sum(tl.where(mine, starts + (tile - before).to(tl.int32) * BLOCK_M, 0), 0)
-        end = tl.sum(tl.where(mine, ends, 0), 0)
-    elif PLAN.grouping == "counts":
-        capacity = rows // groups
-        group = tile % groups
-        first = group * capacity + tile // groups * BLOCK_M
-        end = group * capacity + _clamp(tl.load(bounds + group), capacity)
+    if PLAN.grouping == "none":
+        row_tiles = tl.cdiv(rows, BLOCK_M)
+        group, first, end = program * 0, program % row_tiles * BLOCK_M, rows
     else:
-        group, first, end = tile * 0, tile * BLOCK_M, rows
-    return group.to(tl.int64), first, end
+        slot = tl.arange(0, PLAN.group_slots)
+        if PLAN.grouping == "ends":
+            ends = _clamp(tl.load(bounds + slot, slot < groups, 0), rows)
+            starts = _clamp(tl.load(bounds + slot - 1, (slot > 0) & (slot < groups), 0), ends)
+        else:
+            starts = tl.minimum(slot, groups) * (rows // groups)
+            ends = starts + _clamp(tl.load(bounds + slot, slot < groups, 0), rows // groups)
+        tiles = (ends - starts + BLOCK_M - 1) // BLOCK_M
+        before, row_tiles = tl.cumsum(tiles, 0) - tiles, tl.maximum(tl.sum(tiles, 0), 1)
+        index = program % row_tiles - before
+        # Ends that fall and rise could overflow the sums, but each maximum stays in its range.
+        mine = (index >= 0) & (index < tiles)
+        group = tl.max(tl.where(mine, slot, 0), 0)
+        first = tl.max(tl.where(mine, starts + index * BLOCK_M, 0), 0)
+        end = tl.max(tl.where(mine, ends, 0), 0)
+    return program // row_tiles, group.to(tl.int64), first, end
 
 
 @triton.jit
@@ -114,8 +120,11 @@ def _gemm_tile(
     X: tl.constexpr = PLAN.x_format
     STAGES: tl.constexpr = PLAN.tile.small_stages if BLOCK_M == 16 else PLAN.tile.stages
 
-    # Rows past the group's end reread its last row, so loads need no mask and stay in the group.
+    # Rows past the group's end point to its last row. Loading that row many times over is slower
+    # than a mask, as all programs then queue for one line of L2. Only the tallest tile has no
+    # registers for the mask.
     row = first + tl.arange(0, BLOCK_M)
+    live = row < end if BLOCK_M <= 64 else tl.full([BLOCK_M], True, tl.int1)
     source = tl.minimum(row, end - 1).to(tl.int64)
     if PLAN.gathers:
         source = tl.load(sources + source)
@@ -125,12 +134,13 @@ def _gemm_tile(
         power = tl.zeros(w[0].shape, tl.float32)
         if PLAN.w_format.scale == "e4m3":
             power, factor = split_scale(tl.load(global_scales))
-        acc = bf16_mainloop(x + source * span[2], w, power, span, STAGES, PLAN)
+        acc = bf16_mainloop((x + source * span[2], live), w, power, span, STAGES, PLAN)
         if PLAN.w_format.scale == "e4m3":
             acc *= factor[:, None]
     else:
         SPAN: tl.constexpr = X.block * (4 if x_scales.dtype.element_ty == tl.int32 else 1)
-        x_rows = x + source * _row_length(span[2], X), x_scales + source * tl.cdiv(span[2], SPAN)
+        codes = x + source * _row_length(span[2], X)
+        x_rows = codes, x_scales + source * tl.cdiv(span[2], SPAN), live
         if MAINLOOP == "fp8":
             acc = fp8_mainloop(x_rows, w, span, STAGES, PLAN)
         elif MAINLOOP == "folded":
@@ -185,24 +195,27 @@ def gemm_kernel(
     TILE: tl.constexpr = PLAN.tile
     W: tl.constexpr = PLAN.w_format
     MAINLOOP: tl.constexpr = PLAN.mainloop
-    # Row tiles vary fastest, so that programs which share weights run together and hit in L2.
-    row_tiles = tl.num_programs(0) // tl.cdiv(columns, PLAN.tile_columns)
-    group, first, end = _find_rows(tl.program_id(0) % row_tiles, bounds, rows, groups, PLAN)
-    if first < end:
+    column_tile, group, first, end = _find_tile(tl.program_id(0), bounds, rows, groups, PLAN)
+    if (first < end) & (column_tile < tl.cdiv(columns, PLAN.tile_columns)):
         k_end = k_units * PLAN.k_unit
         first_k = tl.program_id(1) * split_steps * TILE.block_k
         span = first_k, tl.minimum(first_k + split_steps * TILE.block_k, k_end), k_end
 
-        first_column = tl.program_id(0) // row_tiles * PLAN.tile_columns
+        first_column = column_tile * PLAN.tile_columns
         n = _weight_rows(first_column, columns, PLAN)
-        group_row = group * columns * (2 if PLAN.is_gated else 1)
-        length = (k_end + 63) // 64 * 8 if PLAN.order == "fragments" else _row_length(k_end, W)
-        w_rows = w + (group_row + n) * length
+        height = columns * (2 if PLAN.is_gated else 1)
+        group_row = group * height
+        if PLAN.slabs:
+            length: tl.constexpr = 16 if PLAN.order == "fragments" else 16 * W.element.bits
+            w_rows = w + (group_row * tl.cdiv(k_end, 128) + n) * length
+        else:
+            length = _row_length(k_end, W)
+            w_rows = w + (group_row + n) * length
         scale_rows = w_scales + group * scale_group_stride + n // W.block_rows * scale_row_stride
         global_rows = global_scales + group * global_group_stride + n * global_row_stride
         split_out = out + tl.program_id(1).to(tl.int64) * rows * columns
         output = split_out, targets, bias + group_row, first_column, columns
-        weights = w_rows, scale_rows, scale_stride
+        weights = w_rows, scale_rows, scale_stride, height * length
         operands = (x, x_scales, sources), weights, global_rows, span, output
 
         # Only the device knows a group's size, so the kernel holds code for both tile heights.

@@ -19,11 +19,17 @@ def step_column(counter: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_columns(
-    rows: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, end: tl.tensor, EVEN_K: tl.constexpr
+    rows: tl.tensor,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
+    end: tl.tensor,
+    EVEN_K: tl.constexpr,
+    live: tl.tensor = None,
 ) -> tl.tensor:
-    """Loads [rows, COUNT] from column `first`. Columns from `end` on are zero."""
+    """Loads [rows, COUNT] from column `first`. Columns from `end` on are zero, as are dead rows."""
     at = tl.multiple_of(first, COUNT) + tl.arange(0, COUNT)[None, :]
-    return tl.load(rows[:, None] + at) if EVEN_K else tl.load(rows[:, None] + at, at < end, 0.0)
+    mask = tl.full([1, 1], True, tl.int1) if live is None else live[:, None]
+    return tl.load(rows[:, None] + at, mask if EVEN_K else mask & (at < end), 0.0)
 
 
 @triton.jit
@@ -34,25 +40,51 @@ def load_packed(
     COUNT: tl.constexpr,
     FORMAT: tl.constexpr,
     PLAN: tl.constexpr,
+    live: tl.tensor = None,
 ) -> tl.tensor:
     """Loads the bytes of COUNT 4-bit or 8-bit codes, or the low nibbles of reordered 6-bit codes.
 
     Nibbles are loaded up to the end of the last block, whose padding may hold any finite value.
     """
     if FORMAT.element.bits == 8:
-        packed = load_columns(rows, k, COUNT, k_end, PLAN.even_k)
+        packed = load_columns(rows, k, COUNT, k_end, PLAN.even_k, live)
     else:
         end = (k_end + (FORMAT.block - 1)) // FORMAT.block * (FORMAT.block // 2)
-        packed = load_columns(rows, k >> 1, COUNT // 2, end, PLAN.even_k)
+        packed = load_columns(rows, k >> 1, COUNT // 2, end, PLAN.even_k, live)
     return packed
 
 
 @triton.jit
-def load_fragments(
-    rows: tl.tensor, k: tl.tensor, k_end: tl.tensor, COUNT: tl.constexpr, PLAN: tl.constexpr
+def load_in_slab(
+    w: tl.tuple, k: tl.tensor, COUNT: tl.constexpr, PER_ITEM: tl.constexpr, START: tl.constexpr
 ) -> tl.tensor:
-    """Loads the words of COUNT codes in fragment order, where rows are padded to 64 codes."""
-    return load_columns(rows, k >> 3, COUNT // 8, (k_end + 63) // 64 * 8, PLAN.even_k)
+    """Loads COUNT columns from k, of a plane that has PER_ITEM in an item and begins at START."""
+    rows, _, _, slab_stride = w
+    first = (k.to(tl.uint32) >> 7).to(tl.int32) * slab_stride + START
+    if COUNT < 128:
+        first += (k & 127) // PER_ITEM
+    ITEMS: tl.constexpr = COUNT // PER_ITEM
+    return tl.load(rows[:, None] + (tl.multiple_of(first, ITEMS) + tl.arange(0, ITEMS)[None, :]))
+
+
+@triton.jit
+def load_nibbles(
+    w: tl.tuple, k: tl.tensor, k_end: tl.tensor, COUNT: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
+    """Loads the bytes of COUNT 4-bit weights, or the low nibbles of reordered 6-bit ones."""
+    W: tl.constexpr = PLAN.w_format
+    if PLAN.slabs:
+        packed = load_in_slab(w, k, COUNT, 2, 0)
+    else:
+        packed = load_packed(w[0], k, k_end, COUNT, W, PLAN)
+    return packed
+
+
+@triton.jit
+def load_fragments(w: tl.tuple, k: tl.tensor, COUNT: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    """Loads the words of COUNT codes in fragment order."""
+    tl.static_assert(PLAN.slabs, "needs weights that are prepared again")
+    return load_in_slab(w, k, COUNT, 8, 0)
 
 
 @triton.jit

@@ -30,6 +30,13 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def split_scale(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Factors a float32 scale into a normal power of two and a remainder."""
+    power = tl.minimum(tl.maximum(as_bits(scale) & INFINITY_BITS, 1 << 23), 253 << 23)
+    return as_float(power), scale * as_float((254 << 23) - power)
+
+
+@triton.jit
 def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if pointers.dtype.element_ty == tl.bfloat16:  # The interpreter's own cast loses subnormals.
         words = tl.load(pointers.to(tl.pointer_type(tl.int16)), mask, 0)
@@ -64,7 +71,7 @@ def to_bf16(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    if pointers.dtype.element_ty == tl.bfloat16:
+    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
         tl.store(pointers.to(tl.pointer_type(tl.int16)), bfloat16_bits(values), mask)
     else:
         tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
@@ -151,13 +158,19 @@ def scale_values(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_codes(rows: tl.tensor, k: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Loads int32 codes from the public bit stream. Row pointers and columns `k` broadcast."""
-    first_bit = k * BITS
-    codes = tl.load(rows + (k if BITS == 8 else first_bit // 8), mask, 0).to(tl.int32)
+def load_codes(stream: tl.tensor, at: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Loads int32 codes from the public bit stream, in order along new last axes.
+
+    `at` counts the smallest units of whole bytes: one 8-bit code, two of 4 bits or four of 6.
+    """
     if BITS == 6:
-        straddles = first_bit % 8 > 2
-        codes |= tl.load(rows + first_bit // 8 + 1, mask & straddles, 0).to(tl.int32) << 8
-    if BITS < 8:
-        codes = (codes >> (first_bit % 8).to(tl.int32)) & ((1 << BITS) - 1)
+        word = tl.load(stream + 3 * at, mask, 0).to(tl.int32)
+        word |= tl.load(stream + 3 * at + 1, mask, 0).to(tl.int32) << 8
+        word |= tl.load(stream + 3 * at + 2, mask, 0).to(tl.int32) << 16
+        pairs = tl.join(word, word >> 12)
+        codes = tl.join(pairs, pairs >> 6) & 63
+    else:
+        codes = tl.load(stream + at, mask, 0).to(tl.int32)
+        if BITS == 4:
+            codes = tl.join(codes & 15, codes >> 4)
     return codes

@@ -1,7 +1,8 @@
 """The GEMM main loops for quantized activations, on FP8 and on block-scaled tensor cores.
 
-Each takes `x` as pointers to its rows' codes and scales, `w` as the same and the scales' stride
-along K, and `span` as its first column, the column to stop at, and K.
+Each takes `x` as pointers to its rows' codes and scales, and which rows to load; `w` as pointers
+to the same, and the strides of the scales along K and of the slabs; and `span` as its first
+column, the column to stop at, and K.
 """
 
 import triton
@@ -10,6 +11,7 @@ import triton.language as tl
 from . import fragments, nibbles
 from .loads import (
     load_fragments,
+    load_nibbles,
     load_packed,
     load_row_scales,
     load_scale,
@@ -29,24 +31,24 @@ def _quarters(scales: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _fp8_dot(
-    weights: tl.tensor, x: tl.tensor, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr
+    weights: tl.tensor, x: tl.tuple, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
     X: tl.constexpr = PLAN.x_format
     # A bitcast after the load would send the values through shared memory a second time.
-    x = x.to(tl.pointer_type(tl.float8e4nv))
-    values = load_packed(x, k, k_end, weights.shape[1], X, PLAN)
+    rows = x[0].to(tl.pointer_type(tl.float8e4nv))
+    values = load_packed(rows, k, k_end, weights.shape[1], X, PLAN, x[2])
     return tl.dot(weights.to(tl.float8e4nv, bitcast=True), tl.trans(values))
 
 
 @triton.jit
-def _load_e4m3(rows: tl.tensor, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _load_e4m3(w: tl.tuple, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Loads one block of unscaled weights. FP4 elements come as a 64th of their value."""
     W: tl.constexpr = PLAN.w_format
     if W.element.bits == 4:
-        packed = load_packed(rows, k, k_end, W.block, W, PLAN)
+        packed = load_nibbles(w, k, k_end, W.block, PLAN)
         weights = nibbles.to_e4m3(packed, PLAN.order == "halves", PLAN.use_ptx)
     else:
-        rows = rows.to(tl.pointer_type(tl.float8e4nv))
+        rows = w[0].to(tl.pointer_type(tl.float8e4nv))
         weights = load_packed(rows, k, k_end, W.block, W, PLAN)
     return weights
 
@@ -84,22 +86,22 @@ def fp8_mainloop(
     tl.static_assert(W.scale == "float32" or (W.scale == "e8m0" and W.block == 32))
     tl.static_assert(W.block == 32 or W.block == 128)
     tl.static_assert(PLAN.x_format.name == "fp8_g128" and PLAN.tile.block_k == 128)
-    x_codes, x_scales = x
-    w_codes, w_scales, stride = w
+    x_codes, x_scales, _ = x
+    w_codes, w_scales, stride, _ = w
     first_k, last_k, k_end = span
     acc = tl.zeros([w_codes.shape[0], x_codes.shape[0]], tl.float32)
     for counter in tl.range(first_k, last_k, 128, num_stages=STAGES):
         k = step_column(counter, PLAN)
         if W.block == 128:
-            sums = _fp8_dot(_load_e4m3(w_codes, k, k_end, PLAN), x_codes, k, k_end, PLAN)
+            sums = _fp8_dot(_load_e4m3(w, k, k_end, PLAN), x, k, k_end, PLAN)
             w_scale = load_scale(w_scales, stride, k, k_end, 128, PLAN)[:, None]
             acc += sums * (w_scale * _load_x_scales(x_scales, k, k_end, PLAN))
         else:
             step_acc = tl.zeros_like(acc)
             scales = _quarters(load_scales(w_scales, stride, k, k_end, W, PLAN))
             for i in tl.static_range(4):
-                weights = _load_e4m3(w_codes, k + 32 * i, k_end, PLAN)
-                sums = _fp8_dot(weights, x_codes, k + 32 * i, k_end, PLAN)
+                weights = _load_e4m3(w, k + 32 * i, k_end, PLAN)
+                sums = _fp8_dot(weights, x, k + 32 * i, k_end, PLAN)
                 step_acc += sums * scale_values(scales[i], W)[:, None]
             acc += step_acc * _load_x_scales(x_scales, k, k_end, PLAN)
     return acc * 64.0 if W.element.bits == 4 else acc
@@ -115,17 +117,17 @@ def folded_mainloop(
     exact wherever it is finite: a row that E4M3 cannot hold has a row scale of NaN (layout.py).
     """
     tl.static_assert(PLAN.x_format.name == "fp8_g128" and PLAN.tile.block_k == 128)
-    x_codes, x_scales = x
-    w_codes, w_scales, stride = w
+    x_codes, x_scales, _ = x
+    w_codes, w_scales, stride, _ = w
     first_k, last_k, k_end = span
     row_scales = load_row_scales(w_scales, stride, k_end)
     acc = tl.zeros([w_codes.shape[0], x_codes.shape[0]], tl.float32)
     for counter in tl.range(first_k, last_k, 128, num_stages=STAGES):
         k = step_column(counter, PLAN)
-        words = load_fragments(w_codes, k, k_end, 128, PLAN)
+        words = load_fragments(w, k, 128, PLAN)
         scales = load_scale(w_scales, stride, k, k_end, 128, PLAN)
         weights = fragments.to_scaled_e4m3(words, scales, row_scales, PLAN.use_ptx)
-        sums = _fp8_dot(weights, x_codes, k, k_end, PLAN)
+        sums = _fp8_dot(weights, x, k, k_end, PLAN)
         acc += sums * _load_x_scales(x_scales, k, k_end, PLAN)
     return acc * row_scales[:, None]
 
@@ -134,15 +136,15 @@ def folded_mainloop(
 def unfolded_mainloop(x: tl.tuple, w: tl.tuple, span: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     """Does the work of `folded_mainloop` for any scales, one block at a time."""
     W: tl.constexpr = PLAN.w_format
-    x_codes, x_scales = x
-    w_codes, w_scales, stride = w
+    x_codes, x_scales, _ = x
+    w_codes, w_scales, stride, _ = w
     first_k, last_k, k_end = span
     acc = tl.zeros([w_codes.shape[0], x_codes.shape[0]], tl.float32)
     for block in tl.range(first_k // 32, tl.cdiv(last_k, 32), num_stages=3):
         k = block * 32
-        words = load_fragments(w_codes, k // 64 * 64, k_end, 64, PLAN)
+        words = load_fragments(w, k // 64 * 64, 64, PLAN)
         stored = load_scale(w_scales, stride, k, k_end, 128, PLAN) >> (block % 4 * 8) & 255
-        sums = _fp8_dot(fragments.block_to_e4m3(words, block % 2), x_codes, k, k_end, PLAN)
+        sums = _fp8_dot(fragments.block_to_e4m3(words, block % 2), x, k, k_end, PLAN)
         acc += sums * scale_values(stored, W)[:, None] * _load_x_scales(x_scales, k, k_end, PLAN)
     return acc * 64.0
 
@@ -161,8 +163,8 @@ def block_scaled_mainloop(
     X_TYPE: tl.constexpr = PLAN.x_type
     BLOCK_K: tl.constexpr = PLAN.tile.block_k
     tl.static_assert(W.scale == "e8m0" and X.scale == "e8m0" and W.block == 32 and X.block == 32)
-    x_codes, x_scales = x
-    w_codes, w_scales, stride = w
+    x_codes, x_scales, live = x
+    w_codes, w_scales, stride, _ = w
     first_k, last_k, k_end = span
     acc = tl.zeros([w_codes.shape[0], x_codes.shape[0]], tl.float32)
     for counter in tl.range(first_k, last_k, BLOCK_K, num_stages=STAGES):
@@ -171,7 +173,7 @@ def block_scaled_mainloop(
             load_packed(w_codes, k, k_end, BLOCK_K, W, PLAN),
             load_scales(w_scales, stride, k, k_end, W, PLAN),
             W_TYPE,
-            tl.trans(load_packed(x_codes, k, k_end, BLOCK_K, X, PLAN)),
+            tl.trans(load_packed(x_codes, k, k_end, BLOCK_K, X, PLAN, live)),
             load_scales(x_scales, 1, k, k_end, X, PLAN),
             X_TYPE,
             acc,

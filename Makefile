@@ -31,8 +31,8 @@ build = "$(BIN)/cmake" -S . -B build/$(1) -G Ninja --log-level=WARNING \
 install_folder = "$(BIN)/pip" install --quiet --no-deps --upgrade -t $@.part $(1) && mv $@.part $@
 
 .PHONY: install demo test test-models models-table test-peers test-publishers test-variants \
-	test-vllm test-triton gpu-check lint strict-build build-emulated build-arm build-sanitized build-variants \
-	llama-cpp dist format clean
+	test-vllm test-triton test-gpu gpu-check lint strict-build build-emulated build-arm \
+	build-sanitized build-variants llama-cpp dist format clean
 
 install: .venv/installed
 
@@ -162,6 +162,10 @@ test-triton: install build/triton-newest build/triton-oldest
 	$(call interpret,newest) -k "not test_conformance or aligned or engine"
 	$(call interpret,oldest) tests/gpu/test_compiled.py tests/gpu/test_ptx.py tests/backends \
 		tests/gpu/test_compiled_primitives.py -k "not (sm_80 or sm_100 or gfx950)"
+
+# Whole models on a real GPU, which CI does not have. TORCH must name a build for it.
+test-gpu: install
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q -n auto --maxprocesses 8 tests/on_gpu
 
 # With the Python and packages that the machine has: nothing is installed or downloaded.
 # ONLY="moe model" picks parts.

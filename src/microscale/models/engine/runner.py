@@ -26,6 +26,8 @@ _TEMPLATE_TAIL = 8
 # PyTorch's attention pads a batch of decoding sequences to the longest. Past this many keys and
 # values in a layer, it takes them one by one, which costs a GPU far more than a CPU.
 _PADDED_ON_CPU, _PADDED_ON_GPU = 1 << 24, 1 << 28
+# A GPU's own kernels would finish a shorter step of prefill before Python had launched the next.
+_STEP_TOKENS_ON_GPU = 2048
 
 
 @dataclass(slots=True)
@@ -64,6 +66,8 @@ class PagedRunner:
             self._padded = math.inf
         elif not stateful:
             self._padded = 0
+        if program.device.type == "cuda" and not has_calls and not stateful:
+            self.step_tokens = _STEP_TOKENS_ON_GPU
         self._is_in_forward = False
         self.recover()
 

@@ -339,3 +339,11 @@ def test_transformers_cache_batches_in_cohorts():
     engine.add(Request([8, 9, 10], 1))
     engine.step()
     assert shapes == [(2, 2), (3, 1), (1, 512), (1, 3)]
+
+
+def test_a_chunk_that_does_not_fit_is_halved():
+    model = tiny("mistral", sliding_window=32, max_position_embeddings=1024)
+    page = sum(kind.page_bytes for kind in Engine(model).runner.states._kinds)
+    engine = checked_engine(model, model, step_tokens=512, kv_cache_bytes=16 * page)
+    answers(engine, [Request([5 + i % 50 for i in range(700)], 1)])
+    assert engine.rows[0] == 256 and len(engine.rows) <= 6  # Steps of one page would be 44.

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..penalties import Penalties
 from ..sampling import Sampling
 
-STEP_TOKENS = 512  # The most rows in one forward pass, which bounds its memory and its latency.
+STEP_TOKENS = 512  # The rows of a forward pass, which bound its memory and its latency.
 MAX_SEQUENCES = 256
 
 

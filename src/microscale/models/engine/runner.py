@@ -170,10 +170,11 @@ class PagedRunner:
         # chunk, but leave every window before the last row could show it.
         if place.stops and (self._is_recurrent or self._has_only_windows):
             rows = min(rows, place.stops[-1] - start)
-        for count in (rows, min(rows, PAGE)):
-            if self.states.extend(place.row, start, start + count):
-                return count
-        return 0
+        while not self.states.extend(place.row, start, start + rows):
+            if rows <= PAGE:
+                return 0
+            rows = max(rows // 2, PAGE)
+        return rows
 
     def run(self, batch: list[tuple[Sequence, int]]) -> Output:
         self.states.clock += 1

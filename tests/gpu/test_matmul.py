@@ -13,7 +13,7 @@ import microscale as mx
 from microscale.backends import find_layout
 from microscale.backends import triton as gpu
 from microscale.backends.interface import Experts, Groups
-from microscale.backends.triton import layout, runtime
+from microscale.backends.triton import layout, orders, runtime
 from microscale.numerics.gates import Gate
 from microscale.tensor import prepared_in, storage
 
@@ -87,7 +87,7 @@ def test_wide_tiles_of_groups_that_fill_the_device(monkeypatch, launches, format
         assert_matmul(out[rows], exact_values(x)[rows], exact_values(w)[group])
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "nvfp4", "int4_g32"])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "nvfp4", "int4_g32"])
 def test_slabs_hold_every_row_of_every_matrix(format):
     q = quantized(torch.randn(2, 3, 5, 300), format)
     w = mx.prepare(q)
@@ -137,7 +137,7 @@ def test_pickles_in_the_layout_of_plain_rows_still_work(format):
     halves = format != "nvfp4" and bits < 8
     rows = object.__new__(layout.Rows)
     vars(rows).update(halves=halves, byte_scales=False)
-    codes = layout._to_halves(q.codes, bits) if halves else q.codes
+    codes = orders.reorder("halves", storage(q).format.element, q.codes) if halves else q.codes
     old = pickle.loads(pickle.dumps(prepared_in(q, codes, q.scales.mT.contiguous().mT, rows)))
     assert find_layout("triton-rows" + "-halves" * halves) == storage(old).layout
     x = quantized(torch.randn(2, 300), "fp8_g128")

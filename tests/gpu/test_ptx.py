@@ -10,6 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 import microscale as mx
 from microscale.backends.triton import runtime
 from microscale.backends.triton.kernels import fragments, nibbles
+from microscale.numerics.elements import regroup
 
 K = 128
 
@@ -42,13 +43,19 @@ def test_each_routine_decodes_every_byte(emulator):
     for w in (public, mx.prepare(public), halves):
         for x_format in (None, "fp8_g128"):
             assert torch.equal(multiplied_by_identity(w, x_format), oracle.exact_values(w).float())
+    for name in ("mxfp6_e2m3", "mxfp6_e3m2"):  # Each column has every code.
+        sixes = torch.stack([torch.randperm(256) % 64 for _ in range(K)], 1).to(torch.uint8)
+        w = mx.QuantizedTensor(name, regroup(sixes, 6, 8), exponents)
+        assert torch.equal(
+            multiplied_by_identity(mx.prepare(w), None), oracle.exact_values(w).float()
+        )
     routines = {
         value.value
         for module in (fragments, nibbles)
         for value in vars(module).values()
         if isinstance(value, tl.constexpr) and isinstance(value.value, str)
     }
-    assert len(routines) == 7 and (routines <= emulator.seen) == runtime.runs_ptx
+    assert len(routines) == 8 and (routines <= emulator.seen) == runtime.runs_ptx
 
 
 def test_fragments_take_every_scale_byte_in_bfloat16(emulator):

@@ -17,6 +17,7 @@ from .codec import dequantize
 from .heuristics import Grouping, Mainloop, Plan, Problem, Tile, choose_mainloop
 from .kernels.gemm import gemm_kernel
 from .layout import Rows
+from .orders import Order
 
 _TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
@@ -52,9 +53,11 @@ class Gemm:
     ) -> None:
         count, (n, k) = math.prod(w.shape[:-2]), w.shape[-2:]
         target, layout = runtime.target_of(w.device), storage(w).layout
-        order = layout.order if isinstance(layout, Rows) else "public"
-        self.slabs = isinstance(layout, Rows) and layout.slabs
-        w = layout.stored(w) if isinstance(layout, Rows) else unprepared(w)
+        order: Order = "public"
+        if isinstance(layout, Rows) and (layout.slabs or not layout.fragments):
+            w, order, self.slabs = layout.stored(w), layout.order, layout.slabs
+        else:
+            w, self.slabs = unprepared(w), False
 
         self.x_format = None if isinstance(x, Tensor) else format_of(x)
         mainloop = mainloop or choose_mainloop(target, self.x_format, format_of(w), order, k)
@@ -81,7 +84,7 @@ class Gemm:
         codes, scales = w.codes.contiguous(), _in_words(w.scales)
         if scales.stride(-1) * scales.shape[-1] >= 1 << 31:  # Offsets along K are int32.
             scales = scales.contiguous()
-        codes = codes.view(torch.int32) if order == "fragments" else codes
+        codes = codes.view(torch.int32) if order in ("fragments", "pairs") else codes
         self.weights = codes, scales, w.global_scale
         self.bias = None if bias is None else bias.contiguous()
         self.strides = (0, *scales.stride())[-3:]

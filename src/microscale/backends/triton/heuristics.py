@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from ...formats import E2M1, E2M3, E3M2, E4M3, E5M2, INT4, INT8, Format
 from ...numerics.gates import GateFormula
 from ..gpus import GpuTarget
+from .orders import Order
 
 Mainloop = Literal["bf16", "fp8", "folded", "block_scaled"]
-Order = Literal["public", "halves", "fragments"]  # How the weights' codes are ordered (layout.py).
 Grouping = Literal["none", "ends", "counts"]
 
 # The elements that the kernels are tested on, by scale type, block rows and block columns.
@@ -180,7 +180,8 @@ def _fit_to_hopper(problem: Problem, tile: Tile) -> Tile:
     is_masked = problem.grouping == "counts"  # Only the device knows how long these groups are.
     is_long = tile.block_m > 32 and problem.m > 16 * problem.groups and not is_masked
     is_fragments = problem.order == "fragments" and problem.terms == 1
-    if tile.block_m == 128:  # Longer decoders gain more from a third block than from a wide tile.
+    if tile.block_m == 128 and problem.mainloop == "bf16":
+        # Longer decoders gain more from a third block than from a wide tile.
         return replace(tile, block_n=128 if is_fragments else 64, warps=4)
     wide = replace(tile, block_n=128)
     if problem.mainloop == "folded" or (problem.mainloop, problem.w_format.block) == ("fp8", 128):

@@ -5,19 +5,10 @@ slab is laid out as a matrix of 128 columns would be. Without them a step reads 
 each row of 4-bit codes, and an H100's memory then gives 70% of its speed. 8-bit codes do not need
 slabs, and stay row-major.
 
-Scales are column-major. With `scale_words`, four byte scales of a row share an int32.
+`halves`, `fragments` and `pairs` name the order of the codes within a row: see orders.py.
 
-4-bit and 6-bit codes are reordered, so that the bytes a thread loads hold the elements that the
-MMA instruction needs from it. With `halves`, in groups of 32:
-
-  4 bits  Byte j of each 16 holds element j in its low nibble, and element j + 16 in its high one.
-  6 bits  A row holds the low four bits of its codes as above, and then the top two bits: byte j
-          of each 8 holds them for elements j, j + 8, j + 16 and j + 24, from its low end.
-
-With `fragments`, which is for MXFP4, word j of each 8
-holds elements 2j and 2j + 1 of each 16. Their magnitudes are the low three bits of its nibbles, in
-order. The signs of the first four are bit 7 of its bytes, and those of the others are bit 3. One
-more word follows each row's scales: see `_row_scales`.
+Scales are column-major. With `scale_words`, four byte scales of a row share an int32. With
+`fragments`, one more word follows each row's scales: see `_row_scales`.
 """
 
 import itertools
@@ -28,10 +19,8 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...formats import E2M1
-from ...numerics.elements import regroup
 from ...numerics.scales import from_words, scale_values, to_words
 from ...tensor import (
     QuantizedTensor,
@@ -43,8 +32,8 @@ from ...tensor import (
     unprepared,
 )
 from ..byte_scales import stored_format, with_byte_scales
-from . import runtime
-from .heuristics import Order
+from . import orders, runtime
+from .orders import Order
 
 # Codes are rearranged in chunks of this size, because the temporaries are about 30 times larger.
 _CHUNK_BYTES = 1 << 22
@@ -59,6 +48,7 @@ class Rows:
     scale_words: bool = False  # Earlier pickles lack the fields from here on, and get the defaults.
     fragments: bool = False
     slabs: bool = False
+    pairs: bool = False
     ordinary = True
 
     @property
@@ -69,12 +59,15 @@ class Rows:
             "-e8m0": self.byte_scales,
             "-words": self.scale_words,
             "-slabs": self.slabs,
+            "-pairs": self.pairs,
         }
         return "triton-rows" + "".join(mark for mark, is_set in marks.items() if is_set)
 
     @property
     def order(self) -> Order:
-        return "fragments" if self.fragments else "halves" if self.halves else "public"
+        if self.fragments or self.pairs:
+            return "fragments" if self.fragments else "pairs"
+        return "halves" if self.halves else "public"
 
     def is_outdated(self, tensor: QuantizedTensor) -> bool:
         """Whether `prepare` now does more. The kernels still read the tensor, if slower."""
@@ -100,17 +93,16 @@ class Rows:
         codes = stored.codes.reshape(matrices, slabs, n, width)[matrix, :, row]
         scales = stored.scales.reshape(matrices, *stored.scales.shape[-2:])
         scales = scales[matrix, row // format.block_rows]
-        if self.halves:
-            codes = _by_chunks(codes, partial(_from_halves, bits=bits))
-        if self.fragments:
-            codes = _by_chunks(codes, _from_fragments)
+        if self.order != "public":
+            codes = codes.contiguous()
+            _by_chunks(codes, partial(orders.restore, self.order, format.element), codes)
         codes = codes.flatten(1)[:, : format.padded(k) * bits // 8].contiguous()
         if self.scale_words:
             scales = from_words(scales)[:, : format.blocks(k)].contiguous()
         return codes, scale_values(scales, format) if self.byte_scales else scales
 
 
-LAYOUTS = [Rows(*flags) for flags in itertools.product((True, False), repeat=5)]
+LAYOUTS = [Rows(*flags) for flags in itertools.product((True, False), repeat=6)]
 
 
 def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> QuantizedTensor:
@@ -122,26 +114,33 @@ def prepare(q: QuantizedTensor, over: QuantizedTensor | None = None) -> Quantize
     source, target = with_byte_scales(unprepared(q)), runtime.target_of(q.device)
     codes, scales, format = source.codes, source.scales, format_of(source)
     bits, scale_words, slabs = format.element.bits, _takes_scale_words(source), _takes_slabs(source)
-    reorders = _may_rearrange(source) and format.block % 32 == 0  # NVFP4's blocks are too short.
-    # Fragments are decoded in PTX, so they would gain nothing on AMD.
-    fragments = (
-        reorders and format.element == E2M1 and scale_words and slabs and target.capability > 0
-    )
+    order: Order = "public"
+    if _may_rearrange(source) and format.block % 32 == 0:  # NVFP4's blocks are too short.
+        order = "pairs" if bits == 6 and slabs else "halves"
+        # Fragments are decoded in PTX, so they would gain nothing on AMD.
+        if format.element == E2M1 and scale_words and slabs and target.capability:
+            order = "fragments"
     if scale_words:
         scales = to_words(scales)
+    if order == "fragments":
+        scales = torch.cat([scales, _row_scales(source)], -1)
+    scales = scales.mT.clone(memory_format=torch.contiguous_format).mT
     if slabs:
         codes = _to_slabs(codes, _SLAB * bits // 8)
-    if fragments:
-        scales = torch.cat([scales, _row_scales(source)], -1)
-        codes = _by_chunks(codes, _to_fragments)
-    elif reorders:
-        codes = _by_chunks(codes, partial(_to_halves, bits=bits))
     else:
         codes = codes.clone(memory_format=torch.contiguous_format)
+    if order != "public":
+        _by_chunks(codes, partial(orders.reorder, order, format.element), codes)
     if slabs:
         codes = codes.view(*q.shape[:-1], codes.shape[-3] * codes.shape[-1])
-    scales = scales.mT.clone(memory_format=torch.contiguous_format).mT
-    layout = Rows(reorders and not fragments, format != format_of(q), scale_words, fragments, slabs)
+    layout = Rows(
+        halves=order == "halves",
+        byte_scales=format != format_of(q),
+        scale_words=scale_words,
+        fragments=order == "fragments",
+        slabs=slabs,
+        pairs=order == "pairs",
+    )
     return prepared_in(q, codes, scales, layout)
 
 
@@ -155,11 +154,8 @@ def _may_rearrange(q: QuantizedTensor) -> bool:
 def _takes_slabs(q: QuantizedTensor) -> bool:
     """Offsets within a matrix of slabs are int32."""
     n, k = q.shape[-2:]
-    return (
-        _may_rearrange(q)
-        and k >= _SLAB
-        and n * (k + _SLAB) < (1 << 34) // format_of(q).element.bits
-    )
+    nbytes = n * (k + _SLAB) * format_of(q).element.bits // 8
+    return _may_rearrange(q) and k >= _SLAB and nbytes < 1 << 31
 
 
 def _takes_scale_words(q: QuantizedTensor) -> bool:
@@ -174,7 +170,8 @@ def _row_scales(q: QuantizedTensor) -> Tensor:
     Other rows get NaN, and those with a NaN scale get a NaN with the sign bit. These marks are
     data, not a part of the layout, so a CUDA graph stays right when new weights overwrite the old.
     """
-    magnitudes = _by_chunks(q.codes, _block_magnitudes, width=q.scales.shape[-1])
+    magnitudes = q.codes.new_empty(q.scales.shape)
+    _by_chunks(q.codes, _block_magnitudes, magnitudes)
     is_zero = magnitudes == 0
     lowest = q.scales.masked_fill(is_zero, 255).amin(-1, keepdim=True).int()
     highest = q.scales.masked_fill(is_zero, 0).amax(-1, keepdim=True).int()
@@ -187,53 +184,20 @@ def _block_magnitudes(packed: Tensor) -> Tensor:
     return (packed & 0x77).unflatten(1, (-1, 16)).amax(-1)
 
 
-def _by_chunks(codes: Tensor, convert: Callable[[Tensor], Tensor], width: int = 0) -> Tensor:
-    """Converts rows of codes to rows of `width` bytes, or by default of the same length."""
-    length = codes.shape[-1]
-    result = codes.new_empty(*codes.shape[:-1], width or length)
-    if result.numel():
-        step = max(_CHUNK_BYTES // length, 1)
-        chunks = codes.reshape(-1, length).split(step), result.view(-1, width or length).split(step)
+def _by_chunks(codes: Tensor, convert: Callable[[Tensor], Tensor], out: Tensor) -> None:
+    """Converts each row of `codes` to one of `out`, which is contiguous and may be `codes`."""
+    if out.numel():
+        step = max(_CHUNK_BYTES // codes.shape[-1], 1)
+        chunks = (rows.reshape(-1, rows.shape[-1]).split(step) for rows in (codes, out))
         for source, target in zip(*chunks, strict=True):
             target.copy_(convert(source))
-    return result
 
 
 def _to_slabs(codes: Tensor, width: int) -> Tensor:
-    """Returns [..., slabs, N, width], as a view if the rows need no padding."""
-    if missing := -codes.shape[-1] % width:
-        codes = functional.pad(codes, (0, missing))
-    return codes.unflatten(-1, (codes.shape[-1] // width, width)).transpose(-2, -3)
-
-
-def _to_fragments(packed: Tensor) -> Tensor:
-    pairs = packed.reshape(len(packed), -1, 4, 8).mT  # A byte is a pair, and a word has four.
-    signs = torch.stack([pairs << 4, pairs], -1).flatten(-2) & 0x80
-    return (pairs & 0x77 | signs[..., :4] | signs[..., 4:] >> 4).flatten(1)
-
-
-def _from_fragments(packed: Tensor) -> Tensor:
-    words = packed.reshape(len(packed), -1, 8, 4)
-    signs = torch.cat([words, words << 4], -1) & 0x80
-    return (words & 0x77 | signs[..., ::2] >> 4 | signs[..., 1::2]).mT.flatten(1)
-
-
-def _transpose_blocks(fields: Tensor, rows: int) -> Tensor:
-    """Reorders every 32 consecutive values of a row by transposing them as [rows, 32 // rows]."""
-    return fields.reshape(len(fields), -1, rows, 32 // rows).mT.flatten(1)
-
-
-def _to_halves(packed: Tensor, bits: int) -> Tensor:
-    codes = regroup(packed, 8, bits)
-    planes = [regroup(_transpose_blocks(codes & 15, 2), 4, 8)]
-    if bits == 6:
-        planes.append(regroup(_transpose_blocks(codes >> 4, 4), 2, 8))
-    return torch.cat(planes, dim=1)
-
-
-def _from_halves(planes: Tensor, bits: int) -> Tensor:
-    low_bytes = planes.shape[1] * 4 // bits
-    codes = _transpose_blocks(regroup(planes[:, :low_bytes], 8, 4), 16)
-    if bits == 6:
-        codes |= _transpose_blocks(regroup(planes[:, low_bytes:], 8, 2), 8) << 4
-    return regroup(codes, bits, 8)
+    """Returns a copy as [..., slabs, N, width], without a temporary of that size."""
+    *stack, n, length = codes.shape
+    slabs, whole = codes.new_zeros(*stack, -(-length // width), n, width), length // width
+    body, tail = codes.tensor_split([whole * width], -1)
+    slabs[..., :whole, :, :] = body.unflatten(-1, (whole, width)).transpose(-2, -3)
+    slabs[..., -1, :, : tail.shape[-1]] = tail
+    return slabs

@@ -14,7 +14,6 @@ import triton.language as tl
 from . import fragments, nibbles
 from .loads import (
     load_columns,
-    load_fragments,
     load_in_slab,
     load_nibbles,
     load_packed,
@@ -22,6 +21,7 @@ from .loads import (
     load_scale,
     load_scale_word,
     load_scales,
+    load_words,
     step_column,
 )
 from .numbers import (
@@ -40,20 +40,16 @@ from .numbers import (
 
 
 @triton.jit
-def _load_codes(w: tl.tuple, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _load_codes(rows: tl.tensor, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """Loads one step's 6-bit or 8-bit weight codes, as int32."""
     FORMAT: tl.constexpr = PLAN.w_format
     BLOCK_K: tl.constexpr = PLAN.tile.block_k
-    rows = w[0]
     if FORMAT.element.bits == 8:
         codes = load_packed(rows, k, k_end, BLOCK_K, FORMAT, PLAN).to(tl.int32)
     elif PLAN.order == "halves":
-        packed = load_nibbles(w, k, k_end, BLOCK_K, PLAN)
-        if PLAN.slabs:
-            tops = load_in_slab(w, k, BLOCK_K, 4, 64)
-        else:
-            blocks = (k_end + 31) // 32
-            tops = load_columns(rows + blocks * 16, k >> 2, BLOCK_K // 4, blocks * 8, PLAN.even_k)
+        blocks = (k_end + 31) // 32
+        packed = load_packed(rows, k, k_end, BLOCK_K, FORMAT, PLAN)
+        tops = load_columns(rows + blocks * 16, k >> 2, BLOCK_K // 4, blocks * 8, PLAN.even_k)
         tops = tl.reshape(tops, [rows.shape[0], BLOCK_K // 32, 8]).to(tl.int32)
         tops = tl.join(tl.join(tops, tops >> 4), tl.join(tops >> 2, tops >> 6))
         tops = tl.reshape(tl.permute(tops, [0, 1, 3, 4, 2]), [rows.shape[0], BLOCK_K])
@@ -85,8 +81,13 @@ def _load_elements(w: tl.tuple, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constex
             tl.static_assert(ELEMENT.mantissa_bits == 1, "needs E2M1")
             packed = load_nibbles(w, k, k_end, PLAN.tile.block_k, PLAN)
             bits = nibbles.to_bfloat16(packed, PLAN.order == "halves", PLAN.use_ptx)
+        elif PLAN.order == "pairs":
+            words = load_words(w, k, PLAN.tile.block_k)
+            rows = (w[0] + 16).to(tl.pointer_type(tl.uint16))
+            tops = load_in_slab(rows, 2 * w[3], k, PLAN.tile.block_k, 8)
+            bits = fragments.pairs_to_bfloat16(words, tops, ELEMENT.mantissa_bits, PLAN.use_ptx)
         else:
-            codes = _load_codes(w, k, k_end, PLAN)
+            codes = _load_codes(w[0], k, k_end, PLAN)
             magnitude = codes & ((1 << (ELEMENT.bits - 1)) - 1)
             bits = with_specials(magnitude << (7 - ELEMENT.mantissa_bits), magnitude, 16, ELEMENT)
             bits |= codes >> (ELEMENT.bits - 1) << 15
@@ -146,7 +147,7 @@ def _load_scaled(
     BLOCK_K: tl.constexpr = PLAN.tile.block_k
     codes, scales, stride, _ = w
     if PLAN.order == "fragments":
-        words = load_fragments(w, k, BLOCK_K, PLAN)
+        words = load_words(w, k, BLOCK_K)
         word = load_scale_word(scales, stride, k, k_end, FORMAT, PLAN)
         weights = fragments.to_bfloat16(words, word, row_scales, PLAN.use_ptx)
     else:

@@ -1,4 +1,4 @@
-"""Decodes MXFP4 weights in layout.py's fragment order, straight into the MMA's registers.
+"""Decodes MXFP4 fragments and MXFP6 pairs (orders.py), straight into the MMA's registers.
 
 `prmt` looks up four magnitudes at once in a table of eight bytes. Each PTX routine maps words to
 words, one element at a time, so it does not matter how Triton spreads them over threads.
@@ -95,6 +95,9 @@ fma.rn.bf16x2 pair{2 * block + 1}, pair{2 * block + 1}, scale, zero;"""
     + "".join(f"\nmov.b32 {{${2 * i}, ${2 * i + 1}}}, pair{i};" for i in range(4))
     + "\n}"
 )
+
+# LLVM would otherwise redo the work on a word for each of its halves.
+_TO_HALVES = tl.constexpr("{mov.b32 {$0, $1}, $2;}")
 
 
 @triton.jit
@@ -217,3 +220,29 @@ def to_bfloat16(
         )
         values = tl.reshape(to_bf16(elements * scales[:, :, None]), [ROWS, 64 * CHUNKS])
     return values
+
+
+@triton.jit
+def pairs_to_bfloat16(
+    words: tl.tensor, tops: tl.tensor, MANTISSA_BITS: tl.constexpr, USE_PTX: tl.constexpr
+) -> tl.tensor:
+    """Returns 6-bit elements in order as bfloat16 bits, whose exponent bias is still their own."""
+    tl.static_assert(MANTISSA_BITS == 2 or MANTISSA_BITS == 3, "needs E3M2 or E2M3")
+    LOWEST: tl.constexpr = 7 - MANTISSA_BITS
+    words, tops = words.to(tl.uint32), tops.to(tl.uint32)
+    tops = ((tops | tops << 8) & 0x00FF00FF) * 0x101  # Each byte now fills a half.
+    evens: tl.tuple = ()
+    odds: tl.tuple = ()
+    for i in tl.static_range(4):
+        lows = words << (LOWEST - 4 * i) if i < 2 else words >> (4 * i - LOWEST)
+        highs = tops << (2 * i if MANTISSA_BITS == 3 else i + (i & 2))
+        pair = lows & (0x000F000F << LOWEST) | highs & (0x80008000 | 0x00100010 << LOWEST)
+        if USE_PTX:
+            even, odd = tl.inline_asm_elementwise(
+                _TO_HALVES, "=h,=h,r", [pair], (tl.uint16, tl.uint16), is_pure=True, pack=1
+            )
+        else:
+            even, odd = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
+        evens += (even,)
+        odds += (odd,)
+    return _in_order(tl.join(_join4(*evens), _join4(*odds)), 2)

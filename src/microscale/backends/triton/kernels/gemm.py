@@ -206,7 +206,7 @@ def gemm_kernel(
         height = columns * (2 if PLAN.is_gated else 1)
         group_row = group * height
         if PLAN.slabs:
-            length: tl.constexpr = 16 if PLAN.order == "fragments" else 16 * W.element.bits
+            length: tl.constexpr = 128 * W.element.bits // w.dtype.element_ty.primitive_bitwidth
             w_rows = w + (group_row * tl.cdiv(k_end, 128) + n) * length
         else:
             length = _row_length(k_end, W)

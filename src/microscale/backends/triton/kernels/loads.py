@@ -56,35 +56,34 @@ def load_packed(
 
 @triton.jit
 def load_in_slab(
-    w: tl.tuple, k: tl.tensor, COUNT: tl.constexpr, PER_ITEM: tl.constexpr, START: tl.constexpr
+    rows: tl.tensor, stride: tl.tensor, k: tl.tensor, COUNT: tl.constexpr, PER_ITEM: tl.constexpr
 ) -> tl.tensor:
-    """Loads COUNT columns from k, of a plane that has PER_ITEM in an item and begins at START."""
-    rows, _, _, slab_stride = w
-    first = (k.to(tl.uint32) >> 7).to(tl.int32) * slab_stride + START
+    """Loads COUNT columns from k, where each item that `rows` points to holds PER_ITEM."""
+    ITEMS: tl.constexpr = COUNT // PER_ITEM
+    first = (k.to(tl.uint32) >> 7).to(tl.int32) * stride
     if COUNT < 128:
         first += (k & 127) // PER_ITEM
-    ITEMS: tl.constexpr = COUNT // PER_ITEM
-    return tl.load(rows[:, None] + (tl.multiple_of(first, ITEMS) + tl.arange(0, ITEMS)[None, :]))
+    first = tl.multiple_of(first, 128 // rows.dtype.element_ty.primitive_bitwidth)  # 16 bytes
+    return tl.load(rows[:, None] + (first + tl.arange(0, ITEMS)[None, :]))
 
 
 @triton.jit
 def load_nibbles(
     w: tl.tuple, k: tl.tensor, k_end: tl.tensor, COUNT: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tensor:
-    """Loads the bytes of COUNT 4-bit weights, or the low nibbles of reordered 6-bit ones."""
+    """Loads the bytes of COUNT 4-bit weights."""
     W: tl.constexpr = PLAN.w_format
     if PLAN.slabs:
-        packed = load_in_slab(w, k, COUNT, 2, 0)
+        packed = load_in_slab(w[0], w[3], k, COUNT, 2)
     else:
         packed = load_packed(w[0], k, k_end, COUNT, W, PLAN)
     return packed
 
 
 @triton.jit
-def load_fragments(w: tl.tuple, k: tl.tensor, COUNT: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    """Loads the words of COUNT codes in fragment order."""
-    tl.static_assert(PLAN.slabs, "needs weights that are prepared again")
-    return load_in_slab(w, k, COUNT, 8, 0)
+def load_words(w: tl.tuple, k: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Loads the words of COUNT codes, as fragments or as pairs, which are always in slabs."""
+    return load_in_slab(w[0], w[3], k, COUNT, 8)
 
 
 @triton.jit

@@ -87,7 +87,7 @@ def to_bfloat16(packed: tl.tensor, HALVES: tl.constexpr, USE_PTX: tl.constexpr) 
 
 @triton.jit
 def interleave(low: tl.tensor, high: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
-    """Merges low and high nibbles in order of k. HALVES means layout.py's reordered codes."""
+    """Merges low and high nibbles in order of k. HALVES means that order of orders.py."""
     ROWS: tl.constexpr = low.shape[0]
     BYTES: tl.constexpr = low.shape[1]
     both = tl.join(low, high)

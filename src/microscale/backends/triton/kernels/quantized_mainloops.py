@@ -10,12 +10,12 @@ import triton.language as tl
 
 from . import fragments, nibbles
 from .loads import (
-    load_fragments,
     load_nibbles,
     load_packed,
     load_row_scales,
     load_scale,
     load_scales,
+    load_words,
     step_column,
 )
 from .numbers import assert_element, scale_values
@@ -124,7 +124,7 @@ def folded_mainloop(
     acc = tl.zeros([w_codes.shape[0], x_codes.shape[0]], tl.float32)
     for counter in tl.range(first_k, last_k, 128, num_stages=STAGES):
         k = step_column(counter, PLAN)
-        words = load_fragments(w, k, 128, PLAN)
+        words = load_words(w, k, 128)
         scales = load_scale(w_scales, stride, k, k_end, 128, PLAN)
         weights = fragments.to_scaled_e4m3(words, scales, row_scales, PLAN.use_ptx)
         sums = _fp8_dot(weights, x, k, k_end, PLAN)
@@ -142,7 +142,7 @@ def unfolded_mainloop(x: tl.tuple, w: tl.tuple, span: tl.tuple, PLAN: tl.constex
     acc = tl.zeros([w_codes.shape[0], x_codes.shape[0]], tl.float32)
     for block in tl.range(first_k // 32, tl.cdiv(last_k, 32), num_stages=3):
         k = block * 32
-        words = load_fragments(w, k // 64 * 64, 64, PLAN)
+        words = load_words(w, k // 64 * 64, 64)
         stored = load_scale(w_scales, stride, k, k_end, 128, PLAN) >> (block % 4 * 8) & 255
         sums = _fp8_dot(fragments.block_to_e4m3(words, block % 2), x, k, k_end, PLAN)
         acc += sums * scale_values(stored, W)[:, None] * _load_x_scales(x_scales, k, k_end, PLAN)

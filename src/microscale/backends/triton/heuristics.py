@@ -187,8 +187,12 @@ def _fit_to_hopper(problem: Problem, tile: Tile) -> Tile:
     if problem.mainloop == "folded" or (problem.mainloop, problem.w_format.block) == ("fp8", 128):
         fills_device = _programs(problem, wide) >= 1.5 * problem.target.sms
         if fills_device or is_long or (is_masked and tile.block_m > 32):
-            has_room = problem.w_format.element.bits == 4 and tile.block_m > 16
-            return replace(wide, stages=4, small_stages=5 if has_room else 4)
+            is_fp4 = problem.w_format.element.bits == 4
+            if is_fp4 and tile.block_m == 16:
+                return replace(wide, stages=4, small_stages=4)
+            # With fewer rows a third block would fit, and groups would load the SMs unevenly.
+            block_m = tile.block_m if problem.grouping == "none" else 64
+            return replace(wide, block_m=block_m, stages=4, small_stages=5 if is_fp4 else 4)
     elif is_long:
         return wide if is_fragments else tile
     # Four blocks share an SM if each takes 128 registers and 56 KiB, in its taller tile too.

@@ -133,6 +133,14 @@ def add_tokenizer(folder):
     ).save_pretrained(folder)
 
 
+def saved_gpt_oss(folder):
+    """Saves a seeded model whose experts have biases, with a tokenizer."""
+    torch.manual_seed(0)
+    tiny("gpt_oss").save_pretrained(folder)
+    add_tokenizer(folder)
+    return folder
+
+
 SAMPLE_TEXT = inspect.getsource(json.decoder) + "Don't  count   12345 naïve 日本語 HTTPServer\r\n"
 
 

@@ -10,7 +10,6 @@ from triton.runtime.interpreter import InterpreterBuilder
 import microscale as mx
 from microscale.backends.triton import runtime
 from microscale.backends.triton.kernels import fragments, nibbles
-from microscale.numerics.elements import regroup
 
 K = 128
 
@@ -45,7 +44,7 @@ def test_each_routine_decodes_every_byte(emulator):
             assert torch.equal(multiplied_by_identity(w, x_format), oracle.exact_values(w).float())
     for name in ("mxfp6_e2m3", "mxfp6_e3m2"):  # Each column has every code.
         sixes = torch.stack([torch.randperm(256) % 64 for _ in range(K)], 1).to(torch.uint8)
-        w = mx.QuantizedTensor(name, regroup(sixes, 6, 8), exponents)
+        w = mx.QuantizedTensor(name, oracle.pack(name, sixes), exponents)
         assert torch.equal(
             multiplied_by_identity(mx.prepare(w), None), oracle.exact_values(w).float()
         )

@@ -10,7 +10,7 @@ import zoo
 from engine.test_families import FAMILIES, TEXT, TOLERANCE, packed, rounded
 from engines import assert_decodes_like
 from simulated_runs import assert_generates_like
-from tiny_models import add_tokenizer, assert_same_weights, tiny
+from tiny_models import assert_same_weights, saved_gpt_oss
 from transformers.modeling_outputs import CausalLMOutput
 
 import microscale as mx
@@ -24,11 +24,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("floats")
-    torch.manual_seed(0)
-    tiny("gpt_oss").save_pretrained(path)
-    add_tokenizer(path)
-    return path
+    return saved_gpt_oss(tmp_path_factory.mktemp("floats"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

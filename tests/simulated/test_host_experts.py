@@ -12,7 +12,7 @@ import torch
 import zoo
 from simulated_device import SIM
 from simulated_runs import assert_generates_like
-from tiny_models import add_tokenizer, assert_same_weights, blocky, tiny, trained_tokenizer
+from tiny_models import assert_same_weights, blocky, saved_gpt_oss, tiny, trained_tokenizer
 
 import microscale as mx
 from microscale import rollout
@@ -29,12 +29,7 @@ IDS = torch.arange(3, 25).view(2, 11)
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """gpt-oss, whose experts have biases."""
-    path = tmp_path_factory.mktemp("floats")
-    torch.manual_seed(0)
-    tiny("gpt_oss").save_pretrained(path)
-    add_tokenizer(path)
-    return path
+    return saved_gpt_oss(tmp_path_factory.mktemp("floats"))
 
 
 def pair(path, recipe="mxfp4_moe", **options):

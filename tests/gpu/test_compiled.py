@@ -206,7 +206,7 @@ def test_codecs_compile_to_exact_arithmetic(target):
         calls += [call for call in CAPPED if call[0] == "codec" and call not in calls]
         calls += [("codec", "mxfp6_e2m3", "even", k, "float32") for k in (600, 1024)]
     for call, kernels in compiled(target, calls):
-        assert len(kernels) == (3 if call[1] == "nvfp4" else 2)
+        assert len(kernels) == (4 if call[1] == "nvfp4" else 2)
         # The pattern is PTX's, so on gfx950 this shows only that the codecs compile.
         assert not any(kernel["flushes"] for kernel in kernels), call
 

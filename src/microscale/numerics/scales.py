@@ -44,10 +44,14 @@ def as_e8m0(scales: Tensor) -> tuple[Tensor, Tensor]:
     return exponents.where(equal, NAN_SCALES["e8m0"]), equal | scales.isnan()
 
 
-def choose_global_scale(amax: Tensor, element: Element, rule: str) -> Tensor:
+def largest_in_matrix(element: Element, rule: str) -> float:
+    """What a matrix's amax is divided by for its global scale."""
     # The search may multiply a block's scale by 6 / 4, which must still fit E4M3.
-    largest_scale = 256.0 if rule == "search" else E4M3.largest
-    return divide(amax, element.largest * largest_scale).clamp(min=2.0**-149).where(amax > 0, 1.0)
+    return element.largest * (256.0 if rule == "search" else E4M3.largest)
+
+
+def choose_global_scale(amax: Tensor, element: Element, rule: str) -> Tensor:
+    return divide(amax, largest_in_matrix(element, rule)).clamp(min=2.0**-149).where(amax > 0, 1.0)
 
 
 def choose(

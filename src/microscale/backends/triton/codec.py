@@ -8,12 +8,18 @@ import triton
 from torch import Tensor
 
 from ...formats import Format
-from ...numerics.scales import choose_global_scale
+from ...numerics.scales import largest_in_matrix
 from ...tensor import QuantizedTensor, empty_quantized, format_of, materialized, unprepared
 from . import runtime
-from .kernels.codec import dequantize_kernel, matrix_amax_kernel, quantize_kernel
+from .kernels.codec import (
+    dequantize_kernel,
+    global_scale_kernel,
+    matrix_amax_kernel,
+    quantize_kernel,
+)
 
 _TILE_ELEMENTS = 4096
+_SCALES_WIDTH = 128
 
 
 def _shape_to_launch(format: Format, shape: torch.Size) -> torch.Size:
@@ -53,12 +59,24 @@ def quantize(x: Tensor, format: Format, rule: str) -> QuantizedTensor:
         options["num_warps"] = 16
     elif "maxnreg" in options and shape[-1] % format.block == 0:
         options["maxnreg"] = 64  # Whole blocks need no more, and twice the threads hide the loads.
+    matrix_tiles = None
     if q.global_scale is not None:
+        blocks, matrices = rows[1] * format.blocks(shape[-1]), q.global_scale.numel()
+        if matrices == 1 or blocks % options["COUNT"] == 0:
+            matrix_tiles = triton.cdiv(blocks, options["COUNT"])
         amax = torch.zeros_like(q.global_scale, dtype=torch.int32)
-        runtime.launch(matrix_amax_kernel, grid, flat, amax, *rows, *flat.stride(), **options)
-        q.global_scale.copy_(choose_global_scale(amax.view(torch.float32), format.element, rule))
-    parts = (q.codes, q.scales, q.global_scale)
-    runtime.launch(quantize_kernel, grid, flat, *parts, *rows, *flat.stride(), RULE=rule, **options)
+        runtime.launch(
+            matrix_amax_kernel, grid, flat, amax, *rows, *flat.stride(), matrix_tiles, **options
+        )
+        runtime.launch(
+            global_scale_kernel,
+            (triton.cdiv(matrices, _SCALES_WIDTH),),
+            *(amax, q.global_scale, matrices),
+            LARGEST=largest_in_matrix(format.element, rule),
+            WIDTH=_SCALES_WIDTH,
+        )
+    arguments = flat, q.codes, q.scales, q.global_scale, *rows, *flat.stride(), matrix_tiles
+    runtime.launch(quantize_kernel, grid, *arguments, RULE=rule, **options)
     return q
 
 

@@ -2,6 +2,9 @@
 
 A program handles a tile of COUNT blocks, one in each tile row. The blocks are consecutive in the
 tensor, except with 2D blocks such as 128 by 128, where the tile is one 2D block.
+
+NVFP4's kernels get `matrix_tiles`, the tiles in a matrix, unless a tile may span two matrices. It
+saves each block a 64-bit division and a load of its global scale.
 """
 
 import triton
@@ -28,6 +31,7 @@ from .numbers import (
 
 @triton.jit
 def _locate(
+    tile: tl.tensor,
     total_rows: tl.tensor,
     height: tl.tensor,
     BLOCKS: tl.constexpr,
@@ -37,15 +41,15 @@ def _locate(
     """Returns each block's flat row, index in that row, scale index, and in-bounds mask."""
     assert_element(FORMAT)
     tl.static_assert(FORMAT.block_rows == 1 or FORMAT.scale == "float32", "2D blocks need float32")
-    program = tl.program_id(0).to(tl.int64)
+    tile = tile.to(tl.int64)
     if FORMAT.block_rows == 1:
-        scale = program * COUNT + tl.arange(0, COUNT)
+        scale = tile * COUNT + tl.arange(0, COUNT)
         row, block = scale // BLOCKS, scale % BLOCKS
         valid = row < total_rows
     else:
-        band, bands = program // BLOCKS, (height + COUNT - 1) // COUNT
+        band, bands = tile // BLOCKS, (height + COUNT - 1) // COUNT
         within = band % bands * COUNT + tl.arange(0, COUNT)
-        scale = program + tl.zeros([COUNT], tl.int64)
+        scale = tile + tl.zeros([COUNT], tl.int64)
         row, block = band // bands * height + within, scale % BLOCKS
         valid = within < height
     return row[:, None], block[:, None], scale[:, None], valid[:, None]
@@ -191,7 +195,7 @@ def _store_codes(to: tl.tensor, codes: tl.tensor, valid: tl.tensor, BITS: tl.con
         tl.store(pointers, tl.reshape(words, [COUNT, BLOCK // 4]), valid & (slot % 4 < 3))
 
 
-@triton.jit(do_not_specialize=["total_rows", "height"])
+@triton.jit(do_not_specialize=["total_rows", "height", "matrix_tiles"])
 def matrix_amax_kernel(
     x: tl.tensor,
     amax_bits: tl.tensor,
@@ -199,26 +203,49 @@ def matrix_amax_kernel(
     height: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
+    matrix_tiles: tl.tensor,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     COUNT: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """Accumulates each matrix's amax over its finite blocks into `amax_bits`, as int32 bits."""
+    """Accumulates each matrix's amax over its finite blocks into `amax_bits`, as int32 bits.
+
+    Tiles are taken last to first, so that `quantize_kernel` finds its first ones in L2.
+    """
     BLOCKS: tl.constexpr = (COLUMNS + FORMAT.block - 1) // FORMAT.block
-    row, block, _, valid = _locate(total_rows, height, BLOCKS, FORMAT, COUNT)
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    row, block, _, valid = _locate(tile, total_rows, height, BLOCKS, FORMAT, COUNT)
     _, amax, _ = _load_blocks(
         x, row, block, valid, row_stride, column_stride, COLUMNS, FORMAT, PARTS
     )
-    # Most blocks here belong to one matrix, so reduce the first matrix's blocks and update its amax
-    # with one atomic. Blocks of later matrices each issue their own atomic.
-    matrix, bits = row // height, as_bits(amax)
-    first = tl.min(matrix)
-    tl.atomic_max(amax_bits + first, tl.max(tl.where(matrix == first, bits, 0)), sem="relaxed")
-    tl.atomic_max(amax_bits + matrix, bits, valid & (matrix != first), sem="relaxed")
+    bits = as_bits(amax)
+    if matrix_tiles is not None:
+        tl.atomic_max(amax_bits + tile // matrix_tiles, tl.max(bits), sem="relaxed")
+    else:  # The first matrix's blocks share one atomic. The others each have their own.
+        matrix = row // height
+        first = tl.min(matrix)
+        tl.atomic_max(amax_bits + first, tl.max(tl.where(matrix == first, bits, 0)), sem="relaxed")
+        tl.atomic_max(amax_bits + matrix, bits, valid & (matrix != first), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["total_rows", "height"])
+@triton.jit(do_not_specialize=["matrices"])
+def global_scale_kernel(
+    amax_bits: tl.tensor,
+    global_scales: tl.tensor,
+    matrices: tl.tensor,
+    LARGEST: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Does the work of `choose_global_scale`, which would take PyTorch several launches."""
+    matrix = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
+    bits = tl.load(amax_bits + matrix, matrix < matrices, 0)
+    quotient = _divide(as_float(bits), tl.full([1], LARGEST, tl.float32))
+    scale = tl.where(bits > 0, as_float(tl.maximum(as_bits(quotient), 1)), 1.0)
+    tl.store(global_scales + matrix, scale, matrix < matrices)
+
+
+@triton.jit(do_not_specialize=["total_rows", "height", "matrix_tiles"])
 def quantize_kernel(
     x: tl.tensor,
     codes: tl.tensor,
@@ -228,6 +255,7 @@ def quantize_kernel(
     height: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
+    matrix_tiles: tl.tensor,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     COUNT: tl.constexpr,
@@ -236,7 +264,8 @@ def quantize_kernel(
 ) -> None:
     ELEMENT: tl.constexpr = FORMAT.element
     BLOCKS: tl.constexpr = (COLUMNS + FORMAT.block - 1) // FORMAT.block
-    row, block, scale_index, valid = _locate(total_rows, height, BLOCKS, FORMAT, COUNT)
+    tile = tl.program_id(0)
+    row, block, scale_index, valid = _locate(tile, total_rows, height, BLOCKS, FORMAT, COUNT)
     values, amax, finite = _load_blocks(
         x, row, block, valid, row_stride, column_stride, COLUMNS, FORMAT, PARTS
     )
@@ -248,7 +277,10 @@ def quantize_kernel(
         elements = values * power_of_two(-exponent)
         stored = tl.where(finite, exponent + 127, 255).to(tl.uint8)
     elif FORMAT.scale == "e4m3":
-        global_scale = tl.load(global_scales + row // height, valid, 1.0)
+        if matrix_tiles is not None:
+            global_scale = tl.load(global_scales + tile // matrix_tiles)
+        else:
+            global_scale = tl.load(global_scales + row // height, valid, 1.0)
         code = to_codes(_divide(amax, global_scale * ELEMENT.largest), E4M3)
         if RULE == "search":
             for_four = to_codes(_divide(amax, global_scale * 4.0), E4M3)
@@ -288,14 +320,15 @@ def dequantize_kernel(
 ) -> None:
     ELEMENT: tl.constexpr = FORMAT.element
     BLOCKS: tl.constexpr = (COLUMNS + FORMAT.block - 1) // FORMAT.block
-    row, block, scale_index, valid = _locate(total_rows, height, BLOCKS, FORMAT, COUNT)
+    tile = tl.program_id(0)
+    row, block, scale_index, valid = _locate(tile, total_rows, height, BLOCKS, FORMAT, COUNT)
     within = tl.arange(0, FORMAT.block)[None, :]
     if ELEMENT.bits == 8:
         stored = load_codes(codes + (row * BLOCKS + block) * FORMAT.block, within, valid, 8)
     else:  # The tile's bytes are one run, and a flat load lets neighbouring threads share a sector.
         tl.static_assert(FORMAT.block_rows == 1, "2D blocks need 8 bits")
         UNITS: tl.constexpr = FORMAT.block // (2 if ELEMENT.bits == 4 else 4)
-        at = tl.program_id(0).to(tl.int64) * (COUNT * UNITS) + tl.arange(0, COUNT * UNITS)
+        at = tile.to(tl.int64) * (COUNT * UNITS) + tl.arange(0, COUNT * UNITS)
         stored = load_codes(
             codes, at, at < total_rows.to(tl.int64) * (BLOCKS * UNITS), ELEMENT.bits
         )

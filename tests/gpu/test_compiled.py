@@ -17,12 +17,15 @@ import triton
 from microscale.formats import FORMATS, get_format
 
 FP4_G32 = "fp4_g32:rceil"  # Its scales are powers of two, as DeepGEMM's are.
+UNFOLDED_MASKED = ("gemm", "fp8_g128", "fp4_g32", 1024, "masked")
 # These hit a cap on registers that is worth more than the few bytes that they spill.
 CAPPED = [
     ("gemm", "bfloat16", "mxfp4", 1024, "masked"),
     ("codec", "fp8_b128", "amax"),
     *(("codec", name, "amax", 1024) for name in ("nvfp4", "fp8_b128", "fp4_g128")),
 ]
+# The last spills in its tile of 64 rows, which was still timed a fifth faster than two of 32.
+SPILLED_BYTES = dict.fromkeys(CAPPED, 48) | {UNFOLDED_MASKED: 96}
 
 
 def compiled(target, calls):
@@ -38,7 +41,7 @@ def compiled(target, calls):
                 assert all(shift.isdigit() for shift in shifts), call
                 assert words == 1 or shifts != ["0", "8", "16", "24"], call
             if target == "sm_90" and call[0] != "baseline":
-                assert kernel["spilled_bytes"] <= 48 * (call in CAPPED), call
+                assert kernel["spilled_bytes"] <= SPILLED_BYTES.get(call, 0), call
                 # A dot that is still running reads registers which the next step overwrites.
                 assert not kernel["in_flight"], call
         yield call, kernels
@@ -110,8 +113,8 @@ def test_fp4_main_loops_keep_their_budgets_on_hopper(kind):
 
 # FP4 that misses the budgets for instructions, with the figure that it holds in their place.
 OVER_BUDGET = {
-    ("gemm", "fp8_g128", "fp4_g32", 16): 275,
-    ("gemm", "fp8_g128", "mxfp4", 16, "dense", 2048, False): 370,
+    ("gemm", "fp8_g128", "fp4_g32", 16): 235,
+    ("gemm", "fp8_g128", "mxfp4", 16, "dense", 2048, False): 345,
     ("gemm", "bfloat16", "mxfp4", 16, "dense", 2048, False): 385,
 }
 SHORT_GROUPS = [
@@ -128,7 +131,11 @@ SHORT_STEPS = [
     ("gemm", "bfloat16", "int4_g32", 16),
     ("gemm", "float32", "mxfp4", 128, "contiguous"),
 ]
-LONG_GROUPS = [("gemm", "float16", "nvfp4", 64), ("gemm", "bfloat16", "mxint8", 1024)]
+LONG_GROUPS = [
+    ("gemm", "float16", "nvfp4", 64),
+    ("gemm", "bfloat16", "mxint8", 1024),
+    ("gemm", "fp8_g128", "fp4_g128", 1024, "masked", 2048, False),
+]
 UNALIGNED = [
     ("gemm", "fp8_g128", "mxfp4", 13, "dense", 300),
     ("gemm", "float32", "mxint8", 5, "dense", 300),
@@ -146,6 +153,15 @@ def test_the_other_main_loops_on_hopper():
             assert kernel["loops"][0]["instructions"] <= OVER_BUDGET[call], call
         if call in SHORT_GROUPS:
             assert_fills_an_sm(call, kernel, get_format(call[2]).element.bits)
+
+
+def test_scales_that_do_not_fold_take_the_wide_tile():
+    for call, kernels in compiled("sm_90", [UNFOLDED_MASKED]):
+        (kernel,) = gemms(kernels, "wgmma", "e4m3.e4m3")
+        assert_fills_an_sm(call, kernel, bits=4)
+        (loop,) = (loop for loop in kernel["loops"] if loop["rows"] == 16)
+        assert loop["weights"] == 16384 and loop["instructions"] <= 2 * 220, loop
+        assert loop["blocking_loads"] == loop["shared_stores"] == 0, loop
 
 
 def test_one_kernel_serves_every_aligned_k_and_split():

@@ -28,13 +28,15 @@ def test_every_tile_picks_out_each_weight(format):
         torch.testing.assert_close(found, expected, rtol=2.0**-22, atol=0)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp4_g128", "fp8_b128"])
-@pytest.mark.parametrize("values", [torch.randn, spread_out])
-def test_masked_groups_pick_out_each_weight(format, values):
-    q, counts = mx.quantize(values(4, 200, K), format), [K, 0, 7, 70]
-    x = mx.quantize(torch.eye(K, device=GPU).expand(4, -1, -1), "fp8_g128", "rceil")
-    out = torch.full((4, K, 200), 7.0, device=GPU)
-    mx.masked_linear(x, mx.prepare(q.to(GPU)), torch.tensor(counts, device=GPU), out=out)
+@pytest.mark.parametrize("format", ["mxfp4", "fp4_g32", "fp4_g128", "fp8_b128"])
+@pytest.mark.parametrize(("values", "k"), [(torch.randn, K), (spread_out, K), (spread_out, 352)])
+@pytest.mark.parametrize("is_prepared", [True, False])
+def test_masked_groups_pick_out_each_weight(format, values, k, is_prepared):
+    q, counts = mx.quantize(values(4, 200, k), format), [k, 0, 7, 70]
+    x = mx.quantize(torch.eye(k, device=GPU).expand(4, -1, -1), "fp8_g128", "rceil")
+    w = mx.prepare(q.to(GPU)) if is_prepared else q.to(GPU)
+    out = torch.full((4, k, 200), 7.0, device=GPU)
+    mx.masked_linear(x, w, torch.tensor(counts, device=GPU), out=out)
     for found, expected, count in zip(out.cpu().double(), exact_values(q).mT, counts, strict=True):
         torch.testing.assert_close(found[:count], expected[:count], rtol=2.0**-22, atol=0)
         assert (found[count:] == 7).all()
@@ -75,3 +77,28 @@ def test_mslks_call():
     scales, codes = mslk.to_mxfp8(x)
     found = mslk.mx8mx4bf16(codes, w.codes, mslk.to_blocked(scales), mslk.to_blocked(w.scales))
     assert deep_gemm.calc_diff(found.cpu(), x.cpu().double() @ exact_values(w.to("cpu")).T) < 0.001
+
+
+@pytest.mark.parametrize("activations", [None, "fp8_g128"])
+def test_every_tile_that_autotuning_tries_is_exact(activations, monkeypatch, tmp_path):
+    from microscale.backends.triton import autotune
+
+    q, eye = mx.quantize(spread_out(1, 200, 1024), "mxfp4"), torch.eye(1024, device=GPU)[::64]
+    x = mx.quantize(eye, activations, "rceil") if activations else eye.bfloat16()
+    w, out, tiles = mx.prepare(q.to(GPU)), torch.empty(16, 200, device=GPU), []
+    time_tile, expected = autotune._time, exact_values(q)[0].T[::64]
+
+    def check_and_time(run, tile):
+        tiles.append(tile)
+        out.fill_(torch.nan)
+        seconds = time_tile(run, tile)
+        assert torch.equal(out.cpu().double(), expected), tile
+        return seconds
+
+    monkeypatch.setattr(autotune, "_time", check_and_time)
+    monkeypatch.setenv("MICROSCALE_AUTOTUNE", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    mx.grouped_linear(x, w, torch.tensor([16], device=GPU), out=out)
+    assert len(tiles) > 8 and torch.equal(out.cpu().double(), expected)
+    (cached,) = tmp_path.glob("microscale/tiles/*")
+    assert cached.read_text() in map(repr, tiles)

@@ -22,7 +22,7 @@ from ..formats import FORMATS
 from ..ops.codec import dequantize, prepare, quantize
 from ..ops.experts import moe
 from ..ops.matmul import linear
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, unprepared
 from ..torch_private import scaled_grouped_mm
 from .matmul import CAPACITY, FP8, GROUP_COUNTS, ROW_COUNTS, RULES, SHAPES, GroupedCase, repeated
 from .measure import copies_for, normal, sqnr
@@ -165,7 +165,11 @@ def time_grouped(device: torch.device, quick: bool) -> Iterator[Table]:
 
 def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> None:
     n, k = matrix.shape
-    stacks = {f: timer.copies(repeated(quantize(matrix, f, r), groups)) for f, r in RULES.items()}
+    weights = {f: repeated(quantize(matrix, f, rule), groups) for f, rule in RULES.items()}
+    # DeepGEMM's calls pass unprepared weights, and `amax` gives scales that do not fold.
+    weights |= {f"{f}, unprepared": unprepared(w) for f, w in weights.items() if f != FP8}
+    weights["fp4_g32, amax"] = repeated(quantize(matrix, "fp4_g32", "amax"), groups)
+    stacks = {name: timer.copies(w) for name, w in weights.items()}
     bf16 = timer.copies(matrix.repeat(groups, 1, 1))
     fp8 = [stack.to(torch.float8_e4m3fn) for stack in bf16 + bf16]
     padded = timer.normal(groups, CAPACITY, k, seed=1)

@@ -22,8 +22,10 @@ from .numbers import assert_element, scale_values
 
 
 @triton.jit
-def _quarters(scales: tl.tensor) -> tuple[tl.tensor, ...]:
-    even, odd = tl.split(tl.reshape(scales, [scales.shape[0], 2, 2]))
+def _quarters(values: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Splits the columns in four, within registers."""
+    parts = tl.reshape(values, [values.shape[0], 2, 2, values.shape[1] // 4])
+    even, odd = tl.split(tl.permute(parts, [0, 3, 1, 2]))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth
@@ -41,16 +43,22 @@ def _fp8_dot(
 
 
 @triton.jit
-def _load_e4m3(w: tl.tuple, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """Loads one block of unscaled weights. FP4 elements come as a 64th of their value."""
+def _load_e4m3(
+    w: tl.tuple, k: tl.tensor, k_end: tl.tensor, PLAN: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Loads the unscaled weights of each block in a step. FP4 comes as a 64th of its value."""
     W: tl.constexpr = PLAN.w_format
-    if W.element.bits == 4:
-        packed = load_nibbles(w, k, k_end, W.block, PLAN)
-        weights = nibbles.to_e4m3(packed, PLAN.order == "halves", PLAN.use_ptx)
+    blocks: tl.tuple = ()
+    if W.element.bits == 4:  # A load for each block of 32 would take only half a sector of a row.
+        packed = load_nibbles(w, k, k_end, 128, PLAN)
+        parts = _quarters(packed) if W.block == 32 else (packed,)
+        for i in tl.static_range(128 // W.block):
+            blocks += (nibbles.to_e4m3(parts[i], PLAN.order == "halves", PLAN.use_ptx),)
     else:
         rows = w[0].to(tl.pointer_type(tl.float8e4nv))
-        weights = load_packed(rows, k, k_end, W.block, W, PLAN)
-    return weights
+        for i in tl.static_range(128 // W.block):
+            blocks += (load_packed(rows, k + i * W.block, k_end, W.block, W, PLAN),)
+    return blocks
 
 
 @triton.jit
@@ -92,17 +100,17 @@ def fp8_mainloop(
     acc = tl.zeros([w_codes.shape[0], x_codes.shape[0]], tl.float32)
     for counter in tl.range(first_k, last_k, 128, num_stages=STAGES):
         k = step_column(counter, PLAN)
+        blocks = _load_e4m3(w, k, k_end, PLAN)
         if W.block == 128:
-            sums = _fp8_dot(_load_e4m3(w, k, k_end, PLAN), x, k, k_end, PLAN)
+            sums = _fp8_dot(blocks[0], x, k, k_end, PLAN)
             w_scale = load_scale(w_scales, stride, k, k_end, 128, PLAN)[:, None]
             acc += sums * (w_scale * _load_x_scales(x_scales, k, k_end, PLAN))
         else:
             step_acc = tl.zeros_like(acc)
             scales = _quarters(load_scales(w_scales, stride, k, k_end, W, PLAN))
             for i in tl.static_range(4):
-                weights = _load_e4m3(w, k + 32 * i, k_end, PLAN)
-                sums = _fp8_dot(weights, x, k + 32 * i, k_end, PLAN)
-                step_acc += sums * scale_values(scales[i], W)[:, None]
+                sums = _fp8_dot(blocks[i], x, k + 32 * i, k_end, PLAN)
+                step_acc += sums * scale_values(scales[i], W)
             acc += step_acc * _load_x_scales(x_scales, k, k_end, PLAN)
     return acc * 64.0 if W.element.bits == 4 else acc
 

@@ -73,6 +73,7 @@ def compile_launch(kernel, grid, *arguments, **options):
     }
     if TARGET.capability >= 90:
         facts |= sass.resources(compiled)
+        facts["races"] = compiled.metadata.launch_pdl and not sass.waits_first(compiled)
         facts["loops"] = sass.main_loops(compiled) if facts["instructions"] else []
     launched.append(facts)
 

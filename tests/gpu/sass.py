@@ -27,6 +27,13 @@ def resources(compiled):
     return {"registers": registers, "spilled_bytes": stack, "blocks": blocks}
 
 
+def waits_first(compiled):
+    """Whether `gdc_wait` comes before every branch and every access to global memory."""
+    names = (text for _, text in INSTRUCTION.findall(dump(compiled.asm["cubin"], "-sass")))
+    first = next(name for name in names if re.match("ACQBULK|BRA|EXIT|LDG|STG|ATOM|RED", name))
+    return first == "ACQBULK"
+
+
 def main_loops(compiled):
     """Describes each innermost loop that holds an MMA. A loop ends in a backward branch."""
     code = [

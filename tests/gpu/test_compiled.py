@@ -36,7 +36,7 @@ def compiled(target, calls):
     for call, kernels in zip(calls, json.loads(output), strict=True):
         assert kernels, call
         for kernel in kernels:
-            assert kernel["fits"], call
+            assert kernel["fits"] and not kernel.get("races"), call
             for words, shifts in kernel["packs"]:  # fragments.py relies on this.
                 assert all(shift.isdigit() for shift in shifts), call
                 assert words == 1 or shifts != ["0", "8", "16", "24"], call

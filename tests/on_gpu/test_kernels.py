@@ -102,3 +102,23 @@ def test_every_tile_that_autotuning_tries_is_exact(activations, monkeypatch, tmp
     assert len(tiles) > 8 and torch.equal(out.cpu().double(), expected)
     (cached,) = tmp_path.glob("microscale/tiles/*")
     assert cached.read_text() in map(repr, tiles)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 600])
+def test_each_gemm_of_a_chain_waits_for_the_last(rows):
+    """Each weight shifts the columns by one, so a GEMM that reads too early leaves a trace."""
+    w = mx.prepare(mx.quantize(torch.eye(4096, device=GPU).roll(1, 0), "mxfp4"))
+    x, y = torch.randn(2, rows, 4096, device=GPU).bfloat16()
+    expected, graph = x.roll(100 * 21, 1), torch.cuda.CUDAGraph()
+
+    def shift_by_100():
+        for _ in range(50):
+            mx.linear(x, w, out=y)
+            mx.linear(y, w, out=x)
+
+    shift_by_100()
+    with torch.cuda.graph(graph):
+        shift_by_100()
+    for _ in range(20):
+        graph.replay()
+    assert torch.equal(x, expected)

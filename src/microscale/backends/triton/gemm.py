@@ -142,5 +142,6 @@ class Gemm:
             PLAN=plan,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            **runtime.early_launch(out.device),
             **({"maxnreg": tile.max_registers} if capability else {}),
         )

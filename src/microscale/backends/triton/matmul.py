@@ -83,6 +83,7 @@ def moe(
             SPLITS=len(parts),
             TOP_K=top_k,
             WIDTH=_REDUCE_WIDTH,
+            **runtime.early_launch(out.device),
         )
 
     scatter = RowMap(targets=targets, max_m=tokens)
@@ -127,6 +128,7 @@ def _matmul(
             GROUP_SLOTS=gemm.group_slots,
             GATE=gate,
             WIDTH=_REDUCE_WIDTH,
+            **runtime.early_launch(out.device),
         )
 
     gemm.run(run)

@@ -29,6 +29,17 @@ def target_of(device: torch.device) -> GpuTarget:
     return gpu_target(device) if device.type == "cuda" else interpreted_target
 
 
+def early_launch(device: torch.device) -> dict[str, bool]:
+    """Returns the options for programmatic dependent launch, which saves an H100 about 0.3 µs.
+
+    The kernel may then start before the one ahead of it has ended. If EARLY, it must therefore call
+    `gdc_wait` before it touches memory.
+    """
+    if INTERPRETED or target_of(device).capability != 90:
+        return {"EARLY": False}
+    return {"EARLY": True, "launch_pdl": True}
+
+
 class _Constant(str):
     """A record as a compile-time constant: its repr, with the record's attributes.
 

@@ -186,12 +186,15 @@ def gemm_kernel(
     global_group_stride: tl.tensor,
     global_row_stride: tl.tensor,
     PLAN: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Computes one tile of `out` [splits of K, rows, columns].
 
     If the plan gathers, row r reads x[sources[r]]. If it scatters, row r writes out[targets[r]].
     K comes in the plan's units, from which the compiler knows how the rows are aligned.
     """
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     TILE: tl.constexpr = PLAN.tile
     W: tl.constexpr = PLAN.w_format
     MAINLOOP: tl.constexpr = PLAN.mainloop

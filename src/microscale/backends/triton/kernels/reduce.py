@@ -30,8 +30,11 @@ def split_k_kernel(
     GROUP_SLOTS: tl.constexpr,
     GATE: tl.constexpr,
     WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Sums `parts` [SPLITS, rows, N] in order, and applies any gate. Skips rows in no group."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     if GROUPING == "ends":
         slot = tl.arange(0, GROUP_SLOTS)
@@ -71,8 +74,11 @@ def combine_kernel(
     SPLITS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Sums a token's expert outputs `parts` [SPLITS, tokens, TOP_K, columns] times its weights."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     split_stride = tl.num_programs(0).to(tl.int64) * TOP_K * columns

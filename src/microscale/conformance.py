@@ -66,25 +66,26 @@ def _codec(format: str, device: torch.device, thorough: bool) -> Iterator[str]:
     x[1] *= torch.exp2(torch.arange(140, device=device) * 2.0 - 155)[:, None]
     x[0, 0], x[0, 1, 5], x[0, 139, 40] = 0, torch.nan, torch.inf
     x = x.view(2, 70, -1)  # Some encoders take a faster path in rows of 512 values or more.
-    tensors = [x]
+    tensors = {"": x}
     if FORMATS[format].has_global_scale:
-        # A GPU treats a single matrix, or matrices of whole tiles, differently from other stacks.
-        # The last stack has a matrix of zeros, and one of subnormals.
-        zero_and_tiny = torch.stack([x[1, :4] * 0, x[1, :4]])
-        tensors += [part[..., :128].contiguous() for part in (x[0], x[:, :64], zero_and_tiny)]
+        # A GPU treats one matrix, or matrices of whole tiles, differently from other stacks. The
+        # first part holds the NaN and the infinity. The tiny ones have subnormal global scales.
+        tiny = torch.stack([x[1, :4] * 0, x[1, :4], x[1, 4:8]])
+        parts = {" of one matrix": x[0], " of whole tiles": x[:, :64], " of tiny values": tiny}
+        tensors |= {name: part[..., 256:384].contiguous() for name, part in parts.items()}
     dtypes = FLOAT_DTYPES if thorough else [torch.bfloat16]
     rules = FORMATS[format].rules if thorough else [FORMATS[format].default_rule]
-    for x, dtype, rule in product(tensors, dtypes, rules):
-        q = quantize(x.to(dtype), format, rule)
+    for (name, tensor), dtype, rule in product(tensors.items(), dtypes, rules):
+        q = quantize(tensor.to(dtype), format, rule)
         with use_backend("reference"):
-            expected = quantize(x.to(dtype), format, rule)
+            expected = quantize(tensor.to(dtype), format, rule)
             values = dequantize(expected, dtype)
         if not _same_parts(q, expected):
-            yield f"quantize from {dtype} by the rule {rule}"
+            yield f"quantize{name} from {dtype} by the rule {rule}"
         if not _same(dequantize(expected, dtype), values):
-            yield f"dequantize to {dtype}"
+            yield f"dequantize{name} to {dtype}"
         if not _same_parts(prepare(expected), expected):
-            yield "prepare"
+            yield f"prepare{name}"
 
 
 def _agrees(matmul: Callable[..., Tensor], tolerance: Tensor | float) -> bool:

@@ -73,7 +73,8 @@ def compile_launch(kernel, grid, *arguments, **options):
     }
     if TARGET.capability >= 90:
         facts |= sass.resources(compiled)
-        facts["races"] = compiled.metadata.launch_pdl and not sass.waits_first(compiled)
+        facts["starts_early"] = compiled.metadata.launch_pdl
+        facts["races"] = facts["starts_early"] and not sass.waits_first(compiled)
         facts["loops"] = sass.main_loops(compiled) if facts["instructions"] else []
     launched.append(facts)
 
@@ -102,8 +103,8 @@ def gemm(x_kind, format, rows, mode="dense", k=2048, prepared=True):
     backend.matmul(x, weights(format, *stack, 256, k, prepared=prepared), groups, None, None, out)
 
 
-def codec(format, rule, k=1000, dtype="bfloat16"):
-    x = torch.zeros(256, k, dtype=getattr(torch, dtype))
+def codec(format, rule, k=1000, dtype="bfloat16", matrix_rows=256):
+    x = torch.zeros(256 // matrix_rows, matrix_rows, k, dtype=getattr(torch, dtype))
     backend.dequantize(backend.quantize(x, FORMATS[format], rule), x.dtype)
 
 

@@ -30,8 +30,8 @@ def resources(compiled):
 def waits_first(compiled):
     """Whether `gdc_wait` comes before every branch and every access to global memory."""
     names = (text for _, text in INSTRUCTION.findall(dump(compiled.asm["cubin"], "-sass")))
-    first = next(name for name in names if re.match("ACQBULK|BRA|EXIT|LDG|STG|ATOM|RED", name))
-    return first == "ACQBULK"
+    stops = r"ACQBULK|BRA|EXIT|LDG|ATOM|UTMA|UBLK|(LD|STG?|REDG?)\b"
+    return next(name for name in names if re.match(stops, name)) == "ACQBULK"
 
 
 def main_loops(compiled):

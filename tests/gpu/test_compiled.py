@@ -17,15 +17,15 @@ import triton
 from microscale.formats import FORMATS, get_format
 
 FP4_G32 = "fp4_g32:rceil"  # Its scales are powers of two, as DeepGEMM's are.
-UNFOLDED_MASKED = ("gemm", "fp8_g128", "fp4_g32", 1024, "masked")
+MASKED_FLOAT_SCALES = ("gemm", "fp8_g128", "fp4_g32", 1024, "masked")
 # These hit a cap on registers that is worth more than the few bytes that they spill.
 CAPPED = [
     ("gemm", "bfloat16", "mxfp4", 1024, "masked"),
     ("codec", "fp8_b128", "amax"),
     *(("codec", name, "amax", 1024) for name in ("nvfp4", "fp8_b128", "fp4_g128")),
 ]
-# The last spills in its tile of 64 rows, which was still timed a fifth faster than two of 32.
-SPILLED_BYTES = dict.fromkeys(CAPPED, 48) | {UNFOLDED_MASKED: 96}
+# MASKED_FLOAT_SCALES spills in its tile of 64 rows, which is still a fifth faster than two of 32.
+SPILLED_BYTES = dict.fromkeys(CAPPED, 48) | {MASKED_FLOAT_SCALES: 96}
 
 
 def compiled(target, calls):
@@ -100,7 +100,7 @@ def test_fp4_main_loops_keep_their_budgets_on_hopper(kind):
         budgets = BUDGETS[kind][call]
         for kernel in gemms(kernels, "wgmma", "e4m3.e4m3" if kind == "fp8" else "bf16"):
             assert_pipelined(call, kernel)
-            assert bool(kernel["packs"]) == (kind == "fp8")
+            assert bool(kernel["packs"]) == (kind == "fp8") and kernel["starts_early"]
             # The loop for scales that do not fold takes one block of 32 in a step.
             loops = [loop for loop in kernel["loops"] if loop["weights"] >= 8192]
             assert sorted(loop["rows"] for loop in loops) == sorted(budgets), call
@@ -156,7 +156,7 @@ def test_the_other_main_loops_on_hopper():
 
 
 def test_scales_that_do_not_fold_take_the_wide_tile():
-    for call, kernels in compiled("sm_90", [UNFOLDED_MASKED]):
+    for call, kernels in compiled("sm_90", [MASKED_FLOAT_SCALES]):
         (kernel,) = gemms(kernels, "wgmma", "e4m3.e4m3")
         assert_fills_an_sm(call, kernel, bits=4)
         (loop,) = (loop for loop in kernel["loops"] if loop["rows"] == 16)
@@ -216,6 +216,7 @@ def test_codecs_compile_to_exact_arithmetic(target):
     calls += [
         ("codec", "mxfp4", "search"),
         ("codec", "nvfp4", "search"),
+        ("codec", "nvfp4", "amax", 1000, "bfloat16", 1),  # A tile spans several matrices.
         ("codec", "fp4_g32", "rceil"),
     ]
     if target == "sm_90":  # Whole blocks have fewer registers, and float32 another layout.

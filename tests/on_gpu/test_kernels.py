@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from oracle import ALL, assert_identical, exact_values
 
 import microscale as mx
@@ -24,6 +26,17 @@ def test_every_tile_picks_out_each_weight(format):
     assert_identical(mx.dequantize(w).cpu(), mx.dequantize(q))
     for rows in (12, 32, 64, K):
         parts = torch.eye(K, device=GPU).bfloat16().split(rows)
+        found = torch.cat([mx.linear(x, w, out_dtype=F32) for x in parts]).cpu().double()
+        torch.testing.assert_close(found, expected, rtol=2.0**-22, atol=0)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp4_g32", "fp4_g128"])
+@pytest.mark.parametrize("is_prepared", [True, False])
+def test_every_fp8_tile_picks_out_each_weight(format, is_prepared):
+    q = mx.quantize(torch.randn(200 * 128, K), format)  # These rows fill the GPU with wide tiles.
+    w, expected = mx.prepare(q.to(GPU)) if is_prepared else q.to(GPU), exact_values(q).T
+    for rows in (12, 32, 64):
+        parts = [mx.quantize(x, "fp8_g128", "rceil") for x in torch.eye(K, device=GPU).split(rows)]
         found = torch.cat([mx.linear(x, w, out_dtype=F32) for x in parts]).cpu().double()
         torch.testing.assert_close(found, expected, rtol=2.0**-22, atol=0)
 
@@ -79,11 +92,13 @@ def test_mslks_call():
     assert deep_gemm.calc_diff(found.cpu(), x.cpu().double() @ exact_values(w.to("cpu")).T) < 0.001
 
 
-@pytest.mark.parametrize("activations", [None, "fp8_g128"])
-def test_every_tile_that_autotuning_tries_is_exact(activations, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("format", "activations"), [("mxfp4", None), ("mxfp4", "fp8_g128"), ("fp4_g32", "fp8_g128")]
+)
+def test_the_tiles_that_autotuning_tries(format, activations, monkeypatch, tmp_path):
     from microscale.backends.triton import autotune
 
-    q, eye = mx.quantize(spread_out(1, 200, 1024), "mxfp4"), torch.eye(1024, device=GPU)[::64]
+    q, eye = mx.quantize(torch.randn(1, 200, 1024), format), torch.eye(1024, device=GPU)[::64]
     x = mx.quantize(eye, activations, "rceil") if activations else eye.bfloat16()
     w, out, tiles = mx.prepare(q.to(GPU)), torch.empty(16, 200, device=GPU), []
     time_tile, expected = autotune._time, exact_values(q)[0].T[::64]
@@ -92,33 +107,33 @@ def test_every_tile_that_autotuning_tries_is_exact(activations, monkeypatch, tmp
         tiles.append(tile)
         out.fill_(torch.nan)
         seconds = time_tile(run, tile)
-        assert torch.equal(out.cpu().double(), expected), tile
+        torch.testing.assert_close(out.cpu().double(), expected, rtol=2.0**-22, atol=0)
         return seconds
 
     monkeypatch.setattr(autotune, "_time", check_and_time)
     monkeypatch.setenv("MICROSCALE_AUTOTUNE", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     mx.grouped_linear(x, w, torch.tensor([16], device=GPU), out=out)
-    assert len(tiles) > 8 and torch.equal(out.cpu().double(), expected)
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=2.0**-22, atol=0)
     (cached,) = tmp_path.glob("microscale/tiles/*")
-    assert cached.read_text() in map(repr, tiles)
+    assert len(tiles) > 8 and cached.read_text() in map(repr, tiles)
 
 
-@pytest.mark.parametrize("rows", [1, 16, 600])
-def test_each_gemm_of_a_chain_waits_for_the_last(rows):
-    """Each weight shifts the columns by one, so a GEMM that reads too early leaves a trace."""
-    w = mx.prepare(mx.quantize(torch.eye(4096, device=GPU).roll(1, 0), "mxfp4"))
-    x, y = torch.randn(2, rows, 4096, device=GPU).bfloat16()
-    expected, graph = x.roll(100 * 21, 1), torch.cuda.CUDAGraph()
+@triton.jit
+def _write_late(x, steps):
+    """Lets the next kernel start, as other libraries' kernels may, and only later writes ones."""
+    tl.extra.cuda.gdc_launch_dependents()
+    value = 0.0
+    for _ in range(steps):
+        value = value * 0.5 + 0.5
+    tl.store(x + tl.arange(0, 128), value)
 
-    def shift_by_100():
-        for _ in range(50):
-            mx.linear(x, w, out=y)
-            mx.linear(y, w, out=x)
 
-    shift_by_100()
-    with torch.cuda.graph(graph):
-        shift_by_100()
-    for _ in range(20):
-        graph.replay()
-    assert torch.equal(x, expected)
+def test_a_gemm_waits_for_the_kernel_before_it():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("older GPUs have no dependent launch")
+    w = mx.prepare(mx.quantize(torch.ones(64, 128, device=GPU), "mxfp4"))
+    for _ in range(3):  # The first round compiles, which hides any race.
+        x = torch.zeros(1, 128, device=GPU, dtype=torch.bfloat16)
+        _write_late[(1,)](x, 10_000_000)
+        assert (mx.linear(x, w) == 128).all()

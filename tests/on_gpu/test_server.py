@@ -20,14 +20,16 @@ class Answer(pydantic.BaseModel):
     is_sure: bool
 
 
-def test_clients_that_overlap_and_change_adapters(tmp_path):
+def test_clients_that_overlap_and_change_adapters(tmp_path, monkeypatch):
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     tokenizer = chat_tokenizer("smollm2")
     base = mx.quantize_model(text_model("qwen3_moe", tokenizer), "mxfp4_moe")
     config = peft.LoraConfig(target_modules=["v_proj", "o_proj"], init_lora_weights=False)
     models = {"tiny": base, "tuned": peft.get_peft_model(copy.deepcopy(base), config)}
     models["tuned"].save_pretrained(tmp_path)
     served = with_adapters(copy.deepcopy(base).to("cuda"), [str(tmp_path)])
-    # The prompts share prefixes, and the longer ones make the KV cache grow.
+    # The prompts share prefixes, and the requests end at different steps.
     requests = [(name, "def f(x): " * n, 4 + n % 9) for n in (1, 2, 7, 40, 99) for name in models]
 
     def complete(request):
@@ -43,7 +45,7 @@ def test_clients_that_overlap_and_change_adapters(tmp_path):
         parsed = server.client.chat.completions.parse(
             model="tiny", messages=chat, n=3, seed=0, response_format=Answer
         )
-    assert all(isinstance(choice.message.parsed, Answer) for choice in parsed.choices)
+    assert replays and all(isinstance(choice.message.parsed, Answer) for choice in parsed.choices)
     for (name, prompt, count), choice in zip(requests * 2, choices, strict=True):
         expected = mx.generate(models[name], [prompt], count, 0, [], tokenizer=tokenizer)
         assert [choice.text] == expected.texts

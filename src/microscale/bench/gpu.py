@@ -166,7 +166,7 @@ def time_grouped(device: torch.device, quick: bool) -> Iterator[Table]:
 def _time_groups(timer: _Timer, table: Table, matrix: Tensor, groups: int) -> None:
     n, k = matrix.shape
     weights = {f: repeated(quantize(matrix, f, rule), groups) for f, rule in RULES.items()}
-    # DeepGEMM's calls pass unprepared weights, and `amax` gives scales that do not fold.
+    # DeepGEMM's calls pass unprepared weights, and the rule `amax` gives scales that do not fold.
     weights |= {f"{f}, unprepared": unprepared(w) for f, w in weights.items() if f != FP8}
     weights["fp4_g32, amax"] = repeated(quantize(matrix, "fp4_g32", "amax"), groups)
     stacks = {name: timer.copies(w) for name, w in weights.items()}

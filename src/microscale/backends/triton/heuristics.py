@@ -183,14 +183,13 @@ def _fit_to_hopper(problem: Problem, tile: Tile) -> Tile:
     if tile.block_m == 128 and problem.mainloop == "bf16":
         # Longer decoders gain more from a third block than from a wide tile.
         return replace(tile, block_n=128 if is_fragments else 64, warps=4)
-    is_fp4, has_long_blocks = problem.w_format.element.bits == 4, problem.w_format.block == 128
-    is_public_fp4 = is_fp4 and problem.order == "public"
-    if problem.mainloop == "fp8" and is_public_fp4 and tile.block_m > 16:
-        # Rows that lie far apart in memory were timed faster in narrow tiles with few stages.
-        is_deep = has_long_blocks and tile.block_m == 64
-        return tile if is_deep else replace(tile, stages=3, small_stages=3)
+    is_fp4, is_g128 = problem.w_format.element.bits == 4, problem.w_format.block == 128
+    is_reordered = problem.order != "public"
+    if problem.mainloop == "fp8" and is_fp4 and not is_reordered and tile.block_m > 16:
+        # Unprepared FP4 was timed fastest in the narrow tile, and but for one case in three stages.
+        return tile if is_g128 and tile.block_m == 64 else replace(tile, stages=3, small_stages=3)
     wide = replace(tile, block_n=128)
-    if problem.mainloop != "bf16" and (has_long_blocks or (is_fp4 and not is_public_fp4)):
+    if problem.mainloop != "bf16" and (is_g128 or is_reordered):
         fills_device = _programs(problem, wide) >= 1.5 * problem.target.sms
         if fills_device or is_long or (is_masked and tile.block_m > 32):
             if is_fp4 and tile.block_m == 16:

@@ -3,8 +3,8 @@
 A program handles a tile of COUNT blocks, one in each tile row. The blocks are consecutive in the
 tensor, except with 2D blocks such as 128 by 128, where the tile is one 2D block.
 
-NVFP4's kernels get `matrix_tiles`, the tiles in a matrix, unless a tile may span two matrices. It
-saves each block a 64-bit division and a load of its global scale.
+NVFP4's kernels get `matrix_tiles`, the tiles in a matrix, so that a tile finds its global scale
+once. It is None if a tile may span two matrices, and each block then takes a 64-bit division.
 """
 
 import triton

@@ -23,7 +23,7 @@ from .numbers import assert_element, scale_values
 
 @triton.jit
 def _quarters(values: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Splits the columns in four, within registers."""
+    """Splits the columns in four."""
     parts = tl.reshape(values, [values.shape[0], 2, 2, values.shape[1] // 4])
     even, odd = tl.split(tl.permute(parts, [0, 3, 1, 2]))
     first, third = tl.split(even)
@@ -49,11 +49,16 @@ def _load_e4m3(
     """Loads the unscaled weights of each block in a step. FP4 comes as a 64th of its value."""
     W: tl.constexpr = PLAN.w_format
     blocks: tl.tuple = ()
-    if W.element.bits == 4:  # A load for each block of 32 would take only half a sector of a row.
-        packed = load_nibbles(w, k, k_end, 128, PLAN)
-        parts = _quarters(packed) if W.block == 32 else (packed,)
-        for i in tl.static_range(128 // W.block):
+    if W.element.bits == 4 and W.block == 32 and PLAN.is_hopper:
+        # A block is only half a sector, so one load takes all four. On other GPUs, Triton 3.6 would
+        # split them through shared memory.
+        parts = _quarters(load_nibbles(w, k, k_end, 128, PLAN))
+        for i in tl.static_range(4):
             blocks += (nibbles.to_e4m3(parts[i], PLAN.order == "halves", PLAN.use_ptx),)
+    elif W.element.bits == 4:
+        for i in tl.static_range(128 // W.block):
+            packed = load_nibbles(w, k + i * W.block, k_end, W.block, PLAN)
+            blocks += (nibbles.to_e4m3(packed, PLAN.order == "halves", PLAN.use_ptx),)
     else:
         rows = w[0].to(tl.pointer_type(tl.float8e4nv))
         for i in tl.static_range(128 // W.block):

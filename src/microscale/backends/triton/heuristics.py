@@ -186,7 +186,7 @@ def _fit_to_hopper(problem: Problem, tile: Tile) -> Tile:
     is_fp4, is_g128 = problem.w_format.element.bits == 4, problem.w_format.block == 128
     is_reordered = problem.order != "public"
     if problem.mainloop == "fp8" and is_fp4 and not is_reordered and tile.block_m > 16:
-        # Unprepared FP4 was timed fastest in the narrow tile, and but for one case in three stages.
+        # Unprepared FP4 was timed fastest in the narrow tile, mostly with only three stages.
         return tile if is_g128 and tile.block_m == 64 else replace(tile, stages=3, small_stages=3)
     wide = replace(tile, block_n=128)
     if problem.mainloop != "bf16" and (is_g128 or is_reordered):
